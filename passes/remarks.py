@@ -1,0 +1,61 @@
+"""What happened to each norm, and why one stayed."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    FOLDED = "folded"
+    BAKED = "baked"
+    FUSED = "fused"
+    KEPT = "kept"
+
+
+class Reason(StrEnum):
+    """Why a rule declined. The values are stable: reports store them."""
+
+    advice: str
+
+    def __new__(cls, code: str, advice: str = "") -> "Reason":
+        member = str.__new__(cls, code)
+        member._value_ = code
+        member.advice = advice
+        return member
+
+    NO_ABSORBER = "no-absorber", "Nothing to do: no layer with weights is within exact reach."
+    NONLINEAR = "nonlinear", "Nothing to do: the activation does not commute with the norm."
+    NEGATIVE_SCALE = "negative-scale", "Nothing to do: only a positive gain commutes with a maximum."
+    ZERO_PADDING = "zero-padding", "Only a layer with no padding, or reflect or edge padding, takes a shift."
+    OTHER_AXIS = "other-axis", "Nothing to do: the norm runs along another axis than the layer's channels."
+    READ_ELSEWHERE = "read-elsewhere", "Remove the other reader or output if it is not needed."
+    NOT_CONSTANT = "not-constant", "Export the weights as constants, not as inputs."
+    QUANTIZED = "quantized", "Optimize the model before quantizing it."
+    BATCH_STATISTICS = "batch-statistics", "Export in eval mode, with running statistics."
+    UNKNOWN_SHAPE = "unknown-shape", "Declare the shapes of the model's inputs."
+    PRECISION = "precision", "Optimize the model in a wider type."
+    TOO_FAR = "too-far", "Nothing to do: the search for layers to take it is bounded."
+    LOOK_ALIKE = "look-alike", "Check the formula if a standard norm was meant."
+    OPSET = "opset", "Convert the model with --opset."
+    ALREADY_FUSED = "already-fused", "Use the cpu or cuda target to fuse it with its neighbours."
+    NO_OPERATOR = "no-operator", "Use the cpu or cuda target to fuse it into a kernel."
+    NO_KERNEL = "no-kernel", "Nothing to do: no kernel covers this form."
+    SLOWER = "slower", "Nothing to do: the rewrite would not save time."
+    SKIPPED = "skipped", "Remove it from the skip list."
+    NOT_CAPTURED = "not-captured", "Make the module exportable by torch.export."
+    FAILED_CHECK = "failed-check", "Please report this model: a rewrite did not pass verification."
+
+
+@dataclass(frozen=True)
+class Remark:
+    """One norm's fate."""
+
+    name: str
+    """The layer's name in the user's model."""
+    kind: str
+    """Such as "batch norm", "layer norm", "weight norm" or "input scaling"."""
+    outcome: Outcome
+    detail: str
+    """What was done or what stood in the way, such as "into conv1"."""
+    reason: Reason | None = None
+    blocker: str | None = None
+    """The name of the node that keeps the norm in place."""
