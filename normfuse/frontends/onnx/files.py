@@ -1,0 +1,211 @@
+"""Loading ONNX models into private copies, and saving them all or nothing."""
+
+import functools
+import itertools
+import mmap
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from normfuse.atomic import all_or_nothing
+from normfuse.errors import NormfuseError
+from normfuse.frontends.onnx.tensors import (
+    Change,
+    DataFile,
+    FileTensor,
+    all_tensors,
+    labels,
+    replace_tensors,
+)
+from normfuse.frontends.onnx.validation import MAX_FILE_BYTES, TOO_DEEP, validate
+
+_ROOM_FOR_WEIGHTS = MAX_FILE_BYTES - (256 << 20)
+# Shape inference reads axes and sizes only from tensors that are inside the model file.
+_SMALLEST_EXTERNAL_BYTES = 1024
+_ALIGNMENT = 64
+_CHECKPOINT_MAGIC = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def load(model: str | os.PathLike[str] | onnx.ModelProto | ir.Model) -> ir.Model:
+    """A sorted copy that shares nothing with `model`. External weights stay on disk until they are read."""
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "The model"
+    try:
+        if isinstance(model, ir.Model):
+            return _copy(model)
+        if isinstance(model, onnx.ModelProto):
+            private = onnx.ModelProto()
+            private.CopyFrom(model)
+            return _from_proto(private, name, None)
+        return _from_proto(_parse(Path(model)), name, Path(model))
+    except OSError as error:
+        cause = (error.strerror or str(error)).lower()
+        raise NormfuseError(f"Cannot read {error.filename or name}: {cause}, so check the path.") from error
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise NormfuseError(
+            f"{name} is not valid ONNX ({_root_cause(error)}), so export it again."
+        ) from error
+
+
+def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = None) -> None:
+    """Write the model, its external data if it had or needs any, and its operator library."""
+    path = Path(path)
+    tensors = all_tensors(model)
+    external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+    with all_or_nothing(path) as staged:
+        if external or sum(tensor.nbytes for tensor in tensors) > _ROOM_FOR_WEIGHTS:
+            data_name = _data_name(path)
+            with staged.with_name(data_name).open("wb") as data:
+                with _replaced(model, lambda tensor: _move_out(tensor, data, data_name)):
+                    staged.write_bytes(ir.to_proto(model).SerializeToString())
+                if not data.tell():
+                    staged.with_name(data_name).unlink()
+        else:
+            staged.write_bytes(ir.to_proto(model).SerializeToString())
+        if library is not None:
+            shutil.copy(library, library_path(staged))
+        load(staged)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model with all its weights inside."""
+    with _replaced(model, _move_in):
+        return ir.to_proto(model)
+
+
+def library_path(model_path: str | os.PathLike[str]) -> Path:
+    """Where the operator library of a model with kernels lies."""
+    return Path(model_path).with_suffix(".ops.so")
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise NormfuseError(
+            f"{path} is over the 2 GiB of an ONNX file, so export the model with external data."
+        )
+    if not path.is_file():
+        raise NormfuseError(f"{path} is not a file, so name the .onnx file itself.")
+    content = path.read_bytes()
+    if not content:
+        raise NormfuseError(f"{path} is empty, so copy or export the model again.")
+    if content.startswith(_CHECKPOINT_MAGIC):
+        raise NormfuseError(
+            f"{path} is a pickled checkpoint or an archive, which normfuse does not open, "
+            "so export the model with torch.onnx.export or torch.export.save."
+        )
+    if content.startswith(b"version https://git-lfs"):
+        raise NormfuseError(f"{path} is a Git LFS pointer, so fetch the model with `git lfs pull`.")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise NormfuseError(f"{path} {TOO_DEEP}.") from error
+        raise NormfuseError(
+            f"{path} is truncated or not an ONNX model, so copy or export it again."
+        ) from error
+
+
+def _from_proto(proto: onnx.ModelProto, name: str, path: Path | None) -> ir.Model:
+    in_order = validate(proto, name)
+    model = ir.from_proto(proto)
+    if not in_order:
+        for body in (model.graph, *model.functions.values()):
+            body.sort()
+    data_file = functools.cache(DataFile)
+
+    def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        if path is None:
+            raise NormfuseError(
+                "The model's external data is not loaded, so pass the path of its file instead."
+            )
+        return FileTensor(tensor, data_file(path.parent, os.fspath(tensor.location), path))
+
+    replace_tensors(model, attach)
+    return model
+
+
+def _copy(model: ir.Model) -> ir.Model:
+    data_file = functools.cache(DataFile)
+
+    def copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, FileTensor):
+            return FileTensor(tensor, tensor.file)
+        if isinstance(tensor, ir.ExternalTensor):
+            return FileTensor(tensor, data_file(Path(tensor.base_dir), os.fspath(tensor.location), None))
+        if isinstance(tensor, ir.LazyTensor):
+            return ir.LazyTensor(lambda: _in_memory(tensor), tensor.dtype, tensor.shape, **labels(tensor))
+        return _in_memory(tensor)
+
+    private = model.clone()
+    replace_tensors(private, copy)
+    return private
+
+
+def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if tensor.dtype is ir.DataType.STRING:
+        return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
+    return ir.Tensor(np.array(tensor.numpy()), tensor.dtype, **labels(tensor))
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+
+
+@contextmanager
+def _replaced(model: ir.Model, change: Change) -> Iterator[None]:
+    originals = iter(all_tensors(model))
+    try:
+        replace_tensors(model, change)
+        yield
+    finally:
+        replace_tensors(model, lambda _: next(originals))
+
+
+def _move_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if isinstance(tensor, ir.ExternalTensor):
+        return ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape, **labels(tensor))
+    return tensor
+
+
+def _move_out(tensor: ir.TensorProtocol, data: BinaryIO, location: str) -> ir.TensorProtocol:
+    if tensor.dtype is ir.DataType.STRING or tensor.nbytes < _SMALLEST_EXTERNAL_BYTES:
+        return _move_in(tensor)
+    data.write(bytes(-data.tell() % _ALIGNMENT))
+    offset = data.tell()
+    # Not `Tensor.tofile`: NumPy's writer loses the cause when the disk is full.
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.tofile(data)
+    else:
+        data.write(tensor.tobytes())
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.ExternalTensor(
+        location, offset, data.tell() - offset, tensor.dtype, shape=shape, **labels(tensor)
+    )
+
+
+def _data_name(path: Path) -> str:
+    """`path` + ".data", unless another model reads that file, as a renamed copy of an earlier `path` does."""
+    names = itertools.chain([f"{path.name}.data"], (f"{path.name}.{n}.data" for n in itertools.count(1)))
+    others = [file for file in path.parent.glob("*.onnx*") if file != path and not file.name.endswith("data")]
+    return next(
+        name for name in names if not (path.with_name(name).exists() and any(_reads(o, name) for o in others))
+    )
+
+
+def _reads(model_path: Path, location: str) -> bool:
+    if not model_path.is_file() or not model_path.stat().st_size:
+        return False
+    entry = onnx.StringStringEntryProto(key="location", value=location).SerializeToString()
+    with model_path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(entry) >= 0
