@@ -1,0 +1,58 @@
+"""A copy of a module that shares no state with it."""
+
+import copy
+from collections.abc import Iterator
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from normfuse.errors import NormfuseError
+
+
+def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy, in which the object with each id in `substitutes` is replaced instead of copied."""
+    # Hook-based weight norm caches a weight with autograd history, which deepcopy refuses.
+    memo: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for value in _attributes(module)
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    memo.update(substitutes or {})
+    try:
+        duplicate = copy.deepcopy(module, memo)
+    except Exception as error:
+        raise NormfuseError(
+            f"The module cannot be copied ({first_line(error)}); remove the attribute that prevents it."
+        ) from error
+    for child in duplicate.modules():
+        for table in (vars(child), child._forward_hooks, child._forward_pre_hooks):
+            table.update({k: _rebind(v, memo) for k, v in table.items() if isinstance(v, FunctionType)})
+    return duplicate
+
+
+def first_line(error: BaseException) -> str:
+    """What went wrong, short enough for the middle of a sentence."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def _attributes(module: nn.Module) -> Iterator[Any]:
+    for child in module.modules():
+        yield from pytree.tree_leaves(vars(child))
+
+
+def _rebind(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    """deepcopy shares functions, so a hook that closes over the original module would still use it."""
+    if not any(id(cell.cell_contents) in memo for cell in function.__closure__ or ()):
+        return function
+    cells = tuple(
+        CellType(memo[id(cell.cell_contents)]) if id(cell.cell_contents) in memo else cell
+        for cell in function.__closure__ or ()
+    )
+    bound = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    bound.__kwdefaults__ = function.__kwdefaults__
+    vars(bound).update(vars(function))
+    return bound
