@@ -1,0 +1,60 @@
+"""What is compiled, and how it is called, on either device.
+
+A kernel sees its tensors as a dense block of three axes, (batch, lines, length):
+
+| layout | lines     | length    | covers                                  |
+|--------|-----------|-----------|-----------------------------------------|
+| last   | positions | channels  | rows, and channels-last feature maps    |
+| first  | channels  | positions | NCHW and its kin                        |
+
+`x`, `y` and `sum` are that block. `pre_bias`, `gain` and `bias` are dense vectors. The operands in `STRIDED`
+broadcast: element (b, l, i) is at `b * batch_stride + l * line_stride + i`, or without the `i` where the
+operand is uniform along a line. No pointer is aligned to more than its element, and no size is zero.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+from normfuse.passes.spec import KernelSpec
+
+Layout = Literal["last", "first"]
+
+DTYPES = {"float32": 4, "float16": 2, "bfloat16": 2}
+"""The dtypes that have kernels, with their sizes in bytes."""
+
+STRIDED = ("residual", "scale", "shift")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A spec, and the memory layout that a call turned out to have."""
+
+    spec: KernelSpec
+    layout: Layout = "last"
+    uniform: tuple[str, ...] = ()
+    """The strided operands that hold one element a line, as (N, C, 1, 1) does. Only in the layout "first"."""
+
+    @property
+    def symbol(self) -> str:
+        return "normfuse_" + hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+
+    @property
+    def strided(self) -> tuple[str, ...]:
+        return tuple(name for name in self.spec.operands if name in STRIDED)
+
+    @property
+    def pointers(self) -> tuple[str, ...]:
+        """The tensors of a call, in order."""
+        return (*self.spec.operands, *(("y", "sum") if self.spec.gives_sum else ("y",)))
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """The int64 arguments of a call, in order. Strides count elements."""
+        strides = (f"{name}_{axis}_stride" for name in self.strided for axis in ("batch", "line"))
+        return ("batch", "positions", *strides)
+
+
+def dtype_of(spec: KernelSpec, tensor: str) -> str:
+    """The dtype of an operand or an output."""
+    return "float32" if spec.wide_parameters and tensor in ("gain", "bias") else spec.dtype

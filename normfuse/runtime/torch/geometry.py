@@ -1,0 +1,105 @@
+"""How tensors of any shape and strides map onto a kernel's block of (batch, lines, length)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from normfuse.kernels.variant import STRIDED, Layout, Variant
+from normfuse.passes.spec import KernelSpec
+from normfuse.runtime.torch.standard import fixed_format
+
+Axes = Sequence[int]
+Block = tuple[Axes, Axes, Axes]
+"""The tensor's axes that make up the batch, the lines and the length, each outermost first."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    variant: Variant
+    sizes: tuple[int, ...]
+    """The values of `variant.sizes`."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Of the kernel's outputs."""
+    repacked: frozenset[str]
+    """The operands that the kernel cannot read in place. They are copied, dense and laid out like the outputs."""
+
+
+def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None:
+    """None if there is nothing to compute, or the operands do not fit the spec."""
+    named = dict(zip(spec.operands, operands, strict=True))
+    full = {name: tensor for name, tensor in named.items() if name == "x" or name in STRIDED}
+    vectors = {name: tensor for name, tensor in named.items() if name not in full}
+    full = dict(zip(full, torch.broadcast_tensors(*full.values()), strict=True))
+    shape = full["x"].shape
+    addends = [named[name] for name in ("x", "residual") if name in named]
+    if not _fits(spec, shape, addends) or any(v.numel() != spec.channels for v in vectors.values()):
+        return None
+
+    strides = _output_strides(spec, next((t for t in addends if t.shape == shape), full["x"]))
+    layout, blocks = _blocks(spec, shape, strides)
+    strided = {name: tensor for name, tensor in full.items() if name != "x"}
+    block = min(blocks, key=lambda b: sum(_walk(t, b, layout) is None for t in strided.values()))
+    walks = {name: _walk(tensor, block, layout) for name, tensor in strided.items()}
+
+    repacked = {name for name, walk in walks.items() if walk is None}
+    repacked |= {name for name, vector in vectors.items() if not vector.is_contiguous()}
+    if any(size > 1 and a != b for size, a, b in zip(shape, full["x"].stride(), strides, strict=True)):
+        repacked.add("x")
+
+    batch, lines, length = (math.prod(shape[axis] for axis in axes) for axes in block)
+    sizes = [batch, lines if layout == "last" else length]
+    for walk in walks.values():
+        sizes += walk[:2] if walk else (lines * length, length)
+    uniform = tuple(name for name, walk in walks.items() if walk and walk[2] == 0 and layout == "first")
+    return Geometry(Variant(spec, layout, uniform), tuple(sizes), tuple(shape), strides, frozenset(repacked))
+
+
+def _fits(spec: KernelSpec, shape: torch.Size, addends: Sequence[Tensor]) -> bool:
+    channels = shape[1:2] if spec.axis == 1 else shape[spec.axis :]
+    return (
+        len(channels) == abs(spec.axis)
+        and math.prod(channels) == spec.channels
+        and 0 not in shape
+        and torch.broadcast_tensors(*addends)[0].shape == shape
+    )
+
+
+def _output_strides(spec: KernelSpec, x: Tensor) -> tuple[int, ...]:
+    memory_format = fixed_format(spec, x)
+    if memory_format is None or (spec.gives_sum and spec.axis == -1):
+        memory_format = torch.preserve_format
+    return torch.empty_like(x, memory_format=memory_format, device="meta").stride()
+
+
+def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tuple[Layout, list[Block]]:
+    """The layout of a dense tensor, and each way to split its axes for it."""
+    channel = [1] if spec.axis == 1 else list(range(len(shape) + spec.axis, len(shape)))
+    others = [axis for axis in range(len(shape)) if axis not in channel and shape[axis] > 1]
+    others.sort(key=lambda axis: -strides[axis])
+    inner = [axis for axis in others if strides[axis] < strides[channel[-1]] and shape[channel[-1]] > 1]
+    if spec.kind == "group":
+        spatial = [axis for axis in others if axis != 0]
+        first = inner or (spatial and spec.channels == 1)
+        return ("first", [([0], channel, spatial)]) if first else ("last", [([0], spatial, channel)])
+    if inner:
+        return "first", [(others[: -len(inner)], channel, inner)]
+    return "last", [(others[:split], others[split:], channel) for split in range(len(others) + 1)]
+
+
+def _walk(tensor: Tensor, block: Block, layout: Layout) -> tuple[int, int, int] | None:
+    """One stride for each axis of the block, if that describes `tensor` in a way that a kernel can read."""
+    batch, line, element = (_merged_stride(tensor, axes) for axes in block)
+    if batch is None or line is None or element is None:
+        return None
+    return (batch, line, element) if element == 1 or (element == 0 and layout == "first") else None
+
+
+def _merged_stride(tensor: Tensor, axes: Axes) -> int | None:
+    steps = [(tensor.size(axis), tensor.stride(axis)) for axis in axes if tensor.size(axis) > 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in zip(steps, steps[1:], strict=False)):
+        return None
+    return steps[-1][1] if steps else 1

@@ -1,0 +1,70 @@
+"""Timing two things fairly on a machine whose speed drifts: back-to-back pairs, in both orders."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_SHORTEST_SAMPLE = 1e-3
+_WARM_UP_CALLS = 3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Seconds a call, for each pair of samples."""
+
+    baseline: tuple[float, ...]
+    candidate: tuple[float, ...]
+
+    @property
+    def baseline_seconds(self) -> float:
+        return statistics.median(self.baseline)
+
+    @property
+    def candidate_seconds(self) -> float:
+        return statistics.median(self.candidate)
+
+    @property
+    def speedup(self) -> float:
+        """The median over the pairs of the baseline's time over the candidate's."""
+        return statistics.median(self._ratios)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The lower and upper quartile of the speedup."""
+        lower, _, upper = statistics.quantiles(self._ratios, n=4, method="inclusive")
+        return lower, upper
+
+    @property
+    def _ratios(self) -> list[float]:
+        return [a / b for a, b in zip(self.baseline, self.candidate, strict=True)]
+
+
+def compare(
+    baseline: Callable[[], object],
+    candidate: Callable[[], object],
+    *,
+    seconds: float = 1.0,
+    min_pairs: int = 10,
+) -> Comparison:
+    """Time both for about `seconds` in all. Each must have finished its work when it returns."""
+    sides = (baseline, candidate)
+    calls = [_calls_per_sample(side) for side in sides]
+    samples: tuple[list[float], list[float]] = ([], [])
+    deadline = time.perf_counter() + seconds
+    while len(samples[0]) < min_pairs or time.perf_counter() < deadline:
+        for side in (0, 1, 1, 0):
+            samples[side].append(_sample(sides[side], calls[side]))
+    return Comparison(tuple(samples[0]), tuple(samples[1]))
+
+
+def _calls_per_sample(function: Callable[[], object]) -> int:
+    fastest = min(_sample(function, 1) for _ in range(_WARM_UP_CALLS))
+    return max(1, round(_SHORTEST_SAMPLE / fastest))
+
+
+def _sample(function: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) / calls
