@@ -1,0 +1,29 @@
+"""CPU kernels, as object files that own no threads and allocate nothing.
+
+A host fills a table of int64, `call_fields(variant)`, and uses the two C functions that an object exports:
+
+    void SYMBOL_plan(const int64_t* call, int64_t plan[3]);     // units, stages, bytes of workspace
+    void SYMBOL(int64_t begin, int64_t end, const int64_t* call);
+
+For each stage in turn it runs the units from 0 up, in ranges of its choice, on threads of its choice. The
+result does not depend on those choices.
+"""
+
+from normfuse.kernels.cache import cached
+from normfuse.kernels.compiler import import_generator
+from normfuse.kernels.cpu.processor import Processor
+from normfuse.kernels.variant import Variant
+
+ELEMENTS_A_TASK = 8192
+"""Less work than this does not pay for waking a thread."""
+
+
+def call_fields(variant: Variant) -> tuple[str, ...]:
+    return (*variant.pointers, "workspace", "stage", *variant.sizes)
+
+
+def object_code(variant: Variant, processor: Processor) -> bytes:
+    def build() -> bytes:
+        return import_generator("normfuse.kernels.cpu.build").build(variant, processor)
+
+    return cached((variant, processor), ".o", build)

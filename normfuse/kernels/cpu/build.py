@@ -1,0 +1,49 @@
+"""A variant through TVM's LLVM backend, to an object file."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import tvm
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+from tvm.tirx.build import codegen_build
+
+from normfuse.kernels.cpu.call import Call
+from normfuse.kernels.cpu.loops import Array, index
+from normfuse.kernels.cpu.processor import Processor
+from normfuse.kernels.cpu.schedules import schedule_for
+from normfuse.kernels.formula import Expr
+from normfuse.kernels.variant import Variant
+
+
+def build(variant: Variant, processor: Processor) -> bytes:
+    def run(begin: Expr, end: Expr, table: Expr) -> None:
+        schedule_for(Call(variant, processor.lanes, table)).run(begin, end)
+
+    def plan(table: Expr, answer: Expr) -> None:
+        schedule = schedule_for(Call(variant, processor.lanes, table))
+        for i, value in enumerate((schedule.units, schedule.stages, schedule.workspace_bytes)):
+            Array("int64", address=answer).store(i, index(value))
+
+    target = tvm.target.Target({"kind": "llvm", "mcpu": processor.name})
+    functions = {
+        variant.symbol: _function(variant.symbol, run, ("begin", "end", "call"), target),
+        f"{variant.symbol}_plan": _function(f"{variant.symbol}_plan", plan, ("call", "plan"), target),
+    }
+    # The schedules are already flat and vectorized. TVM's usual pipeline would only add the packed calling
+    # convention, and with it a dependency on its runtime.
+    module = tvm.tirx.transform.LowerIntrin()(tvm.IRModule(functions))
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "kernel.o")
+        codegen_build(module, target).write_to_file(str(path), "o")
+        return path.read_bytes()
+
+
+def _function(
+    name: str, body: Callable[..., None], parameters: tuple[str, ...], target: tvm.target.Target
+) -> tvm.tirx.PrimFunc:
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        T.func_attr({"global_symbol": name, "target": target})
+        body(*(T.arg(parameter, T.int64()) for parameter in parameters))
+    return builder.get()

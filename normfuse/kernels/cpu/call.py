@@ -1,0 +1,71 @@
+"""A kernel's view of its arguments, and the elementwise work along one line of its block."""
+
+from collections.abc import Callable
+
+from tvm.script.ir_builder import tirx as T
+
+from normfuse.kernels.cpu import call_fields
+from normfuse.kernels.cpu.loops import Array, index, sweep
+from normfuse.kernels.formula import Expr, Formula, splat
+from normfuse.kernels.variant import STRIDED, Variant, dtype_of
+
+_VECTORS = ("pre_bias", "gain", "bias")
+
+
+class Call:
+    def __init__(self, variant: Variant, widest: int, table: Expr) -> None:
+        self.variant, self.spec, self.widest = variant, variant.spec, widest
+        self.formula = Formula(variant.spec)
+        entries = Array("int64", address=table)
+        self.fields = {name: entries.load(i) for i, name in enumerate(call_fields(variant))}
+        self.batch, self.positions, self.stage = (self.fields[n] for n in ("batch", "positions", "stage"))
+        self.workspace = Array("float64", address=self.fields["workspace"])
+        self.tensors = {
+            name: Array(self.formula.storage(dtype_of(self.spec, name)), address=self.fields[name])
+            for name in variant.pointers
+        }
+        axes = (self.positions, self.spec.channels)
+        self.lines, self.length = axes if variant.layout == "last" else reversed(axes)
+
+
+class Line:
+    def __init__(self, call: Call, sample: Expr, line: Expr) -> None:
+        self._call = call
+        self._starts = {name: T.Bind(self._start(name, sample, line)) for name in call.tensors}
+        # Read here, once: LLVM cannot tell that the stores to y leave them alone.
+        uniform = (*_VECTORS, *call.variant.uniform) if call.variant.layout == "first" else ()
+        self._uniform = {name: self._load(name, 0, 1) for name in uniform if name in call.tensors}
+
+    def sum(self, at: Expr, width: int) -> Expr:
+        """What the norm reads. Each pass forms it anew, which costs less than storing it."""
+        return self._call.formula.sum(lambda name: self._operand(name, at, width))
+
+    def write(
+        self, start: Expr, stop: Expr, width: int, normalize: Callable[[Expr, Expr], Expr], ahead: Expr = None
+    ) -> None:
+        """Store the outputs, given `normalize(sum, at)`, and meanwhile fetch the inputs `ahead` elements on."""
+        formula, tensors = self._call.formula, self._call.tensors
+        with sweep(start, stop, width) as at:
+            for name in ("x", "residual") if ahead is not None else ():
+                if name in tensors and name not in self._uniform:
+                    tensors[name].prefetch(self._starts[name] + at + ahead)
+            total = self.sum(at, width)
+            y = formula.output(normalize(total, at), lambda name: self._operand(name, at, width))
+            for name, value in (("sum", total), ("y", y)):
+                if name in tensors:
+                    tensors[name].store(self._starts[name] + at, formula.narrow(value))
+
+    def _start(self, name: str, sample: Expr, line: Expr) -> Expr:
+        call = self._call
+        if name in STRIDED:
+            return sample * call.fields[f"{name}_batch_stride"] + line * call.fields[f"{name}_line_stride"]
+        if name in _VECTORS:
+            return index(line if call.variant.layout == "first" else 0)
+        return (sample * call.lines + line) * call.length
+
+    def _operand(self, name: str, at: Expr, width: int) -> Expr:
+        return splat(self._uniform[name], width) if name in self._uniform else self._load(name, at, width)
+
+    def _load(self, name: str, at: Expr, width: int) -> Expr:
+        stored = self._call.tensors[name].load(self._starts[name] + at, width)
+        return T.Bind(self._call.formula.widen(stored, dtype_of(self._call.spec, name)))
