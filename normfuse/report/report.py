@@ -1,22 +1,57 @@
 """The report that `optimize` and `inspect` return."""
 
-from __future__ import annotations
-
+import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
-from normfuse.passes.remarks import Remark
+from normfuse.atomic import all_or_nothing, check_destination
+from normfuse.errors import NormfuseError
+from normfuse.passes.remarks import Outcome, Remark
+from normfuse.report import document, page, terminal, wording
+from normfuse.verification.verdict import Verdict
 
-if TYPE_CHECKING:
-    from normfuse.verification.verdict import Verdict
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
-    """One remark for each norm, and the verdict on the result."""
+    """One remark for each norm, and the verdict on the result. `str(report)` gives every norm a line."""
 
     remarks: tuple[Remark, ...]
     target: str
     notes: tuple[str, ...] = ()
     verdict: Verdict | None = None
     """None when nothing was checked."""
+
+    @property
+    def counts(self) -> dict[Outcome, int]:
+        return {outcome: sum(remark.outcome is outcome for remark in self.remarks) for outcome in Outcome}
+
+    def __str__(self) -> str:
+        return "\n".join(line.plain for line in terminal.in_full(self))
+
+    def __repr__(self) -> str:
+        return f"<Report: {wording.headline(self)}>"
+
+    def to_dict(self) -> dict[str, Any]:
+        return document.of_report(self)
+
+    def to_json(self) -> str:
+        return document.to_json(self.to_dict())
+
+    def to_html(self) -> str:
+        return page.render(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as JSON or as one self-contained page, by the suffix of `path`."""
+        path = Path(path)
+        check_report_path(path)
+        with all_or_nothing(path) as staged:
+            staged.write_text(self.to_json() if path.suffix == ".json" else self.to_html(), encoding="utf-8")
+
+
+def check_report_path(path: Path) -> None:
+    if path.suffix not in (".json", ".html"):
+        raise NormfuseError(
+            f"Cannot tell the format of the report {path}, so end its name in .json or .html."
+        )
+    check_destination(path)

@@ -54,8 +54,8 @@ def load(model: str | os.PathLike[str] | onnx.ModelProto | ir.Model) -> ir.Model
         ) from error
 
 
-def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = None) -> None:
-    """Write the model, its external data if it had or needs any, and its operator library."""
+def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = None) -> list[Path]:
+    """Write the model, its external data if it had or needs any, and its library. Return those files."""
     path = Path(path)
     tensors = all_tensors(model)
     external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
@@ -72,6 +72,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = N
         if library is not None:
             shutil.copy(library, library_path(staged))
         load(staged)
+        return sorted(path.with_name(file.name) for file in staged.parent.iterdir())
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

@@ -1,0 +1,86 @@
+"""Reports and verdicts as JSON. The fields are spelled out here, because other programs rely on them."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import TYPE_CHECKING, Any
+
+from normfuse.passes.remarks import Remark
+from normfuse.verification.verdict import Comparison, RegionCheck, Verdict
+
+if TYPE_CHECKING:
+    from normfuse.report.report import Report
+
+SCHEMA_VERSION = 1
+"""Rises when a field goes or changes its meaning, not when one is added."""
+
+Document = dict[str, Any]
+
+
+def to_json(document: Document) -> str:
+    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
+def of_report(report: Report) -> Document:
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "target": report.target,
+        "counts": {outcome.value: count for outcome, count in report.counts.items()},
+        "remarks": [_remark(remark) for remark in report.remarks],
+        "notes": list(report.notes),
+        "verdict": None if report.verdict is None else of_verdict(report.verdict),
+    }
+
+
+def of_verdict(verdict: Verdict) -> Document:
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "status": verdict.status.value,
+        "cause": verdict.cause,
+        "first_divergence": verdict.first_divergence,
+        "cases": list(verdict.cases),
+        "outputs": [_comparison(output) for output in verdict.outputs],
+        "regions": [_region(check) for check in verdict.regions],
+        "unpaired": list(verdict.unpaired),
+        "notes": list(verdict.notes),
+    }
+
+
+def _remark(remark: Remark) -> Document:
+    return {
+        "name": remark.name,
+        "kind": remark.kind,
+        "outcome": remark.outcome.value,
+        "detail": remark.detail,
+        "reason": None if remark.reason is None else remark.reason.value,
+        "blocker": remark.blocker,
+        "advice": None if remark.reason is None else remark.reason.advice,
+    }
+
+
+def _region(check: RegionCheck) -> Document:
+    return {
+        "name": check.name,
+        "status": check.status.value,
+        "detail": check.detail,
+        "comparison": None if check.comparison is None else _comparison(check.comparison),
+    }
+
+
+def _comparison(comparison: Comparison) -> Document:
+    return {
+        "name": comparison.name,
+        "status": comparison.status.value,
+        "error": _figure(comparison.error),
+        "noise": _figure(comparison.noise),
+        "tolerance": _figure(comparison.tolerance),
+        "passing_atol": _figure(comparison.passing_atol),
+        "case": comparison.case,
+        "detail": comparison.detail,
+    }
+
+
+def _figure(value: float) -> float | None:
+    """JSON has neither infinity nor NaN."""
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,105 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from normfuse.report import wording
+from normfuse.report.markup import Markup, element
+from normfuse.report.plot import Point, errors_against_noise
+from normfuse.verification.verdict import Comparison, Verdict
+
+if TYPE_CHECKING:
+    from normfuse.report.report import Report
+
+_MOST_ROWS_OPEN = 12
+_META = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_CAPTION = (
+    "Large dots are outputs of the model, and small ones are changed regions, run on their own. "
+    "On the dashed line, the error is as large as the original's own rounding noise. "
+    "A dot above its grey bar fails."
+)
+
+
+def render(report: Report) -> str:
+    style = Markup(files("normfuse.report").joinpath("page.css").read_text(encoding="utf-8"))
+    head = element("head", _META, element("title", "normfuse report"), element("style", style))
+    body = element("body", *_overview(report), *_norms(report), *_verification(report.verdict))
+    return f"<!doctype html>\n{element('html', head, body, lang='en')}\n"
+
+
+def _overview(report: Report) -> Iterator[Markup]:
+    yield element("h1", "normfuse report")
+    yield element("p", wording.headline(report), class_="headline")
+    shares = [element("span", class_=name, style=f"flex: {n}") for name, n in report.counts.items() if n]
+    yield element("div", *shares, class_="shares")
+    if report.verdict is None:
+        yield element("p", wording.NOT_CHECKED)
+    else:
+        yield element("p", _badge(report.verdict.status), " ", wording.evidence(report.verdict))
+    yield _bullets(report.notes)
+
+
+def _norms(report: Report) -> Iterator[Markup]:
+    if report.remarks:
+        yield element("h2", "Norms")
+    for group in wording.groups(report.remarks):
+        title: list[str] = [_badge(group.outcome), f" {group.kinds}"]
+        if group.reason is not None:
+            title += [" ", element("code", group.reason), element("small", group.reason.advice)]
+        rows = [(element("code", r.name), r.kind, wording.explanation(r)) for r in group.remarks]
+        yield _folded(title, _table(("Layer", "Kind", "Detail"), rows), len(rows))
+
+
+def _verification(verdict: Verdict | None) -> Iterator[Markup]:
+    if verdict is None:
+        return
+    yield element("h2", "Verification")
+    points = [Point(output.name, output, is_output=True) for output in verdict.outputs]
+    points += [Point(r.name, r.comparison, is_output=False) for r in verdict.regions if r.comparison]
+    if points:
+        yield element("figure", errors_against_noise(points), element("figcaption", _CAPTION))
+    if verdict.first_divergence is not None:
+        yield element("p", "The models first part at ", element("code", verdict.first_divergence), ".")
+    yield _bullets(verdict.notes)
+    checks = {
+        "output": [_check(o.name, o.status, o, o.detail) for o in verdict.outputs],
+        "changed region": [_check(r.name, r.status, r.comparison, r.detail) for r in verdict.regions],
+    }
+    for noun, rows in checks.items():
+        if rows:
+            table = _table(("Name", "Status", "Error", "Noise floor", "Tolerance", "Hardest input"), rows)
+            yield _folded([wording.counted(len(rows), noun)], table, len(rows))
+    if verdict.unpaired:
+        title = f"{wording.counted(len(verdict.unpaired), 'layer')} checked only through the outputs"
+        yield _folded([title], _bullets(verdict.unpaired), len(verdict.unpaired))
+
+
+def _check(name: str, status: str, found: Comparison | None, detail: str) -> tuple[str, ...]:
+    figures = [f"{f:.2g}" for f in (found.error, found.noise, found.tolerance)] if found else [""] * 3
+    told = element("span", found.case if found else "", element("small", detail))
+    return element("code", name), _badge(status), *figures, told
+
+
+def _badge(word: str) -> Markup:
+    return element("span", word, class_=f"badge {word}")
+
+
+def _bullets(items: Iterable[str]) -> Markup:
+    return element("ul", *(element("li", item) for item in items))
+
+
+def _folded(title: Sequence[str], content: Markup, rows: int) -> Markup:
+    state = {"open": ""} if rows <= _MOST_ROWS_OPEN else {}
+    return element("details", element("summary", *title), element("div", content), **state)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Markup:
+    body = (element("tr", *(element("td", cell) for cell in row)) for row in rows)
+    return element("table", element("tr", *(element("th", name) for name in header)), *body)

@@ -1,0 +1,92 @@
+"""The errors that verification measured, against the noise floor, as SVG."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from normfuse.report.markup import Markup, element
+from normfuse.verification.verdict import Comparison
+
+_WIDTH, _HEIGHT = 760, 380
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 730, 16, 326
+_MOST_TICKS = 9
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    comparison: Comparison
+    is_output: bool
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """Powers of ten on both axes. The step at `low` stands for zero, and the one at `high` for no number."""
+
+    low: int
+    high: int
+
+    def share(self, value: float) -> float:
+        if not math.isfinite(value):
+            return 1.0
+        return (math.log10(value) - self.low) / (self.high - self.low) if value > 0 else 0.0
+
+    def x(self, value: float) -> float:
+        return round(_LEFT + self.share(value) * (_RIGHT - _LEFT), 1)
+
+    def y(self, value: float) -> float:
+        return round(_BOTTOM - self.share(value) * (_BOTTOM - _TOP), 1)
+
+    def ticks(self) -> Iterator[tuple[float, str]]:
+        step = math.ceil((self.high - self.low) / _MOST_TICKS)
+        yield 0.0, "0"
+        for power in range(self.low + step, self.high - step + 1, step):
+            yield float(f"1e{power}"), f"1e{power}"
+        yield math.inf, "NaN"
+
+
+def errors_against_noise(points: Sequence[Point]) -> Markup:
+    figures = [f for p in points for f in (p.comparison.error, p.comparison.noise, p.comparison.tolerance)]
+    powers = [math.log10(figure) for figure in figures if 0 < figure < math.inf] or [-7.0]
+    scale = _Scale(math.floor(min(powers)) - 1, math.ceil(max(powers)) + 1)
+    outputs_on_top = sorted(points, key=lambda point: point.is_output)
+    return element(
+        "svg",
+        *_axes(scale),
+        *(_tolerance(point.comparison, scale) for point in points),
+        *(_dot(point, scale) for point in outputs_on_top),
+        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        role="img",
+        aria_label="Verification errors against the noise floor",
+    )
+
+
+def _axes(scale: _Scale) -> Iterator[Markup]:
+    for value, label in scale.ticks():
+        x, y = scale.x(value), scale.y(value)
+        yield element("path", d=f"M{x} {_TOP}V{_BOTTOM}M{_LEFT} {y}H{_RIGHT}", class_="grid")
+        yield element("text", label, x=_LEFT - 10, y=y + 4, text_anchor="end")
+        if value < math.inf:
+            yield element("text", label, x=x, y=_BOTTOM + 22, text_anchor="middle")
+    yield element("path", d=f"M{_LEFT} {_BOTTOM}L{_RIGHT} {_TOP}", class_="diagonal")
+    yield element("text", "noise floor", x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 8, text_anchor="middle")
+    upright = f"translate(12 {(_TOP + _BOTTOM) / 2}) rotate(-90)"
+    yield element("text", "error", transform=upright, text_anchor="middle")
+
+
+def _tolerance(comparison: Comparison, scale: _Scale) -> Markup:
+    x, y = scale.x(comparison.noise), scale.y(comparison.tolerance)
+    return element("path", d=f"M{x - 5} {y}h10", class_="tolerance")
+
+
+def _dot(point: Point, scale: _Scale) -> Markup:
+    found = point.comparison
+    hint = f"{point.label}: error {found.error:.2g}, noise {found.noise:.2g}, tolerance {found.tolerance:.2g}"
+    return element(
+        "circle",
+        element("title", hint),
+        cx=scale.x(found.noise),
+        cy=scale.y(found.error),
+        r=7 if point.is_output else 4,
+        class_=f"{found.status} {'output' if point.is_output else 'region'}",
+    )

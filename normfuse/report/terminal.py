@@ -1,0 +1,148 @@
+"""Reports and verdicts as lines for a terminal.
+
+Lines are `Text`, never markup, so that nothing in a layer's name is interpreted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from decimal import ROUND_CEILING, Context
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from normfuse.passes.remarks import Outcome
+from normfuse.report import wording
+from normfuse.report.wording import Group, printable
+from normfuse.verification.verdict import Comparison, Status, Verdict
+
+if TYPE_CHECKING:
+    from normfuse.report.report import Report
+
+_MOST_NORMS_LISTED = 16
+_MOST_OF_A_KIND = 4
+_WIDEST_COLUMN = 48
+_INDENT = " " * 8
+_STYLES = {
+    Outcome.FOLDED: "green",
+    Outcome.BAKED: "green",
+    Outcome.FUSED: "cyan",
+    Outcome.KEPT: "yellow",
+    Status.EQUIVALENT: "bold green",
+    Status.DIFFERENT: "bold red",
+    Status.INCONCLUSIVE: "bold yellow",
+}
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """Join plain strings and (string, style) pairs."""
+    return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
+
+
+def in_full(report: Report) -> Iterator[Text]:
+    """A line for every norm. The totals come last, where a long listing leaves them on the screen."""
+    name_width = min(_WIDEST_COLUMN, max((len(remark.name) for remark in report.remarks), default=0))
+    kind_width = max((len(remark.kind) for remark in report.remarks), default=0)
+    for group in wording.groups(report.remarks):
+        for remark in group.remarks:
+            columns = f"{remark.name:{name_width}}  {remark.kind:{kind_width}}  "
+            yield line(_label(group), columns, (wording.explanation(remark), "dim"))
+        yield from _advice(group)
+    if report.remarks:
+        yield line()
+    yield from _totals(report, len(report.notes))
+
+
+def in_brief(report: Report, width: int) -> Iterator[Text]:
+    """What fits a screen: a few lines for each outcome and reason, unless there is room for every norm."""
+    if len(report.remarks) <= _MOST_NORMS_LISTED:
+        yield from in_full(report)
+        return
+    for group in wording.groups(report.remarks):
+        names = _some([remark.name for remark in group.remarks], width - len(f"{_INDENT}{group.kinds}: "))
+        yield line(_label(group), f"{group.kinds}: ", (names, "dim"))
+        if group.reason is not None:
+            first = group.remarks[0]
+            yield line(_INDENT, (f"{first.name}: {wording.explanation(first)}", "dim"))
+        yield from _advice(group)
+    yield line(("`normfuse inspect` and --report list every norm.", "dim"))
+    yield line()
+    yield from _totals(report, _MOST_OF_A_KIND)
+
+
+def of_verdict(verdict: Verdict, most: int = 12) -> Iterator[Text]:
+    """The verdict, with the figures of the outputs and regions that came closest to failing."""
+    evidence = wording.evidence(verdict)
+    yield line((verdict.status.capitalize(), _STYLES[verdict.status]), f": {evidence}" if evidence else "")
+    if verdict.first_divergence is not None:
+        yield line("  The models first part at ", (verdict.first_divergence, "bold"), ".")
+    outputs = sorted(verdict.outputs, key=_closeness, reverse=True)
+    yield from _capped([f"output {output.name}: {_figures(output)}" for output in outputs], most, "outputs")
+    doubtful = [check for check in verdict.regions if check.status is not Status.EQUIVALENT]
+    doubtful.sort(key=lambda check: check.status is not Status.DIFFERENT)
+    regions = [
+        f"region {check.name} is {check.status}: "
+        + (_figures(check.comparison) if check.comparison and not check.detail else check.detail)
+        for check in doubtful
+    ]
+    yield from _capped(regions, most, "regions")
+    if verdict.unpaired:
+        yield line(f"  Checked only through the outputs: {_some(verdict.unpaired, 60)}")
+    yield from _capped(verdict.notes, most, "notes")
+
+
+def _label(group: Group) -> tuple[str, str]:
+    return f"{group.outcome:{len(_INDENT)}}", _STYLES[group.outcome]
+
+
+def _advice(group: Group) -> Iterator[Text]:
+    if group.reason is not None:
+        yield line(_INDENT, (f"[{group.reason}] ", "yellow"), group.reason.advice)
+
+
+def _totals(report: Report, most_notes: int) -> Iterator[Text]:
+    yield line((wording.headline(report), "bold"))
+    yield from _capped(report.notes, most_notes, "notes")
+    if report.verdict is None:
+        yield line((wording.NOT_CHECKED, "yellow"))
+    else:
+        yield from of_verdict(report.verdict, _MOST_OF_A_KIND)
+
+
+def _capped(items: Sequence[str], most: int, plural: str) -> Iterator[Text]:
+    shown = (
+        items if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1} more {plural}"]
+    )
+    return (line("  ", item) for item in shown)
+
+
+def _some(names: Sequence[str], room: int) -> str:
+    """As many of the names as fit, and at least one."""
+    for count in range(min(len(names), max(room, 1)), 0, -1):
+        text = ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if count < len(names) else "")
+        if len(text) <= room:
+            break
+    return text
+
+
+def _closeness(comparison: Comparison) -> tuple[bool, float]:
+    share = comparison.error / comparison.tolerance if comparison.tolerance else comparison.error
+    return comparison.status is not Status.EQUIVALENT, share
+
+
+def _figures(comparison: Comparison) -> str:
+    figures = (
+        f"error {comparison.error:.2g}, noise floor {comparison.noise:.2g}, "
+        f"tolerance {comparison.tolerance:.2g}, passes from --atol {_rounded_up(comparison.passing_atol):.2g}"
+    )
+    told = comparison.detail or figures
+    return (
+        f"{told} (on {comparison.case})"
+        if comparison.case and comparison.status is Status.DIFFERENT
+        else told
+    )
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits, so that the figure as printed really passes."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(float(value))))

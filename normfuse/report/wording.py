@@ -1,0 +1,71 @@
+"""The grouping and the phrases that the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from normfuse.passes.remarks import Outcome, Reason, Remark
+from normfuse.verification.verdict import Status, Verdict
+
+if TYPE_CHECKING:
+    from normfuse.report.report import Report
+
+NOT_CHECKED = "The result was not checked."
+
+
+@dataclass(frozen=True)
+class Group:
+    """Norms that share their fate, in the model's order."""
+
+    outcome: Outcome
+    reason: Reason | None
+    remarks: list[Remark]
+
+    @property
+    def kinds(self) -> str:
+        """Such as "20 batch norms, 1 input scaling"."""
+        kinds = Counter(remark.kind for remark in self.remarks)
+        return ", ".join(counted(count, kind) for kind, count in kinds.most_common())
+
+
+def groups(remarks: tuple[Remark, ...]) -> list[Group]:
+    """By outcome, and the commonest reason first."""
+    members = defaultdict(list)
+    for remark in remarks:
+        members[remark.outcome, remark.reason].append(remark)
+    found = [Group(outcome, reason, alike) for (outcome, reason), alike in members.items()]
+    return sorted(found, key=lambda group: (list(Outcome).index(group.outcome), -len(group.remarks)))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Names come from the model: spell out what a terminal would obey or a file could not hold."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def headline(report: Report) -> str:
+    if not report.remarks:
+        return "No norms found"
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in report.counts.items() if count)
+    return f"{counted(len(report.remarks), 'norm')}: {counts} (target {report.target})"
+
+
+def explanation(remark: Remark) -> str:
+    if remark.blocker is None or remark.blocker in remark.detail:
+        return remark.detail
+    return f"{remark.detail} (at {remark.blocker})"
+
+
+def evidence(verdict: Verdict) -> str:
+    """Why the verdict is what it is."""
+    if verdict.cause or not verdict:
+        return verdict.cause
+    parts = [f"{counted(len(verdict.outputs), 'output')} on {counted(len(verdict.cases), 'input')}"]
+    if passed := sum(check.status is Status.EQUIVALENT for check in verdict.regions):
+        parts.append(counted(passed, "changed region"))
+    return f"checked {', and '.join(parts)}"
