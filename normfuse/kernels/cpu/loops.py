@@ -64,9 +64,14 @@ def index(value: Expr) -> Expr:
     return T.int64(value) if isinstance(value, int) else value
 
 
+def _opaque(value: Expr) -> Expr:
+    """Hides an index from TVM's analysis, which would spend seconds on bounds that LLVM finds anyway."""
+    return Variable(value).get()
+
+
 def quotient(a: Expr, b: Expr) -> Expr:
     """a // b, for operands that are not negative."""
-    return a // b if isinstance(a, int) and isinstance(b, int) else T.Bind(T.truncdiv(index(a), index(b)))
+    return a // b if isinstance(a, int) and isinstance(b, int) else _opaque(T.truncdiv(index(a), index(b)))
 
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -75,7 +80,7 @@ def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def smaller(a: Expr, b: Expr) -> Expr:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else T.Bind(T.min(index(a), index(b)))
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else _opaque(T.min(index(a), index(b)))
 
 
 def zeros(width: int, dtype: str = "float32") -> Expr:
@@ -91,7 +96,7 @@ def when(condition: Expr) -> Iterator[None]:
 @contextmanager
 def loop(start: Expr, stop: Expr, step: int = 1) -> Iterator[Expr]:
     with T.serial(T.int64(0), index(quotient(stop - start + (step - 1), step))) as i:
-        yield T.Bind(i * step + start)
+        yield _opaque(i * step + start)
 
 
 @contextmanager

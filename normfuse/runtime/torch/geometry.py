@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -100,6 +101,6 @@ def _walk(tensor: Tensor, block: Block, layout: Layout) -> tuple[int, int, int] 
 
 def _merged_stride(tensor: Tensor, axes: Axes) -> int | None:
     steps = [(tensor.size(axis), tensor.stride(axis)) for axis in axes if tensor.size(axis) > 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in zip(steps, steps[1:], strict=False)):
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps)):
         return None
     return steps[-1][1] if steps else 1

@@ -1,0 +1,103 @@
+"""The shared library that gives ONNX Runtime a model's kernels, with no Python and no TVM at run time.
+
+It has three parts: glue.c, a generated table of operators, and one device. A device is a module of this
+package whose `files(variants)` returns the sources and objects that implement the device's half of library.h.
+"""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from itertools import combinations
+from pathlib import Path
+
+import onnx_ir as ir
+
+from normfuse.errors import NormfuseError
+from normfuse.kernels.cache import cached_file
+from normfuse.kernels.ort_library.table import table_source
+from normfuse.kernels.variant import Variant
+from normfuse.passes.spec import KernelSpec
+from normfuse.runtime.ort import DOMAIN, spec_of
+
+_FLAGS = ("-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-pthread", "-s")
+
+
+def library_for(model: ir.Model) -> Path | None:
+    """The library for the model's normfuse nodes, in the cache, or None if it has none."""
+    operators: dict[str, set[Variant]] = {}
+    devices = set()
+    for graph in (model.graph, *model.functions.values()):
+        for node in ir.traversal.RecursiveGraphIterator(graph):
+            if node.domain == DOMAIN:
+                spec, device = spec_of(node.op_type, {name: a.value for name, a in node.attributes.items()})
+                operators.setdefault(node.op_type, set()).update(_variants(spec, node))
+                devices.add(device)
+    if not operators:
+        return None
+    if len(devices) > 1:
+        raise NormfuseError("This model has kernels for two devices, so optimize the original for just one.")
+    return build_library(operators, devices.pop())
+
+
+def build_library(operators: Mapping[str, set[Variant]], device: str) -> Path:
+    ranked = {op_type: sorted(variants, key=_preference) for op_type, variants in sorted(operators.items())}
+    files = {
+        name: Path(__file__).with_name(name).read_bytes() for name in ("glue.c", "library.h", "ort_api.h")
+    }
+    files["table.c"] = table_source(ranked).encode()
+    files |= import_module(f"{__name__}.{device}").files(
+        [v for variants in ranked.values() for v in variants]
+    )
+    key = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return cached_file(key, ".so", lambda: _link(files))
+
+
+def _preference(variant: Variant) -> tuple[object, ...]:
+    return variant.layout != "last", -len(variant.uniform), variant.uniform
+
+
+def _variants(spec: KernelSpec, node: ir.Node) -> Iterator[Variant]:
+    """Each variant that the node's shapes, as far as they are known, may call for."""
+    shape = node.outputs[0].shape
+    if spec.axis < 0 or shape is None or len(shape) == 2:
+        yield Variant(spec, "last")
+    if spec.axis < 0 or (shape is not None and len(shape) == 2):
+        return
+    shapes = {name: value and value.shape for name, value in zip(spec.operands, node.inputs, strict=True)}
+
+    def may_be_uniform(name: str) -> bool:
+        own = shapes[name]
+        if shape is None or own is None:
+            return True
+        return all(size == 1 or not isinstance(size, int) for size in own[2 - len(shape) :])
+
+    candidates = tuple(filter(may_be_uniform, Variant(spec).strided))
+    for count in range(len(candidates) + 1):
+        yield from (Variant(spec, "first", uniform) for uniform in combinations(candidates, count))
+
+
+def _link(files: Mapping[str, bytes]) -> bytes:
+    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    if not shutil.which(compiler[0]):
+        raise NormfuseError(
+            f"The operator library needs a C compiler and there is no {compiler[0]}, "
+            "so install gcc or clang, or use the portable target."
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in files.items():
+            Path(scratch, name).write_bytes(content)
+        inputs = [name for name in files if not name.endswith(".h")]
+        command = [*compiler, *_FLAGS, *inputs, "-ldl", "-o", "library.so"]
+        run = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+        if run.returncode:
+            cause = next((line for line in run.stderr.splitlines() if "error" in line), "no message")
+            raise NormfuseError(
+                f"{compiler[0]} could not build the operator library ({cause}), "
+                "so set CC to a working C compiler, or use the portable target."
+            )
+        return Path(scratch, "library.so").read_bytes()

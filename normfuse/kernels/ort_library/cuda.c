@@ -1,0 +1,150 @@
+// A GPU as a device: kernels go through the CUDA driver, on the CUDA provider's stream.
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+
+#include "library.h"
+
+// These mirror kernels/cuda/program.py.
+typedef struct {
+  int64_t times, per, tile, over;
+} Count;
+
+typedef struct {
+  const char* kernel;
+  Count blocks;
+  int64_t most_warps;
+  Count warps;
+} Launch;
+
+typedef struct {
+  Launch launches[3];  // Up to the first with no kernel.
+  Count records;
+  int64_t lanes;
+  bool whole_vectors[MAX_SIZES];
+  int64_t most_batch, most_positions;
+} Plan;
+
+struct DeviceKernel {
+  const char* ptx;
+  const Plan* plans;
+  void** library;
+};
+
+// Generated: the kernels, KERNELS, which lists them, and program.py's constants.
+#include "cuda_kernels.h"
+
+const char DEVICE_PROVIDER[] = "CUDAExecutionProvider";
+
+// The driver is looked up at run time, so building needs no CUDA toolkit. Handles and device addresses are pointers.
+static int (*cuInit)(unsigned flags);
+static int (*cuGetErrorString)(int status, const char** text);
+static int (*cuLibraryLoadData)(void** library, const void* code, void* jit_options, void** jit_values,
+                                unsigned jit_count, void* options, void** values, unsigned count);
+static int (*cuLibraryGetKernel)(void** kernel, void* library, const char* name);
+static int (*cuLaunchKernel)(void* kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                             unsigned shared_bytes, void* stream, void** arguments, void** extra);
+static int (*cuMemAllocAsync)(void** memory, size_t bytes, void* stream);
+static int (*cuMemFreeAsync)(void* memory, void* stream);
+static int (*cuMemcpyDtoDAsync_v2)(void* to, const void* from, size_t bytes, void* stream);
+
+static char obstacle[256];
+
+static void describe(int status, char message[256]) {
+  const char* text = NULL;
+  cuGetErrorString(status, &text);
+  snprintf(message, 256, "CUDA error %d in a normfuse kernel: %s", status, text ? text : "unknown");
+}
+
+static OrtStatus* checked(int status) {
+  if (!status) return NULL;
+  char message[256];
+  describe(status, message);
+  return ort->CreateStatus(ORT_FAIL, message);
+}
+
+static void load_kernels(void) {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+#define FIND(name) (name = dlsym(driver, #name))
+  if (!(driver && FIND(cuInit) && FIND(cuGetErrorString) && FIND(cuLibraryLoadData) && FIND(cuLibraryGetKernel) &&
+        FIND(cuLaunchKernel) && FIND(cuMemAllocAsync) && FIND(cuMemFreeAsync) && FIND(cuMemcpyDtoDAsync_v2))) {
+    snprintf(obstacle, sizeof obstacle,
+             "This normfuse library needs an NVIDIA driver for CUDA %d or newer, so install one, or optimize the "
+             "model for the cpu or portable target.",
+             CUDA_MAJOR);
+    return;
+  }
+  int status = cuInit(0);
+  for (size_t i = 0; i < sizeof KERNELS / sizeof *KERNELS && !status; i++)
+    status = cuLibraryLoadData(KERNELS[i]->library, KERNELS[i]->ptx, NULL, NULL, 0, NULL, NULL, 0);
+  if (status) describe(status, obstacle);
+}
+
+const char* device_obstacle(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, load_kernels);
+  return *obstacle ? obstacle : NULL;
+}
+
+static void* stream_of(OrtKernelContext* context) {
+  void* stream = NULL;
+  ort->KernelContext_GetGPUComputeStream(context, &stream);  // It cannot fail.
+  return stream;
+}
+
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+static int64_t count_at(Count count, int64_t batch, int64_t positions) {
+  int64_t tiles = count.per ? ceil_div(positions * count.per, count.tile) : 1;
+  return ceil_div(batch * count.times * tiles, count.over);
+}
+
+static bool admits(const Plan* plan, const Arguments* arguments) {
+  for (size_t i = 0; i < arguments->pointer_count; i++)
+    if (plan->lanes > 1 && (uintptr_t)arguments->pointers[i] % VECTOR_BYTES) return false;
+  for (size_t i = 0; i < arguments->size_count; i++)
+    if (plan->whole_vectors[i] && arguments->sizes[i] % plan->lanes) return false;
+  return arguments->sizes[0] <= plan->most_batch && arguments->sizes[1] <= plan->most_positions;
+}
+
+static int launch_all(void* library, const Plan* plan, const Arguments* arguments, void* scratch, void* stream) {
+  void *table[MAX_POINTERS + 1 + MAX_SIZES], **next = table;
+  for (size_t i = 0; i < arguments->pointer_count; i++) *next++ = (void*)&arguments->pointers[i];
+  *next++ = &scratch;
+  for (size_t i = 0; i < arguments->size_count; i++) *next++ = (void*)&arguments->sizes[i];
+
+  const int64_t batch = arguments->sizes[0], positions = arguments->sizes[1];
+  int status = 0;
+  for (const Launch* launch = plan->launches; launch < plan->launches + 3 && launch->kernel && !status; launch++) {
+    // A huge grid must not wrap around to a small one. The driver refuses 2^31 blocks.
+    unsigned blocks = smaller(count_at(launch->blocks, batch, positions), 1u << 31);
+    unsigned threads = WARP * smaller(launch->most_warps, count_at(launch->warps, 1, positions));
+    void* kernel;
+    status = cuLibraryGetKernel(&kernel, library, launch->kernel);
+    if (!status) status = cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, table, NULL);
+  }
+  return status;
+}
+
+OrtStatus* device_launch(OrtKernelContext* context, const DeviceKernel* kernel, const Arguments* arguments) {
+  const Plan* plan = kernel->plans;
+  while (!admits(plan, arguments)) plan++;
+  void* scratch = NULL;
+  int64_t records = count_at(plan->records, arguments->sizes[0], arguments->sizes[1]);
+  if (records) TRY(device_allocate(context, records * RECORD_BYTES, &scratch));
+  int status = launch_all(*kernel->library, plan, arguments, scratch, stream_of(context));
+  if (scratch) device_free(context, scratch);
+  return checked(status);
+}
+
+// Stream-ordered, so that a CUDA graph can capture it and runs on other streams never share it.
+OrtStatus* device_allocate(OrtKernelContext* context, size_t bytes, void** memory) {
+  return checked(cuMemAllocAsync(memory, bytes, stream_of(context)));
+}
+
+OrtStatus* device_copy(OrtKernelContext* context, void* to, const void* from, size_t bytes) {
+  return checked(cuMemcpyDtoDAsync_v2(to, from, bytes, stream_of(context)));
+}
+
+void device_free(OrtKernelContext* context, void* memory) { cuMemFreeAsync(memory, stream_of(context)); }

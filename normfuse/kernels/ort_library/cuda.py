@@ -1,0 +1,39 @@
+"""A GPU's part of an operator library. It holds PTX, which the driver compiles for whichever GPU is there."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+
+from normfuse.kernels.cuda import nvrtc
+from normfuse.kernels.cuda.build import program_for
+from normfuse.kernels.cuda.program import RECORD_BYTES, VECTOR_BYTES, WARP
+from normfuse.kernels.variant import Variant
+
+
+def files(variants: Sequence[Variant]) -> dict[str, bytes]:
+    header = [
+        f"enum {{ {WARP=}, {VECTOR_BYTES=}, {RECORD_BYTES=}, CUDA_MAJOR={nvrtc.version()[0]} }};",
+        *map(_definition, variants),
+        "static const DeviceKernel* const KERNELS[] = {",
+        *(f"&{variant.symbol}_kernel," for variant in variants),
+        "};",
+    ]
+    return {
+        "cuda.c": Path(__file__).with_suffix(".c").read_bytes(),
+        "cuda_kernels.h": "\n".join(header).encode(),
+    }
+
+
+def _definition(variant: Variant) -> str:
+    program = program_for(variant, f"compute_{nvrtc.OLDEST}")
+    ptx = json.dumps(program.image.rstrip(b"\0").decode("ascii"))
+    indices = range(len(variant.sizes))
+    plans = [
+        astuple(replace(plan, whole_vectors=tuple(int(i in plan.whole_vectors) for i in indices)))
+        for plan in program.plans
+    ]
+    initializer = json.dumps(plans).replace("[", "{").replace("]", "}")
+    return (
+        f"const DeviceKernel {variant.symbol}_kernel = {{{ptx}, (const Plan[]){initializer}, &(void*){{0}}}};"
+    )

@@ -1,0 +1,263 @@
+// Registers the operators with ONNX Runtime, and maps a node's tensors onto a kernel's (batch, lines, length).
+#include <pthread.h>
+#include <stdio.h>
+
+#include "library.h"
+
+#define API_VERSION 24
+#define CUSTOM_OP_VERSION 16  // The first whose callbacks return a status.
+#define MAX_RANK 32
+
+const OrtApi* ort;
+
+typedef struct {
+  const int64_t* dims;
+  int rank;
+  void* data;
+} Tensor;
+
+typedef struct {
+  const Operator* op;
+  OrtKernelContext* context;
+  Tensor operands[MAX_OPERANDS];
+  int64_t dims[MAX_RANK];  // Of the outputs.
+  int rank;
+} Node;
+
+// A variant, with the axes at which its lines and its length begin.
+typedef struct {
+  const Variant* variant;
+  int lines_from, length_from;
+} Block;
+
+static OrtStatus* refuse(const Node* node, const char* cause) {
+  char message[256];
+  snprintf(message, sizeof message, "normfuse %s: %s.", node->op->name, cause);
+  return ort->CreateStatus(ORT_INVALID_ARGUMENT, message);
+}
+
+static int64_t product(const int64_t* dims, int from, int to) {
+  int64_t result = 1;
+  for (int axis = from; axis < to; axis++) result *= dims[axis];
+  return result;
+}
+
+// The operand's size along an axis of the outputs.
+static int64_t extent(const Node* node, const Tensor* tensor, int axis) {
+  axis -= node->rank - tensor->rank;
+  return axis < 0 ? 1 : tensor->dims[axis];
+}
+
+static int64_t elements_from(const Node* node, const Tensor* tensor, int axis) {
+  axis -= node->rank - tensor->rank;
+  return product(tensor->dims, axis < 0 ? 0 : axis, tensor->rank);
+}
+
+// ---- Shapes
+
+static OrtStatus* read_operands(Node* node) {
+  for (size_t i = 0; i < node->op->operand_count; i++) {
+    Tensor* tensor = &node->operands[i];
+    const OrtValue* value;
+    ONNXTensorElementDataType type;
+    size_t rank;
+    TRY(ort->KernelContext_GetInput(node->context, i, &value));
+    TRY(ort->GetTensorElementTypeAndShapeDataReference(value, &type, &tensor->dims, &rank));
+    TRY(ort->GetTensorMutableData((OrtValue*)value, &tensor->data));
+    if (rank > MAX_RANK) return refuse(node, "an input has more than 32 axes");
+    tensor->rank = (int)rank;
+    if (node->op->roles[i] == VECTOR || tensor->rank <= node->rank) continue;
+    if (node->op->roles[i] == MODULATION) return refuse(node, "a scale or shift has more axes than the input");
+    node->rank = tensor->rank;
+  }
+  return NULL;
+}
+
+static OrtStatus* broadcast_shapes(Node* node) {
+  const Operator* op = node->op;
+  for (int axis = 0; axis < node->rank; axis++) node->dims[axis] = 1;
+  for (size_t i = 0; i < op->operand_count; i++) {
+    const Tensor* tensor = &node->operands[i];
+    if (op->roles[i] == VECTOR) {
+      if (product(tensor->dims, 0, tensor->rank) == op->channels) continue;
+      return refuse(node, "a gain or bias does not hold one element a channel");
+    }
+    for (int axis = 0; axis < node->rank; axis++) {
+      int64_t size = extent(node, tensor, axis);
+      if (size == 1 || size == node->dims[axis]) continue;
+      if (node->dims[axis] != 1) return refuse(node, "the inputs' shapes do not broadcast");
+      if (op->roles[i] == MODULATION && op->output_count > 1)
+        return refuse(node, "a scale or shift is larger than the input");
+      node->dims[axis] = size;
+    }
+  }
+  int from = op->axis > 0 ? op->axis : node->rank + op->axis, to = op->axis > 0 ? from + 1 : node->rank;
+  if (from < 0 || to > node->rank || product(node->dims, from, to) != op->channels)
+    return refuse(node, "the input has another number of channels than the kernel was built for");
+  return NULL;
+}
+
+// ---- Choosing a variant
+
+// One stride that walks the operand along these axes taken together, or -1 if there is none.
+static int64_t merged_stride(const Node* node, const Tensor* tensor, int from, int to) {
+  bool varies = false, repeats = false;
+  for (int axis = from; axis < to; axis++) {
+    if (node->dims[axis] == 1) continue;
+    if (extent(node, tensor, axis) == 1) repeats = true;
+    else varies = true;
+  }
+  return !repeats ? elements_from(node, tensor, to) : varies ? -1 : 0;
+}
+
+// Whether the block's kernel can read operand i in place, and with which batch and line stride.
+static bool readable(const Node* node, Block block, size_t i, int64_t strides[2]) {
+  const Tensor* tensor = &node->operands[i];
+  if (node->op->roles[i] == X) return elements_from(node, tensor, 0) == product(node->dims, 0, node->rank);
+  strides[0] = merged_stride(node, tensor, 0, block.lines_from);
+  strides[1] = merged_stride(node, tensor, block.lines_from, block.length_from);
+  int64_t length = block.variant->uniform[i] ? 1 : product(node->dims, block.length_from, node->rank);
+  return strides[0] >= 0 && strides[1] >= 0 && elements_from(node, tensor, block.length_from) == length;
+}
+
+// How many operands must first be expanded, or more than there are if even that would not do.
+static int expansions(const Node* node, Block block) {
+  int count = 0;
+  int64_t strides[2];
+  for (size_t i = 0; i < node->op->operand_count; i++)
+    if (node->op->roles[i] != VECTOR && !readable(node, block, i, strides))
+      count += block.variant->uniform[i] ? MAX_OPERANDS : 1;
+  return count;
+}
+
+static Block best_block(const Node* node) {
+  const Operator* op = node->op;
+  Block best = {0};
+  int fewest = MAX_OPERANDS;
+  for (const Variant* variant = op->variants; variant < op->variants + op->variant_count; variant++) {
+    if (!variant->channels_first && op->axis > 0 && product(node->dims, 2, node->rank) > 1) continue;
+    int length_from = variant->channels_first ? 2 : op->axis > 0 ? 1 : node->rank + op->axis;
+    // Rows are independent, so the batch may end at whichever axis suits the broadcasts.
+    bool fixed = variant->channels_first || op->grouped;
+    for (int lines_from = fixed ? 1 : 0; lines_from <= (fixed ? 1 : length_from); lines_from++) {
+      Block block = {variant, lines_from, length_from};
+      int count = expansions(node, block);
+      if (count < fewest) best = block, fewest = count;
+    }
+  }
+  return best;
+}
+
+// ---- Running
+
+// Writes the operand out in the outputs' shape, from `axis` inward.
+static OrtStatus* expand(const Node* node, const Tensor* tensor, int axis, char* to, const char* from) {
+  size_t size = node->op->element_size, bytes = product(node->dims, axis, node->rank) * size;
+  if (elements_from(node, tensor, axis) * size == bytes) return device_copy(node->context, to, from, bytes);
+  size_t to_step = bytes / node->dims[axis], from_step = elements_from(node, tensor, axis + 1) * size;
+  int64_t slices = extent(node, tensor, axis);
+  for (int64_t i = 0; i < slices; i++) TRY(expand(node, tensor, axis + 1, to + i * to_step, from + i * from_step));
+  for (size_t done = slices * to_step; done < bytes; done *= 2)
+    TRY(device_copy(node->context, to + done, to, done < bytes - done ? done : bytes - done));
+  return NULL;
+}
+
+static OrtStatus* launch(const Node* node, Arguments* arguments, void* expanded[]) {
+  const Operator* op = node->op;
+  Block block = best_block(node);
+  if (!block.variant) return refuse(node, "the input has other axes than the model declares");
+  int64_t lines = product(node->dims, block.lines_from, block.length_from);
+  int64_t length = product(node->dims, block.length_from, node->rank);
+  arguments->sizes[arguments->size_count++] = product(node->dims, 0, block.lines_from);
+  arguments->sizes[arguments->size_count++] = block.variant->channels_first ? length : lines;
+  for (size_t i = 0; i < op->operand_count; i++) {
+    int64_t strides[2];
+    arguments->pointers[i] = node->operands[i].data;
+    if (op->roles[i] == VECTOR) continue;
+    if (!readable(node, block, i, strides)) {
+      TRY(device_allocate(node->context, arguments->elements * op->element_size, &expanded[i]));
+      TRY(expand(node, &node->operands[i], 0, expanded[i], node->operands[i].data));
+      arguments->pointers[i] = expanded[i];
+      strides[0] = lines * length, strides[1] = length;
+    }
+    for (int axis = 0; axis < 2 && op->roles[i] != X; axis++)
+      arguments->sizes[arguments->size_count++] = strides[axis];
+  }
+  return device_launch(node->context, block.variant->kernel, arguments);
+}
+
+static OrtStatus* compute(void* kernel, OrtKernelContext* context) {
+  Node node = {.op = kernel, .context = context};
+  TRY(read_operands(&node));
+  TRY(broadcast_shapes(&node));
+  Arguments arguments = {.pointer_count = node.op->operand_count, .elements = product(node.dims, 0, node.rank)};
+  for (size_t i = 0; i < node.op->output_count; i++) {
+    OrtValue* output;
+    TRY(ort->KernelContext_GetOutput(context, i, node.dims, node.rank, &output));
+    if (!output) return refuse(&node, "the node lacks an output");
+    TRY(ort->GetTensorMutableData(output, &arguments.pointers[arguments.pointer_count++]));
+  }
+  if (!arguments.elements) return NULL;
+  void* expanded[MAX_OPERANDS] = {0};
+  OrtStatus* status = launch(&node, &arguments, expanded);
+  for (size_t i = 0; i < MAX_OPERANDS; i++)
+    if (expanded[i]) device_free(context, expanded[i]);
+  return status;
+}
+
+// ---- Registration
+
+#define OPERATOR(op) ((const Operator*)(op))
+
+static const char* name(const OrtCustomOp* op) { return OPERATOR(op)->name; }
+static const char* provider(const OrtCustomOp* op) { return DEVICE_PROVIDER; }
+static size_t input_count(const OrtCustomOp* op) { return OPERATOR(op)->operand_count; }
+static size_t output_count(const OrtCustomOp* op) { return OPERATOR(op)->output_count; }
+static ONNXTensorElementDataType input_type(const OrtCustomOp* op, size_t i) { return OPERATOR(op)->types[i]; }
+static ONNXTensorElementDataType output_type(const OrtCustomOp* op, size_t i) { return OPERATOR(op)->types[0]; }
+static OrtCustomOpInputOutputCharacteristic required(const OrtCustomOp* op, size_t i) { return INPUT_OUTPUT_REQUIRED; }
+static OrtMemType on_device(const OrtCustomOp* op, size_t i) { return OrtMemTypeDefault; }
+static void destroy(void* kernel) {}
+
+static OrtStatus* create(const OrtCustomOp* op, const OrtApi* api, const OrtKernelInfo* info, void** kernel) {
+  *kernel = (void*)op;
+  return NULL;
+}
+
+static OrtStatus* create_domain(OrtCustomOpDomain** result) {
+  OrtCustomOpDomain* domain;
+  TRY(ort->CreateCustomOpDomain(DOMAIN_NAME, &domain));
+  for (size_t i = 0; i < OPERATOR_COUNT; i++) {
+    OPERATORS[i].base = (OrtCustomOp){
+        .version = CUSTOM_OP_VERSION,
+        .GetName = name,
+        .GetExecutionProviderType = provider,
+        .GetInputType = input_type,
+        .GetInputTypeCount = input_count,
+        .GetOutputType = output_type,
+        .GetOutputTypeCount = output_count,
+        .KernelDestroy = destroy,
+        .GetInputCharacteristic = required,
+        .GetOutputCharacteristic = required,
+        .GetInputMemoryType = on_device,
+        .CreateKernelV2 = create,
+        .KernelComputeV2 = compute,
+    };
+    TRY(ort->CustomOpDomain_Add(domain, &OPERATORS[i].base));
+  }
+  *result = domain;
+  return NULL;
+}
+
+__attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                                    const OrtApiBase* base) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static OrtCustomOpDomain* domain;
+  ort = base->GetApi(API_VERSION);
+  const char* obstacle = ort ? device_obstacle() : "This normfuse library needs ONNX Runtime 1.24 or newer.";
+  if (obstacle) return base->GetApi(1)->CreateStatus(ORT_FAIL, obstacle);
+  pthread_mutex_lock(&lock);
+  OrtStatus* status = domain ? NULL : create_domain(&domain);
+  pthread_mutex_unlock(&lock);
+  return status ? status : ort->AddCustomOpDomain(options, domain);
+}

@@ -1,0 +1,50 @@
+"""The C table of a library's operators, whose types are in library.h."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from normfuse.kernels.variant import DTYPES, Variant, dtype_of
+from normfuse.runtime.ort import DOMAIN
+
+_ROLES = {"x": "X", "residual": "RESIDUAL", "scale": "MODULATION", "shift": "MODULATION"}
+_TYPES = {"float32": "FLOAT", "float16": "FLOAT16", "bfloat16": "BFLOAT16"}
+
+
+def table_source(operators: Mapping[str, Sequence[Variant]]) -> str:
+    """`operators` gives each operator type's variants, best first."""
+    kernels = (variant.symbol for variants in operators.values() for variant in variants)
+    return "\n".join(
+        [
+            '#include "library.h"',
+            *(f"extern const DeviceKernel {symbol}_kernel;" for symbol in kernels),
+            f'const char DOMAIN_NAME[] = "{DOMAIN}";',
+            f"const size_t OPERATOR_COUNT = {len(operators)};",
+            f"Operator OPERATORS[] = {_braces(_operator(*item) for item in operators.items())};",
+        ]
+    )
+
+
+def _operator(op_type: str, variants: Sequence[Variant]) -> str:
+    spec = variants[0].spec
+    fields = {
+        "name": f'"{op_type}"',
+        "channels": int(spec.channels),
+        "axis": int(spec.axis),
+        "grouped": int(spec.kind == "group"),
+        "element_size": DTYPES[spec.dtype],
+        "operand_count": len(spec.operands),
+        "output_count": 2 if spec.gives_sum else 1,
+        "variant_count": len(variants),
+        "roles": _braces(_ROLES.get(name, "VECTOR") for name in spec.operands),
+        "types": _braces(f"ONNX_TENSOR_ELEMENT_DATA_TYPE_{_TYPES[dtype_of(spec, n)]}" for n in spec.operands),
+        "variants": "(const Variant[])" + _braces(map(_variant, variants)),
+    }
+    return "\n" + _braces(f".{name} = {value}" for name, value in fields.items())
+
+
+def _variant(variant: Variant) -> str:
+    uniform = _braces(int(name in variant.uniform) for name in variant.spec.operands)
+    return _braces([f"&{variant.symbol}_kernel", int(variant.layout == "first"), uniform])
+
+
+def _braces(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
