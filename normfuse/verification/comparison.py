@@ -1,0 +1,218 @@
+"""Holding one run against another, with a tolerance that comes from the first one's rounding noise."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, is_narrow, limits
+from normfuse.verification.dataflow import CannotRun
+from normfuse.verification.rounding import Disturbance, rounding_error
+from normfuse.verification.verdict import Comparison, Status
+
+# Tolerance over noise. A narrow type sums in float32, so it needs no room for the order of a sum.
+_MARGIN, _NARROW_MARGIN = 16, 4
+# A tolerance above this share of the output would let a wrong model pass.
+_LOOSEST, _NARROW_LOOSEST = 0.05, 0.5
+# The disturbed runs to try before an error counts, as shares of the margin. None is one rounding error.
+# Strong runs find the ties of a floor or an argmax that another order of rounding could tip.
+_LADDER = (None, 0.5, None, None, 0.5, None, None, 0.5)
+_HOPELESS = 100
+_SMALLEST_SLICE = 8
+_QUIETEST_SLICE = 1 / 32
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The user's own: |b - a| <= atol + rtol * |a|."""
+
+    rtol: float
+    atol: float
+
+
+@dataclass
+class Trial:
+    """One input, what the first model gave for it, and the means to measure how firm that is."""
+
+    case: str
+    original: Arrays
+    rerun: Callable[[Disturbance], Arrays]
+    is_narrow: Callable[[], bool]
+    local: bool = False
+    """For a region: each row and channel has its own tolerance, the reference is the float64 result, and
+    elements where the original has no finite value are outside its domain."""
+
+    def compare(
+        self, candidate: Arrays, *, measure: bool = False, tolerance: Tolerance | None = None
+    ) -> list[Comparison]:
+        """Noise costs runs, so it is measured only as far as the answer depends on it, or if asked for."""
+        with np.errstate(all="ignore"):
+            standards = [_Standard(name, array, self.local) for name, array in self.original.items()]
+            results = [] if measure else self._judge(standards, candidate, tolerance)
+            first_run = [0.0] if self.local else []
+            for seed, share in enumerate([*first_run, *_LADDER]):
+                if results and (tolerance or _is_settled(results, seed)):
+                    break
+                strength = 1 if share is None else share * self._margin()
+                with suppress(CannotRun):
+                    sample = self.rerun(Disturbance(strength, seed))
+                    for standard in standards:
+                        standard.learn(sample.get(standard.name), strength)
+                results = self._judge(standards, candidate, tolerance)
+        return results
+
+    def _margin(self) -> int:
+        return _NARROW_MARGIN if self.is_narrow() else _MARGIN
+
+    def _judge(
+        self, standards: list["_Standard"], candidate: Arrays, tolerance: Tolerance | None
+    ) -> list[Comparison]:
+        results = (each.judge(candidate.get(each.name), self._margin(), tolerance) for each in standards)
+        return [replace(result, case=self.case) for result in results]
+
+
+def severity(comparison: Comparison) -> tuple[int, float]:
+    """Sorts comparisons by how close they came to failing."""
+    rank = [Status.EQUIVALENT, Status.INCONCLUSIVE, Status.DIFFERENT].index(comparison.status)
+    if not comparison.error:
+        return rank, 0.0
+    return rank, comparison.error / comparison.tolerance if comparison.tolerance else math.inf
+
+
+def _is_settled(results: list[Comparison], runs: int) -> bool:
+    worst = max(results, key=severity)
+    return worst.status is not Status.DIFFERENT or (runs >= 3 and severity(worst)[1] > _HOPELESS)
+
+
+class _Standard:
+    """What one output is held to."""
+
+    def __init__(self, name: str, original: np.ndarray, local: bool) -> None:
+        self.name, self.original, self.local = name, original, local
+        self.reference = for_arithmetic(original)
+        self.noise: np.ndarray | None = None
+        self.shape_is_firm = True
+        self.overflows = False
+
+    def learn(self, sample: np.ndarray | None, strength: float) -> None:
+        if sample is None or sample.shape != self.original.shape:
+            self.shape_is_firm = False
+            return
+        if is_float(self.original):
+            own = for_arithmetic(self.original)
+            self.overflows |= bool(np.any(np.isfinite(sample) & ~np.isfinite(own)))
+            if not strength:
+                self.reference = sample
+            distance = _finite(np.abs(self.reference - (sample if strength else own)))
+        else:
+            distance = np.asarray(np.mean(sample != self.original) if sample.size else 0.0)
+        distance = distance / max(strength, 1)
+        self.noise = distance if self.noise is None else np.maximum(self.noise, distance)
+
+    def judge(self, candidate: np.ndarray | None, margin: int, tolerance: Tolerance | None) -> Comparison:
+        if candidate is None:
+            return self._unlike("it is missing")
+        if candidate.dtype != self.original.dtype and not _are_strings(candidate, self.original):
+            return self._unlike(f"the type changed from {self.original.dtype} to {candidate.dtype}")
+        if candidate.shape != self.original.shape and not self.shape_is_firm:
+            return self._unlike("rounding alone changes its shape", Status.INCONCLUSIVE)
+        if candidate.shape != self.original.shape:
+            return self._unlike(f"the shape changed from {self.original.shape} to {candidate.shape}")
+        if not candidate.size:
+            return Comparison(self.name, Status.EQUIVALENT)
+        if is_float(candidate):
+            return self._judge_floats(for_arithmetic(candidate), margin, tolerance)
+        return self._judge_discrete(candidate, margin)
+
+    def _judge_discrete(self, candidate: np.ndarray, margin: int) -> Comparison:
+        error = float(np.mean(candidate != self.original))
+        noise = 0.0 if self.noise is None else float(self.noise)
+        return self._conclude(error, noise, margin * noise, 0.0, margin * noise > _loosest(margin))
+
+    def _judge_floats(self, candidate: np.ndarray, margin: int, tolerance: Tolerance | None) -> Comparison:
+        error = np.abs(candidate - self.reference)
+        caveat = None
+        if not np.isfinite(error.max()):
+            caveat = self._judge_non_finite(candidate)
+            if caveat is not None and caveat.status is Status.DIFFERENT:
+                return caveat
+            error = _finite(error)
+        size = _finite(np.abs(self.reference))
+        noise = self._noise_floor(size)
+        allowed = margin * noise if tolerance is None else tolerance.atol + tolerance.rtol * size
+        worst = np.argmax(error - allowed if tolerance else error / allowed)
+        figures = (float(np.broadcast_to(each, error.shape).flat[worst]) for each in (error, noise, allowed))
+        measured = 0.0 if self.noise is None or tolerance else margin * self.noise.max()
+        result = self._conclude(*figures, float(error.max()), measured > _loosest(margin) * size.max())
+        return caveat if caveat is not None and result.status is Status.EQUIVALENT else result
+
+    def _judge_non_finite(self, candidate: np.ndarray) -> Comparison | None:
+        """None if the NaNs and infinities leave the answer to the other elements."""
+        own_finite, finite = np.isfinite(for_arithmetic(self.original)), np.isfinite(candidate)
+        if np.any(own_finite & np.isfinite(self.reference) & ~finite) and not (self.local and self.overflows):
+            return self._unlike("NaN or infinity stands where the first model gives a number")
+        if self.local:
+            if np.any(finite & ~own_finite) and self.noise is None:
+                return self._unlike("a number stands where the first model gives NaN or infinity")
+            comparable = np.any(finite & np.isfinite(self.reference))
+            return None if comparable else self._unlike("it is never finite", Status.INCONCLUSIVE)
+        if np.any(
+            ~own_finite & (candidate != self.reference) & ~(np.isnan(candidate) & np.isnan(self.reference))
+        ):
+            status = Status.INCONCLUSIVE if self.overflows else Status.DIFFERENT
+            return self._unlike("only the first model gives NaN or infinity", status)
+        if np.any(np.isnan(candidate)) or not np.any(finite):
+            return self._unlike("both models give NaN or infinity", Status.INCONCLUSIVE)
+        return None
+
+    def _noise_floor(self, size: np.ndarray) -> np.ndarray:
+        dtype = self.original.dtype
+        noise = size * rounding_error(dtype)
+        if self.noise is not None:
+            noise = np.maximum(noise, self.noise)
+        pooled = _envelope(noise) if self.local else noise.max()
+        # Hosts may flush float32's subnormal numbers to zero. Those of narrow types are computed wider.
+        smallest = limits(dtype).smallest_subnormal if is_narrow(self.original) else limits(dtype).tiny
+        return np.maximum(pooled, float(smallest))
+
+    def _conclude(
+        self, error: float, noise: float, allowed: float, largest: float, noisy: bool
+    ) -> Comparison:
+        result = Comparison(self.name, Status.EQUIVALENT, error, noise, allowed, largest)
+        if not error <= allowed:
+            detail = f"the error {error:.3g} is above the tolerance {allowed:.3g}"
+            return replace(result, status=Status.DIFFERENT, detail=detail)
+        if noisy:
+            detail = f"the model is chaotic: rounding alone moves it by {noise:.3g}"
+            return replace(result, status=Status.INCONCLUSIVE, detail=detail)
+        return result
+
+    def _unlike(self, detail: str, status: Status = Status.DIFFERENT) -> Comparison:
+        return Comparison(self.name, status, math.inf, passing_atol=math.inf, detail=detail)
+
+
+def _envelope(noise: np.ndarray) -> np.ndarray:
+    """For each element, the noise of the quietest row, column or channel that it lies in.
+
+    A few runs say little about one element's noise, and the loudest channel's would hide a quiet one's fault.
+    """
+    envelope = loudest = noise.max(keepdims=True)
+    for axis, length in enumerate(noise.shape):
+        if length > 1 and noise.size >= length * _SMALLEST_SLICE:
+            others = tuple(other for other in range(noise.ndim) if other != axis)
+            envelope = np.minimum(envelope, noise.max(others, keepdims=True))
+    return np.maximum(envelope, loudest * _QUIETEST_SLICE)
+
+
+def _loosest(margin: int) -> float:
+    return _NARROW_LOOSEST if margin == _NARROW_MARGIN else _LOOSEST
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    return array if np.isfinite(array.max(initial=0)) else np.where(np.isfinite(array), array, 0)
+
+
+def _are_strings(*arrays: np.ndarray) -> bool:
+    return all(array.dtype.kind in "UO" for array in arrays)

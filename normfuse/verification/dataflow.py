@@ -1,0 +1,200 @@
+"""A host graph as steps that the host runs one at a time.
+
+Nothing here knows what an operator computes. Running step by step shows every intermediate value, rounds each
+one to its own type, and holds only the weights in use.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from normfuse.passes.regions import Port
+from normfuse.verification.arrays import Arrays, is_float, is_narrow, named_leaves
+from normfuse.verification.rounding import Disturbance
+
+Values = Mapping[str, Any]
+
+
+class CannotRun(Exception):
+    """The host refused or failed. The message fits into the middle of a sentence."""
+
+
+class Unsupported(CannotRun):
+    """The host lacks an operator, which says nothing against the model."""
+
+
+class NoDevice(Unsupported):
+    """The model was made for hardware that this machine lacks."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    label: str
+    """The layer's name in the user's model."""
+    op: str
+    """The host's name of the operator, in lower case."""
+    settings: Hashable
+    """Steps with equal settings compute the same from equal operands."""
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    compute: Callable[[list[Any], bool], Sequence[Any]]
+    """Takes the operands, and whether they were widened to float64."""
+    finest: float = 0.0
+    """The relative rounding error of a step that the host cannot run in float64."""
+
+
+def constant_step(name: str, read: Callable[[], Any]) -> Step:
+    return Step(name, "constant", name, (), (name,), lambda operands, wide: [read()])
+
+
+class Dataflow(ABC):
+    """Values have names, and are of the host's own kind unless they are called arrays."""
+
+    def __init__(self, inputs: Iterable[str], steps: Iterable[Step], outputs: Iterable[str]) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.steps = list(steps)
+        self.producers = {name: step for step in self.steps for name in step.outputs}
+        self.positions = {step: position for position, step in enumerate(self.steps)}
+
+    @abstractmethod
+    def to_array(self, value: Any) -> Any:
+        """A tensor as an array. Anything else stays as it is."""
+
+    @abstractmethod
+    def from_array(self, name: str, array: Any) -> Any:
+        """The inverse of `to_array`, for the value called `name`."""
+
+    def declared(self, name: str) -> Port | None:
+        """What the graph says of a value without running."""
+        return None
+
+    def label(self, name: str) -> str:
+        return self.producers[name].label if name in self.producers else name
+
+    def upstream(self, outputs: Iterable[str], stops: Container[str] = ()) -> Iterator[Step]:
+        """The steps between `stops` and `outputs`, each once, the nearest first."""
+        seen, pending = set(), list(outputs)
+        while pending:
+            name = pending.pop()
+            step = self.producers.get(name)
+            if step is not None and name not in stops and step not in seen:
+                seen.add(step)
+                pending += step.inputs
+                yield step
+
+    def observe(
+        self, feeds: Values, targets: Collection[str], stand_in: Callable[[str], Any] = lambda name: None
+    ) -> Iterator[tuple[str, Any]]:
+        """Every value on the way to `targets`. One that fails is `stand_in(name)`, or left out."""
+        steps = self.in_order(self.upstream(targets, feeds))
+        readers = Counter(name for step in steps for name in step.inputs)
+        values: dict[str, Any] = {}
+
+        def settle(names: Iterable[str], known: Values) -> Iterator[tuple[str, Any]]:
+            for name in names:
+                value = known[name] if name in known else self.from_array(name, stand_in(name))
+                if value is not None or name in known:
+                    values[name] = value
+                    yield name, value
+
+        fed = {name: self.from_array(name, array) for name, array in feeds.items()}
+        yield from settle([*fed, *(name for name in self.inputs if name not in fed)], fed)
+        for step in steps:
+            results: Sequence[Any] = ()
+            with suppress(CannotRun):
+                results = step.compute([_look_up(values, name) for name in step.inputs], False)
+            yield from settle(step.outputs, dict(zip(step.outputs, results, strict=False)))
+            _release(values, readers, step)
+
+    def in_order(self, steps: Iterable[Step]) -> list[Step]:
+        return sorted(steps, key=self.positions.__getitem__)
+
+
+class Piece:
+    """The part of a dataflow that computes `outputs` from `inputs`."""
+
+    def __init__(
+        self, flow: Dataflow, inputs: Container[str], outputs: Iterable[str], *, keeps_weights: bool = False
+    ) -> None:
+        self.flow = flow
+        self.outputs = tuple(outputs)
+        self.steps = flow.in_order(flow.upstream(self.outputs, inputs))
+        self.narrow = False
+        """A run has met a float16 or bfloat16 value."""
+        self._weights: dict[Step, Sequence[Any]] | None = {} if keeps_weights else None
+        self._finest = max((step.finest for step in self.steps), default=0.0)
+
+    def run(self, feeds: Values, disturbance: Disturbance | None = None) -> Arrays:
+        """The outputs as arrays, by position."""
+        leaves = named_leaves("", self.evaluate(feeds, disturbance))
+        return {name: np.asarray(self.flow.to_array(leaf)) for name, leaf in leaves}
+
+    def evaluate(self, feeds: Values, disturbance: Disturbance | None = None) -> list[Any]:
+        """With a disturbance, all that follows from the inputs or the weights is in float64."""
+        flow = self.flow
+        values = {name: flow.from_array(name, array) for name, array in feeds.items()}
+        self.narrow |= any(map(is_narrow, feeds.values()))
+        wide: set[str] = set()
+        readers = Counter([*self.outputs, *(name for step in self.steps for name in step.inputs)])
+        for step in self.steps:
+            operands = [_look_up(values, name) for name in step.inputs]
+            widens = disturbance is not None and any(
+                name in wide or self._is_source(name, name in feeds, values[name]) for name in step.inputs
+            )
+            if disturbance is not None and widens:
+                operands = [
+                    value if name in wide else self._widen(name, value, disturbance)
+                    for name, value in zip(step.inputs, operands, strict=True)
+                ]
+            for name, value in zip(step.outputs, self._compute(step, operands, widens), strict=True):
+                values.setdefault(name, value)
+                if widens and not _is_discrete(flow.to_array(value)):
+                    wide.add(name)
+            _release(values, readers, step)
+        return [_look_up(values, name) for name in self.outputs]
+
+    def _compute(self, step: Step, operands: list[Any], wide: bool) -> Sequence[Any]:
+        if step.inputs or self._weights is None:
+            return step.compute(operands, wide)
+        if step not in self._weights:
+            self._weights[step] = step.compute([], False)
+            self.narrow |= any(is_narrow(self.flow.to_array(value)) for value in self._weights[step])
+        return self._weights[step]
+
+    def _is_source(self, name: str, fed: bool, value: Any) -> bool:
+        """Arithmetic on positions and lone numbers stays as written: it often ends in a floor."""
+        if not fed and self.flow.producers[name].inputs:
+            return False
+        array = self.flow.to_array(value)
+        self.narrow |= is_narrow(array)
+        return is_float(array) and (fed or array.size > 1)
+
+    def _widen(self, name: str, value: Any, disturbance: Disturbance) -> Any:
+        array = self.flow.to_array(value)
+        return (
+            self.flow.from_array(name, disturbance.apply(array, self._finest)) if is_float(array) else value
+        )
+
+
+def _release(values: dict[str, Any], readers: Counter[str], step: Step) -> None:
+    """Forget the operands that `step` was the last to read."""
+    for name in step.inputs:
+        readers[name] -= 1
+        if not readers[name]:
+            values.pop(name, None)
+
+
+def _look_up(values: Values, name: str) -> Any:
+    if name not in values:
+        raise CannotRun(f"nothing computes {name!r}")
+    return values[name]
+
+
+def _is_discrete(value: Any) -> bool:
+    return not (is_float(value) or isinstance(value, list | tuple))

@@ -1,0 +1,241 @@
+"""Looking inside two models: the regions between their common values, each probed on its own."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+from normfuse.passes.regions import Port, Region
+from normfuse.verification.dataflow import Piece, Step
+from normfuse.verification.pairing import Pairing, Trace
+from normfuse.verification.probes import Finding, Side, Slot, probe
+from normfuse.verification.verdict import RegionCheck, Status
+
+_MOST_STEPS = 400
+_FARTHEST_RELATIVE = 6
+_FARTHEST_UNDOING = 8
+# A tool may rely on the range of these, so a probe goes in before them.
+_BOUNDED = frozenset(
+    {"sigmoid", "hardsigmoid", "tanh", "erf", "softmax", "_softmax", "clip", "clamp", "hardtanh", "relu6"}
+)
+_CONTROL_FLOW = frozenset({"if", "loop", "scan", "cond", "while_loop"})
+
+
+@dataclass
+class Inside:
+    regions: list[RegionCheck] = field(default_factory=list)
+    unpaired: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    first_divergence: str | None = None
+
+
+@dataclass(frozen=True)
+class _Enclosure:
+    """In the first model's names, but for `other`."""
+
+    output: str
+    other: str
+    inputs: tuple[str, ...]
+
+
+def look_inside(first: Trace, second: Trace, seed: int, *, probes: bool) -> Inside:
+    """Without `probes`, only where the two runs part is found."""
+    return _Comparison(Pairing(first, second), seed).run(probes)
+
+
+class _Comparison:
+    def __init__(self, pairing: Pairing, seed: int) -> None:
+        self.pairing, self.seed = pairing, seed
+        self.first, self.second = pairing.first, pairing.second
+        self.order = {name: position for position, name in enumerate(self.first.signals)}
+        self.covered: set[Step] = set()
+        self.ends = {
+            name: other
+            for name, other in zip(self.first.flow.outputs, self.second.flow.outputs, strict=False)
+            if name in self.first.signals
+            and other in self.second.signals
+            and pairing.distance(name, other) < 1
+        }
+        self.readers: dict[str, list[tuple[str, str]]] = defaultdict(list)
+
+    def run(self, probes: bool) -> Inside:
+        pairs = {(n, o) for n, o in self.pairing.partners.items() if n in self.first.flow.producers}
+        targets = sorted(pairs | self.ends.items(), key=lambda pair: (self.order[pair[0]], pair[1]))
+        for name, other in targets:
+            for source in self._sources(name, other):
+                self.readers[source].append((name, other))
+        checks: dict[str, RegionCheck] = {}
+        for name, other in targets:
+            if self._is_twin(name, other):
+                self.covered |= {self.first.flow.producers[name], self.second.flow.producers[other]}
+            elif (enclosure := self._enclose(name, other)) is not None:
+                sides = self._sides(enclosure)
+                self.covered.update(*(side.piece.steps for side in sides))
+                if probes and (check := self._check(enclosure, sides)) is not None:
+                    checks[name] = check
+        return self._report(checks, [name for name, _ in targets])
+
+    def _is_twin(self, name: str, other: str) -> bool:
+        if name not in self.pairing.twins or self.pairing.partners.get(name) != other:
+            return False
+        operands = self.first.flow.producers[name].inputs
+        return all(each in self.pairing.partners for each in operands if each in self.first.signals)
+
+    def _sources(self, name: str, other: str) -> Iterable[str]:
+        if self._is_twin(name, other):
+            return self.first.flow.producers[name].inputs
+        enclosure = self._enclose(name, other)
+        return enclosure.inputs if enclosure else ()
+
+    def _check(self, enclosure: _Enclosure, sides: tuple[Side, Side]) -> RegionCheck | None:
+        """None if the two values only looked alike, and belong inside a larger region."""
+        finding = probe(*sides, [enclosure.output], self.seed)
+        if finding.status is Status.DIFFERENT:
+            passed = [enclosure.output]
+            if self._is_undone(enclosure.output, passed, _FARTHEST_UNDOING):
+                for name in self.pairing.partners.keys() & passed:
+                    self.pairing.drop(name)
+                return None
+        ports = [tuple(map(self._port, names)) for names in (enclosure.inputs, [enclosure.output])]
+        region = Region(ports[0], ports[1], rewrites=())
+        label = self.first.flow.label(enclosure.output)
+        return RegionCheck(region, finding.status, label, finding.comparison, finding.detail)
+
+    def _is_undone(self, name: str, passed: list[str], reach: int) -> bool:
+        """Whether every reader makes up for the difference in `name`, as when a scale near 1 has moved.
+
+        `passed` gathers the values on the way, which then differ too.
+        """
+        if name in self.first.flow.outputs or not reach or not self.readers[name]:
+            return False
+        for reader, other in self.readers[name]:
+            if reader in passed:
+                continue
+            if self._is_twin(reader, other) and self.first.is_weighted(self.first.flow.producers[reader]):
+                return False
+            enclosure = self._enclose(reader, other, passed)
+            if enclosure is None:
+                return False
+            status = self._status(enclosure)
+            if status is not Status.EQUIVALENT:
+                passed.append(reader)
+                if status is Status.INCONCLUSIVE or not self._is_undone(reader, passed, reach - 1):
+                    return False
+        return True
+
+    def _status(self, enclosure: _Enclosure) -> Status:
+        finding: Finding = probe(*self._sides(enclosure), [enclosure.output], self.seed)
+        return finding.status
+
+    def _enclose(self, name: str, other: str, ignored: Iterable[str] = ()) -> _Enclosure | None:
+        """Grows backward until both models compute the output from the same, freely chosen values."""
+        partners, originals = self.pairing.partners, self.pairing.originals
+        inner = {name, originals.get(other, name), *ignored}.difference(self.first.flow.inputs)
+        while True:
+            ours = _frontier(self.first, name, _Except(partners, inner))
+            theirs = _frontier(self.second, other, _Except(originals, {partners.get(each) for each in inner}))
+            if ours is None or theirs is None:
+                return None
+            theirs = {originals[each] for each in theirs}
+            inputs = ours | theirs
+            unfit = (ours ^ theirs) | set(filter(self._is_constrained, inputs)) | self._related(inputs)
+            if not (unfit := unfit.difference(self.first.flow.inputs)):
+                return _Enclosure(name, other, tuple(sorted(inputs, key=self.order.__getitem__)))
+            inner.add(max(unfit, key=self.order.__getitem__))
+
+    def _is_constrained(self, name: str) -> bool:
+        step = self.first.flow.producers.get(name)
+        return self.first.signals[name].slot is None or (step is not None and step.op in _BOUNDED)
+
+    def _related(self, inputs: set[str]) -> set[str]:
+        """Such as x and its mean, which a rewrite may rely on and separate probes would tear apart."""
+        families = {name: self._family(name) for name in inputs} if len(inputs) > 1 else {}
+        return {
+            max(a, b, key=self.order.__getitem__)
+            for a, b in combinations(families, 2)
+            if not families[a].isdisjoint(families[b])
+        }
+
+    def _family(self, name: str) -> set[str]:
+        family = generation = {name}
+        for _ in range(_FARTHEST_RELATIVE):
+            steps = filter(None, map(self.first.flow.producers.get, generation))
+            parents = (each for step in steps if not self.first.is_weighted(step) for each in step.inputs)
+            generation = self.first.signals.keys() & parents
+            family = family | generation
+        return family
+
+    def _sides(self, enclosure: _Enclosure) -> tuple[Side, Side]:
+        theirs = [self.pairing.partners[name] for name in enclosure.inputs]
+        signs = [_slot(self.first, name).non_negative for name in enclosure.inputs]
+        return (
+            _side(self.first, dict(zip(enclosure.inputs, signs, strict=True)), enclosure.output),
+            _side(self.second, dict(zip(theirs, signs, strict=True)), enclosure.other),
+        )
+
+    def _port(self, name: str) -> Port:
+        slot = self.first.signals[name].slot
+        return Port(name, None, None) if slot is None else Port(name, slot.dtype.name, slot.shape)
+
+    def _report(self, checks: dict[str, RegionCheck], targets: list[str]) -> Inside:
+        inside = Inside(list(checks.values()))
+        for trace in (self.first, self.second):
+            steps = trace.flow.in_order(trace.flow.upstream(trace.flow.outputs))
+            known = ChainMap(trace.signals, trace.digests)
+            inside.unpaired += [
+                step.label
+                for step in steps
+                if step not in self.covered
+                and any(n in trace.signals or n not in known for n in step.outputs)
+            ]
+        inside.unpaired = list(dict.fromkeys(inside.unpaired))
+        inside.notes = [
+            f"Only the path that the inputs took through {step.label!r} was compared."
+            for step in self.first.flow.in_order(self.covered & self.first.flow.positions.keys())
+            if step.op in _CONTROL_FLOW and self.pairing.twins.isdisjoint(step.outputs)
+        ]
+        rejoined = {name for step in self.first.flow.upstream(targets) for name in step.outputs}
+        for name in self.first.signals:
+            differs = name in checks and checks[name].status is Status.DIFFERENT
+            if differs or (name not in rejoined and name in self.first.flow.producers):
+                inside.first_divergence = self.first.flow.label(name)
+                break
+        return inside
+
+
+@dataclass(frozen=True)
+class _Except:
+    members: Container[str]
+    exceptions: Container[str | None]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.members and name not in self.exceptions
+
+
+def _frontier(trace: Trace, output: str, paired: Container[str]) -> set[str] | None:
+    """The nearest paired signals. None if they are too far, or if the way ends at an unpaired input."""
+    frontier, seen, pending = set(), {output}, [output]
+    while pending:
+        name = pending.pop()
+        if name in paired:
+            frontier.add(name)
+        elif name not in trace.flow.producers or len(seen) > _MOST_STEPS:
+            return None
+        else:
+            fresh = (trace.signals.keys() & trace.flow.producers[name].inputs) - seen
+            seen |= fresh
+            pending += fresh
+    return frontier
+
+
+def _slot(trace: Trace, name: str) -> Slot:
+    slot = trace.signals[name].slot
+    assert slot is not None
+    return slot
+
+
+def _side(trace: Trace, non_negative: dict[str, bool], output: str) -> Side:
+    slots = {name: replace(_slot(trace, name), non_negative=sign) for name, sign in non_negative.items()}
+    piece = Piece(trace.flow, ChainMap(slots, trace.held), [output], keeps_weights=True)
+    held = {name: trace.held[name] for step in piece.steps for name in step.inputs if name in trace.held}
+    return Side(piece, slots, held)

@@ -1,0 +1,1 @@
+"""Running ONNX models in ONNX Runtime, whole and node by node."""

@@ -1,0 +1,129 @@
+"""An ONNX model as a dataflow, with the values of its subgraphs within reach."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from normfuse.passes.regions import Port
+from normfuse.verification.dataflow import CannotRun, Dataflow, Step, constant_step
+from normfuse.verification.onnx.operator import FLOAT32_ONLY, Operator, Operators
+from normfuse.verification.rounding import rounding_error
+
+
+class OnnxDataflow(Dataflow):
+    """If, Loop and Scan are single steps. The steps of their bodies stand beside them, as on a first pass."""
+
+    def __init__(self, model: ir.Model) -> None:
+        if model.functions:
+            model = InlinePass()(model.clone()).model
+        self._operators = Operators(model)
+        self._names: dict[ir.Value, str] = {}
+        self._values: dict[str, ir.Value] = {}
+        graph = model.graph
+        # The main graph has first call on a name that a subgraph uses too.
+        for value in (*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)):
+            self._name(value)
+        self._weights: set[ir.Value] = set()
+        inputs = [self._name(value) for value in graph.inputs if value.const_value is None]
+        steps = [*self._steps(graph), *self._read(list(graph.outputs))]
+        super().__init__(inputs, steps, map(self._name, graph.outputs))
+
+    def to_array(self, value: Any) -> Any:
+        return value
+
+    def from_array(self, name: str, array: Any) -> Any:
+        return array
+
+    def declared(self, name: str) -> Port | None:
+        value = self._values.get(name)
+        if value is None or value.dtype is None or value.shape is None:
+            return None
+        shape = tuple(d if isinstance(d, int) else d.value or f"axis {i}" for i, d in enumerate(value.shape))
+        return Port(name, value.dtype.numpy().name, shape)
+
+    def _name(self, value: ir.Value) -> str:
+        if value not in self._names:
+            name = (
+                value.name
+                if value.name and value.name not in self._values
+                else f"{value.name}#{len(self._names)}"
+            )
+            self._names[value], self._values[name] = name, value
+        return self._names[value]
+
+    def _steps(self, graph: ir.Graph) -> Iterator[Step]:
+        for node in graph:
+            bodies = [
+                attribute.value
+                for attribute in node.attributes.values()
+                if isinstance(attribute.value, ir.Graph)
+            ]
+            captured = _captured(bodies)
+            operands = [*(value for value in node.inputs if value is not None), *captured]
+            yield from self._read(operands)
+            for body in bodies:
+                yield from self._first_pass(node, body)
+                yield from self._steps(body)
+                yield from self._read(list(body.outputs))
+            if _constant(node) is None:
+                yield self._step(node, operands, Operator(node, captured, self._operators))
+
+    def _step(self, node: ir.Node, operands: list[ir.Value], operator: Operator) -> Step:
+        outputs = tuple(self._name(value) for value in node.outputs if value.name)
+        finest = rounding_error(np.dtype(np.float32)) if node.op_type in FLOAT32_ONLY else 0.0
+        inputs = tuple(map(self._name, operands))
+        label = node.name or next(iter(outputs), node.op_type)
+        return Step(label, node.op_type.lower(), operator.settings, inputs, outputs, operator, finest)
+
+    def _read(self, values: list[ir.Value]) -> Iterator[Step]:
+        """A weight is read just before its first use."""
+        for value in values:
+            producer = value.producer()
+            tensor = value.const_value if producer is None else _constant(producer)
+            if tensor is not None and value not in self._weights:
+                self._weights.add(value)
+                yield constant_step(self._name(value), tensor.numpy)
+
+    def _first_pass(self, node: ir.Node, body: ir.Graph) -> Iterator[Step]:
+        if node.op_type == "Loop" and len(body.inputs) >= 2:
+            yield constant_step(self._name(body.inputs[0]), lambda: np.array(0, np.int64))
+            yield constant_step(self._name(body.inputs[1]), lambda: np.array(True))
+            for inner, outer in zip(body.inputs[2:], node.inputs[2:], strict=False):
+                yield self._entry(inner, outer, None)
+        elif node.op_type == "Scan":
+            scanned = node.attributes.get_int("num_scan_inputs") or 0
+            axes = node.attributes.get_ints("scan_input_axes") or [0] * scanned
+            for inner, outer, axis in zip(
+                body.inputs, node.inputs, [*[None] * (len(body.inputs) - scanned), *axes], strict=False
+            ):
+                yield self._entry(inner, outer, axis)
+
+    def _entry(self, inner: ir.Value, outer: ir.Value | None, axis: int | None) -> Step:
+        name = self._name(inner)
+        inputs = () if outer is None else (self._name(outer),)
+        return Step(name, "entry", name, inputs, (name,), _first_slice(axis))
+
+
+def _first_slice(axis: int | None) -> Callable[[list[Any], bool], list[Any]]:
+    def compute(operands: list[Any], wide: bool) -> list[Any]:
+        try:
+            return [operands[0] if axis is None else np.asarray(operands[0].take(0, axis))]
+        except IndexError as error:
+            raise CannotRun("a loop has no first pass") from error
+
+    return compute
+
+
+def _constant(node: ir.Node) -> ir.TensorProtocol | None:
+    if node.op_type != "Constant" or node.domain or "sparse_value" in node.attributes:
+        return None
+    return ir.convenience.get_const_tensor(node.outputs[0])
+
+
+def _captured(bodies: list[ir.Graph]) -> list[ir.Value]:
+    graphs = [graph for body in bodies for graph in (body, *body.subgraphs())]
+    read = (v for graph in graphs for v in (*(v for node in graph for v in node.inputs), *graph.outputs))
+    return list(dict.fromkeys(value for value in read if value is not None and value.graph not in graphs))

@@ -1,0 +1,97 @@
+"""ONNX Runtime sessions that take and give arrays, with the runtime's graph optimizations off."""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from normfuse.runtime.ort import DOMAIN
+from normfuse.verification.arrays import BFLOAT16
+from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
+
+_FATAL_ONLY = 4
+_LACKING = re.compile(
+    "NOT_IMPLEMENTED|is not a registered function/op|No Op registered|Unsupported model IR|official support"
+)
+
+
+class Kernels:
+    """What a session needs for the normfuse nodes of one model."""
+
+    def __init__(self, model: ir.Model) -> None:
+        bodies = (model.graph, *model.functions.values())
+        nodes = [node for body in bodies for node in body.all_nodes() if node.domain == DOMAIN]
+        self._model = model if nodes else None
+        self._on_gpu = any(node.attributes.get_string("device") == "cuda" for node in nodes)
+        self._library: Path | None = None
+
+    def register(self, options: ort.SessionOptions) -> list[str]:
+        """Returns the providers to run on."""
+        if self._on_gpu and "CUDAExecutionProvider" not in ort.get_available_providers():
+            raise NoDevice("its kernels need a GPU and ONNX Runtime's CUDA provider")
+        if self._model is not None:
+            from normfuse.kernels.ort_library import library_for
+
+            self._library = self._library or library_for(self._model)
+            options.register_custom_ops_library(str(self._library))
+        return ["CUDAExecutionProvider"] * self._on_gpu + ["CPUExecutionProvider"]
+
+
+class Session:
+    def __init__(
+        self, model: bytes | Path, kernels: Kernels | None, *, threads: int = 0, deployed: bool = False
+    ) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        if not deployed:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.enable_cpu_mem_arena = False
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        # Idle threads that spin would slow down whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        providers = kernels.register(options) if kernels else ["CPUExecutionProvider"]
+        with _host_errors():
+            self._session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        ports = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._has_bfloat16 = any(port.type == "tensor(bfloat16)" for port in ports)
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        with _host_errors():
+            if not self._has_bfloat16:
+                return self._session.run(None, feeds)
+            values = {name: _to_value(array) for name, array in feeds.items()}
+            return [_from_value(value) for value in self._session.run_with_ort_values(None, values)]
+
+
+@contextmanager
+def _host_errors() -> Iterator[None]:
+    """ONNX Runtime's exceptions have no common base."""
+    try:
+        yield
+    except Exception as error:
+        text = " ".join(str(error).split())
+        kind = Unsupported if _LACKING.search(text) else CannotRun
+        text = re.sub(r"^.*?\d+ : [A-Z_]+ : (Load model from .*? failed:)?", "", text)
+        text = re.sub(r"/\S+\.(cc|h):\d+ (.*?\(.*?\)( const)? (\[with .*?\] )?)?", "", text)
+        raise kind(f"ONNX Runtime says: {text[:240].rstrip('. ')}") from error
+
+
+def _to_value(array: np.ndarray) -> ort.OrtValue:
+    array = np.asarray(array, order="C")
+    if array.dtype == BFLOAT16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), ir.DataType.BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_value(value: ort.OrtValue) -> np.ndarray:
+    if value.element_type() != ir.DataType.BFLOAT16:
+        return value.numpy()
+    content = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(content, BFLOAT16).reshape(value.shape())

@@ -1,0 +1,169 @@
+"""Comparing what two whole models give for the same inputs."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, limits
+from normfuse.verification.comparison import Tolerance, Trial, severity
+from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
+from normfuse.verification.inputs import CannotGuess, Case, Inputs, Shapes, variations
+from normfuse.verification.runner import Runner, first_run
+from normfuse.verification.verdict import Comparison, Status, Verdict
+
+# Parallel sums may end in another order from run to run, which is not randomness.
+_RUN_TO_RUN_ULPS = 16
+
+
+@dataclass
+class OutputCheck:
+    """Only one of the models is loaded at a time."""
+
+    first: Runner
+    second: Runner
+    tolerance: Tolerance | None = None
+    second_must_load: bool = False
+    """An operator that only the second model uses and the host lacks is a difference."""
+    inputs: Inputs | None = field(default=None, init=False)
+    """Afterwards: the most telling inputs that were found."""
+    _notes: list[str] = field(default_factory=list, init=False)
+
+    def run(self, example_inputs: Any, shapes: Shapes | None, seed: int) -> Verdict:
+        try:
+            candidates, generated = self.first.candidates(example_inputs, shapes, seed)
+            self.inputs = candidates[0].inputs
+            runs, random = self._run_first(candidates, generated, seed)
+        except CannotGuess as refusal:
+            return Verdict(Status.INCONCLUSIVE, str(refusal))
+        except CannotRun as failure:
+            return Verdict(Status.INCONCLUSIVE, f"The first model cannot be run: {failure}.")
+        try:
+            pairs = self._run_second(runs)
+        except CannotRun as failure:
+            excused = isinstance(failure, NoDevice if self.second_must_load else Unsupported)
+            status = Status.INCONCLUSIVE if excused else Status.DIFFERENT
+            cause = f"The second model cannot be run: {failure}."
+            return Verdict(status, cause, failing_input=None if excused else self.inputs)
+        return self._judge(pairs, random)
+
+    def _run_first(
+        self, candidates: list[Case], generated: bool, seed: int
+    ) -> tuple[list[tuple[Case, Arrays]], set[str]]:
+        """The cases that the first model takes, with its outputs, and the outputs that are random."""
+        with self.first.loaded() as run:
+            case, outputs = first_run(self.first, run, candidates, generated)
+            self.inputs = case.inputs
+            runs = [(case, outputs)]
+            random = _unrepeatable(outputs, run(case.inputs))
+            for alternatives in variations(self.first.signature, case, generated, seed):
+                for other in alternatives:
+                    with suppress(CannotRun):
+                        outputs = run(other.inputs)
+                        # A variation can leave the model's domain, where the example did not.
+                        if generated or not any(map(_has_nan, outputs.values())):
+                            runs.append((other, outputs))
+                            break
+        return runs, random
+
+    def _run_second(self, runs: list[tuple[Case, Arrays]]) -> list[tuple[Case, Arrays, Arrays]]:
+        same_host = type(self.first) is type(self.second)
+        is_promised = same_host and self.first.declares_inputs and self.second.declares_inputs
+        pairs: list[tuple[Case, Arrays, Arrays]] = []
+        with self.second.loaded() as run:
+            for case, expected in runs:
+                try:
+                    self.inputs = case.inputs
+                    outputs = run(self.second.translate(self.first, case.inputs))
+                except CannotRun as failure:
+                    if is_promised or not pairs:
+                        raise
+                    self._notes.append(f"The second model does not take the {case.label}: {failure}.")
+                else:
+                    pairs.append((case, expected, outputs if same_host else _renamed(outputs, expected)))
+        self.inputs = pairs[:2][-1][0].inputs
+        return pairs
+
+    def _judge(self, pairs: list[tuple[Case, Arrays, Arrays]], random: set[str]) -> Verdict:
+        found: dict[str, list[Comparison]] = {}
+        failing = None
+        for position, (case, expected, outputs) in enumerate(pairs):
+            firm = {name: array for name, array in expected.items() if name not in random}
+            rerun = partial(self.first.run_disturbed, case.inputs)
+            trial = Trial(case.label, firm, rerun, lambda: self.first.is_narrow)
+            results = trial.compare(outputs, measure=not position, tolerance=self.tolerance) if firm else []
+            results += _unmatched(expected, outputs, random)
+            for result in results:
+                found.setdefault(result.name, []).append(result)
+            if any(result.status is Status.DIFFERENT for result in results):
+                failing = self.inputs = failing or case.inputs
+        comparisons = tuple(map(_over_cases, found.values()))
+        status, cause = _summary(comparisons, [expected for _, expected, _ in pairs])
+        cases = tuple(case.label for case, _, _ in pairs)
+        return Verdict(
+            status, cause, comparisons, cases=cases, notes=tuple(self._notes), failing_input=failing
+        )
+
+
+def _over_cases(results: list[Comparison]) -> Comparison:
+    """The worst. A pass shows the largest of each figure, because noise is not measured on every case."""
+    worst = max(results, key=severity)
+    figures = ("error", "noise", "tolerance") if worst.status is Status.EQUIVALENT else ()
+    largest = {name: max(getattr(each, name) for each in results) for name in (*figures, "passing_atol")}
+    return replace(worst, **largest)
+
+
+def _summary(comparisons: tuple[Comparison, ...], runs: list[Arrays]) -> tuple[Status, str]:
+    if not comparisons:
+        return Status.INCONCLUSIVE, "The models give no tensors to compare."
+    worst = max(comparisons, key=severity)
+    if worst.status is not Status.EQUIVALENT:
+        where = f" on the {worst.case}" if worst.case else ""
+        return worst.status, f"In output {worst.name!r}{where}, {worst.detail}."
+    if all(_is_constant([run[name] for run in runs if name in run]) for name in runs[0]):
+        return Status.INCONCLUSIVE, "The outputs are constant whatever the input, so they show nothing."
+    return Status.EQUIVALENT, ""
+
+
+def _unmatched(expected: Arrays, outputs: Arrays, random: set[str]) -> Iterable[Comparison]:
+    for name in outputs:
+        if name not in expected:
+            yield Comparison(name, Status.DIFFERENT, np.inf, detail="the first model has no such output")
+    for name in sorted(random):
+        if name in outputs:
+            yield Comparison(name, Status.INCONCLUSIVE, detail="random operators change it from run to run")
+        else:
+            yield Comparison(name, Status.DIFFERENT, np.inf, detail="it is missing")
+
+
+def _renamed(outputs: Arrays, expected: Arrays) -> Arrays:
+    """An exporter names the outputs as it likes, but keeps their order."""
+    if outputs.keys() == expected.keys() or len(outputs) != len(expected):
+        return outputs
+    return dict(zip(expected, outputs.values(), strict=True))
+
+
+def _unrepeatable(once: Arrays, again: Arrays) -> set[str]:
+    def repeats(array: np.ndarray, other: np.ndarray | None) -> bool:
+        if other is None or not is_float(array) or array.shape != other.shape:
+            return other is not None and np.array_equal(array, other)
+        numbers = for_arithmetic(array)
+        size = np.abs(numbers[np.isfinite(numbers)]).max(initial=0)
+        slack = _RUN_TO_RUN_ULPS * min(float(limits(array.dtype).eps), 1e-4) * size
+        return np.allclose(numbers, for_arithmetic(other), rtol=0, atol=slack, equal_nan=True)
+
+    return {name for name, array in once.items() if not repeats(array, again.get(name))}
+
+
+def _is_constant(arrays: list[np.ndarray]) -> bool:
+    """Whether every row of every run is the same."""
+    row = arrays[0].flat[:1] if len(arrays) == 1 and arrays[0].size > 1 else arrays[0]
+    is_lone = len(arrays) == 1 and row.size == arrays[0].size == 1
+    return not is_lone and all(np.array_equal(np.resize(row, array.shape), array) for array in arrays)
+
+
+def _has_nan(array: np.ndarray) -> bool:
+    return is_float(array) and bool(np.isnan(array).any())

@@ -1,0 +1,151 @@
+"""Inputs made to expose a wrong norm, and the check of two pieces on them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from normfuse.verification.arrays import NARROW, Arrays, for_arithmetic, is_float
+from normfuse.verification.comparison import Trial, severity
+from normfuse.verification.dataflow import CannotRun, Piece, Unsupported
+from normfuse.verification.verdict import Comparison, Status
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A float tensor to be filled with probes."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axis_order: tuple[int, ...]
+    """From the longest stride to the shortest. Kernels choose their code by it."""
+    non_negative: bool = False
+
+    @classmethod
+    def like(cls, array: np.ndarray) -> "Slot":
+        order = sorted(range(array.ndim), key=lambda axis: -(array.strides[axis] or np.inf))
+        return cls(array.shape, array.dtype, tuple(order))
+
+    def fill(self, values: np.ndarray) -> np.ndarray:
+        stored = np.empty([self.shape[axis] for axis in self.axis_order], self.dtype)
+        array = stored.transpose(np.argsort(self.axis_order))
+        array[...] = np.abs(values) if self.non_negative else values
+        return array
+
+
+@dataclass(frozen=True)
+class Probe:
+    label: str
+    mean: float
+    deviation: float
+    cancels_bias: bool = False
+
+
+_ORDINARY = Probe("ordinary values", 0, 1)
+_FOR_EVERY_TYPE = (
+    _ORDINARY,
+    Probe("a variance near 1e-5", 0, 3e-3),
+    Probe("zeros", 0, 0),
+    Probe("constant rows", 3.3, 0),
+    Probe("large values", 0, 100),
+    Probe("rows that a bias turns to zeros", 0, 0, cancels_bias=True),
+)
+_TINY = Probe("a variance near 1e-12", 0, 1e-6)
+
+
+@dataclass(frozen=True)
+class Side:
+    """One model's form of a region."""
+
+    piece: Piece
+    slots: Mapping[str, Slot]
+    """In the same order on both sides."""
+    held: Mapping[str, Any] = field(default_factory=dict)
+    """Shapes, indices and masks keep the values that they had in the model."""
+
+    def feeds(self, values: Sequence[np.ndarray]) -> dict[str, Any]:
+        filled = {
+            name: slot.fill(each) for (name, slot), each in zip(self.slots.items(), values, strict=True)
+        }
+        return {**self.held, **filled}
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    comparison: Comparison | None = None
+    detail: str = ""
+
+
+def probe(first: Side, second: Side, names: Sequence[str], seed: int) -> Finding:
+    """`names` are what to call the outputs."""
+    results: list[Comparison] = []
+    failure = "it has no outputs"
+    for label, values in _inputs(first, seed):
+        feeds = first.feeds(values)
+        try:
+            expected = first.piece.run(feeds)
+        except CannotRun as error:
+            failure = f"it cannot be run on its own: {error}"
+            continue
+        try:
+            outputs = second.piece.run(second.feeds(values))
+        except CannotRun as error:
+            status = Status.INCONCLUSIVE if isinstance(error, Unsupported) else Status.DIFFERENT
+            return Finding(status, detail=f"its second form cannot be run: {error}")
+        trial = Trial(
+            label, expected, partial(first.piece.run, feeds), lambda: first.piece.narrow, local=True
+        )
+        results += trial.compare(outputs, measure=not results) if expected else []
+        if any(result.status is Status.DIFFERENT for result in results):
+            break
+    return _summary(results, names) if results else Finding(Status.INCONCLUSIVE, detail=failure)
+
+
+def _summary(results: list[Comparison], names: Sequence[str]) -> Finding:
+    """A probe on which the original itself has no firm answer says nothing, either way."""
+    judged = {result.name for result in results if result.status is not Status.INCONCLUSIVE}
+    telling = [r for r in results if r.status is not Status.INCONCLUSIVE or r.name not in judged]
+    worst = max(telling, key=severity)
+    position, slash, rest = worst.name.partition("/")
+    largest = max(result.passing_atol for result in telling)
+    worst = replace(worst, name=names[int(position)] + slash + rest, passing_atol=largest)
+    return Finding(worst.status, worst, worst.detail and f"on {worst.case}, {worst.detail}")
+
+
+def _inputs(side: Side, seed: int) -> Iterator[tuple[str, list[np.ndarray]]]:
+    random = np.random.default_rng(seed)
+    noise = [random.standard_normal(slot.shape, np.float32) for slot in side.slots.values()]
+    for each in _probes({slot.dtype for slot in side.slots.values()}):
+        values = [np.asarray(each.mean + each.deviation * base) for base in noise]
+        biases = _biases(side) if each.cancels_bias else {}
+        if biases or not each.cancels_bias:
+            yield each.label, [v - biases.get(name, 0) for name, v in zip(side.slots, values, strict=True)]
+
+
+def _probes(dtypes: set[np.dtype]) -> list[Probe]:
+    if not dtypes:
+        return [replace(_ORDINARY, label="its weights")]
+    large_mean = Probe("a large mean", 10 if dtypes.intersection(NARROW) else 1000, 1)
+    return [*_FOR_EVERY_TYPE, large_mean, *([] if np.dtype(np.float16) in dtypes else [_TINY])]
+
+
+def _biases(side: Side) -> Arrays:
+    """A constant that is added to an input keeps every other probe from having a small variance."""
+    flow = side.piece.flow
+    origins = {name: name for name in side.slots}
+    for step in side.piece.steps:
+        summed = [origins[name] for name in step.inputs if name in origins]
+        if step.op != "add" or not summed:
+            continue
+        origins[step.outputs[0]] = summed[0]
+        for name in step.inputs:
+            source = flow.producers.get(name)
+            if name in origins or source is None or source.op != "constant":
+                continue
+            bias, shape = flow.to_array(source.compute([], False)[0]), side.slots[summed[0]].shape
+            if is_float(bias) and bias.size > 1 and np.broadcast_shapes(bias.shape, shape) == shape:
+                return {summed[0]: for_arithmetic(bias)}
+    return {}

@@ -1,0 +1,88 @@
+"""Checking the regions that the passes say they changed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from normfuse.passes.regions import Port, Region
+from normfuse.verification.arrays import is_float
+from normfuse.verification.dataflow import Dataflow, Piece, Values
+from normfuse.verification.probes import Side, Slot, probe
+from normfuse.verification.verdict import RegionCheck, Status
+
+# A float list this short and flat may be the scales of a resize, which a probe would blow up.
+_LONGEST_SETTING = 5
+_UNKNOWN_BATCH, _UNKNOWN_SIZE = 2, 16
+
+
+def check(
+    before: Dataflow, after: Dataflow, regions: Sequence[Region], attempts: Iterable[Values], seed: int
+) -> list[RegionCheck]:
+    """`attempts` are inputs of the whole graph. A run on one gives the ports sizes that fit together."""
+    ports = {port.name: port for region in regions for port in region.inputs}
+    surveys = []
+    for feeds in attempts:
+        surveys.append(_Survey(before, ports, feeds))
+        if not surveys[-1].guessed:
+            break
+    found = min(surveys, key=lambda survey: survey.guessed).found
+    return [_check(before, after, region, found, seed) for region in regions]
+
+
+def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, seed: int) -> RegionCheck:
+    inputs, outputs = [port.name for port in region.inputs], [port.name for port in region.outputs]
+    name = before.label(outputs[-1]) if outputs else ""
+    if unknown := [each for each in inputs if each not in found]:
+        return RegionCheck(
+            region, Status.INCONCLUSIVE, name, detail=f"the shape of {unknown[0]!r} is unknown"
+        )
+    slots = {each: found[each] for each in inputs if isinstance(found[each], Slot)}
+    held = {each: found[each] for each in inputs if each not in slots}
+    pieces = [Piece(flow, inputs, outputs, keeps_weights=True) for flow in (before, after)]
+    finding = probe(Side(pieces[0], slots, held), Side(pieces[1], slots, held), outputs, seed)
+    if finding.status is Status.INCONCLUSIVE:
+        # The region may start with a root or a logarithm.
+        slots = {each: replace(slot, non_negative=True) for each, slot in slots.items()}
+        finding = probe(Side(pieces[0], slots, held), Side(pieces[1], slots, held), outputs, seed)
+    return RegionCheck(region, finding.status, name, finding.comparison, finding.detail)
+
+
+class _Survey:
+    """What stands at each port in one run. For what cannot be computed, its declared shape stands in."""
+
+    def __init__(self, flow: Dataflow, ports: Mapping[str, Port], feeds: Values) -> None:
+        self._flow, self._ports = flow, ports
+        self._sizes: dict[str, int] = {}
+        self.guessed = 0
+        self.found: dict[str, Any] = {}
+        """A slot, or the value to hold."""
+        for name, value in flow.observe(feeds, ports, self._stand_in):
+            if name not in ports and name not in flow.inputs:
+                continue
+            array = flow.to_array(value)
+            for port in (ports.get(name), flow.declared(name)):
+                if port is not None and port.shape is not None and isinstance(array, np.ndarray):
+                    sizes = zip(port.shape, array.shape, strict=False)
+                    self._sizes.update((dim, size) for dim, size in sizes if isinstance(dim, str))
+            is_data = is_float(array) and (
+                array.ndim > 1 or array.size > _LONGEST_SETTING or name in flow.inputs
+            )
+            self.found[name] = Slot.like(array) if is_data else array
+
+    def _stand_in(self, name: str) -> np.ndarray | None:
+        self.guessed += 1
+        for port in (self._ports.get(name), self._flow.declared(name)):
+            if port is not None and port.dtype is not None and port.shape is not None:
+                shape = [self._size(dim, axis) for axis, dim in enumerate(port.shape)]
+                with suppress(TypeError):
+                    zeros = np.zeros(shape, port.dtype)
+                    return np.ones_like(zeros) if is_float(zeros) else zeros
+        return None
+
+    def _size(self, dim: int | str, axis: int) -> int:
+        if isinstance(dim, int) and dim >= 0:
+            return dim
+        return self._sizes.setdefault(str(dim), _UNKNOWN_SIZE if axis else _UNKNOWN_BATCH)

@@ -1,0 +1,130 @@
+"""A model of any kind, as something to run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from normfuse.errors import NormfuseError
+from normfuse.verification.arrays import Arrays
+from normfuse.verification.dataflow import CannotRun, Dataflow, Unsupported
+from normfuse.verification.inputs import (
+    CannotGuess,
+    Case,
+    Inputs,
+    Shapes,
+    Signature,
+    advice,
+    example_case,
+    guesses,
+    load_inputs,
+    with_shapes,
+)
+from normfuse.verification.rounding import Disturbance
+
+Run = Callable[[Inputs], Arrays]
+
+
+class Runner(ABC):
+    """Inputs and outputs are arrays by name. What the host refuses is a `CannotRun`."""
+
+    signature: Signature
+    is_narrow: bool
+    """The model holds float16 or bfloat16 values."""
+    declares_inputs: bool
+    """The signature is a promise, not a guess from an example."""
+
+    @abstractmethod
+    def accept(self, example_inputs: Any) -> Inputs:
+        """The user's tensor, tuple or dict, by the names of the signature."""
+
+    @abstractmethod
+    def translate(self, other: "Runner", inputs: Inputs) -> Inputs:
+        """The inputs of another runner, as this one takes them."""
+
+    @abstractmethod
+    def loaded(self) -> AbstractContextManager[Run]:
+        """The model as the host runs it, with the host's own graph optimizations off."""
+
+    @abstractmethod
+    def run_disturbed(self, inputs: Inputs, disturbance: Disturbance) -> Arrays:
+        """The outputs, computed in float64 from disturbed inputs and weights."""
+
+    @abstractmethod
+    def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
+        """The model's graphs by the name of the part, each with what it is fed for `inputs`."""
+
+    @abstractmethod
+    def timed_call(self, inputs: Inputs) -> Callable[[], object]:
+        """One inference as users would deploy it, with nothing left to convert."""
+
+    def default_example(self) -> Any:
+        """Inputs that the model carries with it. None if they can be generated instead."""
+        return None
+
+    def candidates(self, example_inputs: Any, shapes: Shapes | None, seed: int) -> tuple[list[Case], bool]:
+        """First inputs to try in turn, and whether they were generated."""
+        if isinstance(example_inputs, str | PathLike):
+            example_inputs = load_inputs(example_inputs)
+        example = self.default_example() if example_inputs is None else example_inputs
+        if example is not None:
+            case = example_case(self.accept(example))
+            if example_inputs is not None or not shapes:
+                return [case], False
+        self.signature = with_shapes(self.signature, shapes)
+        return guesses(self.signature, seed), True
+
+
+def first_run(runner: Runner, run: Run, candidates: list[Case], generated: bool) -> tuple[Case, Arrays]:
+    """The first of the candidates that the model takes, and its outputs."""
+    failures = []
+    for case in candidates:
+        try:
+            return case, run(case.inputs)
+        except Unsupported:
+            raise
+        except CannotRun as failure:
+            failures.append(failure)
+    if generated:
+        raise CannotGuess(
+            f"No generated input fits the model ({failures[0]}), so {advice(runner.signature)}."
+        )
+    raise NormfuseError(f"The example inputs do not fit the model ({failures[0]}), so give inputs that do.")
+
+
+@contextmanager
+def open_runner(model: Any) -> Iterator[Runner]:
+    """Neither the model nor any random generator is changed by what is done with the runner."""
+    if is_torch(model):
+        try:
+            from normfuse.verification.torch.runner import TorchRunner, preserved_randomness
+        except ModuleNotFoundError as error:
+            raise NormfuseError(f"Reading {model} needs PyTorch, so install normfuse[torch].") from error
+        with preserved_randomness():
+            yield TorchRunner(model)
+    else:
+        from normfuse.verification.onnx.runner import OnnxRunner
+
+        yield OnnxRunner(model)
+
+
+def is_torch(model: Any) -> bool:
+    if isinstance(model, str | PathLike):
+        return Path(model).suffix == ".pt2"
+    return any(kind.__module__.partition(".")[0] == "torch" for kind in type(model).__mro__)
+
+
+def not_a_model(value: Any) -> NormfuseError:
+    return NormfuseError(
+        f"A {type(value).__name__} is not a model, so give a module, an ONNX model or a path."
+    )
+
+
+def by_name_or_position(names: list[str], inputs: Mapping[str, Any]) -> Inputs:
+    if inputs.keys() >= set(names):
+        return {name: inputs[name] for name in names}
+    if len(inputs) != len(names):
+        raise CannotRun(f"it takes the inputs {names}, not {list(inputs)}")
+    return dict(zip(names, inputs.values(), strict=True))

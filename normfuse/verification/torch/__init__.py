@@ -1,0 +1,1 @@
+"""Running PyTorch models, whole and node by node."""

@@ -1,0 +1,104 @@
+"""A flat, functional ATen graph as a dataflow."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from normfuse.frontends.torch.copying import first_line
+from normfuse.verification.dataflow import CannotRun, Dataflow, Step, constant_step
+from normfuse.verification.inputs import Dim, InputSpec
+from normfuse.verification.torch.tensors import to_array, to_tensor
+from normfuse.verification.torch.widening import call_wide
+
+aten = torch.ops.aten
+
+
+class FxDataflow(Dataflow):
+    def __init__(self, module: fx.GraphModule) -> None:
+        graph = module.graph
+        self._nodes = {node.name: node for node in graph.nodes}
+        steps = [_step(module, node) for node in graph.nodes if node.op not in ("placeholder", "output")]
+        results: list[fx.Node] = []
+        fx.map_arg(graph.output_node().args, results.append)
+        inputs = graph.find_nodes(op="placeholder")
+        super().__init__((node.name for node in inputs), steps, (node.name for node in results))
+
+    def to_array(self, value: Any) -> Any:
+        return to_array(value)
+
+    def from_array(self, name: str, array: Any) -> Any:
+        known = self._nodes[name].meta.get("val") if name in self._nodes else None
+        return to_tensor(array, known.device if isinstance(known, torch.Tensor) else torch.device("cpu"))
+
+    def feeds(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.inputs, map(to_array, arguments), strict=True))
+
+    def signature(self) -> tuple[InputSpec, ...]:
+        return tuple(placeholder_spec(name, self._nodes[name]) for name in self.inputs)
+
+
+def placeholder_spec(name: str, node: fx.Node) -> InputSpec:
+    known = node.meta.get("val")
+    if not isinstance(known, torch.Tensor):
+        return InputSpec(name, None, None)
+    dtype = to_array(torch.empty(0, dtype=known.dtype)).dtype
+    return InputSpec(name, dtype, tuple(map(_dim, known.shape)), min(_table_sizes(node), default=None))
+
+
+@contextmanager
+def host_errors() -> Iterator[None]:
+    """The model's own code may raise anything."""
+    try:
+        with torch.no_grad():
+            yield
+    except Exception as error:
+        raise CannotRun(first_line(error)) from error
+
+
+def _dim(size: int | torch.SymInt) -> Dim:
+    return int(text) if (text := str(size)).isdigit() else text
+
+
+def _table_sizes(node: fx.Node) -> Iterator[int]:
+    for user in node.users:
+        if user.target is aten.embedding.default:
+            yield user.all_input_nodes[0].meta["val"].shape[0]
+        elif user.target in (aten.view.default, aten.reshape.default, aten.to.dtype):
+            yield from _table_sizes(user)
+
+
+def _step(module: fx.GraphModule, node: fx.Node) -> Step:
+    if node.op == "get_attr":
+        return constant_step(node.name, partial(operator.attrgetter(str(node.target)), module))
+    operands = node.all_input_nodes
+    settings = repr(
+        (node.target, fx.map_arg((node.args, node.kwargs), lambda arg: f"%{operands.index(arg)}"))
+    )
+    layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    op = getattr(node.target, "__name__", "").partition(".")[0]
+    inputs = tuple(operand.name for operand in operands)
+    label = layers[-1] if layers else node.name
+    return Step(label, op, settings, inputs, (node.name,), partial(_compute, node))
+
+
+def _compute(node: fx.Node, operands: list[Any], wide: bool) -> list[Any]:
+    values = dict(zip(node.all_input_nodes, operands, strict=True))
+    target: Any = node.target
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    with host_errors():
+        if not wide or target is operator.getitem:
+            return [target(*args, **kwargs)]
+        if target is aten.rms_norm.default and _epsilon_is_unset(node):
+            # Left unset, epsilon follows the type, and would shrink along with the rounding error.
+            epsilon = torch.finfo(torch.promote_types(node.meta["val"].dtype, torch.float32)).eps
+            args, kwargs = args[:3], {**kwargs, "eps": epsilon}
+        return [call_wide(target, args, kwargs)]
+
+
+def _epsilon_is_unset(node: fx.Node) -> bool:
+    return (node.args[3] if len(node.args) > 3 else node.kwargs.get("eps")) is None

@@ -1,0 +1,227 @@
+"""A module or an exported program in eager PyTorch."""
+
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+import normfuse.runtime.torch  # noqa: F401  (registers the operators that an optimized model calls)
+from normfuse.errors import NormfuseError
+from normfuse.frontends.torch import files, trees
+from normfuse.frontends.torch.capture import capture
+from normfuse.frontends.torch.copying import private_copy
+from normfuse.verification.arrays import Arrays
+from normfuse.verification.dataflow import CannotRun, Dataflow
+from normfuse.verification.inputs import Inputs, InputSpec, Signature
+from normfuse.verification.rounding import Disturbance
+from normfuse.verification.runner import Run, Runner, not_a_model
+from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec
+from normfuse.verification.torch.tensors import to_array, to_tensor
+from normfuse.verification.torch.widening import Widening
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class TorchRunner(Runner):
+    """Runs a private copy. Inputs are the example's tensors; its other arguments stay as they are."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = files.load(model) if isinstance(model, str | PathLike) else model
+        if not isinstance(self._model, torch.nn.Module | ExportedProgram):
+            raise not_a_model(model)
+        self._program = self._model if isinstance(self._model, ExportedProgram) else None
+        if self._program is None and _trains(self._model):
+            raise NormfuseError("The module is in training mode, so call .eval() on it first.")
+        self._module = private_copy(self._program.module() if self._program else self._model)
+        self._buffers = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
+        self._parameters = inspect.signature(self._module.forward)
+        weights = [*self._module.parameters(), *self._buffers.values()]
+        self._device = weights[0].device if weights else torch.device("cpu")
+        self.is_narrow = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
+        self.declares_inputs = self._program is not None
+        self.signature = ()
+
+    def default_example(self) -> Any:
+        if self._program is None:
+            raise NormfuseError("A module does not declare its inputs, so give example inputs.")
+        args, kwargs = self._program.example_inputs or _blank_call(self._program)
+        return self._parameters.bind(*args, **kwargs).arguments
+
+    def accept(self, example_inputs: Any) -> Inputs:
+        if not isinstance(example_inputs, Mapping):
+            is_many = isinstance(example_inputs, tuple)
+            return self._adopt((example_inputs if is_many else (example_inputs,), {}))
+        arguments = _nested(example_inputs)
+        if self._program is not None:
+            # An .npz file holds only the tensors.
+            arguments = {
+                k: v for k, v in self.default_example().items() if not trees.flatten(v)[0]
+            } | arguments
+        gathers = [p.name for p in self._parameters.parameters.values() if p.kind is p.VAR_POSITIONAL]
+        return self._adopt((tuple(arguments.pop(gathers[0], ())) if gathers else (), arguments))
+
+    def translate(self, other: Runner, inputs: Inputs) -> Inputs:
+        try:
+            if isinstance(other, TorchRunner):
+                return self._adopt(other._call(inputs))
+            is_named = inputs.keys() <= self._parameters.parameters.keys()
+            return self.accept(inputs if is_named else tuple(inputs.values()))
+        except NormfuseError as refusal:
+            raise CannotRun(f"it takes the arguments {list(self._parameters.parameters)}") from refusal
+
+    def loaded(self) -> AbstractContextManager[Run]:
+        return nullcontext(lambda inputs: self._run(self._call(inputs), nullcontext()))
+
+    def run_disturbed(self, inputs: Inputs, disturbance: Disturbance) -> Arrays:
+        def run(widens: bool) -> Arrays:
+            call = self._call(inputs)
+            sources = [*trees.flatten(call)[0], *self._module.parameters(), *self._module.buffers()]
+            return self._run(call, Widening(sources, disturbance, widens))
+
+        try:
+            return run(widens=True)
+        except CannotRun:
+            # Python code that checks types, as nn.LSTM does, sees float64 meet a weight that is not.
+            return run(widens=False)
+
+    def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
+        args, kwargs = self._call(inputs)
+        example = dict(zip(self._parameters.parameters, args, strict=False)) | kwargs if kwargs else args
+        flows = [(part, FxDataflow(part.graph)) for part in capture(self._model, example).parts]
+        return {part.name: (flow, flow.feeds(part.inputs)) for part, flow in flows}
+
+    def timed_call(self, inputs: Inputs) -> Callable[[], object]:
+        args, kwargs = self._call(inputs)
+
+        def call() -> None:
+            with host_errors():
+                self._module(*args, **kwargs)
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+
+        return call
+
+    def _adopt(self, call: Call) -> Inputs:
+        """Makes `call` the pattern of all later calls."""
+        args, kwargs = pytree.tree_map_only(np.ndarray, partial(to_tensor, device=self._device), call)
+        try:
+            arguments = self._parameters.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            names = list(self._parameters.parameters)
+            raise NormfuseError(
+                f"The example inputs do not fit ({error}), so give some of {names}."
+            ) from error
+        tensors, self._template = trees.flatten(arguments)
+        self._devices = [tensor.device for tensor in tensors]
+        by_keyword = {name for name, p in self._parameters.parameters.items() if p.kind is p.VAR_KEYWORD}
+        inputs = {
+            name.partition("/")[2] if name.partition("/")[0] in by_keyword else name: to_array(leaf)
+            for name, leaf in _leaves("", arguments)
+            if isinstance(leaf, torch.Tensor)
+        }
+        self.signature = _declared(self._program, inputs) if self._program else _batched(inputs)
+        return inputs
+
+    def _call(self, inputs: Inputs) -> Call:
+        """With fresh tensors, because a model may write to its arguments."""
+        tensors = [
+            to_tensor(a, device).clone() for a, device in zip(inputs.values(), self._devices, strict=True)
+        ]
+        arguments = trees.unflatten(tensors, self._template)
+        if self._program is None:
+            bound = inspect.BoundArguments(self._parameters, arguments)
+            return bound.args, bound.kwargs
+        count = self._program.call_spec.in_spec.child(0).num_children
+        return tuple(arguments.values())[:count], dict(list(arguments.items())[count:])
+
+    def _run(self, call: Call, mode: AbstractContextManager[Any]) -> Arrays:
+        with host_errors():
+            for name, buffer in self._module.named_buffers():
+                if name in self._buffers:
+                    buffer.data = self._buffers[name].clone()
+            with mode:
+                result = self._module(*call[0], **call[1])
+        leaves = _leaves("output", result)
+        kinds = (torch.Tensor, np.ndarray, int, float, str)
+        return {name: np.array(to_array(leaf)) for name, leaf in leaves if isinstance(leaf, kinds)}
+
+
+@contextmanager
+def preserved_randomness() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _trains(module: torch.nn.Module) -> bool:
+    """A traced graph has its mode built in, whatever the flag says."""
+    return module.training and not isinstance(module, torch.fx.GraphModule)
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    parts = trees.split(value)
+    if parts is None:
+        yield name, value
+        return
+    children, context = parts
+    keys = context if isinstance(context, list) and len(context) == len(children) else range(len(children))
+    for key, child in zip(keys, children, strict=True):
+        yield from _leaves(f"{name}/{key}" if name else str(key), child)
+
+
+def _nested(flat: Mapping[str, Any]) -> Any:
+    """Undoes the names of a saved input: "images/0" is the first item of the argument `images`."""
+    groups: dict[str, Any] = {}
+    for name, value in flat.items():
+        head, slash, rest = str(name).partition("/")
+        groups[head] = groups.get(head, {}) | {rest: value} if slash else value
+    for head in groups.keys() - flat.keys():
+        inner = _nested(groups[head])
+        groups[head] = list(inner.values()) if all(map(str.isdigit, inner)) else inner
+    return groups
+
+
+def _batched(inputs: Inputs) -> Signature:
+    """A guess: the axis 0 that the first input of two or more axes has is the batch."""
+    batch = next((array.shape[:1] for array in inputs.values() if array.ndim > 1), None)
+    return tuple(
+        InputSpec(name, array.dtype, ("batch", *array.shape[1:]) if array.shape[:1] == batch else array.shape)
+        for name, array in inputs.items()
+    )
+
+
+def _user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
+    nodes = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in nodes if spec.kind is torch.export.graph_signature.InputKind.USER_INPUT]
+
+
+def _declared(program: ExportedProgram, inputs: Inputs) -> Signature:
+    nodes = [node for node in _user_inputs(program) if isinstance(node.meta.get("val"), torch.Tensor)]
+    if [node.meta["val"].ndim for node in nodes] != [array.ndim for array in inputs.values()]:
+        return _batched(inputs)
+    return tuple(map(placeholder_spec, inputs, nodes))
+
+
+def _blank_call(program: ExportedProgram) -> Call:
+    """For a program that was saved without its example."""
+
+    def blank(known: Any) -> Any:
+        if not isinstance(known, torch.Tensor):
+            return known
+        shape = [size if isinstance(size, int) else size.node.hint or 2 for size in known.shape]
+        return torch.ones(shape, dtype=known.dtype, device=known.device)
+
+    leaves = [blank(node.meta.get("val")) for node in _user_inputs(program)]
+    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)

@@ -1,0 +1,67 @@
+"""Running torch operators in float64, one weight at a time, with no float64 copy of the model."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from normfuse.verification.rounding import Disturbance
+from normfuse.verification.torch.tensors import to_array, to_tensor
+
+
+def call_wide(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The operands are float64, and so is every type that the call asks for."""
+    try:
+        args, kwargs = _retyped((args, kwargs), torch.float64)
+        return operator(*args, **kwargs)
+    except RuntimeError:
+        args, kwargs = _retyped((args, kwargs), torch.float32)
+        return _retyped(operator(*args, **kwargs), torch.float64)
+
+
+class Widening(TorchDispatchMode):
+    """Disturbs `sources` where they are read. What follows from them is in float64 if `widens`."""
+
+    def __init__(self, sources: Iterable[torch.Tensor], disturbance: Disturbance, widens: bool) -> None:
+        super().__init__()
+        self._sources = {_storage(tensor) for tensor in sources if _is_float(tensor) and tensor.numel() > 1}
+        self._disturbance, self._widens = disturbance, widens
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        floats = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if _is_float(leaf)]
+        if operator.is_view or not any(t.dtype == torch.float64 or self._is_source(t) for t in floats):
+            return operator(*args, **kwargs)
+        if operator._schema.is_mutable:
+            written = kwargs.get("out", args[0])
+            if self._widens and _is_float(written):
+                args, kwargs = _retyped((args, kwargs), written.dtype)
+            return operator(*args, **kwargs)
+        args, kwargs = pytree.tree_map_only(self._is_source, self._disturb, (args, kwargs))
+        return call_wide(operator, args, kwargs) if self._widens else operator(*args, **kwargs)
+
+    def _is_source(self, value: Any) -> bool:
+        return _is_float(value) and _storage(value) in self._sources
+
+    def _disturb(self, tensor: torch.Tensor) -> torch.Tensor:
+        wide = to_tensor(self._disturbance.apply(to_array(tensor)), tensor.device)
+        return wide if self._widens else wide.to(tensor.dtype)
+
+
+def _retyped(tree: Any, dtype: torch.dtype) -> Any:
+    def retype(leaf: Any) -> Any:
+        if isinstance(leaf, torch.dtype) and leaf.is_floating_point:
+            return dtype
+        return leaf.to(dtype) if _is_float(leaf) else leaf
+
+    return pytree.tree_map(retype, tree)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
