@@ -34,14 +34,14 @@ class Kernel:
 
 
 @cache
-def _load(variant: Variant) -> Kernel:
+def load(variant: Variant) -> Kernel:
     return Kernel(variant.symbol, object_code(variant, host_processor()))
 
 
 def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Callable[..., None]:
     """A function of the addresses of `variant.pointers` that runs the kernel."""
     with _loading:
-        kernel = _load(variant)
+        kernel = load(variant)
     pack = struct.Struct(f"{len(variant.pointers)}Q").pack
 
     def tail(workspace: int, stage: int) -> bytes:

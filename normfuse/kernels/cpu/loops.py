@@ -48,6 +48,9 @@ class Array:
     def store(self, at: Expr, value: Expr) -> None:
         T.buffer_store(self._buffer, value, [_span(at, lanes(value))])
 
+    def add(self, at: Expr, value: Expr) -> None:
+        self.store(at, self.load(at, lanes(value)) + value)
+
     def prefetch(self, at: Expr) -> None:
         """Harmless at any address."""
         read, keep, data = T.int32(0), T.int32(3), T.int32(1)

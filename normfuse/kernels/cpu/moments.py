@@ -4,7 +4,8 @@ Sums are taken of the distances d from a pivot. The variance mean(d^2) - mean(d)
 far from the mean, so each method here makes sure that it is near.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm.script.ir_builder import tirx as T
@@ -19,7 +20,6 @@ from normfuse.kernels.cpu.loops import (
     loop,
     quotient,
     smaller,
-    sweep,
     tree_sum,
     when,
     zeros,
@@ -162,37 +162,44 @@ def _block_sums(distance: Callable[[Expr], Expr], start: Expr, length: Expr, wid
 class Columns:
     """The moments down each column of a patch, around the mean of its first `pivot_lines` lines."""
 
-    def __init__(self, patch: Patch, capacity: int, pivot_lines: Expr) -> None:
-        self._patch = patch
-        self._pivots = Array("float32", size=capacity)
-        # Two copies, read and written in turn, so that a vector that steps back does not count twice.
-        self._capacity = capacity
-        self._sums, self._squares = (Array("float32", size=2 * capacity) for _ in range(2))
-        self._current = Variable(index(0))
-        with sweep(0, patch.length, patch.width) as at:
-            self._pivots.store(at, zeros(patch.width))
-        if patch.call.formula.centred:
+    def __init__(self, patch: Patch, longest: int, pivot_lines: Expr) -> None:
+        self._patch, self._centred = patch, patch.call.formula.centred
+        size = longest + patch.width
+        self._pivots = Array("float32", size=size)
+        self._sums, self._squares = (Array("float64", size=size) for _ in range(2))
+        if self._centred:
             self._accumulate(pivot_lines, with_squares=False)
-            with sweep(0, patch.length, patch.width) as at:
-                self._pivots.store(at, self._mean(self._sums, at, pivot_lines))
+            with self._vectors() as (slot, _):
+                self._pivots.store(slot, cast(self._mean(self._sums, slot, pivot_lines), "float32"))
         self._accumulate(patch.lines, with_squares=True)
 
-    def at(self, at: Expr) -> Moments:
-        mean, square = (self._mean(array, at, self._patch.lines) for array in (self._sums, self._squares))
-        variance = T.Bind(square - mean * mean) if self._patch.call.formula.centred else square
-        return Moments(self._pivots.load(at, self._patch.width), mean, variance)
+    @contextmanager
+    def each(self) -> Iterator[tuple[Expr, Moments]]:
+        """A loop over vectors of columns: where each starts in the patch, and its moments."""
+        width, lines = self._patch.width, self._patch.lines
+        with self._vectors() as (slot, at):
+            mean, square = (self._mean(array, slot, lines) for array in (self._sums, self._squares))
+            if self._centred:
+                yield at, Moments(self._pivots.load(slot, width), mean, T.Bind(square - mean * mean))
+            else:
+                yield at, Moments(zeros(width), mean, square)
 
-    def _mean(self, array: Array, at: Expr, count: Expr) -> Expr:
+    @contextmanager
+    def _vectors(self) -> Iterator[tuple[Expr, Expr]]:
+        """The last vector steps back to fit, but has a slot of its own, so that nothing is counted twice."""
+        patch = self._patch
+        with loop(0, patch.length, patch.width) as slot:
+            yield slot, smaller(slot, patch.length - patch.width)
+
+    def _mean(self, array: Array, slot: Expr, count: Expr) -> Expr:
         width = self._patch.width
-        return T.Bind(
-            array.load(self._current.get() + at, width) / splat(T.cast(index(count), "float32"), width)
-        )
+        return T.Bind(array.load(slot, width) / splat(T.cast(index(count), "float64"), width))
 
     def _accumulate(self, count: Expr, *, with_squares: bool) -> None:
         patch = self._patch
-        with sweep(0, patch.length, patch.width) as at:
+        with self._vectors() as (slot, _):
             for array in (self._sums, self._squares):
-                array.store(self._current.get() + at, zeros(patch.width))
+                array.store(slot, zeros(patch.width, "float64"))
         whole = quotient(count, _LINES_AT_ONCE) * _LINES_AT_ONCE
         with loop(0, whole, _LINES_AT_ONCE) as first:
             self._add([patch.line(first + i) for i in range(_LINES_AT_ONCE)], with_squares)
@@ -200,17 +207,16 @@ class Columns:
             self._add([patch.line(offset)], with_squares)
 
     def _add(self, lines: Sequence[Line], with_squares: bool) -> None:
-        patch, old = self._patch, self._current.get()
-        new = T.Bind(self._capacity - old)
-        with sweep(0, patch.length, patch.width) as at:
-            values = [line.sum(patch.start + at, patch.width) for line in lines]
-            if with_squares:
-                pivot = self._pivots.load(at, patch.width)
+        width = self._patch.width
+        with self._vectors() as (slot, at):
+            values = [line.sum(self._patch.start + at, width) for line in lines]
+            if with_squares and self._centred:
+                pivot = self._pivots.load(slot, width)
                 values = [T.Bind(value - pivot) for value in values]
-                squares = tree_sum([d * d for d in values])
-                self._squares.store(new + at, self._squares.load(old + at, patch.width) + squares)
-            self._sums.store(new + at, self._sums.load(old + at, patch.width) + tree_sum(values))
-        self._current.set(new)
+            if with_squares:
+                self._squares.add(slot, cast(tree_sum([d * d for d in values]), "float64"))
+            if self._centred:
+                self._sums.add(slot, cast(tree_sum(values), "float64"))
 
 
 @dataclass(frozen=True)
@@ -230,7 +236,7 @@ class Summary:
 
     def merge(self, other: "Summary") -> "Summary":
         count = T.Bind(self.count + other.count)
-        ours, theirs = (splat(T.Bind(part.count / count), lanes(self.mean)) for part in (self, other))
+        ours, theirs = T.Bind(self.count / count), T.Bind(other.count / count)
         gap = T.Bind(other.mean - self.mean)
         variance = ours * self.variance + theirs * (other.variance + ours * gap * gap)
         return Summary(count, T.Bind(self.mean + theirs * gap), T.Bind(variance))

@@ -2,23 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 
 from tvm.script.ir_builder import tirx as T
 
 from normfuse.kernels.cpu.call import Call, Line
 from normfuse.kernels.cpu.loops import (
     Array,
-    Variable,
     divide,
     index,
     loop,
     quotient,
     smaller,
-    sweep,
     when,
     with_width,
-    zeros,
 )
 from normfuse.kernels.cpu.moments import Columns, Patch, Scaling, Scalings, Summary, merged, overall
 from normfuse.kernels.formula import Expr
@@ -129,8 +125,8 @@ class Tiles(Schedule):
     def _tile(self, patch: Patch) -> None:
         capacity = 2 * self.LENGTH
         columns, scalings = Columns(patch, capacity, patch.lines), Scalings(capacity)
-        with sweep(0, patch.length, patch.width) as at:
-            scalings.store(at, Scaling.of(columns.at(at), self.formula))
+        with columns.each() as (at, moments):
+            scalings.store(at, Scaling.of(moments, self.formula))
         with loop(0, patch.lines) as line:
             patch.line(line).write(
                 patch.start,
@@ -236,10 +232,6 @@ class ContiguousGroups(Groups):
 class InterleavedGroups(Groups):
     """Channels last: a slab is one sample."""
 
-    CHUNK_LINES = 64
-    PIVOT_LINES = 8
-    """The mean of an eighth of a chunk is within three deviations of the chunk's, whatever the data."""
-
     def __init__(self, call: Call) -> None:
         super().__init__(call, slab_groups=call.spec.groups)
 
@@ -247,31 +239,19 @@ class InterleavedGroups(Groups):
         return Patch(self.call, slab, start, positions, 0, self.spec.channels, width)
 
     def summarize(self, patch: Patch, store: Callable[[Expr, Summary], None]) -> None:
-        channels, width = self.spec.channels, patch.width
-        # Two copies, as in `Columns`.
-        means, variances = (Array("float64", size=2 * channels) for _ in range(2))
-        current = Variable(index(0))
-        with sweep(0, channels, width) as at:
-            means.store(at, zeros(width, "float64"))
-            variances.store(at, zeros(width, "float64"))
+        channels = self.spec.channels
+        means, variances = (Array("float64", size=channels) for _ in range(2))
+        # The mean of an eighth of the lines is within three deviations of the mean of all, whatever the data.
+        with Columns(patch, channels, quotient(patch.lines + 7, 8)).each() as (at, moments):
+            summary = Summary.of(moments, patch.lines)
+            means.store(at, summary.mean)
+            variances.store(at, summary.variance)
 
-        def so_far(lines: Expr, at: Expr, width: int) -> Summary:
-            at = current.get() + at
-            return Summary(T.cast(lines, "float64"), means.load(at, width), variances.load(at, width))
+        def channel(at: Expr) -> Summary:
+            return Summary(summary.count, means.load(at), variances.load(at))
 
-        with loop(0, patch.lines, self.CHUNK_LINES) as done:
-            lines = smaller(patch.lines - done, self.CHUNK_LINES)
-            chunk = replace(patch, first_line=patch.first_line + done, lines=lines)
-            columns = Columns(chunk, channels, smaller(lines, self.PIVOT_LINES))
-            other = T.Bind(channels - current.get())
-            with sweep(0, channels, width) as at:
-                both = so_far(done, at, width).merge(Summary.of(columns.at(at), lines))
-                means.store(other + at, both.mean)
-                variances.store(other + at, both.variance)
-            current.set(other)
         with loop(0, self.spec.groups) as group:
-            first = group * self.group_channels
-            store(group, merged(self.group_channels, lambda c: so_far(patch.lines, first + c, 1)))
+            store(group, merged(self.group_channels, lambda i: channel(group * self.group_channels + i)))
 
     def write(self, patch: Patch, scaling_of: Callable[[Expr], Scaling]) -> None:
         scalings = Scalings(self.spec.channels)

@@ -5,21 +5,36 @@ They are composite: to autograd, fake tensors, compilers and exporters they are 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _len_torch_dispatch_stack
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.encoding import decode, encode
-from normfuse.runtime.torch.plan import Outputs, Plan, plan_for
+from normfuse.runtime.torch.launch import Function, Outputs, kernel_call
 from normfuse.runtime.torch.standard import standard
 
 _MAX_SHAPES = 4096
 _MAX_PLANS_A_SHAPE = 8
-_plans: dict[tuple[str, torch.Size], list[Plan]] = {}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_WATCHERS = ("Python", "PreDispatch", "Tracer", "Functionalize", "FuncTorchDynamicLayerFrontMode")
+_NOT_PLAIN_KEYS = [torch._C._dispatch_key_parse(name) for name in (*_WATCHERS, "Negative", "ZeroTensor")]
+
+
+class _Plan(NamedTuple):
+    fits: Callable[..., bool]
+    """Whether operands are like those it was made for, in the same state of autocast and tracing."""
+    with_grad: Function
+    without_grad: Function
+
+
+_plans: dict[tuple[str, torch.Size], list[_Plan]] = {}
 
 
 def operator_call(spec: KernelSpec, operands: Sequence[Any]) -> tuple[torch._ops.OpOverload, tuple[Any, ...]]:
@@ -28,40 +43,58 @@ def operator_call(spec: KernelSpec, operands: Sequence[Any]) -> tuple[torch._ops
     return packet.default, (encode(spec), list(operands))
 
 
-def _run_planned(text: str, operands: Sequence[Tensor]) -> Outputs | None:
-    x = operands[0]
-    if type(x) is Tensor and forward_ad._current_level < 0:  # A subclass's shape may be symbolic.
-        for plan in _plans.get((text, x.shape), ()):
-            if plan.fits(*operands) and not (plan.has_parameters and torch.is_grad_enabled()):
-                return plan.run(operands)
-    return None
+def _standard(spec: KernelSpec, operands: Sequence[Tensor]) -> Outputs:
+    y, total = standard(spec, operands)
+    return (y, total) if spec.gives_sum else y
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is just its memory, and nothing records what happens to it."""
+    keys = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
+    return (
+        not any(map(keys.has, _NOT_PLAIN_KEYS))
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
+    )
 
 
 def _compute(text: str, operands: Sequence[Tensor]) -> Outputs:
-    if (outputs := _run_planned(text, operands)) is not None:
-        return outputs
     spec = decode(text)
-    differentiated = forward_ad._current_level >= 0 or (
-        torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
-    )
-    if differentiated or (plan := plan_for(spec, operands)) is None:
-        y, total = standard(spec, operands)
-        return (y, total) if spec.gives_sum else y
-    if len(_plans) >= _MAX_SHAPES:
-        _plans.clear()
+    if forward_ad._current_level >= 0 or not all(map(_is_plain, operands)):
+        return _standard(spec, operands)
     key = (text, operands[0].shape)
-    _plans[key] = [plan, *_plans.get(key, ())][:_MAX_PLANS_A_SHAPE]
-    return plan.run(operands)
+    plan = next((plan for plan in _plans.get(key, ()) if plan.fits(*operands)), None)
+    if plan is None:
+        plan = _plan(spec, operands)
+        if len(_plans) >= _MAX_SHAPES:
+            _plans.clear()
+        _plans[key] = [plan, *_plans.get(key, ())][:_MAX_PLANS_A_SHAPE]
+    return (plan.with_grad if is_grad_enabled() else plan.without_grad)(operands)
+
+
+def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _Plan:
+    fallback = partial(_standard, spec)
+    fastest = kernel_call(spec, operands) or fallback
+    # The check that guards torch.compile's graphs: one native call for all the operands.
+    guards = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return _Plan(guards.check, fallback if any(t.requires_grad for t in operands) else fastest, fastest)
 
 
 def _with_shortcut(dispatch: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """The dispatcher's way back into Python takes longer than a small norm, so skip it while nobody watches."""
+    """The dispatcher's way back into Python takes longer than a small norm, so skip it if nobody watches."""
 
     def call(spec: str, operands: Sequence[Tensor]) -> Outputs:
-        if profiler._is_profiler_enabled or has_torch_function(operands):
-            return dispatch(spec, operands)
-        outputs = _run_planned(spec, operands)
-        return dispatch(spec, operands) if outputs is None else outputs
+        if type(operands[0]) in _PLAIN_TYPES and not (
+            has_torch_function(operands)
+            or _len_torch_dispatch_stack()
+            or profiler._is_profiler_enabled
+            or forward_ad._current_level >= 0
+        ):
+            for fits, with_grad, without_grad in _plans.get((spec, operands[0].shape), ()):
+                if fits(*operands):
+                    return (with_grad if is_grad_enabled() else without_grad)(operands)
+        return dispatch(spec, operands)
 
     return call
 
@@ -69,6 +102,7 @@ def _with_shortcut(dispatch: Callable[..., Outputs]) -> Callable[..., Outputs]:
 _library = torch.library.Library("normfuse", "DEF")
 for _name, _results in (("norm", "Tensor"), ("norm_and_sum", "(Tensor, Tensor)")):
     _library.define(f"{_name}(str spec, Tensor[] operands) -> {_results}", tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(_name, _compute, "CompositeImplicitAutograd")
+    for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _library.impl(_name, _compute, _key)
     _overload = getattr(torch.ops.normfuse, _name).default
     _overload._op = _with_shortcut(_overload._op)

@@ -1,0 +1,108 @@
+"""A case as something to call: in torch and in ONNX Runtime, with the kernel and with each peer."""
+
+from functools import partial
+
+import onnx_ir as ir
+import onnxruntime as ort
+import torch
+
+from benchmarks.cpu_kernels.grid import EPS
+from normfuse.kernels.ort_library import library_for
+from normfuse.runtime.ort import DOMAIN, VERSION, node_for
+from normfuse.runtime.torch import operator_call
+
+_PARAMETERS = {"gain": "weight", "bias": "bias"}
+
+
+def fused_module(eager):
+    """The kernel in an fx graph, as in an optimized module."""
+    graph = torch.fx.Graph()
+    operands = [
+        graph.get_attr(_PARAMETERS[name]) if name in _PARAMETERS else graph.placeholder(name)
+        for name in eager.spec.operands
+    ]
+    graph.output(graph.call_function(*operator_call(eager.spec, operands)))
+    return torch.fx.GraphModule(eager.norm, graph)
+
+
+def session(model, *, disabled=(), library=None):
+    """Sessions share one thread pool. With one each, the idle one would spin on the other's cores."""
+    options = ort.SessionOptions()
+    options.use_per_session_threads = False
+    if library:
+        options.register_custom_ops_library(str(library))
+    return ort.InferenceSession(model, options, disabled_optimizers=set(disabled))
+
+
+def onnx_calls(case, eager, inputs):
+    """The kernel, and the forms that ONNX Runtime has for the same thing."""
+    feed = {
+        name: x.unsqueeze(0).numpy() if x.dim() == 2 else x.numpy()
+        for name, x in zip("xr", inputs, strict=False)
+    }
+
+    def call(write):
+        tape = ir.tape.Tape()
+        values = [ir.val(name, ir.DataType.FLOAT, ir.Shape(x.shape)) for name, x in feed.items()]
+        weights = [tape.initializer(ir.tensor(p.numpy()), name=n) for n, p in eager.norm.named_parameters()]
+        outputs = write(case, tape, values, weights)[: 1 + case.spec.gives_sum]
+        for output in outputs:
+            output.type, output.shape = values[0].type, values[0].shape
+        opsets = {"": 23, "com.microsoft": 1, DOMAIN: VERSION}
+        graph = ir.Graph(
+            values, outputs, nodes=tape.nodes, initializers=tape.initializers, opset_imports=opsets, name="g"
+        )
+        model = ir.Model(graph, ir_version=11)
+        proto = ir.to_proto(model).SerializeToString()
+        return partial(
+            session(proto, disabled=["SkipLayerNormFusion"], library=library_for(model)).run, None, feed
+        )
+
+    return call(_kernel), [call(_unfused), *([call(_skip_norm)] if case.spec.residual else [])]
+
+
+def _kernel(case, tape, values, weights):
+    op_type, attributes = node_for(case.spec, "cpu")
+    count = 1 + case.spec.gives_sum
+    return tape.op_multi_out(op_type, [*values, *weights], attributes, domain=DOMAIN, num_outputs=count)
+
+
+def _skip_norm(case, tape, values, weights):
+    op_type = "SkipLayerNormalization" if case.spec.kind == "layer" else "SkipSimplifiedLayerNormalization"
+    count = 4 if case.spec.gives_sum else 1
+    outputs = tape.op_multi_out(
+        op_type, [*values, *weights], {"epsilon": EPS}, domain="com.microsoft", num_outputs=count
+    )
+    return outputs[0], outputs[-1]
+
+
+def _unfused(case, tape, values, weights):
+    spec, eps = case.spec, {"epsilon": EPS}
+
+    def constant(value):
+        return tape.op("Constant", [], {"value": ir.tensor(torch.as_tensor(value).numpy())})
+
+    x = tape.op("Add", values) if spec.residual else values[0]
+    if spec.kind == "group":  # As torch exports it, which is faster than GroupNormalization.
+        unit = [constant([value] * spec.groups) for value in (1.0, 0.0)]
+        y = tape.op(
+            "InstanceNormalization", [tape.op("Reshape", [x, constant([0, spec.groups, -1])]), *unit], eps
+        )
+        y = tape.op("Reshape", [y, constant(case.shape)])
+        for op_type, weight in zip(("Mul", "Add"), weights, strict=True):
+            y = tape.op(op_type, [y, tape.op("Reshape", [weight, constant(case.channel_shape)])])
+    elif spec.kind == "affine":
+        statistics = [constant([value] * spec.channels) for value in (0.0, 1.0)]
+        y = tape.op("BatchNormalization", [x, *weights, *statistics], {"epsilon": 1e-12})
+    elif spec.axis == 1:
+        y = tape.op("LayerNormalization", [tape.op("Transpose", [x], {"perm": [0, 2, 3, 1]}), *weights], eps)
+        y = tape.op("Transpose", [y], {"perm": [0, 3, 1, 2]})
+    else:
+        y = tape.op("LayerNormalization" if spec.kind == "layer" else "RMSNormalization", [x, *weights], eps)
+    if spec.activation:
+        y = (
+            tape.op("Relu", [y])
+            if spec.activation == "relu"
+            else tape.op("Mul", [y, tape.op("Sigmoid", [y])])
+        )
+    return y, x

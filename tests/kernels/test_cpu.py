@@ -1,0 +1,140 @@
+"""The CPU kernels' accuracy, against float64 and against torch's own error."""
+
+import ctypes
+import mmap
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from normfuse.kernels.cpu import object_code
+from normfuse.kernels.cpu.processor import SSE2, host_processor
+from normfuse.kernels.variant import Variant
+from normfuse.runtime import cpu
+from normfuse.runtime.torch import _plans
+from normfuse.runtime.torch.standard import standard
+from tests.kernels.cases import BARE, BLOCK, CHANNELS, GROUP, Case, assert_right, expected, spec
+from tests.runtime.tensors import call, to_numpy, to_torch
+
+TINY = {**BARE, "eps": 1e-12}
+SCHEDULES = {
+    "narrow-rows": (spec("layer", 7, **TINY), (300, 7), False),
+    "rows": (spec("layer", 500, **TINY), (30, 500), False),
+    "long-rows": (spec("layer", 100_003, **TINY), (3, 100_003), False),
+    "rms": (spec("rms", 4096, **TINY), (5, 4096), False),
+    "tiles": (spec("layer", 1000, 1, **TINY), (2, 1000, 5, 7), False),
+    "groups": (spec("group", 12, 1, 2, **TINY), (20, 12, 19, 19), False),
+    "huge-groups": (spec("group", 12, 1, 2, **TINY), (1, 12, 701, 501), False),
+    "interleaved": (spec("group", 12, 1, 2, **TINY), (20, 12, 19, 19), True),
+    "huge-interleaved": (spec("group", 12, 1, 2, **TINY), (1, 12, 701, 501), True),
+}
+
+
+def _with_first(x, value):
+    x[(slice(None), *[0] * (x.ndim - 1))] = value
+    return x
+
+
+DATA = {
+    "normal": lambda x: x,
+    "small-mean": lambda x: x + 0.45,
+    "mean-1e4": lambda x: x + 1e4,
+    "mean-1e7": lambda x: x + 1e7,
+    "outlier-first": lambda x: _with_first(x, 4000),
+    "ramp": lambda x: np.arange(x.size).reshape(x.shape) + 80_000.0,
+}
+
+
+def run(kernel_spec, x, channels_last):
+    x = to_torch(x).contiguous(
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format
+    )
+    return to_numpy(call(kernel_spec, [x])[0]), to_numpy(standard(kernel_spec, [x])[0])
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_error_is_a_few_ulps(schedule, data):
+    kernel_spec, shape, channels_last = SCHEDULES[schedule]
+    x = DATA[data](np.random.default_rng(0).normal(size=shape)).astype(np.float32)
+    ours, _ = run(kernel_spec, x, channels_last)
+    exact, _ = expected(kernel_spec, [x])
+    assert (np.abs(ours - exact) / np.maximum(np.abs(exact), 1)).max() <= 4 * np.finfo(np.float32).eps
+
+
+@pytest.mark.parametrize("value", [0.0, 0.1, -12345.678, 3e25])
+@pytest.mark.parametrize("schedule", [name for name in SCHEDULES if name != "rms"])
+def test_a_constant_gives_exact_zeros(schedule, value):
+    kernel_spec, shape, channels_last = SCHEDULES[schedule]
+    assert not run(kernel_spec, np.full(shape, value, np.float32), channels_last)[0].any()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_nan_and_infinity_spread_as_in_torch(schedule, value):
+    kernel_spec, shape, channels_last = SCHEDULES[schedule]
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    x.flat[x.size // 3] = value
+    ours, eager = run(kernel_spec, x, channels_last)
+    np.testing.assert_array_equal(np.isnan(ours), np.isnan(eager))
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms", "l2"])
+def test_float16_outliers_do_not_overflow(kind):
+    case = Case(spec(kind, 1024, dtype="float16"), (4, 1024))
+    operands = case.operands()
+    operands[0][:, ::5] = 60_000
+    assert_right(case.spec, operands, [to_numpy(call(case.spec, list(map(to_torch, operands)))[0])])
+
+
+@pytest.mark.parametrize("place", ["inside", "outside", "floor", "none"])
+def test_each_place_of_epsilon(place):
+    kernel_spec = spec("l2", 8, **BARE, eps=0.5, eps_place=place)
+    x = np.outer([0, 0.01, 0.2, 3, np.nan], np.arange(8)).astype(np.float32)
+    for y in run(kernel_spec, x, False):
+        np.testing.assert_allclose(y, expected(kernel_spec, [x])[0], rtol=3e-7)
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu", "gelu", "gelu_tanh"])
+def test_activations_over_their_whole_range(activation):
+    kernel_spec = spec("affine", 8, **BARE, activation=activation)
+    magnitudes = np.concatenate([np.linspace(0, 12, 40_000), np.geomspace(1e-30, 3e38, 4_000)])
+    x = np.concatenate([magnitudes, -magnitudes, [np.nan, np.inf] * 4]).astype(np.float32).reshape(-1, 8)
+    with np.errstate(over="ignore"):
+        exact, _ = expected(kernel_spec, [x])
+    np.testing.assert_allclose(run(kernel_spec, x, False)[0], exact, rtol=2.5e-7, atol=1e-7)
+
+
+def test_rounds_to_bfloat16_as_torch_does():
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).reshape(-1, 8)
+    gain = torch.tensor([1, 1.5, 1 + 2**-8, 1 + 3 * 2**-8, -0.3, 7, 1e30, 0])
+    kernel_spec = spec("affine", 8, bias=False, dtype="bfloat16", wide_parameters=True)
+    y = call(kernel_spec, [x, gain])[0]
+    torch.testing.assert_close(y, (x * gain).bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_offsets_beyond_two_to_the_31():
+    """Runs just the last row of a block that is mapped but never touched."""
+    rows, variant = 2**24 + 1, Variant(spec("rms", 256, **BARE, dtype="float16"))
+    x, y = (np.frombuffer(mmap.mmap(-1, rows * 512), np.float16).reshape(rows, 256) for _ in range(2))
+    x[-1] = np.arange(256)
+    table = np.array([x.ctypes.data, y.ctypes.data, 0, 0, 1, rows])
+    cpu.load(variant).run(ctypes.c_int64(rows - 1), ctypes.c_int64(rows), table.tobytes())
+    assert_right(variant.spec, [x[-1:]], [y[-1:]])
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_the_vector_widths_of_other_processors(monkeypatch, lanes):
+    processor = replace(SSE2 if lanes == 4 and host_processor().features else host_processor(), lanes=lanes)
+    monkeypatch.setattr(cpu, "load", cache(lambda v: cpu.Kernel(v.symbol, object_code(v, processor))))
+    cases = [Case(BLOCK, (9, 77)), Case(CHANNELS, (2, 21, 3, 91)), Case(GROUP, (1, 30, 91, 91))]
+    for case in cases:
+        for order in "CF":
+            _plans.clear()
+            tensors = list(map(to_torch, case.operands()))
+            if order == "F" and len(case.shape) == 4:
+                tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
+            assert_right(case.spec, case.operands(), list(map(to_numpy, call(case.spec, tensors))))
+    _plans.clear()
