@@ -65,7 +65,7 @@ def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
 
 
 class Formula:
-    """One spec's arithmetic. A device with instructions for them overrides `exp2`, `widen` and `narrow`."""
+    """One spec's arithmetic. A device overrides the steps that it has instructions for."""
 
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
@@ -135,14 +135,17 @@ class Formula:
             case "relu":
                 return T.Select(x < zero, zero, x)  # A maximum would lose NaN.
             case "silu":
-                return x / (one + self.exp2(x * constant(-_LOG2_E, x)))
+                return self.quotient(x, one + self.exp2(x * constant(-_LOG2_E, x)))
             case "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
                 k = -2 * math.sqrt(2 / math.pi) * _LOG2_E
-                return x / (one + self.exp2(x * _polynomial((k, k * 0.044715), T.Bind(x * x))))
+                return self.quotient(x, one + self.exp2(x * _polynomial((k, k * 0.044715), T.Bind(x * x))))
             case "gelu":
                 tail = T.Bind(self.exp2(_polynomial(_LOG2_TAIL, T.Bind(T.abs(x)))))
                 return x * T.Select(x < zero, tail, one - tail)
         return x
+
+    def quotient(self, x: Expr, divisor: Expr) -> Expr:
+        return x / divisor
 
     def exp2(self, x: Expr) -> Expr:
         """2^x, down to zero and up to infinity. TVM's own becomes one libm call a lane on a CPU."""

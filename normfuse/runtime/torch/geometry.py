@@ -93,14 +93,15 @@ def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tupl
 
 def _walk(tensor: Tensor, block: Block, layout: Layout) -> tuple[int, int, int] | None:
     """One stride for each axis of the block, if that describes `tensor` in a way that a kernel can read."""
-    batch, line, element = (_merged_stride(tensor, axes) for axes in block)
+    # Any stride suits an axis of size one. These keep a GPU on its aligned path.
+    batch, line, element = map(_merged_stride, [tensor] * 3, block, (0, 0, 1))
     if batch is None or line is None or element is None:
         return None
     return (batch, line, element) if element == 1 or (element == 0 and layout == "first") else None
 
 
-def _merged_stride(tensor: Tensor, axes: Axes) -> int | None:
+def _merged_stride(tensor: Tensor, axes: Axes, default: int) -> int | None:
     steps = [(tensor.size(axis), tensor.stride(axis)) for axis in axes if tensor.size(axis) > 1]
     if any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps)):
         return None
-    return steps[-1][1] if steps else 1
+    return steps[-1][1] if steps else default
