@@ -19,7 +19,8 @@ _LOOSEST, _NARROW_LOOSEST = 0.05, 0.5
 # The disturbed runs to try before an error counts, as shares of the margin. None is one rounding error.
 # Strong runs find the ties of a floor or an argmax that another order of rounding could tip.
 _LADDER = (None, 0.5, None, None, 0.5, None, None, 0.5)
-_HOPELESS = 100
+# Errors, over the tolerance, at which further runs would not change the picture.
+_COMFORTABLE, _HOPELESS = 0.5, 100
 _SMALLEST_SLICE = 8
 _QUIETEST_SLICE = 1 / 32
 
@@ -83,7 +84,10 @@ def severity(comparison: Comparison) -> tuple[int, float]:
 
 def _is_settled(results: list[Comparison], runs: int) -> bool:
     worst = max(results, key=severity)
-    return worst.status is not Status.DIFFERENT or (runs >= 3 and severity(worst)[1] > _HOPELESS)
+    _, closeness = severity(worst)
+    if worst.status is Status.DIFFERENT:
+        return runs >= 3 and closeness > _HOPELESS
+    return runs >= 2 or closeness <= _COMFORTABLE
 
 
 class _Standard:

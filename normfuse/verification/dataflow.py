@@ -74,9 +74,6 @@ class Dataflow(ABC):
         """What the graph says of a value without running."""
         return None
 
-    def label(self, name: str) -> str:
-        return self.producers[name].label if name in self.producers else name
-
     def upstream(self, outputs: Iterable[str], stops: Container[str] = ()) -> Iterator[Step]:
         """The steps between `stops` and `outputs`, each once, the nearest first."""
         seen, pending = set(), list(outputs)
@@ -129,6 +126,11 @@ class Piece:
         """A run has met a float16 or bfloat16 value."""
         self._weights: dict[Step, Sequence[Any]] | None = {} if keeps_weights else None
         self._finest = max((step.finest for step in self.steps), default=0.0)
+
+    def label(self, unchanged: Container[str] = ()) -> str:
+        """Its first and last layer, leaving out those whose results are `unchanged`."""
+        labels = [step.label for step in self.steps if step.inputs and step.outputs[0] not in unchanged]
+        return " to ".join(dict.fromkeys([*labels[:1], *labels[-1:]])) or ", ".join(self.outputs)
 
     def run(self, feeds: Values, disturbance: Disturbance | None = None) -> Arrays:
         """The outputs as arrays, by position."""

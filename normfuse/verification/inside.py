@@ -59,7 +59,11 @@ class _Comparison:
         self.readers: dict[str, list[tuple[str, str]]] = defaultdict(list)
 
     def run(self, probes: bool) -> Inside:
-        pairs = {(n, o) for n, o in self.pairing.partners.items() if n in self.first.flow.producers}
+        pairs = {
+            (name, other)
+            for name, other in self.pairing.partners.items()
+            if name in self.first.flow.producers and name not in self.ends and other not in self.ends.values()
+        }
         targets = sorted(pairs | self.ends.items(), key=lambda pair: (self.order[pair[0]], pair[1]))
         for name, other in targets:
             for source in self._sources(name, other):
@@ -98,7 +102,7 @@ class _Comparison:
                 return None
         ports = [tuple(map(self._port, names)) for names in (enclosure.inputs, [enclosure.output])]
         region = Region(ports[0], ports[1], rewrites=())
-        label = self.first.flow.label(enclosure.output)
+        label = sides[0].piece.label(self.pairing.twins)
         return RegionCheck(region, finding.status, label, finding.comparison, finding.detail)
 
     def _is_undone(self, name: str, passed: list[str], reach: int) -> bool:
@@ -196,10 +200,10 @@ class _Comparison:
         ]
         rejoined = {name for step in self.first.flow.upstream(targets) for name in step.outputs}
         for name in self.first.signals:
-            differs = name in checks and checks[name].status is Status.DIFFERENT
-            if differs or (name not in rejoined and name in self.first.flow.producers):
-                inside.first_divergence = self.first.flow.label(name)
-                break
+            if name in checks and checks[name].status is Status.DIFFERENT:
+                return replace(inside, first_divergence=checks[name].name)
+            if name not in rejoined and name in self.first.flow.producers:
+                return replace(inside, first_divergence=self.first.flow.producers[name].label)
         return inside
 
 

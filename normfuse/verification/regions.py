@@ -34,14 +34,14 @@ def check(
 
 def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, seed: int) -> RegionCheck:
     inputs, outputs = [port.name for port in region.inputs], [port.name for port in region.outputs]
-    name = before.label(outputs[-1]) if outputs else ""
+    pieces = [Piece(flow, inputs, outputs, keeps_weights=True) for flow in (before, after)]
+    name = pieces[0].label()
     if unknown := [each for each in inputs if each not in found]:
         return RegionCheck(
             region, Status.INCONCLUSIVE, name, detail=f"the shape of {unknown[0]!r} is unknown"
         )
     slots = {each: found[each] for each in inputs if isinstance(found[each], Slot)}
     held = {each: found[each] for each in inputs if each not in slots}
-    pieces = [Piece(flow, inputs, outputs, keeps_weights=True) for flow in (before, after)]
     finding = probe(Side(pieces[0], slots, held), Side(pieces[1], slots, held), outputs, seed)
     if finding.status is Status.INCONCLUSIVE:
         # The region may start with a root or a logarithm.

@@ -48,7 +48,7 @@ class RegionCheck:
     region: Region
     status: Status
     name: str
-    """What to call the region: the layer that computes its output in the first model."""
+    """What to call the region: its first and last layer in the first model."""
     comparison: Comparison | None = None
     """The output that came closest to failing. None if the region could not be run."""
     detail: str = ""
@@ -78,7 +78,8 @@ class Verdict:
         return self.status is Status.EQUIVALENT
 
     def __str__(self) -> str:
-        return f"{self.status}: {self.cause}" if self.cause else str(self.status)
+        text = f"{self.status}: {self.cause}" if self.cause else str(self.status)
+        return f"{text} The models part at {self.first_divergence}." if self.first_divergence else text
 
     def save_failing_input(self, path: str | PathLike[str]) -> None:
         """Write an .npz file that `verify` takes as its inputs."""

@@ -64,7 +64,7 @@ class Operator:
             return self._run(operands)
         except CannotRun:
             dtype = next((operand.dtype for operand in operands if is_float(operand)), None)
-            if dtype in (None, np.float32) or self._node.domain == DOMAIN:
+            if dtype is None or dtype == np.float32 or self._node.domain == DOMAIN:
                 raise
         if dtype == np.float64 and self._node.op_type not in FLOAT32_ONLY:
             return self._run(operands, reference=True)

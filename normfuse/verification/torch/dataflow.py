@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from statistics import mode
 from typing import Any
 
 import torch
@@ -22,6 +23,11 @@ class FxDataflow(Dataflow):
     def __init__(self, module: fx.GraphModule) -> None:
         graph = module.graph
         self._nodes = {node.name: node for node in graph.nodes}
+        known = {node.name: node.meta.get("val") for node in graph.nodes}
+        self._devices = {
+            name: value.device for name, value in known.items() if isinstance(value, torch.Tensor)
+        }
+        self._usual_device = mode([*self._devices.values(), torch.device("cpu")])
         steps = [_step(module, node) for node in graph.nodes if node.op not in ("placeholder", "output")]
         results: list[fx.Node] = []
         fx.map_arg(graph.output_node().args, results.append)
@@ -32,8 +38,7 @@ class FxDataflow(Dataflow):
         return to_array(value)
 
     def from_array(self, name: str, array: Any) -> Any:
-        known = self._nodes[name].meta.get("val") if name in self._nodes else None
-        return to_tensor(array, known.device if isinstance(known, torch.Tensor) else torch.device("cpu"))
+        return to_tensor(array, self._devices.get(name, self._usual_device))
 
     def feeds(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.inputs, map(to_array, arguments), strict=True))
