@@ -1,15 +1,14 @@
 """A copy of a module that shares no state with it."""
 
 import copy
-from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from normfuse.errors import NormfuseError
+from normfuse.frontends.torch import trees
 
 
 def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -> nn.Module:
@@ -17,7 +16,7 @@ def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -
     # Hook-based weight norm caches a weight with autograd history, which deepcopy refuses.
     memo: dict[int, Any] = {
         id(value): value.detach().clone()
-        for value in _attributes(module)
+        for value in trees.items([vars(child) for child in module.modules()])
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     memo.update(substitutes or {})
@@ -33,15 +32,15 @@ def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -
     return duplicate
 
 
+def sharing_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -> nn.Module:
+    """A copy that shares the parameters, and nothing else."""
+    return private_copy(module, {id(p): p for p in module.parameters()} | (substitutes or {}))
+
+
 def first_line(error: BaseException) -> str:
     """What went wrong, short enough for the middle of a sentence."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
-
-
-def _attributes(module: nn.Module) -> Iterator[Any]:
-    for child in module.modules():
-        yield from pytree.tree_leaves(vars(child))
 
 
 def _rebind(function: FunctionType, memo: dict[int, Any]) -> FunctionType:

@@ -1,7 +1,7 @@
 """An exported program as the flat functional graph that the passes read."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,13 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
-aten = torch.ops.aten
+from normfuse.errors import NormfuseError
+from normfuse.frontends.torch import functional
+
+_DROPOUTS: Any = dict.fromkeys(
+    (op for op in functional.DROPOUTS if not op._schema.is_mutable),
+    lambda x, p, train: NotImplemented if train and p else x,
+)
 
 
 @dataclass(frozen=True)
@@ -18,8 +24,15 @@ class Weight:
 
     tensor: torch.Tensor
     name: str
-    kind: InputKind
-    persistent: bool
+    kind: InputKind = InputKind.PARAMETER
+    persistent: bool = True
+
+    def copy(self) -> "Weight":
+        tensor = self.tensor.detach().clone()
+        is_parameter = self.kind == InputKind.PARAMETER
+        return replace(
+            self, tensor=nn.Parameter(tensor, self.tensor.requires_grad) if is_parameter else tensor
+        )
 
 
 @dataclass(frozen=True)
@@ -33,103 +46,107 @@ class Flat:
     """The stored tensors that a call changes."""
     updates: tuple[int, ...]
 
+    def attributes_of(self, rewritten: fx.GraphModule) -> dict[str, Weight | fx.GraphModule]:
+        """What each live `get_attr` of a rewritten graph reads. Weights that survive have the user's names."""
+        targets = [node.target for node in rewritten.graph.find_nodes(op="get_attr") if node.users]
+        return {target: self._describe(target, operator.attrgetter(target)(rewritten)) for target in targets}
+
+    def _describe(self, target: str, value: Any) -> Weight | fx.GraphModule:
+        if isinstance(value, fx.GraphModule):
+            return value
+        if target in self.weights:
+            return self.weights[target]
+        if value.is_floating_point():
+            return Weight(nn.Parameter(value, requires_grad=False), target)
+        return Weight(value, target, InputKind.BUFFER)
+
 
 def flatten_program(program: ExportedProgram, prefix: str = "") -> Flat:
-    """The graph shares its tensors with `program`. `prefix` is taken off the names of weights and layers."""
-    program = (
-        program.run_decompositions({}) if not _has_cosine(program) else program.run_decompositions(_COSINE)
-    )
-    signature = program.graph_signature
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    outputs: Any = graph.graph_copy(program.graph, copies)
-    inputs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
-    changed = {
-        spec.target: value
-        for spec, value in zip(signature.output_specs, outputs, strict=True)
-        if spec.kind != OutputKind.USER_OUTPUT
-    }
-    results = [
-        v for s, v in zip(signature.output_specs, outputs, strict=True) if s.kind == OutputKind.USER_OUTPUT
-    ]
-    arguments = [node for node, spec in inputs.items() if spec.kind == InputKind.USER_INPUT]
-    stored = {node: spec for node, spec in inputs.items() if spec.kind != InputKind.USER_INPUT}
+    """The result shares its tensors with `program`. `prefix` is taken off the names of weights and layers."""
+    graph = _plain_graph(program)
+    if not functional.make_functional(graph):
+        # The general way is slower to capture, and spells `reshape` and batch norm in lower-level operators.
+        program = program.run_decompositions(_DROPOUTS)
+        graph = _plain_graph(program)
+    specs = dict(zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+    stored = {n: spec for n, spec in specs.items() if spec.kind != InputKind.USER_INPUT}
+    results, changed = _split_outputs(graph, program)
     state = [node for node, spec in stored.items() if spec.target in changed]
-    placeholders = arguments + state
-    keys = [inputs[node].target or node.name for node in placeholders]
+    placeholders = [node for node in specs if node not in stored] + state
+    keys = [specs[node].target or specs[node].arg.name for node in placeholders]
     updates = tuple(index for index, key in enumerate(keys) if key in changed)
-    graph.output((*results, *(changed[keys[index]] for index in updates)))
-
-    attributes = {
-        n.target: operator.attrgetter(n.target)(program.graph_module) for n in graph.find_nodes(op="get_attr")
-    }
+    graph.output_node().args = ((*results, *(changed[keys[index]] for index in updates)),)
     for node in reversed(placeholders):
         if node is not (first := next(iter(graph.nodes))):
             first.prepend(node)
+    graph.eliminate_dead_code()
+    _shorten_layer_names(graph, prefix)
+
+    attributes = {
+        n.target: program.graph_module.get_submodule(n.target) for n in graph.find_nodes(op="get_attr")
+    }
     weights = {}
-    for node, spec in stored.items():
-        if node not in state:
-            weight = _weight(program, spec, prefix)
-            target = _read_as_attribute(node, weight.name)
-            weights[target], attributes[target] = weight, weight.tensor
-    _tidy(graph, prefix)
-    state_weights = tuple(_weight(program, stored[node], prefix) for node in state)
-    return Flat(fx.GraphModule(attributes, graph), weights, state_weights, updates)
+    for node in (node for node in stored if node not in state):
+        if node.users:
+            weight = _weight(program, stored[node], prefix)
+            weights[_read_as_attribute(node, weight.name)] = weight
+        graph.erase_node(node)
+    module = fx.GraphModule(attributes | {target: weight.tensor for target, weight in weights.items()}, graph)
+    return Flat(module, weights, tuple(_weight(program, stored[node], prefix) for node in state), updates)
+
+
+def _plain_graph(program: ExportedProgram) -> fx.Graph:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(program.graph, {}))
+    functional.inline_regions(graph, program.graph_module)
+    functional.simplify(graph)
+    return graph
+
+
+def _split_outputs(graph: fx.Graph, program: ExportedProgram) -> tuple[list[Any], dict[str | None, fx.Node]]:
+    """The model's results, and the new value of each input or buffer that it changes."""
+    outputs = list(zip(program.graph_signature.output_specs, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+    results = [value for spec, value in outputs if spec.kind == OutputKind.USER_OUTPUT]
+    return results, {spec.target: value for spec, value in outputs if spec.kind != OutputKind.USER_OUTPUT}
 
 
 def _weight(program: ExportedProgram, spec: InputSpec, prefix: str) -> Weight:
-    assert spec.target is not None
-    tensor: Any = program.state_dict.get(spec.target, program.constants.get(spec.target))
+    name = spec.target or spec.arg.name
+    tensor = program.state_dict.get(name, program.constants.get(name))
+    if not isinstance(tensor, torch.Tensor):
+        raise NormfuseError(
+            f"The model keeps {name}, which is no tensor; export it with tensors as its only state."
+        )
+    if spec.kind == InputKind.CONSTANT_TENSOR:
+        tensor = tensor.detach().clone()  # It may be a global, which a copy of the module still shares.
     persistent = spec.kind == InputKind.PARAMETER or bool(spec.persistent)
-    return Weight(tensor, spec.target.removeprefix(prefix), spec.kind, persistent)
+    return Weight(tensor, name.removeprefix(prefix), spec.kind, persistent)
 
 
-def _read_as_attribute(node: fx.Node, name: str) -> str:
-    """Turns a placeholder into a `get_attr`, under the user's name unless fx cannot spell or store that."""
+def attribute_target(name: str, otherwise: str) -> str:
+    """`name`, unless a GraphModule cannot hold it or fx cannot spell it."""
     pieces = name.split(".")
     taken = (
-        hasattr(fx.GraphModule, pieces[0])
-        or pieces[0] == "meta"
+        pieces[0] == "meta"
+        or hasattr(fx.GraphModule, pieces[0])
         or any(hasattr(nn.Module, p) for p in pieces)
     )
-    target = name if not taken and all(f"_{piece}".isidentifier() for piece in pieces) else node.name
-    graph, node_name = node.graph, node.name
-    with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
-        attribute = graph.create_node("get_attr", target)
-    node.replace_all_uses_with(attribute, propagate_meta=True)
-    graph.erase_node(node)
-    attribute.name = node_name
+    return otherwise if taken or not all(f"_{piece}".isidentifier() for piece in pieces) else name
+
+
+def _read_as_attribute(placeholder: fx.Node, name: str) -> str:
+    target = attribute_target(name, placeholder.name)
+    with placeholder.graph.inserting_before(min(placeholder.users)):
+        attribute = placeholder.graph.create_node("get_attr", target)
+    placeholder.replace_all_uses_with(attribute, propagate_meta=True)
     return target
 
 
-def _tidy(graph: fx.Graph, prefix: str) -> None:
-    for node in list(graph.nodes):
-        if node.target is aten._assert_tensor_metadata.default:
-            graph.erase_node(node)
-        elif node.target in (aten.view.default, aten._unsafe_view.default):
-            # Export drops `contiguous()` where the example needed none; other inputs may need it.
-            node.target = aten.reshape.default
-        if prefix and "nn_module_stack" in node.meta:
+def _shorten_layer_names(graph: fx.Graph, prefix: str) -> None:
+    for node in graph.nodes:
+        if prefix and (stack := node.meta.get("nn_module_stack")):
             node.meta["nn_module_stack"] = {
                 key: (f"{path}.".removeprefix(prefix)[:-1], kind)
-                for key, (path, kind) in node.meta["nn_module_stack"].items()
-                if path
+                for key, (path, kind) in stack.items()
+                if f"{path}.".startswith(prefix)
             }
-    graph.eliminate_dead_code()
-
-
-def _has_cosine(program: ExportedProgram) -> bool:
-    return bool(program.graph.find_nodes(op="call_function", target=aten.cosine_similarity.default))
-
-
-def _cosine_similarity(a: torch.Tensor, b: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
-    dtype, rank = torch.result_type(a, b), max(a.ndim, b.ndim)
-    axis = dim - rank if dim >= 0 else dim
-    a, b = a.to(dtype), b.to(dtype)
-    if not all(x.ndim >= -axis for x in (a, b)) or a.shape[axis] != b.shape[axis]:
-        a, b = torch.broadcast_tensors(a, b)
-    a, b = (x / torch.linalg.vector_norm(x, 2, axis, keepdim=True).clamp_min(eps) for x in (a, b))
-    return (a * b).sum(axis)
-
-
-_COSINE: Any = {aten.cosine_similarity.default: _cosine_similarity}

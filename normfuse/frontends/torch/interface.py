@@ -1,10 +1,11 @@
 """Which calls a captured graph covers, and the `forward` function that holds callers to them."""
 
+import copy
 import inspect
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +15,9 @@ from normfuse.frontends.torch import trees
 from normfuse.frontends.torch.trees import Branch, Fixed, Leaf, Template
 
 
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class TensorType:
     name: str
@@ -21,26 +25,54 @@ class TensorType:
     dtype: torch.dtype
     example_shape: tuple[int, ...]
 
+    @staticmethod
+    def of(example: torch.Tensor, name: str) -> "TensorType":
+        return TensorType(name, example.dtype, tuple(example.shape))
+
 
 @dataclass(frozen=True)
 class Interface:
     signature: inspect.Signature
     arguments: tuple[Template, ...]
     """One for each parameter of the signature."""
+    positional: int
+    keywords: tuple[str, ...]
+    """With `positional`, how the example passed its arguments."""
     tensors: tuple[TensorType, ...]
     conditions: tuple[str, ...]
     """Python expressions in the tensors' sizes, where `{0}[1]` is axis 1 of the first tensor."""
     result: Template
+    changed: tuple[int, ...] = ()
+    """The tensors that a call overwrites."""
+    sets_autocast: bool = False
+    """The model chose the precision of some block itself, which the graph cannot defend against autocast."""
 
     def describe(self, condition: str) -> str:
         spelled = condition.format(*(f"{tensor.name}.shape" for tensor in self.tensors))
         return re.sub(r"\b(torch\.(sym_)?|math\.)(?=\w+\()", "", spelled)
 
+    def call_with(self, tensors: Sequence[torch.Tensor]) -> Call:
+        """The example call, with other tensors."""
+        args, named = [], {}
+        for parameter, template in zip(self.signature.parameters.values(), self.arguments, strict=True):
+            value = trees.unflatten(tensors, template)
+            args += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+            named |= value if parameter.kind is parameter.VAR_KEYWORD else {parameter.name: value}
+        return tuple(args[: self.positional]), {name: named[name] for name in self.keywords}
+
+    def covers(self, call: Call) -> bool:
+        forward = forward_function(replace(self, result=Fixed(None)), lambda *_: ())
+        try:
+            forward(None, *call[0], **call[1])
+        except NormfuseError:
+            return False
+        return True
+
 
 def forward_function(interface: Interface, run: Callable[..., Any]) -> Callable[..., Any]:
-    """A method with the original's signature that checks a call, then returns `run(self, *tensors)` rebuilt.
+    """A method with the original's signature: it checks a call, and rebuilds `run(self, *tensors)`.
 
-    It is generated as straight-line code, so that it costs about a microsecond and torch.compile can trace it.
+    It is generated as straight-line code, which is cheap and which torch.compile can trace.
     """
     source = _Source(interface)
     parameters = list(interface.signature.parameters.values())
@@ -48,6 +80,10 @@ def forward_function(interface: Interface, run: Callable[..., Any]) -> Callable[
         source.unpack(parameter.name, template, parameter.name)
     source.check_sizes()
     tensors = "".join(f", _nf_t{index}" for index in range(len(interface.tensors)))
+    if interface.changed:
+        source.lines.append(source.call(_check_separate, source.refer(interface) + tensors))
+    if interface.sets_autocast:
+        source.lines.append(source.call(_check_no_autocast))
     source.lines.append(f"_nf_out = {source.refer(run)}(_nf_self{tensors})")
     source.lines.append(f"return {source.rebuild(interface.result)}")
 
@@ -68,8 +104,7 @@ def tensor_names(template: Template, path: str) -> list[str]:
 
 
 def _named_children(branch: Branch, path: str) -> list[tuple[Template, str]]:
-    keyed = isinstance(branch.context, list) and len(branch.context) == len(branch.children)
-    keys = branch.context if keyed else range(len(branch.children))
+    keys = trees.keys(branch.children, branch.context)
     return [(child, f"{path}[{key!r}]") for key, child in zip(keys, branch.children, strict=True)]
 
 
@@ -136,7 +171,8 @@ class _Source:
         if isinstance(template, Leaf):
             return f"_nf_out[{template.index}]"
         if isinstance(template, Fixed):
-            return self.refer(template.value)
+            value = self.refer(template.value)
+            return self.call(copy.copy, value) if template.value.__hash__ is None else value
         children = "".join(f"{self.rebuild(child)}, " for child in template.children)
         if template.kind is tuple:
             return f"({children})"
@@ -178,6 +214,26 @@ def _children(value: Any, branch: Branch, path: str) -> list[Any]:
         refuse(f"{path} is a {branch.kind.__name__}", f"it is {_show(value)}")
     children, context = parts
     if len(children) != len(branch.children) or context != branch.context:
-        expected, found = branch.context or len(branch.children), context or len(children)
-        refuse(f"{path} holds {expected} items", f"it holds {found}")
+        expected, found = branch.context or len(branch.children) or "none", context or len(children) or "none"
+        refuse(f"the items of {path} are {expected}", f"they are {found}")
     return children
+
+
+def _check_separate(interface: Interface, *tensors: torch.Tensor) -> None:
+    """The graph reads all its inputs before it writes any."""
+    if torch.compiler.is_compiling():
+        return
+    for index in interface.changed:
+        if sum(torch._C._is_alias_of(tensors[index], other) for other in tensors) > 1:
+            raise NormfuseError(
+                f"This module overwrites {interface.tensors[index].name}, which shares memory with another "
+                "argument; pass a clone."
+            )
+
+
+def _check_no_autocast() -> None:
+    if torch._C._is_any_autocast_enabled():
+        raise NormfuseError(
+            "The original of this module turns autocast on or off itself, which the optimized one cannot; "
+            "call it outside autocast, or convert the original and optimize that."
+        )

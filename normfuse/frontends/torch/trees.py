@@ -1,8 +1,12 @@
 """Nested arguments and results, taken apart into their tensors and a template for the rest."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import EllipsisType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,11 @@ from torch.utils import _pytree as pytree
 from normfuse.errors import NormfuseError
 
 MAX_DEPTH = 32
-_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (
+    *(NoneType, EllipsisType, Number, str, bytes, range, slice, Enum, type, PurePath, np.generic, np.ndarray),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 
 
 @dataclass(frozen=True)
@@ -44,18 +52,22 @@ Template = Leaf | Fixed | Branch
 def split(value: Any) -> tuple[list[Any], Any] | None:
     """The children and context of a container or an ordinary object. None for anything else."""
     kind = type(value)
-    if isinstance(value, tuple) and kind is not torch.Size and kind not in pytree.SUPPORTED_NODES:
-        return list(value), None
     if kind in pytree.SUPPORTED_NODES:
         return pytree.SUPPORTED_NODES[kind].flatten_fn(value)
-    if kind is torch.Size:
+    if isinstance(value, tuple):
         return list(value), None
-    if callable(value) or isinstance(value, (*_LEAVES, Enum)) or not hasattr(value, "__dict__"):
+    if callable(value) or isinstance(value, LEAVES + _PLAIN):
         return None
     if isinstance(value, dict | list):
-        items = dict(value) if isinstance(value, dict) else list(value)
-        return [items, *vars(value).values()], list(vars(value))
-    return (list(vars(value).values()), list(vars(value))) if kind.__new__ is object.__new__ else None
+        contents = dict(value) if isinstance(value, dict) else list(value)
+        attributes = getattr(value, "__dict__", {})
+        return [contents, *attributes.values()], list(attributes)
+    if hasattr(value, "__dict__") and not isinstance(value, ModuleType):
+        return list(vars(value).values()), list(vars(value))
+    if is_dataclass(value):
+        names = [field.name for field in fields(value)]
+        return [getattr(value, name) for name in names], names
+    return None
 
 
 def join(kind: Any, context: Any, children: list[Any]) -> Any:
@@ -76,7 +88,10 @@ def join(kind: Any, context: Any, children: list[Any]) -> Any:
 
 
 def flatten(value: Any) -> tuple[list[Any], Template]:
-    """The tensors and symbolic numbers in `value`, and what `unflatten` needs to put them back."""
+    """The tensors and symbolic numbers in `value`, and what `unflatten` needs to put them back.
+
+    A `Fixed` in `value` is left as it is.
+    """
     leaves: list[Any] = []
 
     def visit(item: Any, depth: int) -> Template:
@@ -85,7 +100,9 @@ def flatten(value: Any) -> tuple[list[Any], Template]:
                 f"A {type(value).__name__} refers to itself or is nested more than {MAX_DEPTH} deep; "
                 "pass and return tensors in plain containers."
             )
-        if isinstance(item, _LEAVES):
+        if isinstance(item, Fixed):
+            return item
+        if isinstance(item, LEAVES):
             leaves.append(item)
             return Leaf(len(leaves) - 1)
         if (parts := split(item)) is None:
@@ -117,3 +134,44 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray | np.generic):
         return a.dtype == b.dtype and np.array_equal(a, b)
     return (a == b) is True
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value that `split` cannot open is sure to hide no tensor and no module."""
+    return isinstance(value, _PLAIN) or (isinstance(value, set | frozenset) and all(map(is_plain, value)))
+
+
+def walk(value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Everything in `value` that `split` cannot open, with its path. Safe on cycles."""
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), value)]
+    opened = {}  # Holds the containers too, so that no id is reused.
+    while pending:
+        path, item = pending.pop()
+        if id(item) in opened:
+            continue
+        if (parts := split(item)) is None:
+            yield path, item
+        else:
+            opened[id(item)] = item
+            pending += [((*path, key), child) for key, child in zip(keys(*parts), parts[0], strict=True)]
+
+
+def keys(children: Any, context: Any) -> Any:
+    return context if isinstance(context, list) and len(context) == len(children) else range(len(children))
+
+
+def items(value: Any) -> list[Any]:
+    return [item for _, item in walk(value)]
+
+
+def snapshot(value: Any) -> dict[tuple[Any, ...], "_Identity"]:
+    """Equal to a later snapshot unless something in `value` was added, removed or replaced."""
+    return {path: _Identity(item) for path, item in walk(value)}
+
+
+@dataclass(frozen=True, eq=False)
+class _Identity:
+    item: Any
+
+    def __eq__(self, other: Any) -> bool:
+        return self.item is other.item or (is_plain(self.item) and same(self.item, other.item))

@@ -1,0 +1,78 @@
+"""Which values of a functional ATen graph may share memory, and which may be overwritten."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+
+aten = torch.ops.aten
+
+# A composite operator may return its argument without saying so in its schema, as `type_as` and `einsum` do.
+# These never do.
+_ALLOCATING = {
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("linear", "matmul", "scaled_dot_product_attention", "softmax", "log_softmax", "prelu", "relu6"),
+    *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "norm", "norm_and_sum"),
+    *("max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "adaptive_avg_pool1d", "adaptive_avg_pool2d"),
+    *("upsample_nearest2d", "upsample_bilinear2d", "pad", "concat", "square", "where", "clip"),
+}
+
+
+class Aliases:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.owners: dict[fx.Node, frozenset[fx.Node]] = {}
+        """For each value, the nodes that may have allocated its memory."""
+        self._last_reader: dict[fx.Node, fx.Node] = {}
+        for node in graph.nodes:
+            for source in node.all_input_nodes:
+                self._last_reader.update(dict.fromkeys(self.owners[source], node))
+            self.owners[node] = self._owners_of(node)
+
+    def is_temporary(self, value: fx.Node) -> bool:
+        return all(owner.op == "call_function" for owner in self.owners[value])
+
+    def dies_at(self, value: fx.Node, reader: fx.Node) -> bool:
+        """Whether nothing after `reader` looks at the memory of `value`."""
+        return all(self._last_reader[owner] is reader for owner in self.owners[value])
+
+    def overlap(self, a: fx.Node, b: fx.Node) -> bool:
+        return not self.owners[a].isdisjoint(self.owners[b])
+
+    def _owners_of(self, node: fx.Node) -> frozenset[fx.Node]:
+        target, own = node.target, frozenset([node])
+        inputs = [self.owners[source] for source in node.all_input_nodes]
+        if node.op != "call_function":
+            return own
+        if target is operator.getitem:
+            return own if inputs[0] == {node.args[0]} else inputs[0]
+        if isinstance(target, HigherOrderOperator):
+            return own.union(*inputs)
+        if not isinstance(target, OpOverload) or not any(
+            "Tensor" in str(r.type) for r in target._schema.returns
+        ):
+            return frozenset()
+        if any(result.alias_info for result in target._schema.returns):
+            return inputs[0]
+        composite = target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+        return own.union(*inputs) if composite and target._opname not in _ALLOCATING else own
+
+
+def counterpart(op: Any) -> OpOverload | None:
+    """`add` for `add_`, and `add_` for `add`, in the overload that takes the same arguments."""
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return None
+    name = op._opname
+    if name.startswith("__"):
+        name = f"__{name[3:]}" if op._schema.is_mutable else f"__i{name[2:]}"
+    else:
+        name = name.removesuffix("_") if op._schema.is_mutable else f"{name}_"
+    packet = getattr(aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    matches = (o for o in overloads if _parameters(o) == _parameters(op))
+    return next((o for o in matches if o._schema.is_mutable != op._schema.is_mutable), None)
+
+
+def _parameters(op: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]

@@ -1,0 +1,64 @@
+"""ATen calls as the Python bindings that eager models use, which cost less than `torch.ops`."""
+
+import operator
+import sys
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from normfuse.frontends.torch.functional import arguments
+
+aten = torch.ops.aten
+
+# Each of these takes its operator's arguments in the operator's order, and picks the same overload.
+_TORCH = """
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution embedding prelu
+    batch_norm layer_norm group_norm instance_norm rms_norm native_layer_norm native_group_norm
+    _native_batch_norm_legit_no_training max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool1d
+    cat stack where einsum rsub zeros ones full arange zeros_like ones_like full_like lstm gru
+"""
+_NN = """
+    linear gelu silu silu_ mish mish_ elu elu_ leaky_relu leaky_relu_ relu6 relu6_ hardtanh hardtanh_ glu
+    hardswish hardswish_ hardsigmoid hardsigmoid_ softplus pad scaled_dot_product_attention
+    avg_pool2d avg_pool3d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d
+"""
+_METHODS = """
+    add add_ sub sub_ mul mul_ div div_ neg pow sqrt rsqrt exp log abs sin cos erf square reciprocal
+    relu relu_ sigmoid sigmoid_ tanh tanh_ clamp clamp_ clamp_min softmax log_softmax masked_fill masked_fill_
+    eq ne lt le gt ge matmul mm bmm addmm baddbmm mean sum cumsum gather index_select roll repeat
+    reshape flatten squeeze unsqueeze transpose permute t expand expand_as select narrow unbind chunk
+    split_with_sizes contiguous clone detach type_as copy_
+"""
+_FUNCTIONS = {name: getattr(torch, name) for name in _TORCH.split()}
+_FUNCTIONS |= {name: getattr(torch._C._nn, name) for name in _NN.split()}
+_METHOD_NAMES = {name: name for name in _METHODS.split()} | {"sym_size": "size"}
+
+
+def use_bindings(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        op = node.target
+        if not isinstance(op, OpOverload) or op.namespace != "aten":
+            continue
+        if op._opname in _FUNCTIONS:
+            node.target = _FUNCTIONS[op._opname]
+        elif op is aten.slice.Tensor:
+            node.target, node.args, node.kwargs = operator.getitem, (node.args[0], _index(node)), {}
+        elif op is aten.to.dtype:
+            _call_method(node, "to")
+        elif op._opname in _METHOD_NAMES and str(op._schema.arguments[0].type) == "Tensor":
+            _call_method(node, _METHOD_NAMES[op._opname])
+
+
+def _call_method(node: fx.Node, name: str) -> None:
+    if isinstance(node.args[0], fx.Node):
+        with node.graph.inserting_before(node):
+            node.replace_all_uses_with(node.graph.call_method(name, node.args, node.kwargs))
+        node.graph.erase_node(node)
+
+
+def _index(node: fx.Node) -> tuple[object, ...]:
+    named = arguments(node)
+    axis, whole = named["dim"], slice(None)
+    part = slice(named["start"], None if named["end"] == sys.maxsize else named["end"], named["step"])
+    return (*[whole] * axis, part) if axis >= 0 else (..., part, *[whole] * (-1 - axis))

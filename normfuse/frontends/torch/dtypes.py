@@ -1,0 +1,58 @@
+"""A graph's own dtype literals, after `.to()` has converted its weights."""
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from normfuse.frontends.torch.lowering import substitute
+
+aten = torch.ops.aten
+
+
+def names_dtype(node: fx.Node, dtype: torch.dtype | None) -> bool:
+    return dtype is not None and any(value is dtype for value in (*node.args, *node.kwargs.values()))
+
+
+def convert(graph: fx.Graph, old: torch.dtype, new: torch.dtype) -> None:
+    if new.itemsize < old.itemsize:
+        _keep_wide_stretches(graph, old, new)
+    else:
+        for node in graph.nodes:
+            substitute(node, old, new)
+
+
+def _keep_wide_stretches(graph: fx.Graph, wide: torch.dtype, narrow: torch.dtype) -> None:
+    """In a float32 graph, `x.float()` and `x.to(weight.dtype)` look alike, and the first guards against overflow.
+
+    So every such value stays wide, until it meets a narrow one in an operator that does not promote.
+    """
+    widened: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        operands = [source for source in node.all_input_nodes if source in widened]
+        if names_dtype(node, wide) or (operands and not _needs_one_dtype(node, widened)):
+            widened.add(node)
+        elif operands:
+            for operand in operands:
+                with graph.inserting_before(node):
+                    node.replace_input_with(operand, graph.call_function(_narrowed, (operand, wide, narrow)))
+
+
+def _needs_one_dtype(node: fx.Node, widened: set[fx.Node]) -> bool:
+    if node.op == "output":
+        return True
+    op = node.target
+    if (
+        not isinstance(op, OpOverload)
+        or torch.Tag.pointwise in op.tags
+        or op in (aten.cat.default, aten.index.Tensor)
+    ):
+        return False
+    tensors: list[fx.Node] = []
+    for declared, argument in zip(op._schema.arguments, node.args, strict=False):
+        if "Tensor" in str(declared.type):
+            fx.map_arg(argument, tensors.append)
+    return not widened.issuperset(tensors)
+
+
+def _narrowed(value: object, wide: torch.dtype, narrow: torch.dtype) -> object:
+    return value.to(narrow) if isinstance(value, torch.Tensor) and value.dtype == wide else value

@@ -1,0 +1,77 @@
+"""Reading and writing `.pt2` files."""
+
+import os
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from normfuse.atomic import all_or_nothing
+from normfuse.errors import NormfuseError
+from normfuse.frontends.torch.copying import first_line
+from normfuse.frontends.torch.exported import stand_in
+from normfuse.frontends.torch.graph_module import GATE
+from normfuse.frontends.torch.module import OptimizedModule
+from normfuse.frontends.torch.probing import neutral_modes
+from normfuse.frontends.torch.tracing import export, exporting
+
+
+def load(path: str | os.PathLike[str]) -> ExportedProgram:
+    _check_archive(Path(path))
+    try:
+        with exporting(), open(path, "rb") as stream:
+            return torch.export.load(stream)
+    except Exception as error:
+        raise NormfuseError(
+            f"Cannot load {path} ({first_line(error)}); export it again with this version of torch, "
+            "and import any package that defines its operators or output types."
+        ) from error
+
+
+def _check_archive(path: Path) -> None:
+    """Tells a program from torch's other files by the names inside, without unpickling anything."""
+    advice = "export the model with torch.export.export and write it with torch.export.save"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.partition("/")[2] for name in archive.namelist()}
+    except OSError as error:
+        raise NormfuseError(
+            f"Cannot read {path}: {str(error.strerror).lower()}, so check the path."
+        ) from error
+    except zipfile.BadZipFile as error:
+        raise NormfuseError(
+            f"{path} is truncated, a pickled checkpoint or no .pt2 file; {advice}."
+        ) from error
+    if "constants.pkl" in names:
+        raise NormfuseError(f"{path} is TorchScript, which is not supported; {advice}.")
+    if "data.pkl" in names:
+        raise NormfuseError(f"{path} is a pickled checkpoint, which holds no graph; {advice}.")
+
+
+def save(model: nn.Module | ExportedProgram, path: str | os.PathLike[str]) -> None:
+    """Writes a program, or a module that `optimize` returned."""
+    with all_or_nothing(Path(path)) as staged, neutral_modes(), exporting():
+        try:
+            program = model if isinstance(model, ExportedProgram) else _export(model)
+            with staged.open("wb") as stream:
+                torch.export.save(program, stream)
+        except (NormfuseError, OSError):
+            raise
+        except Exception as error:
+            raise NormfuseError(
+                f"The model cannot be written as .pt2 ({first_line(error)}); save it with torch.save instead."
+            ) from error
+
+
+def _export(model: nn.Module) -> ExportedProgram:
+    entry = getattr(model, GATE, model)
+    if not isinstance(entry, OptimizedModule):
+        raise NormfuseError(
+            "A .pt2 file holds one graph, and this model has several; save it with torch.save instead."
+        )
+    interface = entry._executable.interface_for(entry._dtype)
+    device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    tensors = [stand_in(tensor.example_shape, tensor.dtype, device) for tensor in interface.tensors]
+    return export(model, interface.call_with(tensors))

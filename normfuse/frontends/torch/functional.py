@@ -1,0 +1,158 @@
+"""Edits that make an exported graph functional and plain, and leave its operators as the model wrote them."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from normfuse.frontends.torch.aliasing import Aliases, counterpart
+
+aten = torch.ops.aten
+GRAD_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
+AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
+DROPOUTS = [
+    getattr(aten, f"{kind}dropout{suffix}").default
+    for kind in ("", "feature_", "alpha_", "feature_alpha_")
+    for suffix in ("", "_")
+]
+
+
+def inline_regions(graph: fx.Graph, root: fx.GraphModule) -> None:
+    """Opens the blocks that only switch autograd, or switch autocast off."""
+    for node in list(graph.nodes):
+        if node.target is GRAD_REGION:
+            enabled, body, *operands = node.args
+            _inline(node, root, body, operands, detach=not enabled)
+        elif node.target is AUTOCAST_REGION and not node.args[2]:
+            body, *operands = node.args[4:]
+            _inline(node, root, body, operands, detach=False)
+
+
+def _inline(call: fx.Node, root: fx.GraphModule, body: Any, operands: list[Any], detach: bool) -> None:
+    graph, module = call.graph, root.get_submodule(body.target)
+    inner = fx.Graph()
+    inner.output(inner.graph_copy(module.graph, {}))
+    inline_regions(inner, module)
+    for attribute in inner.find_nodes(op="get_attr"):
+        attribute.target = f"{body.target}.{attribute.target}"
+    with graph.inserting_before(call):
+        results: Any = graph.graph_copy(
+            inner, dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
+        )
+        for item in list(call.users):
+            result = results[item.args[1]]
+            if detach and isinstance(result.meta.get("val"), torch.Tensor):
+                result = _emit(result, aten.detach.default, result)
+            _replace(item, result)
+    graph.erase_node(call)
+    graph.erase_node(body)
+
+
+def simplify(graph: fx.Graph) -> None:
+    """Takes out what does nothing in eval mode, and spells the rest one way."""
+    for node in list(graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif _is_idle(node):
+            _replace(node, node.all_input_nodes[0])
+        elif node.target is aten.lift_fresh_copy.default:
+            node.target = aten.clone.default
+        elif node.target in (aten.view.default, aten._unsafe_view.default):
+            # Export drops a `contiguous()` that the example did not need. Other inputs may need it.
+            node.target = aten.reshape.default
+        elif node.target is aten.cosine_similarity.default:
+            _expand_cosine_similarity(node)
+
+
+def _is_idle(node: fx.Node) -> bool:
+    if node.target is aten.detach_.default:  # Export puts one after every `torch.tensor(...)`.
+        return node.all_input_nodes[0].target is aten.clone.default
+    return node.target in DROPOUTS and not (node.args[1] and node.args[2])
+
+
+def _expand_cosine_similarity(node: fx.Node) -> None:
+    """The sum of the product of the two sides, each divided by its own floored norm."""
+    named = arguments(node)
+    sides, eps = (named["x1"], named["x2"]), named["eps"]
+    a, b = (side.meta["val"] for side in sides)
+    axis = named["dim"] if named["dim"] < 0 else named["dim"] - max(a.ndim, b.ndim)
+    if (
+        a.dtype != b.dtype
+        or min(a.ndim, b.ndim) < -axis
+        or not statically_known_true(a.shape[axis] == b.shape[axis])
+    ):
+        return  # The operator promotes and broadcasts before it takes the norms.
+    with node.graph.inserting_before(node):
+        norms = [_emit(node, aten.linalg_vector_norm.default, side, 2, [axis], True) for side in sides]
+        floors = [_emit(node, aten.clamp_min.default, norm, eps) for norm in norms]
+        units = [_emit(node, aten.div.Tensor, *pair) for pair in zip(sides, floors, strict=True)]
+        _replace(node, _emit(node, aten.sum.dim_IntList, _emit(node, aten.mul.Tensor, *units), [axis]))
+
+
+def make_functional(graph: fx.Graph) -> bool:
+    """Turns `relu_` into `relu` and so on. False, and the graph is spoiled, if some change is seen through an alias."""
+    mutations = [node for node in graph.nodes if isinstance(node.target, OpOverload) and _mutates(node)]
+    for node in mutations:
+        pure = counterpart(node.target)
+        if (
+            pure is None
+            or not node.target._schema.is_mutable
+            or evaluate(pure, node).dtype != node.meta["val"].dtype
+        ):
+            return False
+        node.target = pure
+    aliases = Aliases(graph)
+    return all(aliases.is_temporary(n.args[0]) and aliases.dies_at(n.args[0], n) for n in mutations)
+
+
+def _mutates(node: fx.Node) -> bool:
+    return node.target._schema.is_mutable or updates_statistics(node)  # type: ignore[union-attr]
+
+
+def updates_statistics(node: fx.Node) -> bool:
+    """Norms in training mode write their running statistics, though their schemas do not say so."""
+    if not isinstance(node.target, OpOverload) or not re.search("(batch|instance)_norm", node.target._opname):
+        return False
+    named = arguments(node)
+    return bool(named.get("running_mean") and (named.get("training") or named.get("use_input_stats")))
+
+
+def written_in_place(graph: fx.Graph) -> dict[str, str]:
+    """For each node that the model wrote as an in-place operation, the name of the value that it overwrote."""
+    return {
+        node.name: node.args[0].name
+        for node in graph.nodes
+        if re.search(r"([^_]_|\.__setitem__)$", node.meta.get("torch_fn", ("", ""))[1])
+        and counterpart(node.target)
+        and torch.Tag.inplace_view not in counterpart(node.target).tags  # type: ignore[union-attr]
+        and isinstance(node.args[0], fx.Node)
+        and node.meta["val"].dtype == node.args[0].meta["val"].dtype
+        and statically_known_true(sym_eq(node.meta["val"].shape, node.args[0].meta["val"].shape))
+    }
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, with the defaults filled in."""
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in declared), node.args, strict=False))
+    return {argument.name: argument.default_value for argument in declared} | given | dict(node.kwargs)
+
+
+def evaluate(op: Callable[..., Any], node: fx.Node) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    return op(*args, **kwargs)
+
+
+def _emit(origin: fx.Node, op: OpOverload, *args: Any) -> fx.Node:
+    node = origin.graph.call_function(op, args)
+    node.meta = origin.meta | {"val": evaluate(op, node)}
+    return node
+
+
+def _replace(node: fx.Node, value: fx.Node) -> None:
+    node.replace_all_uses_with(value)
+    node.graph.erase_node(node)

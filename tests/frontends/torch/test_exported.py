@@ -1,0 +1,85 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from normfuse.errors import NormfuseError
+from normfuse.frontends.torch import files
+from normfuse.frontends.torch.capture import capture
+from tests.frontends.torch.models import Lambda, assert_agree, conv_block, round_trip
+
+IMAGES = torch.randn(2, 4, 6, 6)
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = conv_block()
+        self.register_buffer("total", torch.zeros(()), persistent=False)
+        self.offset = torch.ones(1)
+        self.eval()
+
+    def forward(self, x, repeats, *, seen):
+        self.total += 1
+        seen.add_(1)
+        y = self.block(x) * self.total + self.offset
+        return {"y": torch.cond(y.sum() > 0, lambda v: v * repeats, lambda v: -v, (y,)), "repeats": repeats}
+
+
+def test_a_program_keeps_its_shapes_state_and_structure(tmp_path):
+    shapes = {"x": {0: Dim("batch", max=8)}, "repeats": None, "seen": None}
+    program = torch.export.export(Streaming(), (IMAGES, 3), {"seen": torch.zeros(1)}, dynamic_shapes=shapes)
+    result = round_trip(program, {"seen": torch.zeros(1), "x": IMAGES, "repeats": 3})
+    assert result.range_constraints == program.range_constraints
+    files.save(result, tmp_path / "a b.pt2")
+    for ours in (result.module(), round_trip(files.load(tmp_path / "a b.pt2")).module()):
+        theirs = Streaming()
+        theirs.load_state_dict(program.state_dict)
+        seen, x = torch.zeros(1), torch.randn(5, 4, 6, 6)
+        for _ in range(2):
+            torch.testing.assert_close(ours(x, 3, seen=seen), theirs(x, 3, seen=seen))
+        assert seen == 4
+    assert program.constants["total"] == 0
+
+
+def test_a_program_without_an_example_is_captured_from_its_declared_inputs():
+    program = torch.export.export(conv_block(), (IMAGES,), dynamic_shapes=({0: Dim("batch")},))
+    program.example_inputs = None
+    assert capture(program).parts[0].inputs[0].shape == IMAGES.shape
+
+
+def test_the_module_of_a_program_gives_a_graph_module():
+    model = conv_block()
+    result = round_trip(torch.export.export(model, (IMAGES,)).module(), IMAGES)
+    assert isinstance(result, torch.fx.GraphModule)
+    assert_agree(result, model, IMAGES)
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, torch.fx.symbolic_trace])
+def test_a_saved_module_keeps_its_free_sizes(prepare, tmp_path):
+    model = conv_block()
+    files.save(round_trip(prepare(model), IMAGES[:1]), tmp_path / "model.pt2")
+    assert_agree(files.load(tmp_path / "model.pt2").module(), model, torch.randn(3, 4, 7, 9))
+
+
+def test_a_model_in_parts_is_not_written(tmp_path):
+    model = Lambda(lambda self, x: self.block(x) if x.sum() != 0 else x, block=conv_block())
+    with pytest.raises(NormfuseError, match=r"torch\.save"):
+        files.save(round_trip(model, IMAGES), tmp_path / "model.pt2")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: None, "no such file"),
+        (lambda path: path.write_bytes(b"PK\3\4 and no more"), "truncated"),
+        (lambda path: torch.save(conv_block().state_dict(), path), "pickled checkpoint"),
+        (lambda path: torch.jit.script(conv_block()).save(path), "TorchScript"),
+    ],
+)
+def test_other_files_are_refused(write, message, tmp_path):
+    write(tmp_path / "model.pt2")
+    with pytest.raises(NormfuseError, match=message):
+        files.load(tmp_path / "model.pt2")
