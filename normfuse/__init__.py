@@ -1,0 +1,22 @@
+"""normfuse takes normalization out of trained models, and checks that they still compute the same."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from normfuse.errors import NormfuseError
+
+if TYPE_CHECKING:
+    from normfuse.pipeline import Result, inspect, optimize
+    from normfuse.report import Report
+    from normfuse.verification import Verdict, verify
+
+__all__ = ["NormfuseError", "Report", "Result", "Verdict", "inspect", "optimize", "verify"]
+
+_HOMES = {"Report": "report", "Verdict": "verification", "verify": "verification"}
+
+
+def __getattr__(name: str) -> Any:
+    """Loaded on first use, so that `normfuse --help` and a saved module's kernels need none of the compiler."""
+    if name not in __all__:
+        raise AttributeError(f"module 'normfuse' has no attribute {name!r}")
+    return getattr(import_module(f"normfuse.{_HOMES.get(name, 'pipeline')}"), name)

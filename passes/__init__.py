@@ -1,0 +1,1 @@
+"""The compiler: one set of passes over one small vocabulary, with no framework but NumPy."""

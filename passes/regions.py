@@ -1,6 +1,10 @@
 """Where two versions of a graph differ, as regions that can be checked on their own."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+from normfuse.passes.committer import Rewrite
+from normfuse.passes.graph import Node, Value, ancestry
 
 
 @dataclass(frozen=True)
@@ -21,3 +25,49 @@ class Region:
     outputs: tuple[Port, ...]
     rewrites: tuple[str, ...]
     """The keys of the rewrites that made the difference."""
+
+
+def changed_regions(
+    before: Sequence[Node], after: Sequence[Node], made_by: Mapping[Node, Rewrite]
+) -> list[Region]:
+    """Group the nodes that are in only one of the graphs, as far as values that are in only one connect them."""
+    old, new = set(before), set(after)
+    changed = [node for node in before if node not in new] + [node for node in after if node not in old]
+    made_before, made_after = (
+        {value for node in nodes for value in node.outputs} for nodes in (before, after)
+    )
+    inner = made_before ^ made_after
+    touching: dict[Value, list[Node]] = {}
+    for node in changed:
+        for value in _links(node, inner):
+            touching.setdefault(value, []).append(node)
+
+    def neighbours(node: Node) -> Iterable[Node]:
+        return [other for value in _links(node, inner) for other in touching.pop(value, ())]
+
+    regions, seen = [], set[Node]()
+    for start in changed:
+        if start not in seen and start not in old:
+            members = ancestry([start], neighbours)
+            seen.update(members)
+            regions.append(_region(members, inner, made_by))
+    return regions
+
+
+def _links(node: Node, inner: set[Value]) -> list[Value]:
+    """The values that tie a node to a region. A constant that many regions read ties none of them together."""
+    return [*node.outputs, *(value for value in node.operands if value in inner and not value.is_constant)]
+
+
+def _region(members: list[Node], inner: set[Value], made_by: Mapping[Node, Rewrite]) -> Region:
+    outputs = {value: None for node in members for value in node.outputs if value not in inner}
+    read = (value for node in members for value in node.operands if not value.is_constant)
+    inputs = {value: None for value in read if value not in inner and value not in outputs}
+    last = [made_by[node] for node in members if node in made_by]
+    keys = dict.fromkeys(rewrite.key for rewrite in ancestry(last, lambda rewrite: rewrite.builds_on))
+    return Region(tuple(map(_port, inputs)), tuple(map(_port, outputs)), tuple(keys))
+
+
+def _port(value: Value) -> Port:
+    shape = value.shape and tuple(dim if isinstance(dim, int) else str(dim) for dim in value.shape)
+    return Port(value.name, value.dtype, shape)

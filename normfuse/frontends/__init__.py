@@ -1,0 +1,1 @@
+"""Frontends read a host graph into the passes' vocabulary, and write the changes back."""

@@ -1,0 +1,51 @@
+"""Constants that a host graph computes, evaluated by the host when somebody asks for them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from normfuse.passes.graph import Value, ancestry
+from normfuse.passes.shapes import elements
+
+# Gains, statistics and shapes are asked for again and again. Weights are not kept, so that they need not all fit.
+_LARGEST_KEPT = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    function: Callable[..., Sequence[Any]]
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+
+
+class Constants:
+    def __init__(self, to_numpy: Callable[[Any], np.ndarray]) -> None:
+        self._to_numpy = to_numpy
+        self._steps: dict[Value, _Step] = {}
+        self._kept: dict[Value | None, Any] = {None: None}
+
+    def define(
+        self,
+        outputs: Sequence[Value],
+        function: Callable[..., Sequence[Any]],
+        inputs: Sequence[Value | None] = (),
+    ) -> None:
+        """Make `outputs` constants: what `function` gives for the host's form of the constants `inputs`."""
+        step = _Step(function, inputs, outputs)
+        for value in outputs:
+            self._steps[value] = step
+            value.load = lambda value=value: self._to_numpy(self.evaluate(value))  # type: ignore[misc]
+
+    def evaluate(self, value: Value) -> Any:
+        def missing(values: Sequence[Value | None]) -> list[_Step]:
+            return [self._steps[value] for value in values if value and value not in self._kept]
+
+        known: dict[Value | None, Any] = {}
+        for step in ancestry(missing([value]), lambda step: missing(step.inputs)):
+            results = step.function(*(known.get(source, self._kept.get(source)) for source in step.inputs))
+            for output, result in zip(step.outputs, results, strict=False):
+                size = elements(output.shape)
+                (self._kept if size is not None and size <= _LARGEST_KEPT else known)[output] = result
+        return known[value] if value in known else self._kept[value]

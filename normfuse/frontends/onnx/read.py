@@ -1,0 +1,151 @@
+"""Read an ONNX model as graphs for the passes: the main one, and one for each body of a branch or loop."""
+
+import ast
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from normfuse.frontends.constants import Constants
+from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.onnx import read_contents
+from normfuse.frontends.onnx.read_norms import lift_norm
+from normfuse.frontends.onnx.read_ops import RANKED, SHAPELESS
+from normfuse.frontends.onnx.read_shapes import Shapes, Type
+from normfuse.frontends.onnx.read_site import DTYPE_NAMES, Site
+from normfuse.passes import ops
+from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.remarks import Reason
+from normfuse.passes.shapes import Shape
+
+
+def read(model: ir.Model) -> dict[ir.Graph, Graph]:
+    reader = _Reader(model)
+    fed = [host for host in model.graph.inputs if model.ir_version >= 4 or not host.is_initializer()]
+    inputs = [reader.shapes.model_input(host) for host in fed]
+    with np.errstate(all="ignore"):
+        reader.read_graph(model.graph, inputs, is_main=True)
+    return reader.graphs
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [
+        graph
+        for attribute in node.attributes.values()
+        if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+        for graph in (attribute.value if attribute.type == ir.AttributeType.GRAPHS else [attribute.value])
+    ]
+
+
+class _Reader:
+    def __init__(self, model: ir.Model) -> None:
+        self.opset = model.opset_imports.get("", 1)
+        self.shapes, self.constants = Shapes(model), Constants(np.asarray)
+        self.values: dict[ir.Value, Value] = {}
+        self.contents: dict[Value, np.ndarray] = {}
+        self.graphs: dict[ir.Graph, Graph] = {}
+
+    def read_graph(self, host: ir.Graph, inputs: Sequence[Value], *, is_main: bool = False) -> list[Value]:
+        """Read a graph whose inputs are these, and return its outputs."""
+        for initializer in host.initializers.values():
+            self._read_initializer(initializer)
+        # An initializer that is also an input is only a default, from IR version 4 on.
+        self.values.update((value.host, value) for value in inputs)
+        nodes = [self._read_node(node, position) for position, node in enumerate(host)]
+        outputs = [self.values[value] for value in host.outputs]
+        self.graphs[host] = Graph(nodes, outputs, inputs if is_main else ())
+        return outputs
+
+    def _read_initializer(self, host: ir.Value) -> None:
+        tensor = host.const_value
+        assert tensor is not None
+        value = self.values[host] = self.shapes.value(host, (DTYPE_NAMES[tensor.dtype], tensor.shape.numpy()))
+        self.constants.define([value], lambda: [tensor.numpy()])
+
+    def _read_node(self, host: ir.Node, position: int) -> Node:
+        site = Site(host, self.opset, [value and self.values[value] for value in host.inputs], self.contents)
+        bodies = subgraphs(host)
+        types = self._read_bodies(site, bodies) if bodies else self.shapes.infer(site)
+        types += [(None, None)] * (len(host.outputs) - len(types))
+        site.outputs = [self.shapes.value(*pair) for pair in zip(host.outputs, types, strict=False)]
+        self.values.update(zip(host.outputs, site.outputs, strict=True))
+        read_contents.fill(site, self.constants)
+        lifted = _lift(site)
+        if not isinstance(lifted, Lifted):
+            lifted = Lifted(lifted, (*site.inputs, *self._captured(bodies)))
+        outputs = lifted.outputs or tuple(site.outputs) or (Value("", None, None),)
+        return Node(lifted.op, lifted.inputs, outputs, _layer_name(host), position, host)
+
+    def _captured(self, bodies: list[ir.Graph]) -> list[Value]:
+        """The values that bodies read from outside: the node that holds them is a reader like any other."""
+        nodes = [node for body in bodies for node in body.all_nodes()]
+        inside = {*bodies, *(graph for node in nodes for graph in subgraphs(node))}
+        read = (*(value for node in nodes for value in node.inputs), *(v for g in inside for v in g.outputs))
+        return list({self.values[value]: None for value in read if value and value.graph not in inside})
+
+    def _read_bodies(self, site: Site, bodies: list[ir.Graph]) -> list[Type]:
+        if site.operator == "Loop" or (site.operator == "Scan" and site.opset >= 9):
+            return self._read_loop(site, bodies[0])
+        results = [
+            self.read_graph(body, [self.shapes.value(host) for host in body.inputs]) for body in bodies
+        ]
+        if site.operator != "If":
+            return []
+        return [(a.dtype, _common(a.shape, b.shape)) for a, b in zip(*results, strict=True)]
+
+    def _read_loop(self, site: Site, body: ir.Graph) -> list[Type]:
+        """A carried value keeps the sizes that one pass of the body gives back as it got them."""
+        is_loop, scanned = site.operator == "Loop", site.attribute("num_scan_inputs", 0)
+        initial = [value for value in site.inputs[2 * is_loop : len(site.inputs) - scanned] if value]
+        axes = site.attribute("scan_input_axes", [0] * scanned)
+        slices: list[Type] = [
+            (value.dtype, value.shape and np.delete(np.array(value.shape, dtype=object), axis).tolist())
+            for value, axis in zip(site.inputs[len(site.inputs) - scanned :], axes, strict=True)
+            if value
+        ]
+        counters: list[Type] = [("int64", None), ("bool", None)] * is_loop
+        carried: list[Type] = [(value.dtype, value.shape) for value in initial]
+        while True:
+            inputs = [
+                self.shapes.value(*pair)
+                for pair in zip(body.inputs, counters + carried + slices, strict=True)
+            ]
+            outputs = self.read_graph(body, inputs)[is_loop:]
+            kept = [
+                (dtype, _common(shape, value.shape))
+                for (dtype, shape), value in zip(carried, outputs, strict=False)
+            ]
+            if kept == carried:
+                break
+            carried = kept
+        stacked = outputs[len(carried) :] if site.attribute("scan_output_axes") is None else []
+        return carried + [
+            (value.dtype, None if value.shape is None else (None, *value.shape)) for value in stacked
+        ]
+
+
+def _common(a: Sequence | None, b: Shape | None) -> tuple | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(left if left == right else None for left, right in zip(a, b, strict=True))
+
+
+def _lift(site: Site) -> ops.Op | Lifted:
+    if site.input(0) is None:
+        return ops.Opaque()
+    if read_contents.dequantizes(site):
+        return ops.Opaque(Reason.QUANTIZED)
+    if site.operator in RANKED and not site.x.shape:
+        return ops.Opaque(Reason.UNKNOWN_SHAPE)
+    lifting = SHAPELESS.get(site.operator) or RANKED.get(site.operator) or lift_norm
+    return lifting(site) or ops.Opaque()
+
+
+def _layer_name(node: ir.Node) -> str:
+    """The torch module that the default exporter says a node came from, or else the node's own name."""
+    scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
+    try:
+        module = str(ast.literal_eval(scopes)[-2]) if scopes else ""
+    except (ValueError, SyntaxError, TypeError, LookupError):
+        module = ""
+    return module or node.name or next((value.name for value in node.outputs if value.name), node.op_type)

@@ -1,0 +1,177 @@
+"""What ONNX tensors hold before the model runs: constants, and the sizes that shape arithmetic passes around."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfuse.errors import NormfuseError
+from normfuse.frontends.constants import Constants
+from normfuse.frontends.onnx.read_site import DTYPES, LARGEST_SHAPE_TENSOR, Site, positions
+from normfuse.passes.shapes import Size, divide, elements, product
+
+# Deterministic operators that exporters leave in front of weights and shapes.
+_COMPUTED = frozenset(
+    """Abs Add BatchNormalization Cast CastLike Ceil Clip Concat ConstantOfShape Div Einsum Equal Exp Expand Flatten
+    Floor Gather Gemm Identity InstanceNormalization LayerNormalization LpNormalization MatMul Max Min Mod Mul Neg
+    Not Pad Pow Reciprocal ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceProd ReduceSum ReduceSumSquare Relu Reshape
+    Sigmoid Size Slice Softplus Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
+)
+_RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_SIZE_TYPES = ("int64", "int32", "float32", "float64")
+
+
+def dequantizes(site: Site) -> bool:
+    """Whether a node widens quantized numbers, by the operator for that or by a plain cast."""
+    narrow = site.operator == "Cast" and site.x.dtype in DTYPES and site.x.dtype not in ("bool", "string")
+    return "uantizeLinear" in site.operator or (narrow and DTYPES[str(site.x.dtype)].bitwidth <= 8)
+
+
+def fill(site: Site, constants: Constants) -> None:
+    """Make a node's outputs constants if they are, or else note the sizes that they hold."""
+    operator, outputs = site.operator, site.outputs
+    inputs = site.inputs[:1] if operator == "CastLike" else site.inputs
+    if operator == "Constant":
+        if (tensor := constant_tensor(site.node)) is not None:
+            constants.define(outputs, lambda: [tensor.numpy()])
+    elif operator in _COMPUTED and all(value is None or value.is_constant for value in inputs):
+        if not dequantizes(site) and outputs[0].dtype and _has_reference(site):
+            constants.define(outputs, lambda *arrays: _evaluate(site, arrays), inputs)
+    elif operator in _SIZE_RULES and outputs[0].dtype in (*_SIZE_TYPES, "bool"):
+        size = elements(outputs[0].shape)
+        content = _SIZE_RULES[operator](site) if size is not None and size <= LARGEST_SHAPE_TENSOR else None
+        if content is not None:
+            _note_sizes(site, np.asarray(content, dtype=object).reshape(outputs[0].shape), constants)  # type: ignore[arg-type]
+
+
+def _has_reference(site: Site) -> bool:
+    """The reference evaluator's batch norm does not follow the spec before opset 14."""
+    return site.operator != "BatchNormalization" or site.opset >= 14
+
+
+def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    ((name, attribute),) = node.attributes.items()
+    if name == "value":
+        return attribute.as_tensor()
+    dtype = np.float32 if "float" in name else np.int64 if "int" in name else None
+    return dtype and ir.Tensor(np.array(attribute.value, dtype))
+
+
+def _evaluate(site: Site, arrays: tuple[Any, ...]) -> list[Any]:
+    output = site.outputs[0]
+    if site.operator in _RESHAPES and elements(output.shape) is not None:
+        return [arrays[0].reshape(output.shape)]
+    if site.operator in ("Cast", "CastLike"):
+        return [arrays[0].astype(DTYPES[str(output.dtype)].numpy())]
+    from onnx.reference import ReferenceEvaluator  # Slow to import, and most models do without it.
+
+    names = [f"x{index}" if array is not None else "" for index, array in enumerate(arrays)]
+    results = [f"y{index}" for index in range(len(site.outputs))]
+    node = onnx.helper.make_node(site.operator, names, results)
+    node.attribute.extend(map(ir.serde.serialize_attribute, site.node.attributes.values()))
+    opsets = [onnx.helper.make_opsetid("", site.opset)]
+    function = onnx.helper.make_function("local", "step", list(filter(None, names)), results, [node], opsets)
+    try:
+        return list(
+            ReferenceEvaluator(function).run(None, dict(zip(names, arrays, strict=True)), attributes={})
+        )
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise NormfuseError(
+            f"The {site.operator} that computes the constant {output.name} fails, so check that the model runs."
+        ) from error
+
+
+def _note_sizes(site: Site, content: np.ndarray, constants: Constants) -> None:
+    (output,) = site.outputs
+    if all(isinstance(size, int | float) for size in content.flat):
+        constants.define([output], lambda: [content.astype(DTYPES[str(output.dtype)].numpy())])
+        return
+    site.contents[output] = content
+    if content.size == 1 and isinstance(content.item(), Size):
+        output.count = content.item()
+
+
+def _shape(site: Site) -> Any:
+    return site.x.shape and site.x.shape[site.attribute("start", 0) : site.attribute("end")]
+
+
+def _vector(site: Site) -> np.ndarray | None:
+    content = site.content(0)
+    return content if content is not None and content.ndim == 1 else None
+
+
+def _gather(site: Site) -> Any:
+    content, indices = _vector(site), site.numbers(1)
+    if content is None or indices is None or not all(-content.size <= i < content.size for i in indices):
+        return None
+    return content[indices]
+
+
+def _slice(site: Site) -> Any:
+    content = _vector(site)
+    cut = None if content is None else (site.slices() or {}).get(0)
+    return None if content is None or cut is None else content[list(positions(cut, content.size))]
+
+
+def _concat(site: Site) -> Any:
+    pieces = [site.content(index) for index in range(len(site.inputs))]
+    return np.concatenate(pieces) if all(piece is not None and piece.ndim == 1 for piece in pieces) else None  # type: ignore[arg-type]
+
+
+def _product(site: Site) -> Any:
+    content = _vector(site)
+    return None if content is None or None in content.tolist() else product(content)
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[[Site], Any]:
+    def rule(site: Site) -> Any:
+        contents = [site.content(index) for index in range(len(site.inputs))]
+        if site.outputs[0].is_float or any(content is None for content in contents):
+            return None
+        return np.frompyfunc(function, len(contents), 1)(*contents)
+
+    return rule
+
+
+def _exact(a: Any, b: Any) -> bool:
+    return isinstance(a, int) and isinstance(b, int)
+
+
+def _is_size(a: Any) -> bool:
+    return isinstance(a, Size) or (isinstance(a, int) and a >= 0)
+
+
+def _equal(a: Any, b: Any) -> bool | None:
+    if _exact(a, b):
+        return a == b
+    return False if any(isinstance(n, int) and n < 0 and _is_size(m) for n, m in ((a, b), (b, a))) else None
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if not (_is_size(a) and _is_size(b) and b):
+        return None
+    return a // b if _exact(a, b) else divide(a, b)
+
+
+def _same_numbers(site: Site) -> Any:
+    keeps = site.x.dtype in _SIZE_TYPES and site.outputs[0].dtype in _SIZE_TYPES
+    return site.content(0) if keeps else None
+
+
+_SIZE_RULES: dict[str, Callable[[Site], Any]] = {
+    **dict.fromkeys((*_RESHAPES, "Cast", "CastLike"), _same_numbers),
+    "Shape": _shape,
+    "Size": lambda site: None if site.x.shape is None else product(site.x.shape),
+    "Gather": _gather,
+    "Slice": _slice,
+    "Concat": _concat,
+    "ReduceProd": _product,
+    "Add": _elementwise(lambda a, b: a + b if _exact(a, b) else None),
+    "Sub": _elementwise(lambda a, b: a - b if _exact(a, b) else None),
+    "Mul": _elementwise(lambda a, b: a * b if _exact(a, b) or (_is_size(a) and _is_size(b)) else None),
+    "Div": _elementwise(_divide),
+    "Equal": _elementwise(_equal),
+    "Where": _elementwise(lambda condition, a, b: None if condition is None else a if condition else b),
+}

@@ -1,0 +1,252 @@
+"""Types and shapes of an ONNX node's outputs, with run-time sizes followed through reshapes.
+
+They are derived from the model's inputs. What a model declares about its inner values goes stale when somebody
+edits it, so that is believed only where nothing can be derived.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfuse.frontends.onnx.read_contents import constant_tensor
+from normfuse.frontends.onnx.read_site import DTYPE_NAMES, DTYPES, LARGEST_SHAPE_TENSOR, Site, positions
+from normfuse.passes.graph import Value
+from normfuse.passes.shapes import Dim, Shape, Size, align, divide, elements, product
+
+Type = tuple[str | None, Sequence[Any] | None]
+"""A dtype and a shape, in which anything but an int or a `Size` is an unknown size."""
+
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Mod")
+_CONTRIB_LIKE_INPUT = (
+    "Gelu FastGelu BiasGelu QuickGelu GroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization"
+)
+_LIKE_INPUT = (
+    *"Relu Identity Sqrt Sigmoid Erf Tanh Softmax GroupNormalization MeanVarianceNormalization".split(),  # noqa: SIM905
+    *(f"com.microsoft.{name}" for name in _CONTRIB_LIKE_INPUT.split()),
+    "LayerNormalization",
+    "SimplifiedLayerNormalization",
+)
+
+
+class Shapes:
+    def __init__(self, model: ir.Model) -> None:
+        self._opsets = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
+        self._versions = model.opset_imports
+        self._serial = count()
+        self._broadcasts: dict[frozenset[Dim], Size] = {}
+        self._members: dict[Dim, frozenset[Dim]] = {}
+        self._inferred: dict[tuple, list[Type]] = {}
+
+    def unknown(self) -> Size:
+        return Size((f"?{next(self._serial)}",))
+
+    def value(self, host: ir.Value, derived: Type = (None, None)) -> Value:
+        dtype, shape = derived
+        if isinstance(host.type, ir.TensorType):
+            dtype = dtype or DTYPE_NAMES.get(host.type.dtype)
+            shape = host.shape if shape is None else shape
+        dims = None if shape is None else tuple(dim if _is_size(dim) else self.unknown() for dim in shape)
+        return Value(host.name or "", dtype, dims, host=host)
+
+    def model_input(self, host: ir.Value) -> Value:
+        """Sizes of one name are one size, if they are on the same axis: some models call every size the same."""
+        dims = [
+            Size((f"{dim.value}@{axis}",))
+            if isinstance(dim, ir.SymbolicDim) and str(dim.value).isidentifier() and dim.value
+            else dim
+            for axis, dim in enumerate(host.shape or ())
+        ]
+        return self.value(host, (None, None if host.shape is None else dims))
+
+    def infer(self, site: Site) -> list[Type]:
+        """The types of a node's first outputs."""
+        if site.operator == "Constant":
+            tensor = constant_tensor(site.node)
+            return [] if tensor is None else [(DTYPE_NAMES[tensor.dtype], tensor.shape.numpy())]
+        if site.input(0) is None:
+            return []
+        if site.operator in _LIKE_INPUT:
+            return [(site.x.dtype, site.x.shape)]
+        if site.operator in _ARITHMETIC and site.opset >= 7:
+            return [(site.x.dtype, self._broadcast([value and value.shape for value in site.inputs]))]
+        types = self._ask_onnx(site)
+        if rule := _BETTER_SHAPES.get(site.operator):
+            dtype, shape = types[0] if types else (None, None)
+            better = rule(self, site)
+            return [(dtype, shape if better is None else better)]
+        return types
+
+    def _broadcast(self, shapes: list[Shape | None]) -> Shape | None:
+        known = [shape for shape in shapes if shape is not None]
+        if len(known) < len(shapes):
+            return None
+        rank = max(map(len, known))
+        return tuple(self._widest(set(dims)) for dims in zip(*(align(s, rank) for s in known), strict=True))
+
+    def _widest(self, dims: set[Dim]) -> Dim:
+        dims = dims - {1} or dims
+        if len(dims) == 1 or any(isinstance(dim, int) for dim in dims):
+            return min(dims, key=lambda dim: isinstance(dim, Size))
+        # Either may be 1, so the result is a size of its own: the same one wherever the same sizes meet.
+        members = frozenset[Dim]().union(*(self._members.get(dim, {dim}) for dim in dims))
+        if len(members) > 8:
+            members = frozenset(dims)
+        size = self._broadcasts.setdefault(members, self.unknown())
+        self._members[size] = members
+        return size
+
+    def _ask_onnx(self, site: Site) -> list[Type]:
+        """By the operator's own inference. Its answer holds for any node that differs only in its unknowns."""
+        node = site.node
+        sizes = list(
+            {
+                dim: None
+                for value in site.inputs
+                if value
+                for dim in value.shape or ()
+                if isinstance(dim, Size)
+            }
+        )
+        types = tuple(
+            value
+            and (
+                value.dtype,
+                value.shape and tuple(str(sizes.index(d)) if d in sizes else d for d in value.shape),
+            )
+            for value in site.inputs
+        )
+        data = {index: _small_constant(site, index) for index in range(len(site.inputs))}
+        attributes = tuple(
+            ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()
+        )
+        held = tuple(None if array is None else array.tobytes() for array in data.values())
+        key = node.domain, node.op_type, attributes, types, held, len(node.outputs)
+        if key not in self._inferred:
+            self._inferred[key] = self._run_inference(node, attributes, types, data)
+        return [
+            (dtype, shape and [sizes[int(dim)] if isinstance(dim, str) else dim for dim in shape])
+            for dtype, shape in self._inferred[key]
+        ]
+
+    def _run_inference(self, node: ir.Node, attributes: tuple, types: tuple, data: dict) -> list[Type]:
+        if any(given and given[0] is None for given in types):
+            return []
+        names = [f"x{index}" if given else "" for index, given in enumerate(types)]
+        outputs = [f"y{index}" for index in range(len(node.outputs))]
+        proto = onnx.helper.make_node(node.op_type, names, outputs, domain=node.domain)
+        proto.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+        pairs = zip(names, types, strict=True)
+        inputs = {name: onnx.helper.make_tensor_type_proto(DTYPES[t[0]], t[1]) for name, t in pairs if t}
+        tensors = {names[i]: onnx.numpy_helper.from_array(a) for i, a in data.items() if a is not None}
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self._versions.get(node.domain, 1), node.domain)
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, proto, {"": onnx.TypeProto(), **inputs}, tensors, opset_imports=self._opsets
+            )
+        except (
+            onnx.defs.SchemaError,
+            onnx.shape_inference.InferenceError,
+            onnx.checker.ValidationError,
+            ValueError,
+        ):
+            return []
+        return [_from_proto(found.get(name, onnx.TypeProto()).tensor_type) for name in outputs]
+
+
+def _is_size(dim: Any) -> bool:
+    return isinstance(dim, Size) or (isinstance(dim, int) and dim >= 0)
+
+
+def _small_constant(site: Site, index: int) -> np.ndarray | None:
+    """An input that may decide a shape."""
+    value = site.inputs[index]
+    if (
+        not value
+        or not value.load
+        or (value.is_float and site.operator not in ("Resize", "Upsample", "Range"))
+    ):
+        return None
+    size = elements(value.shape)
+    small = size is not None and size <= LARGEST_SHAPE_TENSOR and value.dtype != "string"
+    return np.asarray(value.load()) if small else None
+
+
+def _from_proto(tensor: onnx.TypeProto.Tensor) -> Type:
+    dims = [
+        dim.dim_value if dim.HasField("dim_value") else dim.dim_param if dim.dim_param.isdigit() else None
+        for dim in tensor.shape.dim
+    ]
+    return DTYPE_NAMES.get(ir.DataType(tensor.elem_type)), dims if tensor.HasField("shape") else None
+
+
+def _sizes(site: Site, index: int) -> list | None:
+    content = site.content(index)
+    return None if content is None else content.ravel().tolist()
+
+
+def _reshape(shapes: Shapes, site: Site) -> list | None:
+    dims, old = _sizes(site, 1), site.x.shape
+    if dims is None:
+        return None
+    if not site.attribute("allowzero"):
+        dims = [
+            (old[axis] if old and axis < len(old) else None) if dim == 0 else dim
+            for axis, dim in enumerate(dims)
+        ]
+    open_axes = [axis for axis, dim in enumerate(dims) if not _is_size(dim)]
+    if len(open_axes) == 1 and old is not None:
+        dims[open_axes[0]] = divide(product(old), product(filter(_is_size, dims)))
+    return dims
+
+
+def _flatten(shapes: Shapes, site: Site) -> list | None:
+    old, axis = site.x.shape, site.attribute("axis", 1)
+    return None if old is None else [product(old[:axis]), product(old[axis:])]
+
+
+def _expand(shapes: Shapes, site: Site) -> Shape | None:
+    dims = _sizes(site, 1)
+    wanted = None if dims is None else tuple(dim if _is_size(dim) else shapes.unknown() for dim in dims)
+    return shapes._broadcast([site.x.shape, wanted])
+
+
+def _slice(shapes: Shapes, site: Site) -> list | None:
+    if site.x.shape is None or (cuts := site.slices()) is None:
+        return None
+    dims: list[Any] = list(site.x.shape)
+    for axis, cut in cuts.items():
+        whole = cut and cut.start == 0 and cut.stop >= 2**31 - 1 and cut.step == 1
+        if not whole:
+            dims[axis] = len(positions(cut, dims[axis])) if cut and isinstance(dims[axis], int) else None
+    return dims
+
+
+def _resize(shapes: Shapes, site: Site) -> list | None:
+    plain = (
+        site.attribute("axes") is None and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    )
+    if plain and site.x.shape and (scales := site.numbers(2 if site.opset > 10 else 1)):
+        return [
+            dim * int(scale)
+            if scale == int(scale)
+            else int(np.float32(scale) * dim)
+            if isinstance(dim, int)
+            else None
+            for dim, scale in zip(site.x.shape, scales, strict=False)
+        ]
+    return _sizes(site, 3) if plain else None
+
+
+_BETTER_SHAPES: dict[str, Callable[[Shapes, Site], Sequence[Any] | None]] = {
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Expand": _expand,
+    "Slice": _slice,
+    "Resize": _resize,
+    "ConstantOfShape": lambda _, site: _sizes(site, 0),
+    "Where": lambda shapes, site: shapes._broadcast([value and value.shape for value in site.inputs]),
+}

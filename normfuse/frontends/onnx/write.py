@@ -1,0 +1,252 @@
+"""Write the passes' changes into the ONNX model that was read. What they did not change is not touched."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from normfuse.frontends.onnx.read_site import DTYPES
+from normfuse.frontends.onnx.write_target import OnnxTarget, is_gemm
+from normfuse.passes import norms, ops
+from normfuse.passes.graph import Graph, Node, Value, constant
+from normfuse.passes.precision import rounded
+from normfuse.passes.shapes import static
+from normfuse.runtime import ort
+
+
+class Writer:
+    """Call `write` for each graph of the model, and then `finish`."""
+
+    def __init__(self, model: ir.Model, target: OnnxTarget, device: str) -> None:
+        self._model, self._target, self._device = model, target, device
+        self._value_names = {value.name for value in all_values(model)}
+        self._node_names = {node.name for node in model.graph.all_nodes()}
+        self._suffixes: dict[str, count[int]] = {}
+        self._written: dict[Value, ir.Value] = {}
+        self._fresh: dict[ir.Value | ir.Node, str] = {}
+        self._maybe_dead: list[ir.Value] = []
+        self._pending: list[ir.Node] = []
+
+    def write(self, host: ir.Graph, graph: Graph, nodes: Sequence[Node]) -> None:
+        read_as, original = {node.host: node for node in graph.original}, set(graph.original)
+        for node in nodes:
+            if node not in original:
+                results = self._emit(node, read_as.get(node.host))
+                host.insert_before(graph.original[node.position].host, self._pending)
+                self._pending = []
+                for value, result in zip(node.outputs, results, strict=False):
+                    self._define(value, result)
+
+    def finish(self) -> None:
+        self._remove_dead()
+        # Only now is it known which names have become free, such as that of a weight with a new value.
+        for item, wanted in self._fresh.items():
+            if item.graph is not None:
+                item.name = self._unique(
+                    wanted, self._node_names if isinstance(item, ir.Node) else self._value_names
+                )
+        self._model.graph.sort()
+
+    def _emit(self, node: Node, source: Node | None) -> Sequence[ir.Value]:
+        op = node.op
+        if isinstance(op, ops.Constant):
+            return [self._store(node.y)]
+        if isinstance(op, ops.Linear):
+            return self._layer(node)
+        if isinstance(op, ops.Affine):
+            return [self._affine(node, op)]
+        if isinstance(op, ops.Norm):
+            return [self._norm(node, op)]
+        if isinstance(op, ops.Kernel):
+            return self._kernel(node, op)
+        if source is not None:
+            swaps = {old.host: new for old, new in zip(source.operands, node.operands, strict=True)}
+            return self._copy(node, [swaps.get(value, value) for value in node.host.inputs])
+        assert isinstance(op, ops.Sum) and op.coefficients[0] == 1
+        left, right = node.operands
+        if abs(factor := op.coefficients[1]) != 1:
+            right = self._add(node, "Mul", [right, constant(node.name, np.array(abs(factor)), right.dtype)])[
+                0
+            ]  # type: ignore[assignment]
+        return self._add(node, "Add" if factor > 0 else "Sub", [left, right])
+
+    def _layer(self, node: Node) -> Sequence[ir.Value]:
+        x, weight, bias = node.inputs
+        assert weight is not None
+        operator = node.host.op_type
+        if operator == "MatMul" and bias and is_gemm(node):
+            return self._add(node, "Gemm", node.inputs)
+        if operator == "MatMul":
+            product = self._copy(node, [x, weight])
+            return self._add(node, "Add", [product[0], bias]) if bias else product
+        if operator == "Gemm":
+            needs_bias = bias is None and self._target.opset < 11
+            bias = constant(f"{node.name}.bias", np.zeros(1), weight.dtype) if needs_bias else bias
+            return self._copy(node, [x, weight, bias], alpha=1.0, beta=1.0)
+        if node.host.domain == "ai.onnx.ml":
+            intercepts = bias.array() if bias else np.zeros(len(weight.array()))
+            return self._copy(
+                node, [x], coefficients=weight.array().ravel().tolist(), intercepts=intercepts.tolist()
+            )
+        return self._copy(node, node.inputs)
+
+    def _affine(self, node: Node, op: ops.Affine) -> ir.Value:
+        def parameter(name: str, array: np.ndarray) -> Value:
+            return constant(f"{node.name}.{name}", array, node.y.dtype)
+
+        scale, shift = op.map.scale, op.map.shift
+        if self._target.is_batch_norm(node):
+            arrays = {
+                "weight": scale,
+                "bias": shift,
+                "mean": np.zeros_like(scale),
+                "var": np.ones_like(scale),
+            }
+            parameters = [parameter(name, array.ravel()) for name, array in arrays.items()]
+            return self._add(node, "BatchNormalization", [node.x, *parameters], {"epsilon": 0.0})[0]
+        shape = scale.shape[op.map.axes[0] :] if op.map.axes else ()
+        y = self._get(node.x)
+        if op.map.scales:
+            y = self._add(node, "Mul", [y, parameter("weight", scale.reshape(shape))])[0]
+        if op.map.shifts:
+            y = self._add(node, "Add", [y, parameter("bias", shift.reshape(shape))])[0]
+        return self._add(node, "Identity", [y])[0] if op.map.is_identity else y
+
+    def _norm(self, node: Node, op: ops.Norm) -> ir.Value:
+        operator = self._target.standard_operator(node)
+        per_channel = operator in ("InstanceNormalization", "GroupNormalization")
+        axes = range(1, 2) if per_channel else norms.trailing_axes(node)
+        assert axes is not None
+        node = norms.spread_parameters(node, axes)
+        shape, dtype = static(node.x.dims[axis] for axis in axes) or (), node.y.dtype
+        gain = norms.operand(node, "gain") or constant(f"{node.name}.weight", np.ones(shape), dtype)
+        bias = norms.operand(node, "bias")
+        attributes: dict[str, Any] = {"epsilon": float(op.eps)} | (
+            {} if per_channel else {"axis": -len(axes)}
+        )
+        if node.host is not None and node.host.op_type == operator:
+            attributes = {
+                name: attribute.value for name, attribute in node.host.attributes.items()
+            } | attributes
+        y = self._get(node.x)
+        if node.x.dtype != dtype:
+            y = self._add(node, "Cast", [y], {"to": int(DTYPES[str(dtype)])})[0]
+        if per_channel:
+            bias = bias or constant(f"{node.name}.bias", np.zeros(shape), dtype)
+        takes_bias = operator != "RMSNormalization"
+        y = self._add(node, operator, [y, gain, bias if takes_bias else None], attributes)[0]
+        after = (
+            ("Add", None if takes_bias else bias),
+            ("Mul", norms.operand(node, "scale")),
+            ("Add", norms.operand(node, "shift")),
+        )
+        for step, operand in after:
+            y = self._add(node, step, [y, operand])[0] if operand else y
+        return y
+
+    def _kernel(self, node: Node, op: ops.Kernel) -> Sequence[ir.Value]:
+        operator, attributes = ort.node_for(op.spec, self._device)
+        self._model.opset_imports[ort.DOMAIN] = ort.VERSION
+        results = self._add(node, operator, node.inputs, attributes, ort.DOMAIN, len(node.outputs))
+        # The runtime cannot infer what a custom operator gives, and its other optimizations need to know.
+        for result in results:
+            result.dtype = DTYPES[op.spec.dtype]
+            result.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in node.y.dims])
+        return results
+
+    def _copy(
+        self, node: Node, inputs: Iterable[Value | ir.Value | None], **changes: Any
+    ) -> Sequence[ir.Value]:
+        host = node.host
+        outputs = len(host.outputs) if len(node.outputs) > 1 else 1
+        return self._add(node, host.op_type, inputs, {**host.attributes, **changes}, host.domain, outputs)
+
+    def _add(
+        self,
+        node: Node,
+        operator: str,
+        inputs: Iterable[Value | ir.Value | None],
+        attributes: Mapping[str, Any] | None = None,
+        domain: str = "",
+        outputs: int = 1,
+    ) -> Sequence[ir.Value]:
+        hosts = [self._get(value) if isinstance(value, Value) else value for value in inputs]
+        while hosts[-1] is None:
+            hosts.pop()
+        made = ir.node(operator, hosts, attributes, domain=domain, num_outputs=outputs)
+        if node.host is not None:
+            made.metadata_props.update(node.host.metadata_props)
+            made.doc_string = node.host.doc_string
+        same = node.host is not None and node.host.op_type == operator
+        self._fresh[made] = node.host.name or node.name if same else node.name
+        self._fresh.update(dict.fromkeys(made.outputs, f"{node.y.name}.{operator}"))
+        self._pending.append(made)
+        return made.outputs
+
+    def _get(self, value: Value) -> ir.Value:
+        if value not in self._written and value.host is None:
+            self._written[value] = self._store(value)
+        return self._written.get(value, value.host)
+
+    def _store(self, value: Value) -> ir.Value:
+        """A constant as an initializer of the main graph, which every body can read."""
+        dtype, load, shape = DTYPES[str(value.dtype)], value.load, ir.Shape(static(value.shape) or ())
+        assert load is not None
+        tensor = ir.LazyTensor(
+            lambda: ir.Tensor(rounded(load(), value.dtype).astype(dtype.numpy(), copy=False)), dtype, shape
+        )
+        name = self._unique("normfuse.constant", self._value_names)
+        stored = ir.Value(name=name, type=ir.TensorType(dtype), shape=shape, const_value=tensor)
+        self._model.graph.register_initializer(stored)
+        if self._model.ir_version < 4:
+            self._model.graph.inputs.append(stored)
+        self._fresh[stored] = value.name
+        return stored
+
+    def _define(self, value: Value, result: ir.Value) -> None:
+        """Make `result` the value from now on, with the name and description that it had."""
+        self._written[value] = result
+        if (old := value.host) is not None:
+            if not result.is_initializer():
+                result.type, result.shape = old.type or result.type, old.shape or result.shape
+            result.metadata_props.update(old.metadata_props)
+            result.doc_string = old.doc_string
+            old.replace_all_uses_with(result, replace_graph_outputs=True)
+            # Its old producer may have to stay, for the sake of another output.
+            old.name, result.name = self._unique("normfuse.unused", self._value_names), value.name
+            del self._fresh[result]
+            self._maybe_dead.append(old)
+
+    def _remove_dead(self) -> None:
+        while self._maybe_dead:
+            value = self._maybe_dead.pop()
+            node, graph = value.producer(), value.graph
+            if graph is None or any(
+                v.uses() or v.is_graph_output() for v in (node.outputs if node else [value])
+            ):
+                continue
+            if node is not None:
+                self._maybe_dead += filter(None, node.inputs)
+                graph.remove(node, safe=True)
+                self._node_names.discard(node.name)
+                self._value_names.difference_update(output.name for output in node.outputs)
+            elif value.is_initializer() and (self._model.ir_version < 4 or not value.is_graph_input()):
+                if value.is_graph_input():
+                    graph.inputs.remove(value)
+                del graph.initializers[str(value.name)]
+                self._value_names.discard(value.name)
+
+    def _unique(self, wanted: str, taken: set[str | None]) -> str:
+        numbered = (f"{wanted}_{number}" for number in self._suffixes.setdefault(wanted, count(1)))
+        name = next(name for name in chain([wanted], numbered) if name not in taken)
+        taken.add(name)
+        return name
+
+
+def all_values(model: ir.Model) -> Iterable[ir.Value]:
+    for graph in model.graphs():
+        yield from dict.fromkeys([*graph.inputs, *graph.initializers.values()])
+        for node in graph:
+            yield from node.outputs

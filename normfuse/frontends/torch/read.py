@@ -1,0 +1,139 @@
+"""Read a flat functional ATen graph as a graph for the passes."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from normfuse.frontends.constants import Constants
+from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.torch.read_norms import lift_norm
+from normfuse.frontends.torch.read_ops import LIFTINGS, site_inputs
+from normfuse.frontends.torch.read_site import Site
+from normfuse.passes import ops
+from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.remarks import Reason
+from normfuse.passes.shapes import Dim, Size, product
+
+
+def read(module: fx.GraphModule, prefix: str = "") -> Graph:
+    """`prefix` is the name, in the user's model, of the module that the graph was captured from."""
+    constants = Constants(_to_numpy)
+    values: dict[fx.Node, Value] = {}
+    nodes: list[Node] = []
+    for host in module.graph.nodes:
+        if host.op == "output" or host in values:
+            continue
+        values[host] = _value(host.name, host.meta.get("val"), host)
+        if host.op == "get_attr" and isinstance(
+            tensor := operator.attrgetter(host.target)(module), torch.Tensor
+        ):
+            values[host] = _value(str(host.target), tensor, host)  # New weights are named after it.
+            constants.define([values[host]], partial(_detached, tensor))
+        elif host.op not in ("placeholder", "get_attr"):
+            site = Site(host, values, _outputs(host, values))
+            _define_if_constant(site, constants)
+            lifted = _lift(site)
+            outputs = lifted.outputs or tuple(site.outputs)
+            nodes.append(Node(lifted.op, lifted.inputs, outputs, _layer_name(host, prefix), len(nodes), host))
+    inputs = (values[host] for host in module.graph.find_nodes(op="placeholder"))
+    return Graph(nodes, (values[host] for host in module.graph.output_node().all_input_nodes), inputs)
+
+
+def _outputs(host: fx.Node, values: dict[fx.Node, Value]) -> list[Value]:
+    """A node that gives a tuple has its `getitem`s as its outputs. One that nobody takes has no host."""
+    results = host.meta.get("val")
+    takers = {user.args[1]: user for user in host.users if user.target is operator.getitem}
+    if not isinstance(results, list | tuple) or len(takers) < len(host.users) or not takers:
+        return [values[host]]
+    takers = {index % len(results): user for index, user in takers.items()}  # type: ignore[operator]
+    outputs = [
+        _value(user.name if (user := takers.get(i)) else host.name, r, user) for i, r in enumerate(results)
+    ]
+    values.update((value.host, value) for value in outputs if value.host)
+    return outputs
+
+
+def _value(name: str, example: Any, host: fx.Node | None) -> Value:
+    if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
+        return Value(
+            name, str(example.dtype).removeprefix("torch."), tuple(map(_dim, example.shape)), host=host
+        )
+    if isinstance(example, torch.SymInt | int):
+        return Value(name, "int64", (), count=_dim(example), host=host)
+    return (
+        Value(name, "float64", (), host=host)
+        if isinstance(example, torch.SymFloat | float)
+        else Value(name, None, None, host=host)
+    )
+
+
+def _dim(size: Any) -> Dim:
+    return size if isinstance(size, int) else _size(size.node.expr)
+
+
+def _size(expression: Any) -> Dim:
+    if expression.is_Integer:
+        return int(expression)
+    if expression.is_Mul and all(not factor.is_number or factor.is_Integer for factor in expression.args):
+        return product(map(_size, expression.args))
+    if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+        return product([_size(expression.base)] * int(expression.exp))
+    factored = expression.factor() if expression.is_Add else expression
+    return _size(factored) if factored.is_Mul and factored != expression else Size((str(expression),))
+
+
+def _detached(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [tensor.detach()]
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+
+
+def _dequantizes(site: Site) -> bool:
+    """Whether a node widens quantized numbers, by an operator for that or by mixing them into floats."""
+    dtypes = (str(value.dtype) for value in site_inputs(site))
+    widens = site.y.is_float and any(
+        name in ("int8", "uint8") or name.startswith("float8") for name in dtypes
+    )
+    return widens or "quantize" in site.operator
+
+
+def _define_if_constant(site: Site, constants: Constants) -> None:
+    host, inputs = site.node, site_inputs(site)
+    if not site.operator.startswith("aten::") or "empty" in site.operator or _dequantizes(site):
+        return
+    if host.is_impure() or torch.Tag.nondeterministic_seeded in host.target.tags:  # type: ignore[union-attr]
+        return
+    tensors = all(value.shape is not None and value.count is None for value in site.outputs)
+    if not tensors or not all(value.is_constant for value in inputs):
+        return
+    sources, target, arguments = host.all_input_nodes, host.target, (host.args, host.kwargs)
+
+    def compute(*given: torch.Tensor) -> list[Any]:
+        args, kwargs = fx.map_arg(arguments, dict(zip(sources, given, strict=True)).__getitem__)
+        with torch.no_grad():
+            return pytree.tree_leaves(target(*args, **kwargs))  # type: ignore[operator]
+
+    constants.define(site.outputs, compute, inputs)
+
+
+def _lift(site: Site) -> Lifted:
+    known = all(value.shape is not None for value in (*site_inputs(site), site.y))
+    found: ops.Op | Lifted | None = None
+    if _dequantizes(site):
+        found = ops.Opaque(Reason.QUANTIZED)
+    elif known and site.operator and site.node.all_input_nodes:
+        found = LIFTINGS.get(site.operator, lift_norm)(site)
+    return found if isinstance(found, Lifted) else Lifted(found or ops.Opaque(), site_inputs(site))
+
+
+def _layer_name(host: fx.Node, prefix: str) -> str:
+    """The innermost module that made the call, or else the node's own name."""
+    paths = [path for path, _ in host.meta.get("nn_module_stack", {}).values()]
+    return ".".join(filter(None, (prefix, paths[-1] if paths else ""))) or host.name

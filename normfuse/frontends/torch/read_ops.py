@@ -1,0 +1,264 @@
+"""ATen operators in the passes' vocabulary, by name without overload. None means that a node is opaque."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any
+
+from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.torch.read_site import Site
+from normfuse.passes import ops
+from normfuse.passes.graph import Value
+from normfuse.passes.shapes import static
+
+Lifting = Callable[[Site], ops.Op | Lifted | None]
+
+
+def _per_axis(given: Any, rank: int, default: int) -> tuple[int, ...]:
+    sizes = [given] if isinstance(given, int) else list(given or [default])
+    return tuple(sizes * rank if len(sizes) == 1 else sizes)
+
+
+def _conv(site: Site) -> Lifted | None:
+    shape = static(site["weight"].shape)
+    if shape is None or not site.is_literal("stride", "padding", "dilation", "groups", "output_padding"):
+        return None
+    kernel, padding = shape[2:], site["padding"]
+    strides, dilations = (_per_axis(site[name], len(kernel), 1) for name in ("stride", "dilation"))
+    if isinstance(padding, str):
+        totals = [
+            step * (taps - 1) * (padding == "same") for step, taps in zip(dilations, kernel, strict=True)
+        ]
+        pads = tuple((total // 2, total - total // 2) for total in totals)
+    else:
+        pads = tuple((pad, pad) for pad in _per_axis(padding, len(kernel), 0))
+    transposed = bool(site["transposed"]) or "transpose" in site.operator
+    return _layer(
+        site,
+        ops.Conv(strides, dilations, pads, site["groups"], transposed),
+        site.x,
+        site["weight"],
+        site["bias"],
+    )
+
+
+def _layer(site: Site, op: ops.Op, x: Value, weight: Value, bias: Value | None) -> Lifted | None:
+    is_matrix = isinstance(op, ops.Conv) or len(weight.dims) == 2
+    # Under autocast a layer computes in another dtype than its weights have.
+    same_dtype = all(value is None or value.dtype == site.y.dtype for value in (x, weight, bias))
+    return Lifted(op, (x, weight, bias)) if is_matrix and same_dtype and x.is_float else None
+
+
+def _addmm(site: Site) -> Lifted | None:
+    plain = site["alpha"] == 1 and site["beta"] == 1
+    return (
+        _layer(site, ops.Dense(inputs_first=True), site["mat1"], site["mat2"], site["self"])
+        if plain
+        else None
+    )
+
+
+def _sum(own: int, other: int) -> Lifting:
+    def lift(site: Site) -> Lifted | None:
+        if not site.y.is_float or not site.is_literal("alpha"):
+            return None
+        alpha = site["alpha"]
+        coefficients = (own * alpha, other) if site.operator == "aten::rsub" else (own, other * alpha)
+        return Lifted(ops.Sum(coefficients), (site.operand("self"), site.operand("other")))
+
+    return lift
+
+
+def _product(exponent: int) -> Lifting:
+    def lift(site: Site) -> Lifted | None:
+        if not site.y.is_float or site["rounding_mode"]:
+            return None
+        return Lifted(ops.Product((1, exponent)), (site.operand("self"), site.operand("other")))
+
+    return lift
+
+
+def _power(site: Site) -> Lifted | None:
+    if not isinstance(site["self"], Value) or not site.x.is_float or site.x.shape != site.y.shape:
+        return None
+    exponent = site.operand("exponent").scalar()
+    return None if exponent is None else Lifted(ops.Product((exponent,)), (site.x,))
+
+
+def _floor(site: Site) -> ops.Op | Lifted:
+    pairs = [("self", "other"), ("other", "self")] if site.operator == "aten::maximum" else [("self", "min")]
+    for name, bound in pairs:
+        number = None if site[bound] is None or not site.y.is_float else site.operand(bound).scalar()
+        if number is not None and site["max"] is None and site[name].shape == site.y.shape:
+            return Lifted(ops.Function("floor", number), (site[name],))
+    return ops.Function("other")
+
+
+def _convert(site: Site) -> ops.Op | Lifted | None:
+    before, after = site.x.host.meta["val"], site.y.host.meta["val"]
+    if before.device != after.device:
+        return None
+    return ops.Reshape() if before.dtype == after.dtype else ops.Cast()
+
+
+def _reduce(*statistics: Any) -> Lifting:
+    def lift(site: Site) -> ops.Op | None:
+        dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"]
+        if not site.x.is_float or not site.rank or not site.is_literal("dim", "correction"):
+            return None
+        unbiased = site["unbiased"] if "unbiased" in site.arguments else site["correction"]
+        axes = tuple(sorted({dim % site.rank for dim in dims or range(site.rank)}))
+        return ops.Reduce(statistics, axes, 1.0 if unbiased is None else float(unbiased))
+
+    return lift
+
+
+def _vector_norm(site: Site) -> ops.Op | Lifted | None:
+    order = site["ord"] if "ord" in site.arguments else site["p"]
+    dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"]
+    # For `linalg.norm`, order 2 over two axes is the largest singular value.
+    of_matrix = site.operator == "aten::linalg_norm" and order == 2 and len(dims or range(site.rank)) != 1
+    return _reduce("length" if order in (None, 2, "fro") and not of_matrix else "other")(site)
+
+
+def _pool(rank: int, takes: Any) -> Lifting:
+    def lift(site: Site) -> Lifted | None:
+        if site.is_used(1) or site["divisor_override"]:
+            return None
+        counts_zeros = site["count_include_pad"] and any(_per_axis(site["padding"], rank, 0))
+        op = ops.Pool(site.last_axes(rank), "zeros" if counts_zeros else takes)
+        return Lifted(op, site_inputs(site), (site.y,))
+
+    return lift
+
+
+def _pad(site: Site) -> ops.Op | None:
+    amounts = site["pad"] or site["padding"]
+    axes = tuple(site.rank - 1 - index // 2 for index, amount in enumerate(amounts) if amount != 0)
+    constant = site.operator == "aten::constant_pad_nd" or site["mode"] == "constant"
+    if not constant or all(isinstance(amount, int) and amount <= 0 for amount in amounts):
+        return ops.Pool(axes, "average")
+    return None if site["value"] else ops.Pool(axes, "zeros")
+
+
+def _transpose(site: Site) -> ops.Op | None:
+    order = list(range(site.rank))
+    if site.operator == "aten::permute":
+        order = [dim % site.rank for dim in site["dims"]]
+    elif site.operator in ("aten::movedim", "aten::moveaxis"):
+        if not isinstance(site["source"], int):
+            return None
+        order.insert(site.axis("destination"), order.pop(site.axis("source")))
+    elif site.operator in ("aten::t", "aten::numpy_T"):
+        order.reverse()
+    elif site.rank:
+        a, b = (dim % site.rank for dim in list(site.arguments.values())[1:3] or (-2, -1))
+        order[a], order[b] = b, a
+    return ops.Transpose(tuple(order))
+
+
+def _slice(site: Site) -> ops.Op:
+    axis = site.axis()
+    if not isinstance(size := site.x.dims[axis], int) or not site.is_literal(
+        "start", "end", "step", "length"
+    ):
+        return ops.Pool((axis,), "average")
+    if site.operator == "aten::narrow":
+        return ops.Split(axis, (range(size)[site["start"] :][: site["length"]],))
+    return ops.Split(axis, (range(size)[site["start"] : site["end"] : site["step"]],))
+
+
+def _split(site: Site) -> ops.Op:
+    axis = site.axis()
+    sizes = static(value.dims[axis] for value in site.outputs)
+    spans = sizes and tuple(range(*span) for span in pairwise(accumulate(sizes, initial=0)))
+    return ops.Split(axis, spans or None)
+
+
+def _concat(site: Site) -> Lifted | None:
+    pieces, rank = tuple(site["tensors"]), len(site.y.dims)
+    return (
+        Lifted(ops.Concat(site["dim"] % rank), pieces) if all(len(v.dims) == rank for v in pieces) else None
+    )
+
+
+def _reshape(site: Site) -> ops.Op | None:
+    return ops.Reshape() if site.x.dtype == site.y.dtype else None
+
+
+def site_inputs(site: Site) -> tuple[Value, ...]:
+    return tuple(site.values[node] for node in site.node.all_input_nodes)
+
+
+def _always(op: ops.Op) -> Lifting:
+    return lambda _: op
+
+
+def _each(names: str, lifting: Lifting) -> dict[str, Lifting]:
+    return dict.fromkeys(names.split(), lifting)
+
+
+_BY_NAME: dict[str, Lifting] = {
+    **_each("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution", _conv),
+    "linear": lambda site: _layer(site, ops.Dense(), site.x, site["weight"], site["bias"]),
+    **_each(
+        "matmul mm", lambda s: _layer(s, ops.Dense(inputs_first=True), s.x, s["other"] or s["mat2"], None)
+    ),
+    "addmm": _addmm,
+    "add": _sum(1, 1),
+    **_each("sub subtract", _sum(1, -1)),
+    "rsub": _sum(-1, 1),
+    "neg": _always(ops.Sum((-1,))),
+    **_each("mul multiply", _product(1)),
+    **_each("div divide true_divide", _product(-1)),
+    "pow": _power,
+    "square": _always(ops.Product((2,))),
+    "sqrt": _always(ops.Product((0.5,))),
+    "rsqrt": _always(ops.Product((-0.5,))),
+    "reciprocal": _always(ops.Product((-1,))),
+    **{name: _always(ops.Function(name)) for name in ("relu", "silu", "abs", "sigmoid", "erf", "tanh")},
+    **_each("leaky_relu prelu _prelu_kernel", _always(ops.Function("leaky_relu"))),
+    "gelu": lambda site: ops.Function("gelu_tanh" if site["approximate"] == "tanh" else "gelu"),
+    **_each(
+        "hardtanh relu6 hardswish hardsigmoid elu selu mish softplus softmax", _always(ops.Function("other"))
+    ),
+    **_each("clamp clip clamp_min maximum", _floor),
+    **_each("to _to_copy type_as", _convert),
+    "mean": _reduce("mean"),
+    "sum": _reduce("sum"),
+    "amax": _reduce("max"),
+    "var": _reduce("variance"),
+    "std": _reduce("deviation"),
+    "var_mean": _reduce("variance", "mean"),
+    "std_mean": _reduce("deviation", "mean"),
+    **_each("linalg_vector_norm linalg_norm norm frobenius_norm", _vector_norm),
+    "norm_except_dim": _always(ops.Reduce(("other",), ())),
+    "select": lambda site: ops.Reduce(("pick",), (site.axis(),)),
+    **{
+        name.format(rank): _pool(rank, takes)
+        for rank in (1, 2, 3)
+        for takes, names in (
+            ("average", "avg_pool{}d adaptive_avg_pool{}d _adaptive_avg_pool{}d"),
+            ("average", "upsample_nearest{}d _upsample_nearest_exact{}d"),
+            ("max", "max_pool{}d max_pool{}d_with_indices adaptive_max_pool{}d"),
+        )
+        for name in names.split()
+    },
+    "upsample_linear1d": _pool(1, "average"),
+    **_each("upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa", _pool(2, "average")),
+    "upsample_trilinear3d": _pool(3, "average"),
+    **_each("pad constant_pad_nd", _pad),
+    **{f"{mode}_pad{rank}d": _pad for mode in ("reflection", "replication") for rank in (1, 2, 3)},
+    **_each("reshape view _unsafe_view reshape_as view_as flatten unflatten squeeze unsqueeze", _reshape),
+    **_each("contiguous clone alias detach lift_fresh_copy", _reshape),
+    **_each("expand expand_as broadcast_to", _always(ops.Expand())),
+    **_each("permute transpose swapaxes swapdims mT t numpy_T movedim moveaxis", _transpose),
+    **_each("slice narrow", _slice),
+    **_each("split split_with_sizes chunk unsafe_split", _split),
+    **_each("cat concat concatenate", _concat),
+    "pixel_shuffle": lambda site: ops.PixelShuffle(site["upscale_factor"], into_space=True, adjacent=True),
+    "pixel_unshuffle": lambda site: ops.PixelShuffle(
+        site["downscale_factor"], into_space=False, adjacent=True
+    ),
+    **_each("sym_size sym_numel new_zeros new_ones new_full zeros_like ones_like", _always(ops.ShapeOf())),
+}
+LIFTINGS = {f"aten::{name}": lifting for name, lifting in _BY_NAME.items()}

@@ -1,0 +1,212 @@
+"""Write the passes' changes into the fx graph that was read. Nodes that they did not change stay as they are."""
+
+import operator
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from normfuse.frontends.torch.write_target import TorchTarget, is_batch_norm
+from normfuse.passes import norms, ops
+from normfuse.passes.graph import Graph, Node, Value, ancestry, constant
+from normfuse.passes.precision import rounded
+from normfuse.passes.shapes import static
+from normfuse.runtime.torch import operator_call
+
+aten = torch.ops.aten
+
+
+def copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """A module with a graph of its own to change, with the same node names and the same tensors."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return fx.GraphModule(module, graph)
+
+
+def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node], target: TorchTarget) -> None:
+    writer, original = _Writer(module, target), set(graph.original)
+    read_as = {node.host: node for node in graph.original}
+    for node in nodes:
+        if node not in original:
+            writer.write(node, graph.original[node.position].host, read_as.get(node.host))
+    writer.finish()
+
+
+class _Writer:
+    def __init__(self, module: fx.GraphModule, target: TorchTarget) -> None:
+        self._module, self._graph, self._target = module, module.graph, target
+        self._written: dict[Value, fx.Node] = {}
+        self._replaced: list[fx.Node] = []
+        self._numbers = count()
+        self._place: fx.Node
+
+    def write(self, node: Node, place: fx.Node, source: Node | None) -> None:
+        self._place = place
+        with self._graph.inserting_before(place):
+            result = self._emit(node, source)
+            for index, value in enumerate(node.outputs):
+                self._define(
+                    value, self._call(operator.getitem, result, index) if _gives_tuple(result) else result
+                )
+
+    def finish(self) -> None:
+        while self._replaced:
+            node = self._replaced.pop()
+            if not node.users and not node._erased and node.op != "placeholder":
+                self._replaced += node.all_input_nodes
+                self._graph.erase_node(node)
+        self._restore_strides()
+        end = self._graph.output_node()
+        for node in ancestry([n for n in self._graph.nodes if n is not end], lambda n: n.all_input_nodes):
+            end.prepend(node)
+        self._module.recompile()
+
+    def _restore_strides(self) -> None:
+        """A rewritten value may be laid out otherwise, which only `as_strided` would mistake for other values."""
+        for node in self._graph.find_nodes(op="call_function", target=aten.as_strided.default):
+            x = node.all_input_nodes[0]
+            if self._written and "val" in x.meta and x.meta["val"].is_contiguous():
+                with self._graph.inserting_before(node):
+                    dense = self._graph.call_function(aten.contiguous.default, (x,))
+                dense.meta.update(x.meta)
+                node.replace_input_with(x, dense)
+
+    def _emit(self, node: Node, source: Node | None) -> fx.Node:
+        op = node.op
+        if isinstance(op, ops.Constant):
+            return self._store(node.y)
+        if isinstance(op, ops.Dense):
+            x, weight, bias = node.inputs
+            return self._call(
+                aten.linear.default,
+                x,
+                self._call(aten.t.default, weight) if op.inputs_first else weight,
+                bias,
+            )
+        if isinstance(op, ops.Conv):
+            names = [argument.name for argument in node.host.target._schema.arguments]
+            given = dict(zip(names, node.host.args, strict=False)) | dict(node.host.kwargs)
+            options = {name: given[name] for name in names[3:] if name in given}
+            return self._call(node.host.target, *node.inputs, **options)
+        if isinstance(op, ops.Affine):
+            return self._affine(node, op)
+        if isinstance(op, ops.Norm):
+            return self._norm(node, op)
+        if isinstance(op, ops.Kernel):
+            kernel, arguments = operator_call(op.spec, [self._get(value) for value in node.operands])
+            return self._call(kernel, *arguments)
+        if isinstance(op, ops.Sum) and source is None:
+            return self._call(aten.add.Tensor, *node.inputs, alpha=op.coefficients[1])
+        assert source is not None
+        if isinstance(op, ops.Concat):
+            return self._call(aten.cat.default, [self._get(value) for value in node.operands], op.axis)
+        swaps = {
+            old.host: self._get(new)
+            for old, new in zip(source.operands, node.operands, strict=True)
+            if old.host
+        }
+        args, kwargs = fx.map_arg((node.host.args, node.host.kwargs), lambda host: swaps.get(host, host))
+        copy = self._call(node.host.target, *args, **kwargs)
+        copy.meta.update(node.host.meta)
+        return copy
+
+    def _affine(self, node: Node, op: ops.Affine) -> fx.Node:
+        def parameter(name: str, array: np.ndarray) -> Value:
+            return constant(f"{node.name}.{name}", array, node.y.dtype)
+
+        if is_batch_norm(op):
+            scale, shift = op.map.scale.ravel(), op.map.shift.ravel()
+            # Torch wants a positive epsilon. This one and this variance add up to exactly 1 in every dtype.
+            arrays = {
+                "weight": scale,
+                "bias": shift,
+                "mean": np.zeros_like(scale),
+                "var": np.full_like(scale, 0.5),
+            }
+            parameters = (parameter(name, array) for name, array in arrays.items())
+            return self._call(aten.batch_norm.default, node.x, *parameters, False, 0.0, 0.5, True)
+        gain, bias = parameter("weight", op.map.scale), parameter("bias", op.map.shift)
+        if op.map.scales and op.map.shifts:
+            return self._call(aten.addcmul.default, bias, node.x, gain)
+        return (
+            self._call(aten.add.Tensor, node.x, bias)
+            if op.map.shifts
+            else self._call(aten.mul.Tensor, node.x, gain)
+        )
+
+    def _norm(self, node: Node, op: ops.Norm) -> fx.Node:
+        name = self._target.standard_operator(node)
+        axes = range(1, 2) if name == "group_norm" else norms.trailing_axes(node)
+        assert axes is not None
+        node = norms.spread_parameters(node, axes)
+        gain, bias = norms.operand(node, "gain"), norms.operand(node, "bias")
+        after = [
+            (aten.mul.Tensor, norms.operand(node, "scale")),
+            (aten.add.Tensor, norms.operand(node, "shift")),
+        ]
+        y = self._get(node.x)
+        if node.x.dtype != node.y.dtype:
+            y = self._call(aten._to_copy.default, y, dtype=getattr(torch, str(node.y.dtype)))
+        shape = list(static(node.x.dims[axis] for axis in axes) or ())
+        if name == "group_norm":
+            y = self._call(aten.group_norm.default, y, norms.group_count(node), gain, bias, op.eps)
+        elif name == "layer_norm":
+            y = self._call(aten.layer_norm.default, y, shape, gain, bias, op.eps)
+        else:
+            y = self._call(aten.rms_norm.default, y, shape, gain, op.eps)
+            after.insert(0, (aten.add.Tensor, bias))
+        for step, operand in after:
+            y = self._call(step, y, operand) if operand else y
+        return y
+
+    def _call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        hosts = tuple(self._get(arg) if isinstance(arg, Value) else arg for arg in args)
+        call = self._graph.call_function(target, hosts, kwargs)
+        call.meta["nn_module_stack"] = self._place.meta.get("nn_module_stack", {})
+        return call
+
+    def _get(self, value: Value) -> fx.Node:
+        if value not in self._written and value.host is None:
+            self._written[value] = self._store(value)
+        return self._written.get(value, value.host)
+
+    def _store(self, value: Value) -> fx.Node:
+        assert value.load is not None
+        neighbours = (node.meta.get("val") for node in (self._place, *self._place.all_input_nodes))
+        like = [example for example in neighbours if isinstance(example, torch.Tensor)]
+        array = rounded(value.load(), value.dtype)
+        tensor = torch.tensor(array, dtype=getattr(torch, str(value.dtype)), device=like[0].device)
+        # A convolution takes its output's layout from its weight.
+        if any(_is_channels_last(example) for example in like[1:] if example.shape == tensor.shape):
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in value.name)
+        target = next(name for n in self._numbers if not hasattr(self._module, name := f"fused_{stem}_{n}"))
+        self._module.register_buffer(target, tensor)
+        return self._graph.get_attr(target)
+
+    def _define(self, value: Value, result: fx.Node) -> None:
+        """Make `result` the value from now on, under the name that it had."""
+        self._written[value] = result
+        if (old := value.host) is not None:
+            old.replace_all_uses_with(result)
+            old.name, result.name = result.name, old.name
+            result.meta["val"] = old.meta["val"]
+            self._replaced.append(old)
+
+
+def _gives_tuple(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and (
+        len(schema.returns) > 1 or isinstance(schema.returns[0].type, torch.ListType)
+    )
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.dim() == 4
+        and not tensor.is_contiguous()
+        and tensor.is_contiguous(memory_format=torch.channels_last)
+    )

@@ -1,0 +1,137 @@
+"""The one place where a graph changes: plans are applied whole, logged, and turned into remarks."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from normfuse.passes import ops
+from normfuse.passes.graph import Graph, Node, Subject, Value
+from normfuse.passes.plans import Answer, Decline, Plan
+from normfuse.passes.remarks import Outcome, Reason, Remark
+
+Rule = Callable[[Graph, Node], Answer]
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    key: str
+    """The same in every run on the same model, so that a run can be replayed without this rewrite."""
+    builds_on: tuple["Rewrite", ...]
+
+
+@dataclass
+class _Fate:
+    subject: Subject
+    outcome: Outcome = Outcome.KEPT
+    done: list[str] = field(default_factory=list)
+    obstacle: Decline | None = None
+
+    def remark(self) -> Remark:
+        remark = Remark(self.subject.name, self.subject.kind, self.outcome, "; ".join(self.done))
+        if self.obstacle is None:
+            return remark
+        why, blocker = self.obstacle.detail, self.obstacle.blocker
+        why = why if self.outcome == Outcome.KEPT else f"not folded: {why}"
+        detail = "; ".join([*self.done, why])
+        return replace(remark, detail=detail, reason=self.obstacle.reason, blocker=blocker and blocker.name)
+
+
+class Committer:
+    def __init__(self, graph: Graph, label: str, skip: Collection[str], dropped: Collection[str]) -> None:
+        """`skip` holds globs of passes and layers, and `dropped` the keys of rewrites that failed a check."""
+        self.graph, self._label, self._skip, self._dropped = graph, label, skip, dropped
+        self.made_by: dict[Node, Rewrite] = {}
+        self._fates: dict[Subject, _Fate] = {}
+
+    def sweep(self, name: str, rule: Rule, *, reverse: bool = False) -> bool:
+        """Offer every node to a rule of the pass `name`, and say whether the graph changed."""
+        nodes, changed = list(self.graph), False
+        for node in reversed(nodes) if reverse else nodes:
+            answer = rule(self.graph, node) if node in self.graph else None
+            if isinstance(answer, Plan):
+                answer = self._commit(name, node, answer)
+                changed |= answer is None
+            if answer is not None:
+                self._note_decline(answer)
+        return changed
+
+    def remarks(self) -> list[Remark]:
+        fates = sorted(self._fates.values(), key=lambda fate: fate.subject.position)
+        return [fate.remark() for fate in fates]
+
+    def _commit(self, name: str, anchor: Node, plan: Plan) -> Decline | None:
+        earlier = tuple({self.made_by[node]: None for node in plan.removed if node in self.made_by})
+        key = f"{self._label}{name}:{anchor.position}"
+        is_view = all(node.parts for node in plan.added)
+        if not is_view and (refusal := self._refusal(name, key, plan)):
+            # A weight that was not to be baked must not be baked by a fold either.
+            for node in plan.added:
+                node.y.load = None if isinstance(node.op, ops.Constant) else node.y.load
+            return refusal
+        self.graph.replace(plan.removed, plan.added)
+        if not is_view or earlier:
+            rewrite = Rewrite(key, earlier)
+            added = (*plan.added, *(() if is_view else self._redirect_shape_readers(plan)))
+            self.made_by.update(dict.fromkeys(added, rewrite))
+        for subject in plan.subjects:
+            fate = self._fate(subject)
+            fate.outcome = plan.outcome or fate.outcome
+            fate.done.insert(0 if plan.outcome else len(fate.done), plan.detail)
+            explains_fold = plan.outcome == Outcome.FUSED and anchor.op.__class__ is ops.Affine
+            fate.obstacle = plan.otherwise or (fate.obstacle if explains_fold else None)
+        return None
+
+    def _refusal(self, name: str, key: str, plan: Plan) -> Decline | None:
+        if key in self._dropped:
+            return Decline(
+                plan.subjects, Reason.FAILED_CHECK, f"the rewrite did not pass its check ({plan.detail})"
+            )
+        if not self._skip:
+            return None
+        touched = [part for node in plan.removed for part in (node, *node.parts)]
+        for layer in (name, *(subject.name for subject in plan.subjects), *(node.name for node in touched)):
+            if any(skips(glob, layer) for glob in self._skip):
+                blocker = next((node for node in touched if node.name == layer), None)
+                return Decline(plan.subjects, Reason.SKIPPED, f"{layer} is on the skip list", blocker)
+        return None
+
+    def _redirect_shape_readers(self, plan: Plan) -> list[Node]:
+        """Whoever only reads the shape of a value that is gone reads it off another, or it would be computed."""
+        twins = {(v.dtype, v.shape): v for node in reversed(plan.added) for v in (node.y, *node.operands[:1])}
+        gone = {value for node in plan.removed for part in node.spelling for value in part.outputs}
+        swaps: dict[Value | None, Value] = {
+            value: twins[value.dtype, value.shape]
+            for value in gone
+            if self.graph.producer(value) is None and value.shape and (value.dtype, value.shape) in twins
+        }
+        readers = {reader: None for value in swaps if value for reader in self.graph.readers(value)}
+        old = [
+            node
+            for node in readers
+            if isinstance(node.op, ops.ShapeOf) and _is_early(swaps, node, self.graph)
+        ]
+        new = [replace(node, inputs=tuple(swaps.get(value, value) for value in node.inputs)) for node in old]
+        self.graph.replace(old, new)
+        return new
+
+    def _note_decline(self, decline: Decline) -> None:
+        for subject in decline.subjects:
+            fate = self._fate(subject)
+            if fate.outcome == Outcome.KEPT:
+                fate.obstacle = decline
+
+    def _fate(self, subject: Subject) -> _Fate:
+        fate = self._fates.setdefault(subject, _Fate(subject))
+        fate.subject = subject
+        return fate
+
+
+def _is_early(swaps: dict[Value | None, Value], reader: Node, graph: Graph) -> bool:
+    """Whether the stand-ins exist by the time that the reader runs, so that they cannot depend on it."""
+    producers = (graph.producer(swaps[value]) for value in reader.inputs if value in swaps)
+    return all(node is None or node.position < reader.position for node in producers)
+
+
+def skips(glob: str, name: str) -> bool:
+    """Whether a glob names a layer, or a module that holds it."""
+    return any(fnmatchcase(name, pattern) for pattern in (glob, f"{glob}.*", f"{glob}/*")) or glob == name

@@ -1,0 +1,81 @@
+"""The passes, in order."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from normfuse.passes.bake import bake
+from normfuse.passes.committer import Committer
+from normfuse.passes.fold import rules as fold
+from normfuse.passes.fold.spread import Allowance
+from normfuse.passes.fuse import fuse
+from normfuse.passes.graph import Graph, Node
+from normfuse.passes.merge import merge_branches
+from normfuse.passes.recognize import activations, affines, norms, surroundings
+from normfuse.passes.regions import Region, changed_regions
+from normfuse.passes.remarks import Remark
+from normfuse.passes.target import Target
+
+PASSES = ("bake", "fold", "merge", "fuse")
+_MOST_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Compiled:
+    nodes: list[Node]
+    """What the frontend is to write, in order. Nodes that are not among the graph's original ones are new."""
+    remarks: list[Remark]
+    regions: list[Region]
+
+
+def compile_graph(
+    graph: Graph,
+    target: Target,
+    label: str = "",
+    *,
+    skip: Collection[str] = (),
+    dropped: Collection[str] = (),
+) -> Compiled:
+    """Run all passes, without the rewrites whose keys are `dropped`. `label` tells a model's graphs apart."""
+    committer = Committer(graph, label, skip, dropped)
+    # Guards look at the results of arithmetic that may overflow or divide by zero.
+    with np.errstate(all="ignore"):
+        committer.sweep("bake", bake)
+        _recognize(committer, target)
+        _fold_and_merge(committer, target)
+        committer.sweep("fuse", partial(fuse, target=target))
+    nodes = graph.settle() if committer.made_by else list(graph.original)
+    return Compiled(nodes, committer.remarks(), changed_regions(graph.original, nodes, committer.made_by))
+
+
+def _recognize(committer: Committer, target: Target) -> None:
+    sweep = partial(committer.sweep, "recognize")
+    sweep(norms.native_norm)
+    for rule in (
+        activations.spelled_activation,
+        norms.spelled_norm,
+        affines.layer_bias,
+        affines.affine_chain,
+    ):
+        sweep(rule)
+    around = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
+    for _ in range(_MOST_ROUNDS):
+        if not sum(sweep(partial(rule, target=target)) for rule in around):
+            break
+
+
+def _fold_and_merge(committer: Committer, target: Target) -> None:
+    allowance = Allowance(shared=4 * len(committer.graph))
+    fold_affine = partial(fold.fold_affine, target=target, allowance=allowance)
+    fold_own_map = partial(fold.fold_own_map, target=target, allowance=allowance)
+    for _ in range(_MOST_ROUNDS):
+        # Last map first: each then stops at the one before it, where the other order would redo all earlier work.
+        changed = committer.sweep("fold", fold.hoist_over_concat)
+        changed |= committer.sweep("fold", fold_affine, reverse=True)
+        changed |= committer.sweep("merge", merge_branches)
+        changed |= committer.sweep("fold", fold_own_map)
+        changed |= committer.sweep("fold", partial(fold.drop_cancelled_bias, target=target))
+        if not changed:
+            break

@@ -1,0 +1,139 @@
+"""Who takes a per-channel map into its own constants, and how."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from normfuse.passes import norms, ops
+from normfuse.passes.graph import Node, Value, constant
+from normfuse.passes.maps import ChannelMap
+from normfuse.passes.plans import Veto
+from normfuse.passes.precision import check_mean, check_storable
+from normfuse.passes.remarks import Reason
+from normfuse.passes.shapes import static
+from normfuse.passes.target import Target
+
+ABSORBERS = (ops.Linear, ops.Affine, ops.Norm)
+
+
+def absorb(node: Node, before: ChannelMap | None, after: ChannelMap | None, target: Target) -> Node:
+    """A node that computes `after(node(before(x)))` on its own. Raises a `Veto` if there is none."""
+    if isinstance(node.op, ops.Linear):
+        node = _into_layer(node, before, after)
+    elif isinstance(node.op, ops.Affine):
+        node = _into_affine(node, node.op, before, after)
+    else:
+        node = _into_norm(node, before, after)
+        if not target.has_operator(node):
+            raise Veto(Reason.NO_ABSORBER, node, f"no operator computes {node.name} with it inside")
+    return replace(node, parts=())
+
+
+class Weights:
+    """A layer's constants, with the weight seen as (groups, outputs, inputs, taps) whatever its layout."""
+
+    def __init__(self, layer: Node) -> None:
+        _, weight, self.bias = layer.inputs
+        assert weight is not None
+        shape = static(weight.shape)
+        if not shape or 0 in shape or not all(value.is_constant for value in layer.operands[1:]):
+            raise Veto(Reason.NOT_CONSTANT, layer, f"the weights of {layer.name} are not constants")
+        op = layer.op
+        assert isinstance(op, ops.Conv | ops.Dense)
+        self.weight, self.shape = weight, shape
+        self.groups = op.groups if isinstance(op, ops.Conv) else 1
+        self.inputs_first = op.transposed if isinstance(op, ops.Conv) else op.inputs_first
+        self.writes_axis = 1 - len(shape) if isinstance(op, ops.Conv) else -1
+        self.reads_axis = self.writes_axis if isinstance(op, ops.Conv) else op.reads_axis
+        sizes = shape[0], shape[1] * self.groups
+        self.outputs, self.inputs = reversed(sizes) if self.inputs_first else sizes
+
+    def grouped(self, array: np.ndarray) -> np.ndarray:
+        array = array.reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
+        return array.swapaxes(1, 2) if self.inputs_first else array
+
+    def stored(self, grouped: np.ndarray) -> np.ndarray:
+        return (grouped.swapaxes(1, 2) if self.inputs_first else grouped).reshape(self.shape)
+
+    def offsets(self) -> np.ndarray:
+        return (self.bias.array() if self.bias else 0.0) + np.zeros(self.outputs)
+
+
+def _channel_vectors(
+    layer: Node, crossing: ChannelMap | None, axis: int, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    crossing = crossing or ChannelMap.identity(0)
+    if set(crossing.axes) - {crossing.rank + axis}:
+        raise Veto(Reason.OTHER_AXIS, layer, f"it runs along another axis than the channels of {layer.name}")
+    return crossing.vectors(size)
+
+
+def _into_layer(layer: Node, before: ChannelMap | None, after: ChannelMap | None) -> Node:
+    """s2 * (W (s1 * x + t1) + b) + t2 = (s2 W s1) x + s2 * (W t1 + b) + t2"""
+    own = Weights(layer)
+    if after and isinstance(layer.op, ops.Dense) and layer.op.sealed:
+        raise Veto(Reason.NONLINEAR, layer, f"{layer.name} does more than a linear map")
+    s1, t1 = _channel_vectors(layer, before, own.reads_axis, own.inputs)
+    s2, t2 = _channel_vectors(layer, after, own.writes_axis, own.outputs)
+    weight, offsets = own.weight, own.offsets()
+    if t1.any():
+        op = layer.op
+        if isinstance(op, ops.Conv) and (op.transposed or op.pads is None or np.any(op.pads)):
+            raise Veto(
+                Reason.ZERO_PADDING, layer, f"its shift would reach the zeros that {layer.name} pads with"
+            )
+        taps = own.grouped(weight.array()).sum(axis=3)
+        offsets = offsets + np.einsum("goi,gi->go", taps, t1.reshape(own.groups, -1)).ravel()
+    if (s1 != 1).any() or (s2 != 1).any():
+
+        def scaled() -> np.ndarray:
+            assert own.weight.load is not None
+            grouped = own.grouped(own.weight.load()) * s2.reshape(own.groups, -1, 1, 1)
+            if before:
+                grouped *= s1.reshape(own.groups, 1, -1, 1)
+            return grouped
+
+        # A faint input channel may carry large values, so each one counts; a faint output channel is faint.
+        by_input = scaled().swapaxes(1, 2) if before else scaled()
+        check_storable(by_input, weight, layer, rows=own.inputs if before else 1)
+        # Computed again when written, so that a large model's new weights are never all in memory.
+        weight = Value(weight.name, weight.dtype, weight.shape, lambda: own.stored(scaled()))
+    offsets = offsets * s2 + t2
+    check_storable(offsets, weight, layer, rows=0)
+    bias = constant(own.bias.name if own.bias else f"{layer.name}.bias", offsets, weight.dtype)
+    return replace(layer, inputs=(layer.x, weight, bias if offsets.any() else None))
+
+
+def _into_affine(node: Node, op: ops.Affine, before: ChannelMap | None, after: ChannelMap | None) -> Node:
+    if before:
+        op = ops.Affine(before).then(op)
+    if after:
+        op = op.then(ops.Affine(after))
+    return rewritten_affine(node, op)
+
+
+def rewritten_affine(node: Node, op: ops.Affine) -> Node:
+    """`op` in the place of `node`, to be written as one scale and one shift."""
+    if len(op.map.axes) > 1:
+        raise Veto(Reason.OTHER_AXIS, node, f"it runs along another axis than {node.name}")
+    node = replace(node, op=op, inputs=(node.x,), host=None, parts=())
+    check_storable(op.map.scale, node.y, node)
+    check_storable(op.map.shift, node.y, node, rows=0)
+    if op.map.scales:
+        check_mean(node, already_rounded=op.standard is not None)
+    return node
+
+
+def _into_norm(node: Node, before: ChannelMap | None, after: ChannelMap | None) -> Node:
+    op, own = norms.norm_of(node), norms.own_map(node)
+    if norms.has_prologue(node) or norms.has_epilogue(node) or own is None:
+        raise Veto(Reason.NO_ABSORBER, node, f"{node.name} has run-time operands")
+    # Subtracting the mean cancels a shift that is the same over all that the mean runs over.
+    if before and (op.statistic != "variance" or before.scales or before.varies_along(op.axes)):
+        raise Veto(Reason.NONLINEAR, node, f"nothing crosses the norm {node.name}")
+    if not after:
+        return node
+    own = own.then(after)
+    node = norms.with_own_map(node, own, norms.parameter_dtype(node))
+    check_storable(np.stack([own.scale, own.shift]), node.y, node)
+    return node

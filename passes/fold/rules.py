@@ -1,0 +1,207 @@
+"""The rules of the fold pass."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from normfuse.passes import norms, ops
+from normfuse.passes.fold.absorbing import rewritten_affine
+from normfuse.passes.fold.spread import Allowance, Spread
+from normfuse.passes.graph import Graph, Node, Subject, Value
+from normfuse.passes.maps import ChannelMap
+from normfuse.passes.plans import Answer, Decline, Plan, Veto
+from normfuse.passes.precision import check_mean
+from normfuse.passes.recognize.affines import is_input
+from normfuse.passes.recognize.surroundings import is_bare
+from normfuse.passes.remarks import Outcome, Reason
+from normfuse.passes.shapes import elements
+from normfuse.passes.target import Target
+
+
+def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) -> Answer:
+    """Be rid of a per-channel map: backward if possible, else forward, else make it as cheap as it can be."""
+    if not isinstance(node.op, ops.Affine) or node.y.is_constant or not graph.is_used(node.y):
+        return None
+    if not (subjects := node.subjects or _incidental(graph, node, node.op.map)):
+        return None
+    vetoes = []
+    for backward in (True, False):
+        try:
+            changes = _absorb(graph, node, target, allowance, backward=backward)
+        except Veto as veto:
+            vetoes.append(veto)
+        else:
+            return Plan((node, *changes), (*changes.values(),), subjects, Outcome.FOLDED, _into(changes))
+    decline = _explain(node, *vetoes)
+    return _lighten(graph, node, subjects, decline, target, allowance) or decline
+
+
+def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...]:
+    """Arithmetic that is not reported as a norm when it stays, and is folded where that plainly helps."""
+    if found.is_identity:
+        return ()
+    if is_input(graph, node.x):
+        return (Subject(node.position, node.name, "input scaling"),)
+    neighbours = graph.producer(node.x), graph.sole_reader(node.y)
+    beside_layer = any(neighbour and isinstance(neighbour.op, ops.Linear) for neighbour in neighbours)
+    worthwhile = beside_layer or len(node.parts) > 1 or found.axes
+    return (Subject(node.position, node.name, "scale" if found.scales else "bias"),) if worthwhile else ()
+
+
+def _absorb(
+    graph: Graph, node: Node, target: Target, allowance: Allowance, *, backward: bool
+) -> dict[Node, Node]:
+    assert isinstance(node.op, ops.Affine)
+    changes = Spread(graph, node, backward=backward).plan(allowance, target)
+    check_mean(node, already_rounded=backward)
+    # A scale may be traded for a bias, which is cheaper; a bias only for nothing.
+    saved = target.cost(node) + sum(target.cost(old) - target.cost(new) for old, new in changes.items())
+    if saved < 0 or (saved == 0 and not node.op.map.scales):
+        raise Veto(
+            Reason.SLOWER, None, "the layers that could take it would each need an operator for a bias"
+        )
+    for old, new in changes.items():
+        if not node.subjects and _copies_shared_weight(graph, old, new):
+            raise Veto(Reason.READ_ELSEWHERE, old, f"the weight of {old.name} is shared, and would be copied")
+    return changes
+
+
+def _copies_shared_weight(graph: Graph, old: Node, new: Node) -> bool:
+    weight = old.inputs[1] if isinstance(old.op, ops.Linear) and old.inputs[1] is not new.inputs[1] else None
+    while weight is not None and weight.host is not None:
+        if graph.sole_reader(weight) is None:
+            return True
+        producer = graph.producer(weight)
+        weight = producer.x if producer and isinstance(producer.op, ops.Transpose | ops.Reshape) else None
+    return False
+
+
+def _into(changes: dict[Node, Node]) -> str:
+    takers = [node.name for node in changes if isinstance(node.op, ops.Linear | ops.Affine | ops.Norm)]
+    names = list(dict.fromkeys(takers))
+    return (
+        "into " + (", ".join(names[:3]) or "constants") + (f" and {len(names) - 3} more" if names[3:] else "")
+    )
+
+
+def _explain(node: Node, backward: Veto, forward: Veto) -> Decline:
+    """Both directions' obstacles, under the reason of the one that came closer to a layer."""
+    vague = (Reason.NO_ABSORBER, Reason.NONLINEAR, Reason.READ_ELSEWHERE)
+    rank = {reason: index for index, reason in enumerate(vague)}
+    closer = max(backward, forward, key=lambda veto: rank.get(veto.reason, len(vague)))
+    same = backward.detail == forward.detail
+    detail = backward.detail if same else f"backward, {backward.detail}; forward, {forward.detail}"
+    return Decline(node.subjects, closer.reason, detail, closer.blocker)
+
+
+def _lighten(
+    graph: Graph,
+    node: Node,
+    subjects: tuple[Subject, ...],
+    why: Decline,
+    target: Target,
+    allowance: Allowance,
+) -> Plan | None:
+    """A chain that has to stay becomes one operator: a bare shift if its scale can go on, else one map."""
+    assert isinstance(node.op, ops.Affine)
+    if target.cost(node) < 2:
+        return None
+    whole, shifted = node.op.map, node.x.fresh()
+    try:
+        check_mean(node, already_rounded=True)
+        shift = rewritten_affine(node, ops.Affine(ChannelMap.of(1.0, whole.shift / whole.scale)))
+        scale = replace(node, op=ops.Affine(whole.without_shift()), inputs=(shifted,))
+        changes = Spread(graph, scale, backward=False).plan(allowance, target)
+        if sum(target.cost(new) - target.cost(old) for old, new in changes.items()) <= 0 and whole.scales:
+            added = replace(shift, outputs=(shifted,), subjects=subjects), *changes.values()
+            return Plan((node, *changes), added, subjects, None, f"its scale went {_into(changes)}", why)
+    except Veto:
+        pass
+    try:
+        single = rewritten_affine(node, node.op)
+    except Veto:
+        return None
+    if target.cost(single) >= target.cost(node) or not (node.subjects or whole.axes):
+        return None
+    return Plan(
+        (node,), (replace(single, subjects=subjects),), subjects, None, "collapsed into fewer operators", why
+    )
+
+
+def fold_own_map(graph: Graph, node: Node, target: Target, allowance: Allowance) -> Answer:
+    """W (g * n + b) = (W g) n + W b, where only layers read a norm and that leaves it less to do."""
+    if not is_bare(node) or (own := norms.own_map(node)) is None or own.is_identity:
+        return None
+    bare = replace(norms.with_operands(node, gain=None, bias=None), outputs=(node.y.fresh(),), parts=())
+    bare = replace(bare, op=replace(norms.norm_of(node), along=(), rounds_before_gain=False))
+    if not target.has_operator(bare) or not (target.kernel_for(bare) or target.saves_work(node, bare)):
+        return None
+    affine = Node(ops.Affine(own, own), bare.outputs, node.outputs, node.name, node.position, parts=(node,))
+    try:
+        changes = _absorb(graph, affine, target, allowance, backward=False)
+    except Veto:
+        return None
+    if any(
+        target.cost(new) > target.cost(old) or isinstance(old.op, ops.Affine | ops.Norm | ops.Sum)
+        for old, new in changes.items()
+    ):
+        return None
+    return Plan(
+        (node, *changes), (bare, *changes.values()), node.subjects, None, f"its gain went {_into(changes)}"
+    )
+
+
+def drop_cancelled_bias(graph: Graph, node: Node, target: Target) -> Answer:
+    """instance_norm(conv(x) + b) = instance_norm(conv(x)): the mean takes the bias away again."""
+    if not is_bare(node) or norms.norm_of(node).statistic != "variance":
+        return None
+    layer = graph.private_producer(node.x)
+    if layer is None or not isinstance(layer.op, ops.Conv) or not (bias := layer.inputs[2]):
+        return None
+    op, channels = norms.norm_of(node), len(node.x.dims) - len(layer.op.strides) - 1
+    per_channel = channels not in op.axes or (channels == 1 and op.groups == elements(bias.shape))
+    if not (per_channel and bias.is_constant and target.has_operator(node)):
+        return None
+    x = node.x.fresh()
+    shapes = [reader for reader in graph.readers(node.x) if reader is not node]
+    added = [replace(layer, inputs=(*layer.inputs[:2], None), outputs=(x,))]
+    added += [_reading(reader, node.x, x) for reader in (node, *shapes)]
+    detail = f"it cancels the bias of {layer.name}, which is gone"
+    return Plan((layer, node, *shapes), tuple(added), node.subjects, None, detail)
+
+
+def _reading(node: Node, old: Value, new: Value) -> Node:
+    return replace(node, inputs=tuple(new if value is old else value for value in node.inputs), parts=())
+
+
+def hoist_over_concat(graph: Graph, node: Node) -> Answer:
+    """concat(A(a), A(b)) = A(concat(a, b)): ghost batch norm sends chunks of the batch through one norm."""
+    if not isinstance(node.op, ops.Concat) or len(set(node.operands)) < max(2, len(node.operands)):
+        return None
+    copies = [copy for value in node.operands if (copy := graph.private_producer(value)) and copy.subjects]
+    maps = [copy.op.map for copy in copies if isinstance(copy.op, ops.Affine)]
+    if len(maps) < len(node.operands) or maps[0].varies_along([node.op.axis]):
+        return None
+    if not all(np.array_equal([m.scale, m.shift], [maps[0].scale, maps[0].shift]) for m in maps):
+        return None
+    chunks = tuple(copy.x for copy in copies)
+    joined = _unsplit(graph, chunks, node.op.axis)
+    concat = () if joined else (replace(node, inputs=chunks, outputs=(node.y.fresh(),)),)
+    subjects = tuple(subject for copy in copies for subject in copy.subjects)
+    whole = replace(copies[0], inputs=(joined or concat[0].y,), outputs=node.outputs, position=node.position)
+    assert isinstance(whole.op, ops.Affine)
+    try:
+        whole = rewritten_affine(replace(whole, subjects=subjects), whole.op)
+    except Veto:
+        return None
+    split = graph.producer(chunks[0])
+    removed = (*copies, node, *([split] if joined and split else []))
+    return Plan(removed, (*concat, whole), subjects, None, "its chunks became one")
+
+
+def _unsplit(graph: Graph, chunks: tuple[Value, ...], axis: int) -> Value | None:
+    """The tensor that the chunks are all the pieces of, in order."""
+    split = graph.producer(chunks[0])
+    if split is None or not isinstance(split.op, ops.Split) or split.op.axis != axis:
+        return None
+    return split.x if split.outputs == chunks and all(map(graph.sole_reader, chunks)) else None

@@ -1,0 +1,185 @@
+"""Fuse: a norm takes its elementwise neighbours and becomes a kernel, or else the standard operator."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from normfuse.passes import norms, ops
+from normfuse.passes.graph import Graph, Node, Value, constant
+from normfuse.passes.plans import Answer, Decline, Plan, Veto, view
+from normfuse.passes.recognize.surroundings import is_bare, source_of
+from normfuse.passes.remarks import Outcome, Reason
+from normfuse.passes.shapes import broadcasts_to
+from normfuse.passes.spec import KernelSpec
+from normfuse.passes.target import Target
+
+Growth = Iterator[tuple[list[Node], Node]]
+"""Neighbours, and the norm that includes them."""
+
+
+def fuse(graph: Graph, node: Node, target: Target) -> Answer:
+    if not node.subjects:
+        return None
+    if isinstance(node.op, ops.Opaque):
+        return Decline(node.subjects, node.op.reason, _OPAQUE_NORMS[node.op.reason], node)
+    norm = _as_norm(node)
+    if norm is None:
+        return None
+    nodes = [node]
+    for grow in _GROWTH if target.has_kernel else ():
+        for neighbours, larger in grow(graph, norm, target):
+            if ((spec := norms.kernel_spec(larger)) and spec.kind == "affine") or target.kernel_for(larger):
+                nodes, norm = [*nodes, *neighbours], larger
+                break
+    if (spec := target.kernel_for(norm)) and (
+        spec.kind != "affine" or len(nodes) > 1 or target.cost(node) > 1
+    ):
+        return _call_kernel(nodes, norm, spec)
+    return _use_standard_operator(node, target) if isinstance(node.op, ops.Norm) else None
+
+
+_OPAQUE_NORMS = {
+    Reason.NOT_CONSTANT: "its parameters or statistics are not constants",
+    Reason.BATCH_STATISTICS: "it takes its statistics from the batch",
+    Reason.READ_ELSEWHERE: "its statistics are read elsewhere",
+    Reason.UNKNOWN_SHAPE: "the shape or dtype of its input is unknown",
+    Reason.ALREADY_FUSED: "it is part of one operator already",
+    Reason.NO_KERNEL: "it is none of the forms that can be rewritten",
+}
+
+
+def _as_norm(node: Node) -> Node | None:
+    """A per-channel map is a norm that normalizes nothing."""
+    if not isinstance(node.op, ops.Affine):
+        return node if isinstance(node.op, ops.Norm) else None
+    norm = replace(node, op=ops.Norm(None, (), 0.0), inputs=norms.norm_inputs(node.x))
+    return norms.with_own_map(norm, node.op.map, "float32")
+
+
+def _call_kernel(nodes: list[Node], norm: Node, spec: KernelSpec) -> Plan:
+    norm = norms.spread_parameters(norm, norms.channel_axes(spec, len(norm.x.dims)))
+    call = replace(norm, op=ops.Kernel(spec), inputs=norm.operands, host=None, parts=())
+    extras = {"a bias": spec.pre_bias, "a residual": spec.residual, "modulation": spec.scale or spec.shift}
+    taken = [name for name, present in extras.items() if present] + [spec.activation] * bool(spec.activation)
+    detail = "into a kernel" + (f", with {' and '.join(map(str, taken))}" if taken else "")
+    return Plan(view(nodes, call).removed, (call,), norm.subjects, Outcome.FUSED, detail)
+
+
+def _use_standard_operator(node: Node, target: Target) -> Answer:
+    if node.host is not None:
+        if norms.kind(node) == "batch norm":
+            return Decline(
+                node.subjects, Reason.BATCH_STATISTICS, _OPAQUE_NORMS[Reason.BATCH_STATISTICS], node
+            )
+        if target.has_kernel:
+            return Decline(
+                node.subjects, Reason.NO_KERNEL, "no kernel is faster for its form and dtype", node
+            )
+        return Decline(node.subjects, Reason.ALREADY_FUSED, "it is one operator already", node)
+    try:
+        operator = target.standard_operator(node)
+    except Veto as veto:
+        return veto.decline(node.subjects)
+    return Plan((node,), (replace(node, parts=()),), node.subjects, Outcome.FUSED, f"into {operator}")
+
+
+def _transposes(graph: Graph, norm: Node, target: Target) -> Growth:
+    """Transposed there and back, a norm over the last axis is one over another."""
+    back = graph.sole_reader(norm.y)
+    if not (target.transposes_copy and is_bare(norm) and back and isinstance(back.op, ops.Transpose)):
+        return
+    op, own = norms.norm_of(norm), norms.own_map(norm)
+    for x, steps in source_of(graph, norm, ops.Transpose)[:1]:
+        there = steps[0].op if steps else None
+        if own and isinstance(there, ops.Transpose) and x.shape is not None and not op.groups:
+            order = back.op.order
+            if [there.order[axis] for axis in order] == list(range(len(order))):
+                whole = replace(op, axes=tuple(sorted(there.order[axis] for axis in op.axes)))
+                larger = replace(_ending(norms.with_operands(norm, x=x), back), op=whole)
+                moved = own.moved(lambda array, order=order: array.transpose(order))  # type: ignore[misc]
+                yield [*steps, back], norms.with_own_map(larger, moved, norms.parameter_dtype(norm))
+
+
+def _late_gain(graph: Graph, norm: Node, target: Target) -> Growth:
+    """A gain that only became the norm's neighbour once the transposes were gone."""
+    after, own = graph.sole_reader(norm.y), norms.own_map(norm) if is_bare(norm) else None
+    if after and isinstance(after.op, ops.Affine) and not after.subjects and own and own.is_identity:
+        yield [after], norms.with_own_map(_ending(norm, after), after.op.map, norm.y.dtype)
+
+
+def _modulation(name: str, op: ops.Op) -> Callable[[Graph, Node, Target], Growth]:
+    def grow(graph: Graph, norm: Node, target: Target) -> Growth:
+        after = graph.sole_reader(norm.y)
+        if after is None or after.op != op or norms.norm_of(norm).activation:
+            return
+        if norms.operand(norm, name) or norms.operand(norm, "shift"):
+            return
+        others = [value for value in after.operands if value is not norm.y]
+        # A tensor as large as the input modulates nothing: it is a gate or a residual, another norm's to take.
+        if (
+            len(others) == 1
+            and broadcasts_to(others[0].shape, norm.y.dims)
+            and others[0].shape != norm.y.shape
+        ):
+            yield [after], norms.with_operands(_ending(norm, after), **{name: others[0]})
+
+    return grow
+
+
+def _activation(graph: Graph, norm: Node, target: Target) -> Growth:
+    after, op = graph.sole_reader(norm.y), norms.norm_of(norm)
+    if after and isinstance(after.op, ops.Function) and not op.activation:
+        if (name := after.op.name) in ("relu", "silu", "gelu", "gelu_tanh"):
+            yield [after], replace(_ending(norm, after), op=replace(op, activation=name))
+
+
+def _residual(graph: Graph, norm: Node, target: Target) -> Growth:
+    adder = graph.producer(norm.x)
+    if adder is None or adder.op != ops.Sum((1, 1)) or norms.has_prologue(norm):
+        return
+    shared = graph.sole_reader(norm.x) is None or len(list(graph.readers(norm.x))) > 1
+    # The sum's other readers may come before the norm, so the kernel has to run where the sum did.
+    late = (graph.producer(value) for value in norm.operands[1:] if not value.is_constant)
+    if norm.x in norm.operands[1:] or (
+        shared and any(node and node.position >= adder.position for node in late)
+    ):
+        return
+    for x, residual in (adder.operands, adder.operands[::-1]):
+        if x.shape is not None and len(x.shape) == len(norm.x.dims) and _has_channels(x, norm):
+            larger = norms.with_operands(norm, x=x, residual=residual)
+            if shared:
+                larger = replace(larger, outputs=(norm.y, norm.x), position=adder.position)
+            yield [adder], larger
+
+
+def _has_channels(addend: Value, norm: Node) -> bool:
+    """Whether an addend is as large as the sum wherever that is known, so that it can stand in for it."""
+    pairs = zip(addend.dims, norm.x.dims, strict=True)
+    return all(a == b or not (isinstance(a, int) or isinstance(b, int)) for a, b in pairs)
+
+
+def _pre_bias(graph: Graph, norm: Node, target: Target) -> Growth:
+    spec = norms.kernel_spec(norm)
+    before = graph.private_producer(norm.x)
+    if not spec or not before or not isinstance(before.op, ops.Affine) or spec.pre_bias or before.subjects:
+        return
+    axes, shift = norms.channel_axes(spec, len(norm.x.dims)), before.op.map
+    if not shift.scales and len(axes) == 1 and shift.axes == tuple(axes):
+        bias = constant(f"{before.name}.bias", shift.shift.ravel(), norm.x.dtype)
+        yield [before], norms.with_operands(norms.spread_parameters(norm, axes), x=before.x, pre_bias=bias)
+
+
+def _ending(norm: Node, last: Node) -> Node:
+    """The norm, giving the output of a node that follows it."""
+    position = norm.position if len(norm.outputs) > 1 else last.position
+    return replace(norm, outputs=(last.y, *norm.outputs[1:]), position=position)
+
+
+_GROWTH = (
+    _transposes,
+    _late_gain,
+    _modulation("scale", ops.Product((1, 1))),
+    _modulation("shift", ops.Sum((1, 1))),
+    _activation,
+    _residual,
+    _pre_bias,
+)

@@ -1,0 +1,197 @@
+"""The graph that the passes work on.
+
+A value never changes its meaning, and a node never changes at all. A rewrite gives existing values new
+producers, with fresh values in between, so any earlier producer of a value stays a valid way to compute it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from normfuse.passes import ops
+from normfuse.passes.shapes import Dim, Shape, elements
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor. A fact that is None is unknown."""
+
+    name: str
+    """Its name in the host graph; for a fresh value, a suggestion."""
+    dtype: str | None
+    shape: Shape | None
+    load: Callable[[], np.ndarray] | None = None
+    """Reads or computes a constant. Fresh constants give float64, and are rounded when they are written."""
+    count: Dim | None = None
+    """The run-time size that this value holds as its only element."""
+    host: Any = None
+    """None for a fresh value."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.load is not None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def dims(self) -> Shape:
+        """The shape, where a guard has already shown that it is known."""
+        assert self.shape is not None
+        return self.shape
+
+    def array(self) -> np.ndarray:
+        assert self.load is not None
+        return np.asarray(self.load(), dtype=np.float64)
+
+    def scalar(self) -> float | None:
+        return self.array().item() if self.is_constant and elements(self.shape) == 1 else None
+
+    def fresh(self) -> "Value":
+        """A new run-time value of the same type."""
+        return Value(self.name, self.dtype, self.shape)
+
+
+def constant(name: str, array: np.ndarray, dtype: str | None) -> Value:
+    return Value(name, dtype, array.shape, lambda: array)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A norm in the user's model, which gets exactly one remark."""
+
+    position: int
+    name: str = field(compare=False)
+    kind: str = field(compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: ops.Op
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value, ...]
+    name: str
+    """The layer's name in the user's model."""
+    position: int
+    """No node stands before one that it reads from. New nodes share the position of one that they replace."""
+    host: Any = None
+    """The host node that it was read from, or that it is a changed copy of."""
+    subjects: tuple[Subject, ...] = ()
+    parts: tuple["Node", ...] = ()
+    """Set on a *view*: a node that only says what these nodes compute. Unless rewritten, they are written."""
+
+    @property
+    def x(self) -> Value:
+        assert self.inputs[0] is not None
+        return self.inputs[0]
+
+    @property
+    def y(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(value for value in self.inputs if value is not None)
+
+    @property
+    def spelling(self) -> tuple["Node", ...]:
+        """The nodes that the host would run for this one."""
+        return self.parts or (self,)
+
+
+class Graph:
+    """Nodes with their producers and readers, and the history that `settle` chooses from."""
+
+    def __init__(self, nodes: Iterable[Node], outputs: Iterable[Value], inputs: Iterable[Value] = ()) -> None:
+        self.original = tuple(nodes)
+        self.outputs = frozenset(outputs)
+        self.inputs = frozenset(inputs)
+        """What the user feeds the model: empty for the body of a branch or loop."""
+        self._nodes: dict[Node, None] = {}
+        self._producer: dict[Value, Node] = {}
+        self._readers: dict[Value, dict[Node, None]] = {}
+        self._written_by: dict[Value, Node] = {}
+        self.replace((), self.original)
+        # What nothing read to begin with is not ours to remove: it may be an assertion.
+        unread = (node for node in self.original if not any(map(self.is_used, node.outputs)))
+        self._roots = [*self.outputs, *(node.y for node in unread)]
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(sorted(self._nodes, key=lambda node: node.position))
+
+    def producer(self, value: Value) -> Node | None:
+        return self._producer.get(value)
+
+    def readers(self, value: Value) -> Iterable[Node]:
+        return self._readers.get(value, {}).keys()
+
+    def is_used(self, value: Value) -> bool:
+        return value in self.outputs or bool(self._readers.get(value))
+
+    def sole_reader(self, value: Value) -> Node | None:
+        """The one node that needs the value's elements, if nothing else does."""
+        readers = (node for node in self.readers(value) if not isinstance(node.op, ops.ShapeOf))
+        first, second = next(readers, None), next(readers, None)
+        return first if second is None and value not in self.outputs else None
+
+    def private_producer(self, value: Value) -> Node | None:
+        """The producer of a value that has a sole reader."""
+        return self.producer(value) if self.sole_reader(value) else None
+
+    def replace(self, removed: Iterable[Node], added: Iterable[Node]) -> None:
+        for node in removed:
+            del self._nodes[node]
+            for value in node.operands:
+                self._readers[value].pop(node, None)
+            for value in node.outputs:
+                del self._producer[value]
+        for node in added:
+            self._nodes[node] = None
+            for value in node.operands:
+                self._readers.setdefault(value, {})[node] = None
+            for value in node.outputs:
+                self._producer[value] = node
+                if not node.parts:
+                    self._written_by[value] = node
+
+    def settle(self) -> list[Node]:
+        """The nodes to write, in order: views give way to their parts, and what is no longer read goes."""
+
+        def sources(values: Iterable[Value]) -> list[Node]:
+            found = (self._written_by[value] for value in values if value in self._written_by)
+            return list(dict.fromkeys(found))
+
+        needed = sorted(ancestry(sources(self._roots), lambda node: sources(node.operands)), key=_position)
+        return ancestry(needed, lambda node: sources(node.operands))
+
+
+def _position(node: Node) -> int:
+    return node.position
+
+
+def ancestry(starts: Iterable[Any], parents: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """`starts` and all that they depend on, each after its parents. No depth is too deep for it."""
+    order: list[Any] = []
+    seen: set[Any] = set()
+    stack: list[tuple[Any, Iterator[Any]]] = [(None, iter(starts))]
+    while stack:
+        item, pending = stack[-1]
+        parent = next((parent for parent in pending if parent not in seen), None)
+        if parent is None:
+            order.append(item)
+            stack.pop()
+        else:
+            seen.add(parent)
+            stack.append((parent, iter(parents(parent))))
+    return order[:-1]

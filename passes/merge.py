@@ -1,0 +1,190 @@
+"""Merge branches: conv_a(x) + conv_b(x) + A(x) = conv(x), whose kernel is the sum of theirs, aligned.
+
+A per-channel map `A`, the identity included, is a convolution with one tap.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from normfuse.passes import ops
+from normfuse.passes.fold.absorbing import Weights
+from normfuse.passes.graph import Graph, Node, Subject, Value, constant
+from normfuse.passes.maps import ChannelMap
+from normfuse.passes.plans import Answer, Plan, Veto
+from normfuse.passes.precision import check_mean, check_storable
+from normfuse.passes.remarks import Outcome
+
+
+@dataclass(frozen=True)
+class Addend:
+    value: Value
+    coefficient: float
+    maker: Node | None
+    """The node that computes the value for this sum alone."""
+
+
+def merge_branches(graph: Graph, node: Node) -> Answer:
+    """Merge the branches of one sum, however it is bracketed, that read the same value."""
+    if not _adds(node) or node.y.is_constant or node.y.shape is None:
+        return None
+    if (reader := graph.sole_reader(node.y)) and _adds(reader) and reader.operands.count(node.y) == 1:
+        return None
+    sums, addends = _flatten(graph, node)
+    by_source: dict[Value, list[Addend]] = {}
+    for addend in addends:
+        through = addend.maker and isinstance(addend.maker.op, ops.Conv | ops.Affine)
+        by_source.setdefault(addend.maker.x if addend.maker and through else addend.value, []).append(addend)
+    for x, candidates in by_source.items():
+        try:
+            if merged := _merge(x, candidates, node):
+                return _plan(node, sums, addends, *merged)
+        except Veto:
+            continue
+    return None
+
+
+def _adds(node: Node) -> bool:
+    """A sum of run-time tensors, or the `0 + x` that Python's sum() starts with."""
+    if isinstance(node.op, ops.Affine):
+        return node.op.map.is_identity and not node.subjects
+    return isinstance(node.op, ops.Sum) and all(value.dtype == node.y.dtype for value in node.operands)
+
+
+def _flatten(graph: Graph, root: Node) -> tuple[list[Node], list[Addend]]:
+    sums, addends, pending = [], [], [(root, 1.0)]
+    while pending:
+        node, outer = pending.pop()
+        sums.append(node)
+        coefficients = node.op.coefficients if isinstance(node.op, ops.Sum) else (1.0,)
+        for value, coefficient in zip(node.operands, coefficients, strict=True):
+            maker = graph.private_producer(value) if node.operands.count(value) == 1 else None
+            if maker and not value.is_constant and _adds(maker):
+                pending.append((maker, outer * coefficient))
+            else:
+                addends.append(Addend(value, outer * coefficient, None if value.is_constant else maker))
+    return sums, addends
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where a convolution's taps lie, relative to the position that its stride moves along."""
+
+    firsts: tuple[int, ...]
+    sizes: tuple[int, ...]
+    growth: tuple[int, ...]
+    """What padding and kernel together add to each spatial size. Equal growth gives equal output sizes."""
+
+    @staticmethod
+    def of(conv: Node) -> "Window | None":
+        op = conv.op
+        if not isinstance(op, ops.Conv) or op.transposed or op.pads is None:
+            return None
+        sizes = Weights(conv).shape[2:]
+        growth = (
+            sum(pad) - step * (size - 1) for pad, step, size in zip(op.pads, op.dilations, sizes, strict=True)
+        )
+        return Window(tuple(-before for before, _ in op.pads), sizes, tuple(growth))
+
+
+def _merge(x: Value, candidates: list[Addend], root: Node) -> tuple[Node, list[Addend]] | None:
+    """The convolution with the most taps, and every branch that fits inside it: so none gets more work."""
+    convs = [
+        (addend, window) for addend in candidates if addend.maker and (window := Window.of(addend.maker))
+    ]
+    if len(candidates) < 2 or not convs or x.shape is None:
+        return None
+    main, window = max(convs, key=lambda conv: math.prod(Weights(_maker(conv[0])).shape[1:]))
+    conv, own = _maker(main), Weights(_maker(main))
+    kernel, bias, taken = np.zeros(own.shape), np.zeros(own.outputs), []
+    for addend in candidates:
+        if found := _branch(addend, x, conv, window):
+            weight, offsets, taps = found
+            kernel[(..., *np.ix_(*taps))] += addend.coefficient * weight
+            bias += addend.coefficient * offsets
+            taken.append(addend)
+    if len(taken) < 2:
+        return None
+    check_storable(kernel, own.weight, conv)
+    check_storable(bias, own.weight, conv, rows=0)
+    name, dtype = own.weight.name, own.weight.dtype
+    stored_bias = constant(own.bias.name if own.bias else f"{conv.name}.bias", bias, dtype)
+    inputs = x, constant(name, kernel, dtype), stored_bias if bias.any() else None
+    return replace(conv, inputs=inputs, outputs=(conv.y.fresh(),), position=root.position), taken
+
+
+def _maker(addend: Addend) -> Node:
+    assert addend.maker is not None
+    return addend.maker
+
+
+def _branch(
+    addend: Addend, x: Value, main: Node, window: Window
+) -> tuple[np.ndarray, np.ndarray, list] | None:
+    """A branch's weight in the groups of `main`, its bias, and the taps of `main` that it adds to."""
+    op, own, maker = main.op, Weights(main), None if addend.value is x else addend.maker
+    assert isinstance(op, ops.Conv)
+    rank = len(op.strides)
+    if maker and isinstance(maker.op, ops.Conv):
+        other, inner = Weights(maker), Window.of(maker)
+        if inner is None or maker.op.strides != op.strides or other.outputs != own.outputs:
+            return None
+        weight, offsets, groups, steps = (
+            other.weight.array(),
+            other.offsets(),
+            other.groups,
+            maker.op.dilations,
+        )
+    else:
+        scaling = maker.op.map if maker and isinstance(maker.op, ops.Affine) else ChannelMap.identity(0)
+        if (
+            set(scaling.axes) - {scaling.rank - rank - 1}
+            or set(op.strides) != {1}
+            or own.inputs != own.outputs
+        ):
+            return None
+        if maker:
+            check_mean(maker, already_rounded=False)
+        scale, offsets = scaling.vectors(own.outputs)
+        weight, groups, steps = scale.reshape(-1, 1, *(1,) * rank), own.outputs, (1,) * rank
+        inner = Window((0,) * rank, (1,) * rank, (0,) * rank)
+    taps = list(_taps(inner, steps, window, op.dilations))
+    if inner.growth != window.growth or groups % own.groups or len(taps) < rank:
+        return None
+    return _regroup(weight, groups, own.groups), offsets, taps
+
+
+def _taps(
+    inner: Window, steps: tuple[int, ...], outer: Window, dilations: tuple[int, ...]
+) -> Iterator[list[int]]:
+    """For each axis on which the inner window's taps are among the outer one's, which they are."""
+    for axis, dilation in enumerate(dilations):
+        available = range(outer.firsts[axis], outer.firsts[axis] + dilation * outer.sizes[axis], dilation)
+        needed = [inner.firsts[axis] + steps[axis] * tap for tap in range(inner.sizes[axis])]
+        if all(offset in available for offset in needed):
+            yield [available.index(offset) for offset in needed]
+
+
+def _regroup(weight: np.ndarray, groups: int, fewer: int) -> np.ndarray:
+    """The weight of the same convolution in fewer groups: block-diagonal within each."""
+    merged, (outputs, inputs) = groups // fewer, weight.shape[:2]
+    blocks = np.zeros((outputs, merged, *weight.shape[1:]))
+    blocks[np.arange(outputs), np.arange(outputs) // (outputs // groups) % merged] = weight
+    return blocks.reshape(outputs, merged * inputs, *weight.shape[2:])
+
+
+def _plan(root: Node, sums: list[Node], addends: list[Addend], conv: Node, taken: list[Addend]) -> Plan:
+    makers = [addend.maker for addend in taken if addend.maker and addend.value is not conv.x]
+    added, merged = [conv], set(map(id, taken))
+    for addend in (addend for addend in addends if id(addend) not in merged):
+        total = Value(root.y.name, root.y.dtype, root.y.shape if conv.y.shape == root.y.shape else None)
+        inputs = added[-1].y, addend.value
+        added.append(Node(ops.Sum((1.0, addend.coefficient)), inputs, (total,), root.name, root.position))
+    added[-1] = replace(added[-1], outputs=root.outputs)
+    subjects = tuple(subject for maker in makers for subject in maker.subjects)
+    subjects = subjects or (Subject(root.position, conv.name, "parallel branches"),)
+    return Plan(
+        (*sums, *makers), tuple(added), subjects, Outcome.FOLDED, f"into {conv.name}, with its branch"
+    )

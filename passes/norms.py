@@ -1,0 +1,198 @@
+"""Reading and changing `Norm` nodes: their kind, their gain and bias, and the kernel that computes them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from normfuse.passes import ops
+from normfuse.passes.graph import Node, Value, constant
+from normfuse.passes.maps import ChannelMap
+from normfuse.passes.plans import Veto
+from normfuse.passes.precision import BITS
+from normfuse.passes.remarks import Reason
+from normfuse.passes.shapes import elements, static
+from normfuse.passes.spec import OPERANDS, KernelSpec, Kind
+
+_KINDS: dict[str | None, Kind] = {
+    "variance": "layer",
+    "mean_square": "rms",
+    "sum_of_squares": "l2",
+    None: "affine",
+}
+KERNEL_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def norm_of(node: Node) -> ops.Norm:
+    assert isinstance(node.op, ops.Norm)
+    return node.op
+
+
+def norm_inputs(x: Value, **operands: Value | None) -> tuple[Value | None, ...]:
+    return (x, *(operands.get(name) for name in OPERANDS[1:]))
+
+
+def operand(norm: Node, name: str) -> Value | None:
+    return norm.inputs[OPERANDS.index(name)]
+
+
+def with_operands(norm: Node, **changes: Value | None) -> Node:
+    inputs = (changes.get(name, value) for name, value in zip(OPERANDS, norm.inputs, strict=True))
+    return replace(norm, inputs=tuple(inputs))
+
+
+def has_prologue(norm: Node) -> bool:
+    return bool(operand(norm, "pre_bias") or operand(norm, "residual"))
+
+
+def has_epilogue(norm: Node) -> bool:
+    return bool(operand(norm, "scale") or operand(norm, "shift") or norm_of(norm).activation)
+
+
+def covers(norm: Node, axes: range) -> bool:
+    """Whether the statistics run over `axes`. Axes of size 1 make no difference."""
+    return all(norm.x.dims[axis] == 1 for axis in set(norm_of(norm).axes) ^ set(axes))
+
+
+def trailing_axes(norm: Node) -> range | None:
+    """The last axes, if a norm with no groups runs over them and its gain runs along them."""
+    op, rank = norm_of(norm), len(norm.x.dims)
+    axes = range(min((axis for axis in op.axes if norm.x.dims[axis] != 1), default=rank - 1), rank)
+    fits = op.groups is None and covers(norm, axes) and _runs_along(norm, axes)
+    return axes if fits and rank else None
+
+
+def group_count(norm: Node) -> int | None:
+    """The number of groups, if the norm can be read as a group norm over (N, C, ...)."""
+    op, shape = norm_of(norm), norm.x.dims
+    if op.statistic != "variance" or len(shape) < 2 or not _runs_along(norm, range(1, 2)):
+        return None
+    if covers(norm, range(1, len(shape))):
+        return op.groups or 1
+    return elements(shape[1:2]) if len(shape) > 2 and covers(norm, range(2, len(shape))) else None
+
+
+def _runs_along(norm: Node, axes: range) -> bool:
+    return all(axis in axes or norm.x.dims[axis] == 1 for axis in norm_of(norm).along)
+
+
+def kind(norm: Node) -> str:
+    """What users call this norm."""
+    op, rank = norm_of(norm), len(norm.x.dims)
+    if op.statistic != "variance":
+        return "RMS norm" if op.statistic == "mean_square" else "L2 norm"
+    if op.groups:
+        return "group norm"
+    if rank > 1 and 1 not in op.axes and 0 in op.axes and norm.x.dims[0] != 1:
+        return "batch norm"
+    spatial = rank > 2 and 1 not in op.axes and covers(norm, range(2, rank))
+    return "instance norm" if spatial and (op.along == (1,) or (rank > 3 and not op.along)) else "layer norm"
+
+
+def own_map(norm: Node) -> ChannelMap | None:
+    """Gain and bias as a map, if they are constants."""
+    gain, bias, along = operand(norm, "gain"), operand(norm, "bias"), norm_of(norm).along
+    shape = static(dim if axis in along else 1 for axis, dim in enumerate(norm.x.dims))
+    if shape is None or any(value and not value.is_constant for value in (gain, bias)):
+        return None
+    scale = gain.array().reshape(shape) if gain else 1.0
+    return ChannelMap.of(scale, bias.array().reshape(shape) if bias else 0.0, len(shape))
+
+
+def with_own_map(norm: Node, own: ChannelMap, dtype: str | None) -> Node:
+    """The norm with this gain and bias in place of its own."""
+
+    def parameter(name: str, array: np.ndarray, neutral: float) -> Value | None:
+        return None if (array == neutral).all() else constant(f"{norm.name}.{name}", array, dtype)
+
+    changed = with_operands(
+        norm, gain=parameter("weight", own.scale, 1), bias=parameter("bias", own.shift, 0)
+    )
+    return replace(changed, op=replace(norm_of(norm), along=own.axes))
+
+
+def parameter_dtype(norm: Node) -> str | None:
+    parameter = operand(norm, "gain") or operand(norm, "bias")
+    return (parameter or norm.y).dtype
+
+
+def spread_parameters(norm: Node, axes: range) -> Node:
+    """The norm with parameters of just the shape of `axes`, as operators and kernels take them."""
+    shape = static(norm.x.dims[axis] for axis in axes)
+    stored = static(norm.x.dims[axis] if axis in norm_of(norm).along else 1 for axis in axes)
+
+    def spread(value: Value | None) -> Value | None:
+        if value is None or value.shape == shape or not value.is_constant:
+            return value
+        assert shape is not None and stored is not None
+        return constant(value.name, np.broadcast_to(value.array().reshape(stored), shape), value.dtype)
+
+    changed = with_operands(
+        norm, **{name: spread(operand(norm, name)) for name in ("pre_bias", "gain", "bias")}
+    )
+    return replace(changed, op=replace(norm_of(norm), along=tuple(axes)))
+
+
+def channel_axes(spec: KernelSpec, rank: int) -> range:
+    return range(1, 2) if spec.axis == 1 else range(rank + spec.axis, rank)
+
+
+def kernel_spec(norm: Node) -> KernelSpec | None:
+    """The kernel that computes a norm, if the family has one."""
+    op, shape = norm_of(norm), norm.x.dims
+    present = {name: value for name, value in zip(OPERANDS, norm.inputs, strict=True) if value}
+    wide = parameter_dtype(norm) == "float32" != norm.y.dtype
+    expected = {"gain": "float32", "bias": "float32"} if wide else {}
+    if norm.y.dtype not in KERNEL_DTYPES or (geometry := _geometry(norm)) is None:
+        return None
+    if any(value.dtype != expected.get(name, norm.y.dtype) for name, value in present.items()):
+        return None
+    family, axis, groups = geometry
+    spec = KernelSpec(family, 0, axis, groups, norm.y.dtype, op.eps, op.eps_place)
+    if not (channels := elements(shape[axis] for axis in channel_axes(spec, len(shape)))):
+        return None
+    parameters = (present[name] for name in ("pre_bias", "gain", "bias") if name in present)
+    if any(not value.is_constant and elements(value.shape) != channels for value in parameters):
+        return None
+    return replace(
+        spec,
+        channels=channels,
+        gives_sum=len(norm.outputs) > 1,
+        wide_parameters=wide,
+        rounds_before_gain=op.rounds_before_gain,
+        activation=op.activation,
+        **dict.fromkeys(list(present)[1:], True),  # type: ignore[arg-type]
+    )
+
+
+def _geometry(norm: Node) -> tuple[Kind, int, int] | None:
+    """A kernel's kind, channel axis and groups."""
+    op, rank = norm_of(norm), len(norm.x.dims)
+    family = _KINDS[op.statistic]
+    if family == "affine":
+        return (family, 1 if op.along == (1,) else -1, 1) if op.along in ((1,), (rank - 1,)) else None
+    trailing, groups = trailing_axes(norm), group_count(norm)
+    if groups and kind(norm) != "layer norm":
+        return "group", 1, groups
+    if trailing and static(norm.x.dims[trailing.start :]):
+        return family, -len(trailing), 1
+    if groups:
+        return "group", 1, groups
+    if op.groups is None and rank > 2 and covers(norm, range(1, 2)) and _runs_along(norm, range(1, 2)):
+        return family, 1, 1
+    channels_last = rank > 2 and covers(norm, range(1, rank - 1)) and _runs_along(norm, range(rank - 1, rank))
+    if family == "layer" and op.groups is None and channels_last and (count := elements(norm.x.dims[-1:])):
+        return "group", -1, count
+    return None
+
+
+def check_plain(norm: Node) -> None:
+    """Veto what no format's standard operators can say."""
+    op = norm_of(norm)
+    if op.eps_place != "inside" and (op.eps or op.eps_place == "none"):
+        raise Veto(Reason.NO_OPERATOR, None, "no standard operator has its epsilon in that place")
+    if has_prologue(norm) or op.activation:
+        raise Veto(Reason.ALREADY_FUSED, None, "it is one operator with its neighbours already")
+    if BITS[str(norm.x.dtype)] > BITS[str(norm.y.dtype)] or any(
+        v.dtype != norm.y.dtype for v in norm.operands[1:]
+    ):
+        raise Veto(Reason.NO_OPERATOR, None, "no standard operator mixes dtypes as it does")

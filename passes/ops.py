@@ -1,0 +1,217 @@
+"""The vocabulary that frontends lift their graphs into.
+
+Axes are never negative. An op reads its data from its first input, or from all of them where it says so.
+Any further inputs, such as a run-time shape, are the host's business and travel along unchanged.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from normfuse.passes.maps import ChannelMap
+from normfuse.passes.remarks import Reason
+from normfuse.passes.spec import ActivationName, EpsilonPlace, KernelSpec
+
+
+class Op:
+    """What a node computes."""
+
+
+@dataclass(frozen=True)
+class Opaque(Op):
+    """Anything else. Nothing crosses it."""
+
+    reason: Reason = Reason.NO_ABSORBER
+    norm: str | None = None
+    """The kind of norm that it is, if it is one that no pass can work on."""
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    """Its output is stored in the model, no longer computed."""
+
+
+@dataclass(frozen=True)
+class ShapeOf(Op):
+    """Reads only the shapes and types of its run-time inputs."""
+
+
+# Layers with weights. Inputs: x, weight, and a bias or None.
+
+
+class Linear(Op):
+    """A weighted linear map from one axis of channels to another."""
+
+
+@dataclass(frozen=True)
+class Dense(Linear):
+    """Maps the last axis. The weight is (out, in), or (in, out) if `inputs_first`; the bias broadcasts."""
+
+    inputs_first: bool = False
+    reads_axis: int = -1
+    """Negative. Only a Gemm with a transposed input reads another axis than it writes."""
+    sealed: bool = False
+    """The operator goes on to labels or probabilities, so only its input side is linear."""
+
+
+@dataclass(frozen=True)
+class Conv(Linear):
+    """The weight is (out, in / groups, *kernel), or (in, out / groups, *kernel) if `transposed`."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[int, int], ...] | None
+    """Zeros before and after each spatial axis; None if their number depends on run-time sizes."""
+    groups: int = 1
+    transposed: bool = False
+
+
+# Elementwise arithmetic. Every input is data, and they broadcast.
+
+
+@dataclass(frozen=True)
+class Sum(Op):
+    coefficients: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """Each input raised to its exponent, multiplied: also quotients, powers and roots."""
+
+    exponents: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Function(Op):
+    """A nonlinear function of one input, by name. "floor" is max(x, `parameter`)."""
+
+    name: ActivationName | Literal["leaky_relu", "floor", "abs", "sigmoid", "erf", "tanh", "other"]
+    parameter: float = 0.0
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """To the dtype of its output."""
+
+
+# Reductions and pools.
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """One statistic an output, over `axes`. "pick" takes a single position."""
+
+    statistics: tuple[
+        Literal["mean", "sum", "max", "pick", "variance", "deviation", "sum_of_squares", "length", "other"],
+        ...,
+    ]
+    axes: tuple[int, ...]
+    correction: float = 0.0
+    """What a variance takes off the number of elements."""
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Each element of each output comes from elements along `axes`: pools, pads, resizes and crops.
+
+    It is an "average" of them with weights that sum to 1, one that also takes in "zeros", or their "max".
+    """
+
+    axes: tuple[int, ...]
+    takes: Literal["average", "zeros", "max"]
+
+
+# Layout changes.
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """The same elements in the same order, in the shape of its output. Also every kind of copy."""
+
+
+@dataclass(frozen=True)
+class Expand(Op):
+    """Broadcasts to the shape of its output."""
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Every input is data."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class Split(Op):
+    """Each output takes the given positions along `axis`; a slice has one output."""
+
+    axis: int
+    positions: tuple[range, ...] | None
+    """None: the outputs are consecutive pieces of run-time sizes that cover the input."""
+
+
+@dataclass(frozen=True)
+class PixelShuffle(Op):
+    """Moves `block` channels into space, or out of it. Channels are the third axis from the end."""
+
+    block: int
+    into_space: bool
+    adjacent: bool
+    """The channels that share a pixel's neighbourhood are next to each other, rather than interleaved."""
+
+
+# Normalization.
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Op):
+    """A constant per-channel map."""
+
+    map: ChannelMap
+    standard: ChannelMap | None = None
+    """The output's deviation and mean, as scale and shift, where stored statistics tell them."""
+
+    @staticmethod
+    def batch_norm(
+        mean: np.ndarray, variance: np.ndarray, eps: float, gain: np.ndarray, bias: np.ndarray, rank: int
+    ) -> "Affine":
+        """From statistics that broadcast against the input."""
+        scale = gain / np.sqrt(variance + eps)
+        return Affine(ChannelMap.of(scale, bias - mean * scale, rank), ChannelMap.of(gain, bias, rank))
+
+    def then(self, after: "Affine") -> "Affine":
+        standard = after.standard or (self.standard and self.standard.then(after.map))
+        return Affine(self.map.then(after.map), standard)
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """The formula of `KernelSpec` over any axes. Its inputs are `spec.OPERANDS`, None where absent.
+
+    A second output, if there is one, is the sum.
+    """
+
+    statistic: Literal["variance", "mean_square", "sum_of_squares"] | None
+    """None normalizes nothing: a per-channel map on its way into a kernel."""
+    axes: tuple[int, ...]
+    eps: float
+    eps_place: EpsilonPlace = "inside"
+    groups: int | None = None
+    """If set, axis 1 is among `axes`, and is cut into this many groups with statistics of their own."""
+    along: tuple[int, ...] = ()
+    """The axes that `pre_bias`, `gain` and `bias` run along, with one element for each position."""
+    rounds_before_gain: bool = False
+    activation: ActivationName | None = None
+
+
+@dataclass(frozen=True)
+class Kernel(Op):
+    """A call of a generated kernel. Its inputs are `spec.operands`."""
+
+    spec: KernelSpec

@@ -1,0 +1,116 @@
+"""Arithmetic with constants, seen as per-channel maps and as the biases of layers."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from normfuse.passes import ops
+from normfuse.passes.graph import Graph, Node, Subject, Value
+from normfuse.passes.maps import ChannelMap
+from normfuse.passes.plans import Answer, view
+from normfuse.passes.shapes import broadcasts_to, static
+
+
+def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:
+    """The input and the map, if the node is a per-channel map of one run-time value."""
+    op = node.op
+    if isinstance(op, ops.Affine):
+        return node.x, op
+    if not isinstance(op, ops.Sum | ops.Product):
+        return None
+    weights = op.coefficients if isinstance(op, ops.Sum) else op.exponents
+    terms = list(zip(node.operands, weights, strict=True))
+    variables = [(value, weight) for value, weight in terms if not value.is_constant]
+    if len(variables) != 1:
+        return None
+    ((x, weight),) = variables
+    constants = [(value, weight) for value, weight in terms if value.is_constant]
+    if x.shape is None or not x.is_float or x.dtype != node.y.dtype:
+        return None
+    if not all(_is_per_channel(value) and broadcasts_to(value.shape, x.shape) for value, _ in constants):
+        return None
+    if isinstance(op, ops.Sum):
+        found = ChannelMap.of(weight, sum(value.array() * c for value, c in constants), len(x.shape))
+    elif weight == 1:
+        found = ChannelMap.of(
+            np.prod([value.array() ** e for value, e in constants], axis=0), 0, len(x.shape)
+        )
+    else:
+        return None
+    return (x, ops.Affine(found)) if np.isfinite([found.scale, found.shift]).all() else None
+
+
+def _is_per_channel(value: Value) -> bool:
+    shape = static(value.shape)
+    return shape is not None and 0 not in shape and sum(size != 1 for size in shape) <= 1
+
+
+def layer_bias(graph: Graph, node: Node) -> Answer:
+    """A constant added to a matrix product is its bias."""
+    if not isinstance(node.op, ops.Dense) or node.inputs[2] or node.y.is_constant:
+        return None
+    adder = graph.sole_reader(node.y)
+    if adder is None or adder.op != ops.Sum((1, 1)) or (found := as_affine(adder)) is None:
+        return None
+    if set(found[1].map.axes) - {len(node.y.dims) - 1}:
+        return None
+    bias = next(value for value in adder.operands if value.is_constant)
+    return view([node, adder], replace(node, inputs=(*node.inputs[:2], bias), outputs=adder.outputs))
+
+
+def affine_chain(graph: Graph, node: Node) -> Answer:
+    """A run of per-channel maps along one axis is one such map."""
+    if node.y.is_constant or (found := as_affine(node)) is None:
+        return None
+    x, op = found
+    chain = [node]
+    while (reader := graph.sole_reader(chain[-1].y)) and (after := as_affine(reader)):
+        if len({*op.map.axes, *after[1].map.axes}) > 1:
+            break
+        chain.append(reader)
+        op = op.then(after[1])
+    subjects = tuple(subject for link in chain for subject in link.subjects)
+    if len(chain) == 1 and subjects:
+        return None
+    if not subjects and (kind := _kind(graph, x, chain)):
+        subjects = (Subject(node.position, node.name, kind),)
+    name = subjects[0].name if subjects else node.name
+    return view(chain, Node(op, (x,), chain[-1].outputs, name, chain[-1].position, subjects=subjects))
+
+
+def _kind(graph: Graph, x: Value, chain: list[Node]) -> str | None:
+    """What to call a chain that is a norm in its own right. A lone bias or a scalar factor is none."""
+    found = [affine[1].map for link in chain if (affine := as_affine(link))]
+    if not any(part.scales and part.axes for part in found):
+        return None
+    source = _source(graph, x)
+    if source in graph.inputs:
+        return "input scaling"
+    producer = graph.producer(source)
+    if producer and isinstance(producer.op, ops.Norm):
+        return None
+    constants = (value for link in chain for value in link.operands if value.is_constant)
+    return (
+        "frozen batch norm" if any(_takes_root(graph, value) for value in constants) else "per-channel scale"
+    )
+
+
+def is_input(graph: Graph, x: Value) -> bool:
+    return _source(graph, x) in graph.inputs
+
+
+def _source(graph: Graph, value: Value) -> Value:
+    """The value that this one is a mere rearrangement or cast of."""
+    for _ in range(4):
+        producer = graph.producer(value)
+        if producer and isinstance(producer.op, ops.Reshape | ops.Transpose | ops.Cast):
+            value = producer.x
+    return value
+
+
+def _takes_root(graph: Graph, value: Value, depth: int = 4) -> bool:
+    if not depth or (producer := graph.producer(value)) is None:
+        return False
+    if isinstance(producer.op, ops.Product) and any(abs(e) == 0.5 for e in producer.op.exponents):
+        return True
+    return any(_takes_root(graph, operand, depth - 1) for operand in producer.operands)

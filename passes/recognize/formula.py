@@ -1,0 +1,103 @@
+"""Decide whether a polynomial is `g * (x - mean) / root(statistic, eps) + b`, or an uncentred sibling."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from normfuse.passes.recognize import algebra
+from normfuse.passes.recognize.algebra import Axes, Count, Floor, Foreign, Input, Mean, Whole
+from normfuse.passes.recognize.frames import Frame
+from normfuse.passes.recognize.polynomial import ONE, Polynomial, close
+from normfuse.passes.spec import EpsilonPlace
+
+Statistic = Literal["variance", "mean_square", "sum_of_squares"]
+
+
+@dataclass(frozen=True)
+class Formula:
+    statistic: Statistic
+    over: Axes
+    eps: float
+    eps_place: EpsilonPlace
+    gain: Polynomial
+    bias: Polynomial
+    """Gain and bias are polynomials in foreign tensors alone."""
+
+
+class LookAlike(Exception):
+    """The value divides by the root of a statistic, but is no norm. The message says how it differs."""
+
+
+def match(polynomial: Polynomial, x: Polynomial, frame: Frame) -> Formula | None:
+    parts = polynomial.split(lambda atom: not isinstance(atom, Foreign | Input | Mean))
+    bias = parts.pop(ONE, Polynomial())
+    divisors = [(atom, n) for monomial in parts for atom, n in monomial if n < 0 and _is_spread(atom, n)]
+    if not divisors or not any(isinstance(atom, Input) for part in parts.values() for atom in part.atoms):
+        return None
+    if len(parts) > 1 or len(next(iter(parts))) > 1 or not _is_foreign(bias):
+        raise LookAlike("it is not one quotient by one root")
+    (numerator,) = parts.values()
+    factor, square, eps, place = _root(*divisors[0])
+    statistic, over, weight = _statistic(square, x, frame)
+    centred = x - algebra.mean(x, over) if statistic == "variance" else x
+    gain = numerator.split(lambda atom: not isinstance(atom, Foreign)).get(next(iter(x.terms)), Polynomial())
+    if not gain or numerator != gain * centred:
+        raise LookAlike("what it divides is not centred the way its statistic is")
+    # factor * sqrt(weight * s + eps) = factor * sqrt(weight) * sqrt(s + eps / weight), and likewise outside.
+    unit = factor * math.sqrt(weight)
+    eps /= weight if place == "inside" else unit
+    return Formula(statistic, over, eps, place, gain * (1.0 if close(unit, 1) else 1 / unit), bias)
+
+
+def _is_foreign(polynomial: Polynomial) -> bool:
+    return all(isinstance(atom, Foreign) for atom in polynomial.atoms)
+
+
+def _is_spread(atom: Any, exponent: float) -> bool:
+    """Whether a divisor holds the root of a statistic."""
+    if not isinstance(atom, Whole | Floor) or not algebra.statistic_axes(atom.of):
+        return False
+    return exponent % 1 != 0 or any(_is_spread(*power) for monomial, _ in atom.of for power in monomial)
+
+
+def _root(divisor: Whole, exponent: float) -> tuple[float, Polynomial, float, EpsilonPlace]:
+    """A divisor as `factor * root(square)`, with its epsilon and where that stands."""
+    eps = divisor.of.constant_term
+    rest = divisor.of - Polynomial.number(eps)
+    atom, inner_exponent, factor = rest.as_atom() or (None, 0, 0.0)
+    floored = isinstance(atom, Floor) and inner_exponent == 1 and not eps and factor > 0 and atom.at > 0
+    if eps < 0:
+        raise LookAlike("its epsilon is negative")
+    if exponent == -0.5 and floored:
+        return math.sqrt(factor), atom.of, math.sqrt(factor * atom.at), "floor"
+    if exponent == -0.5:
+        return 1.0, rest, eps, "inside"
+    outer, root = (factor, atom.of) if floored else (1.0, rest)
+    under, inner_exponent, factor = root.as_atom() or (None, 0, 0.0)
+    if exponent != -1 or not isinstance(under, Whole) or inner_exponent != 0.5 or factor <= 0:
+        raise LookAlike("it does not divide by a square root with one scalar epsilon")
+    return (
+        (outer * factor, under.of, outer * atom.at, "floor")
+        if floored
+        else (factor, under.of, eps, "outside")
+    )
+
+
+def _statistic(square: Polynomial, x: Polynomial, frame: Frame) -> tuple[Statistic, Axes, float]:
+    """Which statistic `square` is a positive multiple of, over which axes, and that multiple."""
+    for over in algebra.statistic_axes(square):
+        mean_square = algebra.mean(x * x, over)
+        candidates: dict[Statistic, Polynomial] = {
+            "variance": algebra.variance(x, over),
+            "mean_square": mean_square,
+            "sum_of_squares": mean_square * algebra.count(frame.size(over)),
+        }
+        weights = {name: weight for name, p in candidates.items() if (weight := square.ratio(p) or 0) > 0}
+        for name, weight in sorted(weights.items(), key=lambda item: not close(item[1], 1)):
+            return name, over, 1.0 if close(weight, 1) else weight
+    atoms = algebra.nested_atoms(square)
+    if any(isinstance(atom, Foreign) for atom in atoms):
+        raise LookAlike("its epsilon is not one constant, or its statistic reads another tensor")
+    if any(isinstance(atom, Count) for atom in atoms):
+        raise LookAlike("its statistic is rescaled by a run-time size")
+    raise LookAlike("what stands under its root is no variance or mean of squares with one epsilon")

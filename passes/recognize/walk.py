@@ -1,0 +1,143 @@
+"""Follow a value through the nodes that read it, and say what each computes in terms of it."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from normfuse.passes import ops
+from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.recognize import algebra
+from normfuse.passes.recognize.algebra import Axes, Foreign, Input, Magnitude, varying
+from normfuse.passes.recognize.frames import Frame, Layout, broadcast
+from normfuse.passes.recognize.polynomial import Polynomial
+from normfuse.passes.shapes import elements, static
+
+# Bounds that keep a walk's cost constant. The longest spellings of a norm need half of each.
+_MOST_NODES = 80
+_MOST_TERMS = 12
+
+
+@dataclass(frozen=True)
+class Term:
+    polynomial: Polynomial
+    layout: Layout
+
+
+class Walk:
+    def __init__(self, graph: Graph, x: Value, frame: Frame) -> None:
+        self.graph, self.x, self.frame = graph, x, frame
+        self.input = Polynomial.atom(Input(frame.axes))
+        self.terms = {x: Term(self.input, frame.input)}
+
+    def __iter__(self) -> Iterator[Node]:
+        """Each node that could be followed, in order."""
+        serial, seen = count(), set()
+        queue: list[tuple[int, int, Node]] = []
+
+        def enqueue_readers(value: Value) -> None:
+            for reader, _ in zip(self.graph.readers(value), range(_MOST_NODES), strict=False):
+                if reader not in seen:
+                    seen.add(reader)
+                    heapq.heappush(queue, (reader.position, next(serial), reader))
+
+        enqueue_readers(self.x)
+        for _ in range(_MOST_NODES):
+            if not queue:
+                return
+            node = heapq.heappop(queue)[-1]
+            terms = self._follow(node) if node.y.is_float and node.y.shape is not None else None
+            if terms and all(len(term.polynomial) <= _MOST_TERMS for term in terms):
+                for value, term in zip(node.outputs, terms, strict=False):
+                    self.terms[value] = term
+                    enqueue_readers(value)
+                yield node
+
+    def _follow(self, node: Node) -> list[Term] | None:
+        op = node.op
+        if isinstance(op, ops.Sum | ops.Product):
+            return self._arithmetic(node, op)
+        if not node.inputs or (term := self.terms.get(node.x)) is None:
+            return None
+        if isinstance(op, ops.Reduce):
+            return self._reduce(node, op, term)
+        polynomial, layout = term.polynomial, self._layout(node, term.layout)
+        if isinstance(op, ops.Function) and op.name == "abs":
+            polynomial = Polynomial.atom(Magnitude(polynomial, varying(polynomial)))
+        elif (
+            isinstance(op, ops.Function)
+            and algebra.statistic_axes(polynomial)
+            and op.name in ("floor", "relu")
+        ):
+            polynomial = algebra.floor(polynomial, op.parameter, self.input)
+        elif not isinstance(op, ops.Cast | ops.Reshape | ops.Transpose | ops.Expand):
+            return None
+        return None if layout is None else [Term(polynomial, layout)]
+
+    def _layout(self, node: Node, before: Layout) -> Layout | None:
+        if isinstance(node.op, ops.Transpose):
+            return tuple(before[axis] for axis in node.op.order)
+        if isinstance(node.op, ops.Reshape):
+            return self.frame.reshape(before, node.y.dims)
+        if isinstance(node.op, ops.Expand):
+            return self.frame.place(node.y.dims, ((),) * (len(node.y.dims) - len(before)) + before)
+        return before
+
+    def _arithmetic(self, node: Node, op: ops.Sum | ops.Product) -> list[Term] | None:
+        beside = broadcast([self.terms[value].layout for value in node.operands if value in self.terms])
+        if beside is None:
+            return None
+        terms = [self.terms.get(value) or self._foreign(value, beside) for value in node.operands]
+        known = [term for term in terms if term]
+        if len(known) < len(terms) or (layout := broadcast([term.layout for term in known])) is None:
+            return None
+        if isinstance(op, ops.Sum):
+            addends = (term.polynomial * float(c) for term, c in zip(known, op.coefficients, strict=True))
+            return [Term(sum(addends, Polynomial()), layout)]
+        powers = [algebra.power(term.polynomial, e) for term, e in zip(known, op.exponents, strict=True)]
+        factors = [factor for factor in powers if factor is not None]
+        return [Term(algebra.multiply(factors), layout)] if len(factors) == len(powers) else None
+
+    def _foreign(self, value: Value, beside: Layout) -> Term | None:
+        if value.shape is None or (layout := self.frame.place(value.shape, beside)) is None:
+            return None
+        if value.count is not None:
+            return Term(algebra.count(value.count), layout)
+        order = [axis for merged in layout for axis in merged]
+        array = None
+        if value.is_constant and elements(value.shape):
+            array = value.array()
+            if (array == array.flat[0]).all() and np.isfinite(array.flat[0]):
+                return Term(Polynomial.number(array.flat[0].item()), layout)
+            sizes = static(self.frame.sizes[axis] for axis in order)
+            array = array.reshape(sizes).transpose(np.argsort(order))
+            array = np.expand_dims(array, sorted(self.frame.axes - set(order)))
+        placement = ((),) * (len(beside) - len(layout)) + layout
+        return Term(Polynomial.atom(Foreign(value, placement, frozenset(order), array)), layout)
+
+    def _reduce(self, node: Node, op: ops.Reduce, term: Term) -> list[Term] | None:
+        over = frozenset(axis for index in op.axes for axis in term.layout[index])
+        layout = tuple(() if index in op.axes else merged for index, merged in enumerate(term.layout))
+        if len(node.y.dims) != len(layout):
+            layout = tuple(merged for index, merged in enumerate(layout) if index not in op.axes)
+        found = [self._statistic(name, term.polynomial, over, op.correction) for name in op.statistics]
+        terms = [Term(polynomial, layout) for polynomial in found if polynomial is not None]
+        return terms if len(terms) == len(found) else None
+
+    def _statistic(self, name: str, of: Polynomial, over: Axes, correction: float) -> Polynomial | None:
+        size = algebra.count(self.frame.size(over))
+        if name in ("deviation", "length"):
+            square = self._statistic(
+                "variance" if name == "deviation" else "sum_of_squares", of, over, correction
+            )
+            return None if square is None else algebra.power(square, 0.5)
+        if name == "variance":
+            per_element = algebra.power(size - Polynomial.number(correction), -1)
+            return per_element and algebra.multiply([algebra.variance(of, over), size, per_element])
+        if name == "mean":
+            return algebra.mean(of, over)
+        if name in ("sum", "sum_of_squares"):
+            return algebra.mean(of if name == "sum" else algebra.multiply([of, of]), over) * size
+        return None
