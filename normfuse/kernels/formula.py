@@ -150,6 +150,8 @@ class Formula:
     def exp2(self, x: Expr) -> Expr:
         """2^x, down to zero and up to infinity. TVM's own becomes one libm call a lane on a CPU."""
         x = T.Bind(T.min(T.max(x, constant(-127, x)), constant(128, x)))
-        whole = T.Bind(T.nearbyint(x))
-        power = bits_as((cast(whole, "int32") + 127) << 23, "float32")
-        return _polynomial(_EXP2, T.Bind(x - whole)) * power
+        # Adding this rounds x to a whole number, and leaves that number's biased exponent in the low bits.
+        rounder = constant(1.5 * 2**23 + 127, x)
+        shifted = T.Bind(x + rounder)
+        power = bits_as(bits_as(shifted, "int32") << 23, "float32")
+        return _polynomial(_EXP2, T.Bind(x - (shifted - rounder))) * power

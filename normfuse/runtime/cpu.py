@@ -1,6 +1,7 @@
 """Loads CPU kernels into this process, with no linker, and runs them on torch's thread pool."""
 
 import ctypes
+import mmap
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -12,10 +13,12 @@ import torch
 
 from normfuse.kernels.cpu import ELEMENTS_A_TASK, object_code
 from normfuse.kernels.cpu.processor import host_processor
-from normfuse.kernels.variant import Variant
+from normfuse.kernels.variant import DTYPES, Variant
 
 # Part of torch's stable C interface. Looking it up through the extension module finds it in libtorch.
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+_libc = ctypes.CDLL(None)
+_HUGE_PAGE = 2 << 20
 _loading = threading.Lock()
 
 
@@ -65,4 +68,20 @@ def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Ca
         for stage in range(stages):
             _parallel_for(begin, end, step, run, pack(*addresses) + tail(ctypes.addressof(workspace), stage))
 
-    return staged if stages > 1 else parallel if units >= 2 * grain else inline
+    launch = staged if stages > 1 else parallel if units >= 2 * grain else inline
+    output_bytes = elements * DTYPES[variant.spec.dtype]
+    if output_bytes < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return launch
+
+    def on_huge_pages(*addresses: int) -> None:
+        for address in addresses[len(variant.spec.operands) :]:
+            _ask_for_huge_pages(address, output_bytes)
+        launch(*addresses)
+
+    return on_huge_pages
+
+
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """As NumPy does. Touching a large fresh output 4 kB at a time takes several times as long as the norm."""
+    skipped = -address % mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)

@@ -51,7 +51,7 @@ def _share(positions: Expr, part: Expr, parts: Expr, step: int) -> tuple[Expr, E
 class Rows(Schedule):
     """Channels last, with statistics for each line. A unit is a line."""
 
-    BATCH_ELEMENTS = 2048
+    BATCH_ELEMENTS = 512
     """Narrow rows go several at a time, so that one's square root does not hold up the next one's sums."""
 
     def __init__(self, call: Call) -> None:
