@@ -16,7 +16,7 @@ _HOMES = {"Report": "report", "Verdict": "verification", "verify": "verification
 
 
 def __getattr__(name: str) -> Any:
-    """Loaded on first use, so that `normfuse --help` and a saved module's kernels need none of the compiler."""
+    """Loaded on first use: `normfuse --help` and a saved module need none of the compiler."""
     if name not in __all__:
         raise AttributeError(f"module 'normfuse' has no attribute {name!r}")
     return getattr(import_module(f"normfuse.{_HOMES.get(name, 'pipeline')}"), name)

@@ -1,6 +1,8 @@
 """Check a rewritten model, and if it fails, find the guilty rewrites and do without them."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from normfuse import verification
@@ -12,54 +14,62 @@ from normfuse.verification.verdict import RegionCheck, Status, Verdict
 # After so many rounds, suspects are no longer told apart: all of them go.
 _PATIENT_ROUNDS = 6
 
+Test = Callable[[Attempt, Sequence[str]], bool]
 
-def first_sound_attempt(
-    attempt_without: Callable[[Collection[str]], Attempt], compare: Callable[[Any], Verdict], shapes: Any
-) -> tuple[Attempt, Verdict]:
-    """`attempt_without` rewrites the model but for some rewrites; `compare` holds a model against the original."""
-    dropped: set[str] = set()
 
-    def regions_fail(attempt: Attempt, suspects: Collection[str]) -> bool:
-        return any(
-            check.status == Status.DIFFERENT for check in _check_regions(attempt, shapes, set(suspects))
-        )
+@dataclass
+class Bisection:
+    attempt_without: Callable[[Collection[str]], Attempt]
+    """Rewrites the model, but for the rewrites with these keys."""
+    compare: Callable[[Any], Verdict]
+    """Holds a model against the original."""
+    shapes: Any
+    dropped: set[str] = field(default_factory=set)
 
-    def whole_fails(attempt: Attempt, _: Collection[str]) -> bool:
-        return compare(attempt.model).status == Status.DIFFERENT
-
-    rounds = 0
-    while True:
-        attempt = attempt_without(dropped)
-        with stage("Checking each rewritten region"):
-            checks = _check_regions(attempt, shapes)
-        failed = [check.region.rewrites for check in checks if check.status == Status.DIFFERENT]
-        fails = regions_fail
-        if not failed:
+    def first_sound_attempt(self) -> tuple[Attempt, Verdict]:
+        for round_ in count():
+            attempt = self.attempt_without(self.dropped)
+            with stage("Checking each rewritten region"):
+                checks = _check_regions(attempt, self.shapes)
+            suspects = [check.region.rewrites for check in checks if check.status == Status.DIFFERENT]
+            if suspects:
+                self._drop_guilty(suspects, self._regions_fail, patient=round_ < _PATIENT_ROUNDS)
+                continue
             with stage("Checking the whole model"):
-                whole = compare(attempt.model)
+                whole = self.compare(attempt.model)
             if whole.status != Status.DIFFERENT:
-                return attempt, verification.conclude(whole, checks)
-            failed, fails = (
-                [tuple(dict.fromkeys(key for c in checks for key in c.region.rewrites))],
-                whole_fails,
-            )
-        groups = [new for keys in failed if (new := [key for key in keys if key not in dropped])]
+                break
+            everything = tuple(dict.fromkeys(key for check in checks for key in check.region.rewrites))
+            self._drop_guilty([everything], self._whole_fails, patient=round_ < _PATIENT_ROUNDS)
+        return attempt, verification.conclude(whole, checks)
+
+    def _drop_guilty(self, suspects: list[tuple[str, ...]], fails: Test, *, patient: bool) -> None:
+        groups = [left for keys in suspects if (left := [key for key in keys if key not in self.dropped])]
         if not groups:
             raise NormfuseError(
                 "The model computes something else once it is captured or converted, before any rewrite, "
                 "so check that it is deterministic, and leave its opset as it is."
             )
-        rounds += 1
-        certain = [key for keys in groups if len(keys) == 1 or rounds > _PATIENT_ROUNDS for key in keys]
+        certain = [key for keys in groups if len(keys) == 1 or not patient for key in keys]
         with stage("Finding the rewrite that failed"):
-            dropped.update(
-                certain
-                or [
-                    _bisect(
-                        groups[0], lambda off, f=fails, g=groups[0]: f(attempt_without({*dropped, *off}), g)
-                    )
-                ]
-            )  # type: ignore[misc]
+            self.dropped.update(certain or [self._first_guilty(groups[0], fails)])
+
+    def _first_guilty(self, suspects: Sequence[str], fails: Test) -> str:
+        """The first rewrite with which the model fails. Suspects stand after those that they build on."""
+        sound, unsound = 0, len(suspects)
+        while unsound - sound > 1:
+            middle = (sound + unsound) // 2
+            if fails(self.attempt_without({*self.dropped, *suspects[middle:]}), suspects):
+                unsound = middle
+            else:
+                sound = middle
+        return suspects[unsound - 1]
+
+    def _regions_fail(self, attempt: Attempt, suspects: Sequence[str]) -> bool:
+        return any(c.status == Status.DIFFERENT for c in _check_regions(attempt, self.shapes, set(suspects)))
+
+    def _whole_fails(self, attempt: Attempt, suspects: Sequence[str]) -> bool:
+        return self.compare(attempt.model).status == Status.DIFFERENT
 
 
 def _check_regions(attempt: Attempt, shapes: Any, among: set[str] | None = None) -> list[RegionCheck]:
@@ -70,12 +80,3 @@ def _check_regions(attempt: Attempt, shapes: Any, among: set[str] | None = None)
                 change.before, change.after, regions, change.inputs, shapes=shapes
             )
     return checks
-
-
-def _bisect(suspects: Sequence[str], fails_without: Callable[[Sequence[str]], bool]) -> str:
-    """The first rewrite with which the model fails. Suspects stand after those that they build on."""
-    sound, unsound = 0, len(suspects)
-    while unsound - sound > 1:
-        middle = (sound + unsound) // 2
-        sound, unsound = (sound, middle) if fails_without(suspects[middle:]) else (middle, unsound)
-    return suspects[unsound - 1]

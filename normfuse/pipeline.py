@@ -9,7 +9,7 @@ from typing import Any
 
 from normfuse import verification
 from normfuse.atomic import check_destination
-from normfuse.bisection import first_sound_attempt
+from normfuse.bisection import Bisection
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt, Job
 from normfuse.passes.compiler import compile_graph
@@ -50,8 +50,8 @@ def optimize(
     """A model that computes the same function with as little normalization work as algebra allows.
 
     Args:
-        model: an `nn.Module`, `fx.GraphModule`, `ExportedProgram`, `onnx.ModelProto` or `onnx_ir.Model`, or the
-            path of an .onnx or .pt2 file. It is not changed.
+        model: an `nn.Module`, `fx.GraphModule`, `ExportedProgram`, `onnx.ModelProto` or `onnx_ir.Model`,
+            or the path of an .onnx or .pt2 file. It is not changed.
         example_inputs: a tensor, a tuple or a dict by name. Optional where the model declares its inputs.
         target: "portable" for standard operators only; "cpu" or "cuda" for generated kernels too. A live
             module defaults to its device, and anything else to "portable".
@@ -72,10 +72,12 @@ def optimize(
         compare = partial(
             verification.compare_outputs, job.original, example_inputs=example_inputs, shapes=shapes
         )
-        attempt, verdict = first_sound_attempt(attempt_without, compare, shapes)
+        attempt, verdict = Bisection(attempt_without, compare, shapes).first_sound_attempt()
     else:
         attempt, verdict = attempt_without(()), None
-    return Result(Report(tuple(attempt.remarks), job.target, tuple(job.notes), verdict), job, attempt.model)
+    return Result(
+        Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict), job, attempt.model
+    )
 
 
 def inspect(model: Any, example_inputs: Any = None, **options: Any) -> Report:

@@ -53,7 +53,9 @@ def _is_computed(graph: Graph, value: Value) -> bool:
 
 
 def _kind(steps: list[Node], *, is_weight: bool) -> str | None:
-    statistics = {name for step in steps if isinstance(step.op, ops.Reduce) for name in step.op.statistics}
+    statistics = {
+        str(name) for step in steps if isinstance(step.op, ops.Reduce) for name in step.op.statistics
+    }
     statistics |= {str(step.op.statistic) for step in steps if isinstance(step.op, ops.Norm)}
     statistics -= {"pick"}
     named = [step.op.norm for step in steps if isinstance(step.op, ops.Opaque) and step.op.norm]

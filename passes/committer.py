@@ -1,5 +1,6 @@
 """The one place where a graph changes: plans are applied whole, logged, and turned into remarks."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -33,7 +34,9 @@ class _Fate:
         why, blocker = self.obstacle.detail, self.obstacle.blocker
         why = why if self.outcome == Outcome.KEPT else f"not folded: {why}"
         detail = "; ".join([*self.done, why])
-        return replace(remark, detail=detail, reason=self.obstacle.reason, blocker=blocker and blocker.name)
+        return replace(
+            remark, detail=detail, reason=self.obstacle.reason, blocker=blocker.name if blocker else None
+        )
 
 
 class Committer:
@@ -41,6 +44,7 @@ class Committer:
         """`skip` holds globs of passes and layers, and `dropped` the keys of rewrites that failed a check."""
         self.graph, self._label, self._skip, self._dropped = graph, label, skip, dropped
         self.made_by: dict[Node, Rewrite] = {}
+        self.notes: Counter[str] = Counter()
         self._fates: dict[Subject, _Fate] = {}
 
     def sweep(self, name: str, rule: Rule, *, reverse: bool = False) -> bool:
@@ -73,16 +77,18 @@ class Committer:
             rewrite = Rewrite(key, earlier)
             added = (*plan.added, *(() if is_view else self._redirect_shape_readers(plan)))
             self.made_by.update(dict.fromkeys(added, rewrite))
+        self.notes.update([plan.note] if plan.note else [])
         for subject in plan.subjects:
             fate = self._fate(subject)
             fate.outcome = plan.outcome or fate.outcome
             fate.done.insert(0 if plan.outcome else len(fate.done), plan.detail)
-            explains_fold = plan.outcome == Outcome.FUSED and anchor.op.__class__ is ops.Affine
+            explains_fold = plan.outcome == Outcome.FUSED and isinstance(anchor.op, ops.Affine)
             fate.obstacle = plan.otherwise or (fate.obstacle if explains_fold else None)
         return None
 
     def _refusal(self, name: str, key: str, plan: Plan) -> Decline | None:
         if key in self._dropped:
+            self.notes.update([] if plan.subjects else ["a rewrite was dropped because it failed its check"])
             return Decline(
                 plan.subjects, Reason.FAILED_CHECK, f"the rewrite did not pass its check ({plan.detail})"
             )
@@ -96,7 +102,7 @@ class Committer:
         return None
 
     def _redirect_shape_readers(self, plan: Plan) -> list[Node]:
-        """Whoever only reads the shape of a value that is gone reads it off another, or it would be computed."""
+        """Who read only the shape of a value that is gone reads another's, lest it be computed for that."""
         twins = {(v.dtype, v.shape): v for node in reversed(plan.added) for v in (node.y, *node.operands[:1])}
         gone = {value for node in plan.removed for part in node.spelling for value in part.outputs}
         swaps: dict[Value | None, Value] = {

@@ -28,6 +28,7 @@ class Compiled:
     """What the frontend is to write, in order. Nodes that are not among the graph's original ones are new."""
     remarks: list[Remark]
     regions: list[Region]
+    notes: list[str]
 
 
 def compile_graph(
@@ -47,7 +48,9 @@ def compile_graph(
         _fold_and_merge(committer, target)
         committer.sweep("fuse", partial(fuse, target=target))
     nodes = graph.settle() if committer.made_by else list(graph.original)
-    return Compiled(nodes, committer.remarks(), changed_regions(graph.original, nodes, committer.made_by))
+    regions = changed_regions(graph.original, nodes, committer.made_by)
+    notes = [f"In {times} place{'s' * (times > 1)}, {note}." for note, times in committer.notes.items()]
+    return Compiled(nodes, committer.remarks(), regions, notes)
 
 
 def _recognize(committer: Committer, target: Target) -> None:
@@ -71,7 +74,7 @@ def _fold_and_merge(committer: Committer, target: Target) -> None:
     fold_affine = partial(fold.fold_affine, target=target, allowance=allowance)
     fold_own_map = partial(fold.fold_own_map, target=target, allowance=allowance)
     for _ in range(_MOST_ROUNDS):
-        # Last map first: each then stops at the one before it, where the other order would redo all earlier work.
+        # Last map first: each stops at the one before it, where the other order would redo earlier work.
         changed = committer.sweep("fold", fold.hoist_over_concat)
         changed |= committer.sweep("fold", fold_affine, reverse=True)
         changed |= committer.sweep("merge", merge_branches)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import get_args
 
 from normfuse.passes import norms, ops
 from normfuse.passes.graph import Graph, Node, Value, constant
@@ -9,7 +10,7 @@ from normfuse.passes.plans import Answer, Decline, Plan, Veto, view
 from normfuse.passes.recognize.surroundings import is_bare, source_of
 from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.shapes import broadcasts_to
-from normfuse.passes.spec import KernelSpec
+from normfuse.passes.spec import ActivationName, KernelSpec
 from normfuse.passes.target import Target
 
 Growth = Iterator[tuple[list[Node], Node]]
@@ -114,7 +115,7 @@ def _modulation(name: str, op: ops.Op) -> Callable[[Graph, Node, Target], Growth
         if norms.operand(norm, name) or norms.operand(norm, "shift"):
             return
         others = [value for value in after.operands if value is not norm.y]
-        # A tensor as large as the input modulates nothing: it is a gate or a residual, another norm's to take.
+        # A tensor as large as the input modulates nothing: it is a gate, or the next norm's residual.
         if (
             len(others) == 1
             and broadcasts_to(others[0].shape, norm.y.dims)
@@ -127,8 +128,8 @@ def _modulation(name: str, op: ops.Op) -> Callable[[Graph, Node, Target], Growth
 
 def _activation(graph: Graph, norm: Node, target: Target) -> Growth:
     after, op = graph.sole_reader(norm.y), norms.norm_of(norm)
-    if after and isinstance(after.op, ops.Function) and not op.activation:
-        if (name := after.op.name) in ("relu", "silu", "gelu", "gelu_tanh"):
+    for name in get_args(ActivationName):
+        if after and after.op == ops.Function(name) and not op.activation:
             yield [after], replace(_ending(norm, after), op=replace(op, activation=name))
 
 

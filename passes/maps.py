@@ -91,7 +91,7 @@ class ChannelMap:
         both = both.reshape([2, *(elements(old[axis] for axis in span) or 0 for span in spans)])
         shape = [1] * len(new)
         for place, (_, run) in enumerate(runs, start=1):
-            # A run is cut into equal stretches with one value each: take enough leading axes to tell them apart.
+            # A run is made of equal stretches with one value each. Take enough axes to tell them apart.
             stretches, cells = both.shape[place], 1
             for axis in run:
                 if cells % stretches == 0 or not isinstance(size := new[axis], int):

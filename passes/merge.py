@@ -11,7 +11,7 @@ import numpy as np
 
 from normfuse.passes import ops
 from normfuse.passes.fold.absorbing import Weights
-from normfuse.passes.graph import Graph, Node, Subject, Value, constant
+from normfuse.passes.graph import Graph, Node, Value, constant
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, Plan, Veto
 from normfuse.passes.precision import check_mean, check_storable
@@ -184,7 +184,12 @@ def _plan(root: Node, sums: list[Node], addends: list[Addend], conv: Node, taken
         added.append(Node(ops.Sum((1.0, addend.coefficient)), inputs, (total,), root.name, root.position))
     added[-1] = replace(added[-1], outputs=root.outputs)
     subjects = tuple(subject for maker in makers for subject in maker.subjects)
-    subjects = subjects or (Subject(root.position, conv.name, "parallel branches"),)
+    detail = f"into {conv.name}, with its branch"
     return Plan(
-        (*sums, *makers), tuple(added), subjects, Outcome.FOLDED, f"into {conv.name}, with its branch"
+        (*sums, *makers),
+        tuple(added),
+        subjects,
+        Outcome.FOLDED,
+        detail,
+        note="parallel branches merged into one convolution",
     )

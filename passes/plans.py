@@ -19,6 +19,8 @@ class Plan:
     detail: str = ""
     otherwise: "Decline | None" = None
     """Why the subjects stay."""
+    note: str = ""
+    """A change that the user should hear of, and that may concern no norm."""
 
 
 @dataclass(frozen=True)

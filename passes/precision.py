@@ -43,7 +43,7 @@ def check_inverse(inverse: ChannelMap, affine: Node) -> None:
 
 
 def check_storable(exact: np.ndarray, like: Value, layer: Node, *, rows: int = 1) -> None:
-    """Veto a new constant that overflows its dtype, or any of whose `rows` fades into float16's subnormals."""
+    """Veto a new constant that overflows its dtype, or one of whose `rows` fades away in float16."""
     largest = LARGEST[str(like.dtype)]
     if exact.size and not (-largest <= exact.min() and exact.max() <= largest):
         raise Veto(

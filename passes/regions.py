@@ -30,7 +30,7 @@ class Region:
 def changed_regions(
     before: Sequence[Node], after: Sequence[Node], made_by: Mapping[Node, Rewrite]
 ) -> list[Region]:
-    """Group the nodes that are in only one of the graphs, as far as values that are in only one connect them."""
+    """Group the nodes that only one of the graphs has, as far as values that only one has connect them."""
     old, new = set(before), set(after)
     changed = [node for node in before if node not in new] + [node for node in after if node not in old]
     made_before, made_after = (
@@ -55,7 +55,7 @@ def changed_regions(
 
 
 def _links(node: Node, inner: set[Value]) -> list[Value]:
-    """The values that tie a node to a region. A constant that many regions read ties none of them together."""
+    """The values that tie a node to a region. A constant may serve many regions, and ties none."""
     return [*node.outputs, *(value for value in node.operands if value in inner and not value.is_constant)]
 
 
@@ -69,5 +69,5 @@ def _region(members: list[Node], inner: set[Value], made_by: Mapping[Node, Rewri
 
 
 def _port(value: Value) -> Port:
-    shape = value.shape and tuple(dim if isinstance(dim, int) else str(dim) for dim in value.shape)
+    shape = None if value.shape is None else tuple(d if isinstance(d, int) else str(d) for d in value.shape)
     return Port(value.name, value.dtype, shape)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ def static(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
 def elements(dims: Iterable[Dim] | None) -> int | None:
     sizes = static(dims)
     return None if sizes is None else math.prod(sizes)
+
+
+def spans(sizes: Iterable[int]) -> tuple[range, ...]:
+    """The positions of pieces of these sizes, laid end to end."""
+    return tuple(range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0)))
 
 
 def align(shape: Shape, rank: int) -> Shape:

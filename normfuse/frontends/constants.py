@@ -9,7 +9,7 @@ import numpy as np
 from normfuse.passes.graph import Value, ancestry
 from normfuse.passes.shapes import elements
 
-# Gains, statistics and shapes are asked for again and again. Weights are not kept, so that they need not all fit.
+# Gains, statistics and shapes are asked for often. Weights are not kept, so that they need not all fit.
 _LARGEST_KEPT = 1 << 14
 
 

@@ -30,6 +30,7 @@ class Attempt:
     model: Any
     """In the form that the verifier takes."""
     remarks: Sequence[Remark]
+    notes: Sequence[str]
     changes: Sequence[Change]
 
 
@@ -38,7 +39,6 @@ class Job(Protocol):
 
     original: Any
     target: str
-    notes: Sequence[str]
 
     def attempt(self, compile_: Compile) -> Attempt: ...
 

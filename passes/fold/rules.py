@@ -11,7 +11,7 @@ from normfuse.passes.graph import Graph, Node, Subject, Value
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
 from normfuse.passes.precision import check_mean
-from normfuse.passes.recognize.affines import is_input
+from normfuse.passes.recognize.affines import is_input, norm_behind
 from normfuse.passes.recognize.surroundings import is_bare
 from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.shapes import elements
@@ -22,6 +22,8 @@ def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) 
     """Be rid of a per-channel map: backward if possible, else forward, else make it as cheap as it can be."""
     if not isinstance(node.op, ops.Affine) or node.y.is_constant or not graph.is_used(node.y):
         return None
+    if not node.subjects and (norm := norm_behind(graph, node.x)):
+        return _fold_distant_gain(graph, node, norm, target, allowance)
     if not (subjects := node.subjects or _incidental(graph, node, node.op.map)):
         return None
     vetoes = []
@@ -34,6 +36,20 @@ def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) 
             return Plan((node, *changes), (*changes.values(),), subjects, Outcome.FOLDED, _into(changes))
     decline = _explain(node, *vetoes)
     return _lighten(graph, node, subjects, decline, target, allowance) or decline
+
+
+def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, allowance: Allowance) -> Answer:
+    """A gain that a reshape or cast keeps from its norm."""
+    # A runtime fuses a spelled norm only as long as it is spelled in full.
+    if norm.host is None and not target.can_write(norm):
+        return None
+    try:
+        changes = _absorb(graph, node, target, allowance, backward=False)
+    except Veto:
+        return None
+    return Plan(
+        (node, *changes), (*changes.values(),), norm.subjects, None, f"its gain went {_into(changes)}"
+    )
 
 
 def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...]:
@@ -186,7 +202,7 @@ def hoist_over_concat(graph: Graph, node: Node) -> Answer:
         return None
     chunks = tuple(copy.x for copy in copies)
     joined = _unsplit(graph, chunks, node.op.axis)
-    concat = () if joined else (replace(node, inputs=chunks, outputs=(node.y.fresh(),)),)
+    concat = [] if joined else [replace(node, inputs=chunks, outputs=(node.y.fresh(),))]
     subjects = tuple(subject for copy in copies for subject in copy.subjects)
     whole = replace(copies[0], inputs=(joined or concat[0].y,), outputs=node.outputs, position=node.position)
     assert isinstance(whole.op, ops.Affine)

@@ -7,7 +7,7 @@ owes its other readers the inverse. Nothing is built until every debt has found 
 
 import heapq
 from dataclasses import dataclass, replace
-from itertools import accumulate, count, pairwise
+from itertools import count
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Veto
 from normfuse.passes.precision import check_inverse, check_storable
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import align, elements, static
+from normfuse.passes.shapes import align, elements, spans, static
 from normfuse.passes.target import Target
 
 _BACKWARD, _FORWARD = 0, 1
@@ -124,8 +124,8 @@ class Spread:
         if isinstance(op, ops.Sum):
             self._share_out(node, op, after)
         elif isinstance(op, ops.Concat):
-            spans = _spans(node, op) if after.varies_along([op.axis]) else [range(0)] * len(node.inputs)
-            for value, span in zip(node.operands, spans, strict=True):
+            places = _places(node, op) if after.varies_along([op.axis]) else [range(0)] * len(node.inputs)
+            for value, span in zip(node.operands, places, strict=True):
                 self._make(value, piece(after, op.axis, span), node)
         elif isinstance(op, ops.Split):
             self._make_whole(node, op, after)
@@ -260,15 +260,15 @@ def _pieces(node: Node, op: ops.Split, whole: ChannelMap) -> list[ChannelMap]:
 def _join(node: Node, op: ops.Concat, pieces: list[ChannelMap]) -> ChannelMap:
     if all(part.equals(pieces[0]) and not part.varies_along([op.axis]) for part in pieces):
         return pieces[0]
-    spans = _spans(node, op)
-    return assemble(list(zip(spans, pieces, strict=True)), op.axis, spans[-1].stop)
+    places = _places(node, op)
+    return assemble(list(zip(places, pieces, strict=True)), op.axis, places[-1].stop)
 
 
-def _spans(node: Node, op: ops.Concat) -> list[range]:
+def _places(node: Node, op: ops.Concat) -> list[range]:
     sizes = static(value.dims[op.axis] for value in node.operands)
     if sizes is None:
         raise Veto(Reason.UNKNOWN_SHAPE, node, f"{node.name} joins pieces of run-time sizes")
-    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+    return list(spans(sizes))
 
 
 def _on_addend(node: Node, addend: Value, share: ChannelMap) -> ChannelMap:

@@ -1,7 +1,7 @@
 """SiLU and GELU spelled in primitives, as exporters write them for opsets that lack the operators.
 
-Seeing them whole lets a kernel take them, and keeps their constant factors from being folded away, which would
-stop the host runtime from fusing them.
+Seeing them whole lets a kernel take them, and keeps their constant factors from being folded away, which
+would stop the host runtime from fusing them.
 """
 
 import math

@@ -83,11 +83,9 @@ def _kind(graph: Graph, x: Value, chain: list[Node]) -> str | None:
     found = [affine[1].map for link in chain if (affine := as_affine(link))]
     if not any(part.scales and part.axes for part in found):
         return None
-    source = _source(graph, x)
-    if source in graph.inputs:
+    if is_input(graph, x):
         return "input scaling"
-    producer = graph.producer(source)
-    if producer and isinstance(producer.op, ops.Norm):
+    if norm_behind(graph, x):
         return None
     constants = (value for link in chain for value in link.operands if value.is_constant)
     return (
@@ -97,6 +95,12 @@ def _kind(graph: Graph, x: Value, chain: list[Node]) -> str | None:
 
 def is_input(graph: Graph, x: Value) -> bool:
     return _source(graph, x) in graph.inputs
+
+
+def norm_behind(graph: Graph, x: Value) -> Node | None:
+    """The norm whose gain a map of `x` is."""
+    producer = graph.producer(_source(graph, x))
+    return producer if producer and isinstance(producer.op, ops.Norm) else None
 
 
 def _source(graph: Graph, value: Value) -> Value:

@@ -64,7 +64,7 @@ def _root(divisor: Whole, exponent: float) -> tuple[float, Polynomial, float, Ep
     """A divisor as `factor * root(square)`, with its epsilon and where that stands."""
     eps = divisor.of.constant_term
     rest = divisor.of - Polynomial.number(eps)
-    atom, inner_exponent, factor = rest.as_atom() or (None, 0, 0.0)
+    atom, inner_exponent, factor = rest.as_atom()
     floored = isinstance(atom, Floor) and inner_exponent == 1 and not eps and factor > 0 and atom.at > 0
     if eps < 0:
         raise LookAlike("its epsilon is negative")
@@ -73,7 +73,7 @@ def _root(divisor: Whole, exponent: float) -> tuple[float, Polynomial, float, Ep
     if exponent == -0.5:
         return 1.0, rest, eps, "inside"
     outer, root = (factor, atom.of) if floored else (1.0, rest)
-    under, inner_exponent, factor = root.as_atom() or (None, 0, 0.0)
+    under, inner_exponent, factor = root.as_atom()
     if exponent != -1 or not isinstance(under, Whole) or inner_exponent != 0.5 or factor <= 0:
         raise LookAlike("it does not divide by a square root with one scalar epsilon")
     return (

@@ -95,7 +95,7 @@ def _steps(walk: Walk, last: Node) -> list[Node]:
 
 
 def _enclose(walk: Walk, steps: list[Node], norm: Node) -> Plan | Decline:
-    """View the steps as the norm. A step that others read stays, unless that would take the statistic twice."""
+    """View the steps as the norm. A step that others read stays, unless it takes a statistic."""
     inside = dict.fromkeys(steps)
     for step in reversed(steps[:-1]):
         for value in step.outputs:

@@ -70,10 +70,10 @@ class Polynomial:
     def constant_term(self) -> float:
         return self.terms.get(ONE, 0.0)
 
-    def as_atom(self) -> tuple[Any, float, float] | None:
-        """The atom, its exponent and its coefficient, if that is all there is."""
+    def as_atom(self) -> tuple[Any, float, float]:
+        """The atom, its exponent and its coefficient if that is all there is, or else None and zeros."""
         if len(self) != 1 or len(monomial := next(iter(self.terms))) != 1:
-            return None
+            return None, 0, 0.0
         ((atom, exponent),) = monomial
         return atom, exponent, self.terms[monomial]
 

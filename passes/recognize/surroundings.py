@@ -19,7 +19,8 @@ def is_bare(node: Node) -> bool:
 
 def source_of(graph: Graph, norm: Node, steps: type[ops.Op]) -> list[tuple[Value, list[Node]]]:
     """Each value that the norm's input comes from by such steps, with the steps that only the norm needs."""
-    found, value, private, shared = [], norm.x, list[Node](), False
+    found: list[tuple[Value, list[Node]]] = []
+    value, private, shared = norm.x, list[Node](), False
     while len(found) < 3 and (step := graph.producer(value)) and isinstance(step.op, steps):
         shared = shared or graph.sole_reader(value) is None
         private, value = private if shared else [step, *private], step.x
@@ -58,7 +59,7 @@ def _renamed(node: Node, whole: Node) -> tuple:
 
 
 def between_casts(graph: Graph, node: Node, target: Target) -> Answer:
-    """A norm computed in a wider type than it reads and writes. Operators and kernels do that of themselves."""
+    """A norm computed in a wider type than it reads and writes, as operators and kernels do anyway."""
     back = graph.sole_reader(node.y) if is_bare(node) else None
     if back is None or not isinstance(back.op, ops.Cast) or not back.y.is_float:
         return None

@@ -1,6 +1,5 @@
 """An ONNX model on its way through the pipeline."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,6 @@ from normfuse.kernels.ort_library import library_for
 
 
 class OnnxJob:
-    notes: Sequence[str] = ()
-
     def __init__(self, model: Any, inputs: Any, target: str | None, opset: int | None) -> None:
         self.original, self.target = files.load(model), target or "portable"
         self._inputs, self._wants_ir = inputs, isinstance(model, ir.Model)
@@ -35,13 +32,14 @@ class OnnxJob:
         graphs = read(model)
         compiled = [compile_(graph, target, f"{index}/") for index, graph in enumerate(graphs.values())]
         remarks = [remark for result in reversed(compiled) for remark in result.remarks]
+        notes = [note for result in compiled for note in result.notes]
         if not (regions := [region for result in compiled for region in result.regions]):
-            return Attempt(self._unchanged, remarks, [])
+            return Attempt(self._unchanged, remarks, notes, [])
         writer = Writer(model, target, self.target)
         for (host, graph), result in zip(graphs.items(), compiled, strict=True):
             writer.write(host, graph, result.nodes)
         writer.finish()
-        return Attempt(model, remarks, [Change(self._prepared, model, regions, self._inputs)])
+        return Attempt(model, remarks, notes, [Change(self._prepared, model, regions, self._inputs)])
 
     def deliver(self, model: ir.Model) -> Any:
         return model if self._wants_ir else files.to_proto(model)

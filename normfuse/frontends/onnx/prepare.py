@@ -114,14 +114,14 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
 
 
 def _restore_descriptions(source: ir.Model, converted: ir.Model) -> None:
-    """The converter drops metadata, and adds inferred shapes that can make ONNX Runtime choose slower fusions."""
+    """The converter drops metadata, and adds shapes that can lead ONNX Runtime to slower fusions."""
     converted.metadata_props.update(source.metadata_props)
     converted.graph.metadata_props.update(source.graph.metadata_props)
     before = {value.name: value for value in all_values(source)}
     for value in all_values(converted):
         old, node = before.get(value.name), value.producer()
         if node is not None and not value.is_graph_output():
-            value.type, value.shape = old and old.type, old and old.shape
+            value.type, value.shape = (old.type, old.shape) if old else (None, None)
         if old is not None:
             value.metadata_props.update(old.metadata_props)
             if value.is_graph_output() and value.graph is converted.graph:

@@ -63,7 +63,9 @@ class _Reader:
         self.constants.define([value], lambda: [tensor.numpy()])
 
     def _read_node(self, host: ir.Node, position: int) -> Node:
-        site = Site(host, self.opset, [value and self.values[value] for value in host.inputs], self.contents)
+        site = Site(
+            host, self.opset, [self.values[value] if value else None for value in host.inputs], self.contents
+        )
         bodies = subgraphs(host)
         types = self._read_bodies(site, bodies) if bodies else self.shapes.infer(site)
         types += [(None, None)] * (len(host.outputs) - len(types))
@@ -111,7 +113,7 @@ class _Reader:
                 for pair in zip(body.inputs, counters + carried + slices, strict=True)
             ]
             outputs = self.read_graph(body, inputs)[is_loop:]
-            kept = [
+            kept: list[Type] = [
                 (dtype, _common(shape, value.shape))
                 for (dtype, shape), value in zip(carried, outputs, strict=False)
             ]

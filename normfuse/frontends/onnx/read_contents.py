@@ -1,4 +1,4 @@
-"""What ONNX tensors hold before the model runs: constants, and the sizes that shape arithmetic passes around."""
+"""What ONNX tensors are known to hold: constants, and the sizes that shape arithmetic passes around."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +14,11 @@ from normfuse.passes.shapes import Size, divide, elements, product
 
 # Deterministic operators that exporters leave in front of weights and shapes.
 _COMPUTED = frozenset(
-    """Abs Add BatchNormalization Cast CastLike Ceil Clip Concat ConstantOfShape Div Einsum Equal Exp Expand Flatten
-    Floor Gather Gemm Identity InstanceNormalization LayerNormalization LpNormalization MatMul Max Min Mod Mul Neg
-    Not Pad Pow Reciprocal ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceProd ReduceSum ReduceSumSquare Relu Reshape
-    Sigmoid Size Slice Softplus Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
+    """Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat ConstantOfShape Div Einsum Equal Exp
+    Expand Flatten Floor Gather Gemm Greater Identity InstanceNormalization LayerNormalization Less Log
+    LpNormalization MatMul Max Min Mod Mul Neg Not Or Pad Pow Range Reciprocal ReduceL1 ReduceL2 ReduceMax
+    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Sigmoid Size Slice Softplus Split
+    Sqrt Squeeze Sub Sum Tanh Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
 )
 _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SIZE_TYPES = ("int64", "int32", "float32", "float64")
@@ -79,7 +80,7 @@ def _evaluate(site: Site, arrays: tuple[Any, ...]) -> list[Any]:
         )
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
         raise NormfuseError(
-            f"The {site.operator} that computes the constant {output.name} fails, so check that the model runs."
+            f"The {site.operator} behind the constant {output.name} fails, so check that the model runs."
         ) from error
 
 

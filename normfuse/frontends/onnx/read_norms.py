@@ -49,7 +49,7 @@ def _batch_norm(site: Site) -> Lifted | Reason:
         )
     if training:
         op = ops.Norm("variance", (0, *range(2, site.rank)), eps, along=(1,))
-        # Exporters spell instance norm and weight standardization so. Any other stays: it may update statistics.
+        # Exporters spell instance norm and weight standardization so: with one sample.
         one_sample = site.x.is_constant or (site.x.dims[0] == 1 and site.rank > 2 and site.opset >= 14)
         return (
             _norm(site, op, gain=site.input(1), bias=site.input(2)) if one_sample else Reason.BATCH_STATISTICS
@@ -92,7 +92,7 @@ def _over_last_axes(statistic: Any) -> Callable[[Site], Lifted | Reason]:
 
 
 def _along(site: Site, axes: tuple[int, ...], parameter: Value | None) -> Value | Reason | None:
-    """A gain or bias with one element for each position along `axes`, where the operator lets it broadcast."""
+    """A gain or bias with one element for each position along `axes`. The operator lets it broadcast."""
     if parameter is None:
         return None
     wanted = tuple(dim if axis in axes else 1 for axis, dim in enumerate(site.x.dims))

@@ -1,7 +1,6 @@
 """ONNX operators in the passes' vocabulary. None means that a node is opaque."""
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from normfuse.frontends.onnx.read_site import Site, positions
 from normfuse.passes import ops
 from normfuse.passes.graph import Value, constant
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import static
+from normfuse.passes.shapes import spans, static
 
 Lifting = Callable[[Site], ops.Op | Lifted | None]
 
@@ -175,7 +174,7 @@ def _split(site: Site) -> ops.Op:
     sizes = static(value.dims[axis] if value.shape else site.x.dims[axis] for value in site.outputs)
     if sizes is None or sum(sizes) != site.x.dims[axis]:
         return ops.Split(axis, None)
-    return ops.Split(axis, tuple(range(*span) for span in pairwise(accumulate(sizes, initial=0))))
+    return ops.Split(axis, spans(sizes))
 
 
 def _gather(site: Site) -> ops.Op | None:
@@ -190,13 +189,13 @@ def _pixel_shuffle(site: Site) -> ops.Op:
     return ops.PixelShuffle(site.attribute("blocksize"), into_space, site.attribute("mode") == "CRD")
 
 
-def _dropout(site: Site) -> ops.Op | None:
+def _dropout(site: Site) -> Lifted | None:
     training = site.numbers(2, default=[False]) != [False] or (
         site.opset < 7 and not site.attribute("is_test")
     )
     return (
         None if training or site.is_used(1) else Lifted(ops.Reshape(), tuple(site.inputs), (site.outputs[0],))
-    )  # type: ignore[return-value]
+    )
 
 
 def _max_pool(site: Site) -> Lifted | None:

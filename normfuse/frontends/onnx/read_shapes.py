@@ -1,7 +1,7 @@
 """Types and shapes of an ONNX node's outputs, with run-time sizes followed through reshapes.
 
-They are derived from the model's inputs. What a model declares about its inner values goes stale when somebody
-edits it, so that is believed only where nothing can be derived.
+They are derived from the model's inputs. What a model declares about its inner values goes stale when
+somebody edits it, so that is believed only where nothing can be derived.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,12 +48,12 @@ class Shapes:
         dtype, shape = derived
         if isinstance(host.type, ir.TensorType):
             dtype = dtype or DTYPE_NAMES.get(host.type.dtype)
-            shape = host.shape if shape is None else shape
+            shape = host.shape.dims if shape is None and host.shape is not None else shape
         dims = None if shape is None else tuple(dim if _is_size(dim) else self.unknown() for dim in shape)
         return Value(host.name or "", dtype, dims, host=host)
 
     def model_input(self, host: ir.Value) -> Value:
-        """Sizes of one name are one size, if they are on the same axis: some models call every size the same."""
+        """Sizes of one name are equal if they are on one axis. Some models give all sizes one name."""
         dims = [
             Size((f"{dim.value}@{axis}",))
             if isinstance(dim, ir.SymbolicDim) and str(dim.value).isidentifier() and dim.value
@@ -72,7 +72,7 @@ class Shapes:
         if site.operator in _LIKE_INPUT:
             return [(site.x.dtype, site.x.shape)]
         if site.operator in _ARITHMETIC and site.opset >= 7:
-            return [(site.x.dtype, self._broadcast([value and value.shape for value in site.inputs]))]
+            return [(site.x.dtype, self.broadcast_inputs(site))]
         types = self._ask_onnx(site)
         if rule := _BETTER_SHAPES.get(site.operator):
             dtype, shape = types[0] if types else (None, None)
@@ -80,7 +80,10 @@ class Shapes:
             return [(dtype, shape if better is None else better)]
         return types
 
-    def _broadcast(self, shapes: list[Shape | None]) -> Shape | None:
+    def broadcast_inputs(self, site: Site) -> Shape | None:
+        return self.broadcast([value.shape for value in site.inputs if value])
+
+    def broadcast(self, shapes: list[Shape | None]) -> Shape | None:
         known = [shape for shape in shapes if shape is not None]
         if len(known) < len(shapes):
             return None
@@ -100,25 +103,16 @@ class Shapes:
         return size
 
     def _ask_onnx(self, site: Site) -> list[Type]:
-        """By the operator's own inference. Its answer holds for any node that differs only in its unknowns."""
+        """By the operator's own inference, which is asked once for nodes that differ only in unknowns."""
         node = site.node
-        sizes = list(
-            {
-                dim: None
-                for value in site.inputs
-                if value
-                for dim in value.shape or ()
-                if isinstance(dim, Size)
-            }
-        )
-        types = tuple(
-            value
-            and (
-                value.dtype,
-                value.shape and tuple(str(sizes.index(d)) if d in sizes else d for d in value.shape),
-            )
-            for value in site.inputs
-        )
+        dims = (dim for value in site.inputs if value for dim in value.shape or ())
+        sizes = list({dim: None for dim in dims if isinstance(dim, Size)})
+
+        def numbered(value: Value) -> tuple:
+            shape = [str(sizes.index(dim)) if isinstance(dim, Size) else dim for dim in value.shape or ()]
+            return value.dtype, None if value.shape is None else tuple(shape)
+
+        types = tuple(numbered(value) if value else None for value in site.inputs)
         data = {index: _small_constant(site, index) for index in range(len(site.inputs))}
         attributes = tuple(
             ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()
@@ -211,7 +205,7 @@ def _flatten(shapes: Shapes, site: Site) -> list | None:
 def _expand(shapes: Shapes, site: Site) -> Shape | None:
     dims = _sizes(site, 1)
     wanted = None if dims is None else tuple(dim if _is_size(dim) else shapes.unknown() for dim in dims)
-    return shapes._broadcast([site.x.shape, wanted])
+    return shapes.broadcast([site.x.shape, wanted])
 
 
 def _slice(shapes: Shapes, site: Site) -> list | None:
@@ -248,5 +242,5 @@ _BETTER_SHAPES: dict[str, Callable[[Shapes, Site], Sequence[Any] | None]] = {
     "Slice": _slice,
     "Resize": _resize,
     "ConstantOfShape": lambda _, site: _sizes(site, 0),
-    "Where": lambda shapes, site: shapes._broadcast([value and value.shape for value in site.inputs]),
+    "Where": Shapes.broadcast_inputs,
 }

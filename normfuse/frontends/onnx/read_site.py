@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfuse.passes.graph import Value
-from normfuse.passes.shapes import elements
+from normfuse.passes.shapes import elements, static
 
 _DTYPE_NAMES = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64"}
 DTYPES = {_DTYPE_NAMES.get(dtype, dtype.name.lower()): dtype for dtype in ir.DataType if dtype}
@@ -48,12 +48,12 @@ class Site:
     def content(self, index: int) -> np.ndarray | None:
         """The elements of a small input, as far as they are known."""
         value = self.input(index)
-        size = value and elements(value.shape)
+        size = elements(value.shape) if value else None
         if value is None or size is None or size > LARGEST_SHAPE_TENSOR:
             return None
         if value.load:
             return np.asarray(value.load()).astype(object)
-        return self.contents.get(value, np.full(value.shape, None))  # type: ignore[arg-type]
+        return self.contents.get(value, np.full(static(value.shape) or (), None))
 
     def numbers(self, index: int, attribute: str = "", default: Any = None) -> list | None:
         """Numbers that older opsets give as an attribute and newer ones as an input. None if not constant."""
@@ -75,7 +75,7 @@ class Site:
         """What a Slice takes of each axis that it cuts; None where that is decided at run time."""
         starts, ends = self.numbers(1, "starts"), self.numbers(2, "ends")
         bounds = self.input(1)
-        count = len(starts) if starts else bounds and elements(bounds.shape)
+        count = len(starts) if starts else elements(bounds.shape) if bounds else None
         axes = self.numbers(3, "axes", range(count) if count else None)
         if axes is None:
             return None

@@ -68,12 +68,10 @@ def _operator(norm: Node) -> str:
     named_layer_norm = norm.subjects[0].kind in ("layer norm", "RMS norm")
     if groups and norm.host is not None and norm.host.op_type == "GroupNormalization":
         return "GroupNormalization"
-    if groups and groups == shape[1] and len(shape) > 2:
-        if (
-            not (named_layer_norm and axes and static(shape[axes.start :]))
-            or "InstanceNormalization" in spelled_with
-        ):
-            return "InstanceNormalization"
+    prefers_layer_norm = named_layer_norm and axes and static(shape[axes.start :])
+    is_instance_norm = groups and groups == shape[1] and len(shape) > 2
+    if is_instance_norm and ("InstanceNormalization" in spelled_with or not prefers_layer_norm):
+        return "InstanceNormalization"
     if "InstanceNormalization" in spelled_with or op.groups:
         raise Veto(
             Reason.SLOWER, None, "GroupNormalization is slower than InstanceNormalization between reshapes"

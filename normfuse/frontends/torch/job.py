@@ -24,18 +24,18 @@ class TorchJob:
     def __init__(self, model: Any, inputs: Any, target: str | None) -> None:
         self.original = files.load(model) if isinstance(model, str | os.PathLike) else model
         self._capture = capture(self.original, inputs)
-        self.notes = self._capture.notes
         stays_here = isinstance(self.original, nn.Module) and self._capture.device in _KERNEL_DEVICES
         self.target = target or (self._capture.device if stays_here else "portable")
 
     def attempt(self, compile_: Compile) -> Attempt:
-        remarks, changes = [], []
+        remarks, notes, changes = [], [], []
         for part in self._capture.parts:
             graph, compiled = rewrite(part.graph, self.target, compile_, part.name)
             remarks += compiled.remarks
+            notes += compiled.notes
             changes.append(Change(part.graph, graph, compiled.regions, part.inputs))
         model = self._capture.assemble([change.after for change in changes])
-        return Attempt(model, [*remarks, *self._capture.remarks], changes)
+        return Attempt(model, [*remarks, *self._capture.remarks], [*notes, *self._capture.notes], changes)
 
     def deliver(self, model: Any) -> Any:
         return model

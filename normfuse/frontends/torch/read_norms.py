@@ -45,7 +45,7 @@ def _stored_statistics(site: Site) -> Lifted | Reason:
 def _batch_norm(site: Site) -> Lifted | Reason:
     if not site["training"]:
         return _stored_statistics(site)
-    # Decompositions spell instance norm so, and timm weight standardization: with one sample and nothing stored.
+    # Decompositions spell instance norm so, and timm weight standardization: one sample, nothing stored.
     if site["running_mean"] or not (site.x.is_constant or (site.x.dims[0] == 1 and site.rank > 2)):
         return Reason.BATCH_STATISTICS
     return _norm(site, ops.Norm("variance", (0, *range(2, site.rank)), site["eps"], along=(1,)))

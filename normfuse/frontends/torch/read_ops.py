@@ -1,14 +1,13 @@
 """ATen operators in the passes' vocabulary, by name without overload. None means that a node is opaque."""
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
 from typing import Any
 
 from normfuse.frontends.lifted import Lifted
 from normfuse.frontends.torch.read_site import Site
 from normfuse.passes import ops
 from normfuse.passes.graph import Value
-from normfuse.passes.shapes import static
+from normfuse.passes.shapes import spans, static
 
 Lifting = Callable[[Site], ops.Op | Lifted | None]
 
@@ -170,8 +169,7 @@ def _slice(site: Site) -> ops.Op:
 def _split(site: Site) -> ops.Op:
     axis = site.axis()
     sizes = static(value.dims[axis] for value in site.outputs)
-    spans = sizes and tuple(range(*span) for span in pairwise(accumulate(sizes, initial=0)))
-    return ops.Split(axis, spans or None)
+    return ops.Split(axis, None if sizes is None else spans(sizes))
 
 
 def _concat(site: Site) -> Lifted | None:

@@ -25,7 +25,8 @@ class Site:
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """All arguments by name, however they were passed, with a `Value` for each node."""
-        given = fx.map_arg((self.node.args, self.node.kwargs), lambda node: self.values[node])
+        lookup: Any = self.values.__getitem__
+        given = fx.map_arg((self.node.args, self.node.kwargs), lookup)
         parameters = self.node.target._schema.arguments  # type: ignore[union-attr]
         defaults = {parameter.name: parameter.default_value for parameter in parameters}
         return defaults | dict(zip(defaults, given[0], strict=False)) | dict(given[1])

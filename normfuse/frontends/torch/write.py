@@ -1,4 +1,4 @@
-"""Write the passes' changes into the fx graph that was read. Nodes that they did not change stay as they are."""
+"""Write the passes' changes into the fx graph that was read. What they did not change is not touched."""
 
 import operator
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ class _Writer:
         self._module.recompile()
 
     def _restore_strides(self) -> None:
-        """A rewritten value may be laid out otherwise, which only `as_strided` would mistake for other values."""
+        """A rewritten value may be laid out otherwise, which would mislead `as_strided`."""
         for node in self._graph.find_nodes(op="call_function", target=aten.as_strided.default):
             x = node.all_input_nodes[0]
             if self._written and "val" in x.meta and x.meta["val"].is_contiguous():
