@@ -1,0 +1,31 @@
+"""A variant's program for a GPU architecture, from the cache or else from TVM and NVRTC."""
+
+from functools import cache
+from importlib.util import find_spec
+
+from normfuse.errors import NormfuseError
+from normfuse.kernels.cache import cached
+from normfuse.kernels.compiler import import_generator
+from normfuse.kernels.cuda import nvrtc
+from normfuse.kernels.cuda.program import Program
+from normfuse.kernels.variant import Variant
+
+
+@cache
+def program_for(variant: Variant, architecture: str) -> Program:
+    """With a cubin for "sm_NN", or PTX for "compute_NN"."""
+    if find_spec("tvm") is None:
+        raise NormfuseError(
+            f"No loaded bundle has this norm's kernel for {architecture} and TVM is missing, "
+            "so install apache-tvm, or load a bundle from `normfuse kernels`."
+        )
+    nvrtc.check_architecture(architecture.replace("compute_", "sm_"))
+    stored = cached(
+        (variant, architecture, nvrtc.version()), ".cuda", lambda: _build(variant, architecture).to_bytes()
+    )
+    return Program.from_bytes(stored)
+
+
+def _build(variant: Variant, architecture: str) -> Program:
+    source, plans = import_generator("normfuse.kernels.cuda.schedules").generate(variant)
+    return Program(source, nvrtc.compile_source(source, architecture), plans)

@@ -1,0 +1,87 @@
+"""Kernels built ahead of time: a zip file of programs for one architecture, which run with no compiler."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from normfuse.atomic import all_or_nothing
+from normfuse.errors import NormfuseError
+from normfuse.kernels.cuda import nvrtc
+from normfuse.kernels.cuda.build import program_for
+from normfuse.kernels.cuda.program import Program
+from normfuse.kernels.variant import Variant
+from normfuse.passes.spec import KernelSpec
+from normfuse.runtime.encoding import decode
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+VERSION = 1
+"""Changes with the stored form of a `Program`, and with the way that kernels are called."""
+
+_MANIFEST = "normfuse-bundle.json"
+_loaded: dict[tuple[str, int], Program] = {}
+
+
+def variants_for(specs: Iterable[KernelSpec]) -> Iterator[Variant]:
+    """Each variant that a call may turn out to need, whatever the strides of its tensors."""
+    for spec in specs:
+        yield (rows := Variant(spec, "last"))
+        for count in range(len(rows.strided) + 1):
+            yield from (Variant(spec, "first", uniform) for uniform in combinations(rows.strided, count))
+
+
+def specs_in(program: "ExportedProgram") -> Iterator[KernelSpec]:
+    """Those of an optimized torch program's kernels."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if hasattr(module, "graph") else ():
+            if getattr(node.target, "namespace", None) == "normfuse":
+                yield decode(node.args[0])
+
+
+def write(variants: Iterable[Variant], architecture: str, path: Path) -> int:
+    """Build each variant for an architecture such as "sm_90", and return how many there were."""
+    nvrtc.check_architecture(architecture)
+    by_symbol = {variant.symbol: variant for variant in variants}
+    contents = {symbol: repr(variant) for symbol, variant in by_symbol.items()}
+    with all_or_nothing(path) as staged, zipfile.ZipFile(staged, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(
+            _MANIFEST, json.dumps({"version": VERSION, "architecture": architecture, "kernels": contents})
+        )
+        for symbol, variant in by_symbol.items():
+            archive.writestr(symbol, program_for(variant, architecture).to_bytes())
+    return len(by_symbol)
+
+
+def load(path: str | PathLike[str]) -> None:
+    """Let this process's operators use a bundle's kernels. A bundle is code: load only one that you trust."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            manifest = json.loads(archive.read(_MANIFEST))
+            if manifest["version"] != VERSION:
+                raise NormfuseError(
+                    f"{path} is a bundle of version {manifest['version']} and this normfuse reads {VERSION}, "
+                    "so build it again with `normfuse kernels`."
+                )
+            capability = int(manifest["architecture"].removeprefix("sm_"))
+            programs = {
+                (name, capability): Program.from_bytes(archive.read(name)) for name in manifest["kernels"]
+            }
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise NormfuseError(
+            f"{path} is not a readable kernel bundle ({error}); build one with `normfuse kernels`."
+        ) from error
+    _loaded.update(programs)
+
+
+def find(variant: Variant, capability: int) -> Program | None:
+    """A cubin runs on its own compute capability, and on later ones of the same major version."""
+    for built_for in range(capability, capability // 10 * 10 - 1, -1):
+        if program := _loaded.get((variant.symbol, built_for)):
+            return program
+    return None

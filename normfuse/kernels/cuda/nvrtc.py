@@ -1,0 +1,60 @@
+"""NVRTC, the compiler that a CUDA build of torch brings. It needs no GPU and no toolkit."""
+
+from importlib.resources import files
+from types import ModuleType
+from typing import Any
+
+from normfuse.errors import NormfuseError
+
+OLDEST = 80
+"""The compute capability that first converts to bfloat16."""
+
+
+def version() -> tuple[int, int]:
+    return tuple(_checked(_bindings().nvrtcVersion()))
+
+
+def check_architecture(architecture: str) -> None:
+    known = [f"sm_{n}" for n in _checked(_bindings().nvrtcGetSupportedArchs())[0] if n >= OLDEST]
+    if architecture not in known:
+        raise NormfuseError(
+            f"{architecture!r} is not a GPU architecture with kernels; use one of {', '.join(known)}."
+        )
+
+
+def compile_source(source: str, architecture: str) -> bytes:
+    """A cubin for "sm_NN", or PTX for "compute_NN"."""
+    nvrtc, header = _bindings(), files(__package__).joinpath("intrinsics.h").read_bytes()
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 1, [header], [b"intrinsics.h"])
+    )
+
+    def fetch(what: str) -> bytes:
+        content = bytes(*_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
+        _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, content))
+        return content
+
+    try:
+        if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={architecture}".encode()])[0]:
+            raise RuntimeError(f"NVRTC rejected a generated kernel:\n{fetch('ProgramLog').decode()}")
+        return fetch("CUBIN" if architecture.startswith("sm_") else "PTX")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _bindings() -> ModuleType:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # The library itself loads on first use.
+    except (ImportError, RuntimeError) as error:
+        raise NormfuseError(
+            "CUDA kernels need the NVRTC compiler, which is missing; run `pip install 'normfuse[cuda]'`."
+        ) from error
+    return nvrtc
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed with {result[0]!r}")
+    return result[1:]

@@ -1,0 +1,42 @@
+"""Norms over the channels of a channels-first tensor, with no transpose.
+
+Neighbouring threads take neighbouring positions, so accesses coalesce and each lane has a statistic of its
+own. The block's other dimension shares out the channels.
+"""
+
+from tvm.script.ir_builder import tirx as T
+
+from normfuse.kernels.cuda.program import Count, Plan, ceil_div
+from normfuse.kernels.cuda.schedules import streaming
+from normfuse.kernels.cuda.schedules.kernel import Kernel, Module, Place, divide, wide
+from normfuse.kernels.cuda.schedules.statistics import merge_across, power_of_two
+from normfuse.kernels.cuda.schedules.streaming import BLOCK, Sweep
+from normfuse.kernels.formula import Expr
+
+_CHANNELS_A_THREAD = 16
+"""Fewer would spend more on merging statistics than on gathering them."""
+
+
+def plans(module: Module, lanes: int) -> list[Plan]:
+    channels = module.variant.spec.channels
+    least_width = 8 if lanes > 1 else 32
+    height = min(BLOCK // least_width, power_of_two(ceil_div(channels, _CHANNELS_A_THREAD)))
+    width = max(least_width, BLOCK // 2 // height)
+    blocks = Count(per=1, tile=width * lanes)
+
+    def columns(k: Kernel) -> None:
+        plane = T.Bind(k.in_vectors(k.positions))
+        batch, tile = divide(k.block, streaming.records_of(k, blocks))
+        first_channel, across = divide(k.thread, width)
+        wanted = T.Bind(tile * width + wide(across))
+        index = T.Bind(T.min(wanted, plane - 1))
+
+        def place(channel: Expr) -> Place:
+            return Place(batch, wide(channel), index, (batch * channels + wide(channel)) * plane + index)
+
+        sweep = Sweep(k, place, first_channel, height, T.int32(channels))
+        moments = sweep.moments(lanes)
+        merge_across(k, moments, width, width * height)
+        sweep.write([statistic.normalizer() for statistic in moments], wanted == index)
+
+    return [module.plan(lanes, module.launch(columns, lanes, blocks, width * height))]

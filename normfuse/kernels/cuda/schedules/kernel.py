@@ -1,0 +1,232 @@
+"""What all schedules share: a kernel's signature, its vector loads and stores, and its launch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tvm
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from normfuse.kernels.cuda.program import VECTOR_BYTES, WARP, Count, Launch, Plan
+from normfuse.kernels.formula import Expr, Formula, Operands, vector
+from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
+
+TARGET = tvm.target.Target(
+    {"kind": "cuda", "arch": "sm_80"}
+)  # The source does not depend on the architecture.
+_KERNEL_ATTRIBUTES = {
+    "target": TARGET,
+    "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH,
+    "tirx.noalias": True,
+}
+
+
+def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """`divmod` of what is not negative, without the sign corrections of TVM's own."""
+    quotient = T.Bind(T.truncdiv(a, b))
+    return quotient, T.Bind(a - quotient * b)
+
+
+def wide(index: Expr) -> Expr:
+    return T.cast(index, "int64")
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+class GpuFormula(Formula):
+    def widen(self, stored: Expr, dtype: str) -> Expr:
+        return stored if dtype == "float32" else T.call_pure_extern("float32", f"unpack_{dtype}", stored)
+
+    def narrow(self, value: Expr) -> Expr:
+        return value if self.spec.dtype == "float32" else self.pack(value, T.float32(0))
+
+    def pack(self, low: Expr, high: Expr) -> Expr:
+        return T.call_pure_extern("uint32", f"pack_{self.spec.dtype}", low, high)
+
+    def exp2(self, x: Expr) -> Expr:
+        return T.call_pure_extern("float32", "fast_exp2", x)
+
+    def quotient(self, a: Expr, b: Expr) -> Expr:
+        return a * T.call_pure_extern("float32", "fast_reciprocal", b)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a vector lies in the variant's (batch, lines, length). `index` and `offset` count vectors."""
+
+    batch: Expr
+    line: Expr
+    index: Expr
+    offset: Expr
+    """From the start of a dense tensor."""
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """The mean is `high + low`: one float32 would lose the data's last bits under a large mean."""
+
+    high: Expr
+    low: Expr
+    factor: Expr
+
+    def __call__(self, value: Expr) -> Expr:
+        return (value - self.high - self.low) * self.factor
+
+
+class Tensor:
+    """A pointer argument, read and written `lanes` elements at a time, as float32."""
+
+    def __init__(self, name: str, dtype: str, lanes: int, formula: GpuFormula) -> None:
+        self.dtype, self.formula = dtype, formula
+        size = lanes * DTYPES[dtype]
+        self.accesses = max(1, size // VECTOR_BYTES)  # Two for float32 parameters of 16-bit data.
+        self.words = size // self.accesses // 4
+        word = "float32" if dtype == "float32" else "uint32"
+        self._storage = vector(word, self.words) if self.words else "uint16"
+        self._pointer = T.arg(name, T.handle(self._storage, "global"))
+
+    def declare(self) -> None:
+        """A step of its own, as TVM wants all arguments before any statement."""
+        self.buffer = T.decl_buffer((T.int64(2**62),), self._storage, data=self._pointer)
+
+    def load(self, offset: Expr) -> list[Expr]:
+        loaded = [T.Bind(self.buffer[offset * self.accesses + i]) for i in range(self.accesses)]
+        words = [word for value in loaded for word in _split(value, self.words)]
+        if self.dtype != "float32" and self.words:
+            words = [half for word in words for half in (word, word >> 16)]
+        return [self.formula.widen(word, self.dtype) for word in words]
+
+    def store(self, offset: Expr, values: Sequence[Expr]) -> None:
+        if not self.words:
+            values = [T.cast(self.formula.narrow(values[0]), "uint16")]
+        elif self.dtype != "float32":
+            values = [self.formula.pack(*pair) for pair in zip(values[::2], values[1::2], strict=True)]
+        T.buffer_store(self.buffer, _join(values), [offset])
+
+
+def _split(value: Expr, lanes: int) -> list[Expr]:
+    return [T.Shuffle([value], [lane]) for lane in range(lanes)] if lanes > 1 else [value]
+
+
+def _join(values: Sequence[Expr]) -> Expr:
+    return T.Shuffle(list(values), list(range(len(values)))) if len(values) > 1 else values[0]
+
+
+class Kernel:
+    """The body being built. Lists of values hold one expression a lane."""
+
+    block: Expr
+    thread: Expr
+
+    def __init__(self, variant: Variant, lanes: int) -> None:
+        self.variant, self.spec, self.lanes = variant, variant.spec, lanes
+        self.formula = GpuFormula(self.spec)
+        self._tensors = {
+            name: Tensor(name, dtype_of(self.spec, name), 1 if self._uniform(name) else lanes, self.formula)
+            for name in variant.pointers
+        }
+        self.scratch = Tensor("scratch", "float32", 4, self.formula)
+        self._sizes = {name: T.arg(name, T.int64()) for name in variant.sizes}
+        self.batch, self.positions = self._sizes["batch"], self._sizes["positions"]
+        self._held: dict[str, list[Expr]] = {}
+        for tensor in (*self._tensors.values(), self.scratch):
+            tensor.declare()
+
+    def in_vectors(self, elements: Expr) -> Expr:
+        return elements >> (self.lanes.bit_length() - 1)
+
+    def hold_parameters(self, place: Place) -> None:
+        """Load the per-channel operands once, for a thread that stays on the channels of `place`."""
+        names = set(self.spec.operands) - {"x", *STRIDED}
+        self._held = {name: self._load(name, place) for name in sorted(names)}
+
+    def read(self, place: Place) -> list[Expr]:
+        """The values that the norm reads."""
+        return [self.formula.sum(operand) for operand in self._operands(place)]
+
+    def write(self, place: Place, values: Sequence[Expr], normalizers: Sequence[Normalizer]) -> None:
+        """Finish what was read at `place`. The normalizers share the lanes evenly; an affine map has none."""
+        if self.spec.gives_sum:
+            self._tensors["sum"].store(place.offset, values)
+        if normalizers:
+            values = [
+                normalizers[i * len(normalizers) // self.lanes](value) for i, value in enumerate(values)
+            ]
+        outputs = map(self.formula.output, values, self._operands(place))
+        self._tensors["y"].store(place.offset, [T.Bind(output) for output in outputs])
+
+    def _operands(self, place: Place) -> list[Operands]:
+        loaded = dict(self._held)
+
+        def operand(name: str, lane: int) -> Expr:
+            if name not in loaded:
+                loaded[name] = self._load(name, place)
+            return loaded[name][lane]
+
+        return [partial(operand, lane=lane) for lane in range(self.lanes)]
+
+    def _uniform(self, name: str) -> bool:
+        """Whether all lanes share one element."""
+        per_channel = name in ("pre_bias", "gain", "bias")
+        return name in self.variant.uniform or (per_channel and self.variant.layout == "first")
+
+    def _load(self, name: str, place: Place) -> list[Expr]:
+        tensor, uniform = self._tensors[name], self._uniform(name)
+        if name == "x":
+            offset = place.offset
+        elif name not in STRIDED:
+            offset = place.line if uniform else place.index
+        else:
+            strides = [self._sizes[f"{name}_{axis}_stride"] for axis in ("batch", "line")]
+            batch_stride, line_stride = strides if uniform else map(self.in_vectors, strides)
+            offset = place.batch * batch_stride + place.line * line_stride + (0 if uniform else place.index)
+        return tensor.load(offset) * (self.lanes if uniform else 1)
+
+
+class Module:
+    """The kernels of one variant."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+        self.functions: dict[str, tvm.tirx.PrimFunc] = {}
+
+    def launch(
+        self,
+        body: Callable[[Kernel], None],
+        lanes: int,
+        blocks: Count,
+        threads: int,
+        warps: Count | None = None,
+    ) -> Launch:
+        """Add a kernel. With `warps`, blocks have that many, up to `threads` in all."""
+        name = f"{body.__name__.strip('_')}_x{lanes}"
+        with IRBuilder() as builder, T.prim_func(s_tir=True):
+            T.func_attr({"global_symbol": name, **_KERNEL_ATTRIBUTES})
+            kernel = Kernel(self.variant, lanes)
+            with (
+                T.launch_thread("blockIdx.x", 2**31 - 1) as block,
+                T.launch_thread("threadIdx.x", threads) as thread,
+            ):
+                kernel.block, kernel.thread = wide(block), thread
+                body(kernel)
+        self.functions[name] = builder.get()
+        return Launch(name, blocks, threads // WARP, warps or Count(threads // WARP))
+
+    def plan(self, lanes: int, *launches: Launch, **terms: Any) -> Plan:
+        variant = self.variant
+        steps = [
+            f"{name}_{axis}_stride"
+            for name in variant.strided
+            if name not in variant.uniform
+            for axis in ("batch", "line")
+        ]
+        if variant.layout == "first":
+            steps.append("positions")
+        return Plan(launches, lanes=lanes, whole_vectors=tuple(map(variant.sizes.index, steps)), **terms)

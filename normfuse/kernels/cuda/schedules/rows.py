@@ -1,0 +1,91 @@
+"""Rows that fit in registers: read once, written once. Narrow rows share a warp; a wide row takes a block."""
+
+from collections.abc import Callable, Sequence
+
+from tvm.script.ir_builder import tirx as T
+
+from normfuse.kernels.cuda.program import VECTOR_BYTES, WARP, Count, Plan, ceil_div
+from normfuse.kernels.cuda.schedules.kernel import Kernel, Module, Normalizer, Place, divide, when, wide
+from normfuse.kernels.cuda.schedules.statistics import barrier, exchange, masked_sum, power_of_two, tree_sum
+from normfuse.kernels.formula import Expr
+from normfuse.kernels.variant import DTYPES
+
+_MOST_THREADS = 512
+WIDEST = _MOST_THREADS * 32
+_BLOCK = 128
+_LEAST_CONTIGUOUS_BYTES = 64
+
+
+def plans(module: Module, lanes: int) -> list[Plan]:
+    spec = module.variant.spec
+    vectors = spec.channels // lanes
+    team = _threads_a_row(vectors, lanes * DTYPES[spec.dtype])
+    rows_a_block = _BLOCK // team if team <= WARP else 1
+
+    def rows(k: Kernel) -> None:
+        row_in_block, member = divide(k.thread, team)
+        wanted = T.Bind(k.block * rows_a_block + wide(row_in_block))
+        # Shuffles need every thread, so those past an end read the last vector again, and write nothing.
+        row = T.Bind(T.min(wanted, k.batch * k.positions - 1))
+        batch, line = divide(row, k.positions)
+
+        def place(index: Expr) -> Place:
+            return Place(batch, line, index, row * vectors + index)
+
+        places, inside = [], []
+        for first in range(0, vectors, team):
+            index, full = wide(member) + first, first + team <= vectors
+            places.append(place(index if full else T.Bind(T.min(index, vectors - 1))))
+            inside.append(T.bool(True) if full else member < vectors - first)
+        values = [k.read(at) for at in places]
+        normalizers = (
+            [] if spec.kind == "affine" else [_normalizer(k, team, values, inside, place(T.int64(0)))]
+        )
+        with when(wanted == row):
+            for at, value, valid in zip(places, values, inside, strict=True):
+                with when(valid):
+                    k.write(at, value, normalizers)
+
+    blocks = Count(per=1, over=rows_a_block)
+    return [module.plan(lanes, module.launch(rows, lanes, blocks, team * rows_a_block))]
+
+
+def _threads_a_row(vectors: int, vector_bytes: int) -> int:
+    """Few enough that each has several loads in flight, and enough that together they read whole sectors."""
+    threads = ceil_div(vectors, 4 if vector_bytes == VECTOR_BYTES else 8)
+    if threads > WARP:
+        return min(_MOST_THREADS, WARP * ceil_div(threads, WARP))
+    return power_of_two(max(threads, min(vectors, _LEAST_CONTIGUOUS_BYTES // vector_bytes)))
+
+
+def _normalizer(
+    k: Kernel, team: int, values: Sequence[Sequence[Expr]], inside: Sequence[Expr], first: Place
+) -> Normalizer:
+    zero = T.float32(0)
+
+    def means(*terms: Callable[[Expr], Expr]) -> list[Expr]:
+        sums = [masked_sum(term, zip(inside, values, strict=True)) for term in terms]
+        return [T.Bind(total * T.float32(1 / k.spec.channels)) for total in _team_sums(k, team, sums)]
+
+    if not k.formula.centred:
+        return Normalizer(zero, zero, k.formula.inverse_root(*means(lambda v: v * v)))
+    # Summing around an element makes a constant row exact. The second pass finds what the first rounded away.
+    pivot = k.read(first)[0]
+    high = T.Bind(pivot + means(lambda v: v - pivot)[0])
+    low, square = means(lambda v: v - high, lambda v: (v - high) * (v - high))
+    return Normalizer(high, low, k.formula.inverse_root(square - low * low))
+
+
+def _team_sums(k: Kernel, team: int, sums: list[Expr]) -> list[Expr]:
+    for step in range(min(team, WARP).bit_length() - 1):
+        sums = [T.Bind(value + exchange(value, 1 << step)) for value in sums]
+    if team <= WARP:
+        return sums
+    warps = team // WARP
+    warp, lane = divide(k.thread, WARP)
+    shared = T.alloc_buffer((len(sums), warps), "float32", scope="shared")
+    with when(lane == 0):
+        for i, value in enumerate(sums):
+            T.buffer_store(shared, value, [i, warp])
+    barrier()
+    return [tree_sum([shared[i, w] for w in range(warps)]) for i in range(len(sums))]
