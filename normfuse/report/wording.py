@@ -56,7 +56,7 @@ def headline(report: Report) -> str:
 
 
 def explanation(remark: Remark) -> str:
-    if remark.blocker is None or remark.blocker in remark.detail:
+    if remark.blocker in (None, remark.name) or str(remark.blocker) in remark.detail:
         return remark.detail
     return f"{remark.detail} (at {remark.blocker})"
 

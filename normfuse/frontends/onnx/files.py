@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 
 from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
+from normfuse.frontends.onnx.protos import deserialize, serialize
 from normfuse.frontends.onnx.tensors import (
     Change,
     DataFile,
@@ -64,11 +65,11 @@ def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = N
             data_name = _data_name(path)
             with staged.with_name(data_name).open("wb") as data:
                 with _replaced(model, lambda tensor: _move_out(tensor, data, data_name)):
-                    staged.write_bytes(ir.to_proto(model).SerializeToString())
+                    staged.write_bytes(serialize(model).SerializeToString())
                 if not data.tell():
                     staged.with_name(data_name).unlink()
         else:
-            staged.write_bytes(ir.to_proto(model).SerializeToString())
+            staged.write_bytes(serialize(model).SerializeToString())
         if library is not None:
             shutil.copy(library, library_path(staged))
         load(staged)
@@ -78,7 +79,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = N
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside."""
     with _replaced(model, _move_in):
-        return ir.to_proto(model)
+        return serialize(model)
 
 
 def library_path(model_path: str | os.PathLike[str]) -> Path:
@@ -115,7 +116,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 def _from_proto(proto: onnx.ModelProto, name: str, path: Path | None) -> ir.Model:
     in_order = validate(proto, name)
-    model = ir.from_proto(proto)
+    model = deserialize(proto)
     if not in_order:
         for body in (model.graph, *model.functions.values()):
             body.sort()

@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
+from normfuse.frontends.onnx.protos import subgraphs
 
 MAX_FILE_BYTES = 2**31 - 1
 MAX_NESTING = 24
@@ -28,21 +29,15 @@ def validate(model: onnx.ModelProto, name: str) -> bool:
     if model.training_info:
         raise NormfuseError(f"{name} holds a training graph, so export it for inference.")
     _check_expansion(model, name)
-    return all([_check_body(body, ChainMap(), name) for body in (model.graph, *model.functions)])  # noqa: C419
-
-
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
+    in_order = [_check_body(body, ChainMap(), name) for body in (model.graph, *model.functions)]
+    return all(in_order)
 
 
 def _nodes(body: _Body, depth: int = 0) -> Iterator[tuple[onnx.NodeProto, int]]:
     for node in body.node:
         yield node, depth
         if depth <= MAX_NESTING:
-            for graph in _subgraphs(node):
+            for graph in subgraphs(node):
                 yield from _nodes(graph, depth + 1)
 
 
@@ -90,7 +85,7 @@ def _check_body(body: _Body, outer: ChainMap[str, bool], name: str) -> bool:
             for attribute in node.attribute:
                 if attribute.HasField("t"):
                     _check_tensor(attribute.t, name)
-            for graph in _subgraphs(node):
+            for graph in subgraphs(node):
                 in_order &= _check_body(graph, computed, name)
             computed.maps[0].update(dict.fromkeys(node.output, True))
         for value in outputs:

@@ -104,6 +104,16 @@ def test_a_copy_shares_no_weights():
     assert not np.shares_memory(files.load(model).graph.initializers["w0"].const_value.numpy(), weight)
 
 
+def test_a_classifiers_map_output_keeps_its_type():
+    model = chain()
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    zipped = helper.make_node("ZipMap", ["x2"], ["scores"], domain="ai.onnx.ml", classlabels_int64s=range(32))
+    model.graph.node.append(zipped)
+    scores = helper.make_map_type_proto(onnx.TensorProto.INT64, helper.make_tensor_type_proto(1, []))
+    model.graph.output.append(helper.make_value_info("scores", helper.make_sequence_type_proto(scores)))
+    assert files.to_proto(files.load(model).clone()).graph.output == model.graph.output
+
+
 def test_unsorted_nodes_are_sorted():
     model = chain()
     model.graph.node.reverse()

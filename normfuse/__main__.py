@@ -1,0 +1,3 @@
+from normfuse.cli import main
+
+main()

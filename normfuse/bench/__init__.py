@@ -1,0 +1,42 @@
+"""`normfuse bench`: two models timed in turns, and where the time goes."""
+
+from pathlib import Path
+from typing import Any
+
+from normfuse import timing
+from normfuse.errors import NormfuseError
+from normfuse.report.latency import Latency
+from normfuse.report.progress import stage
+from normfuse.verification.dataflow import CannotRun
+from normfuse.verification.inputs import Inputs, Shapes
+from normfuse.verification.runner import Runner, first_run, open_runner
+
+
+def measure(
+    a: Any, b: Any, example_inputs: Any = None, *, shapes: Shapes | None = None, seconds: float = 3.0
+) -> Latency:
+    """`a` and `b` are ONNX models, or paths to .onnx or .pt2 files."""
+    with open_runner(a) as first, open_runner(b) as second:
+        try:
+            with first.loaded() as run:
+                case, _ = first_run(first, run, *first.candidates(example_inputs, shapes, seed=0))
+            inputs = second.translate(first, case.inputs)
+            with stage("Timing"):
+                timed = timing.compare(
+                    first.timed_call(case.inputs), second.timed_call(inputs), seconds=seconds
+                )
+            with stage("Profiling"):
+                shares = _norm_share(a, first, case.inputs), _norm_share(b, second, inputs)
+        except CannotRun as failure:
+            raise NormfuseError(f"A model cannot be run ({failure}), so give two that can.") from failure
+    return Latency(timed, case.label, shares)
+
+
+def _norm_share(model: Any, runner: Runner, inputs: Inputs) -> float:
+    if isinstance(model, Path) and model.suffix == ".pt2":
+        from normfuse.bench import torch_profile
+
+        return torch_profile.norm_share(model, runner, inputs)
+    from normfuse.bench import onnx_profile
+
+    return onnx_profile.norm_share(model, inputs)

@@ -1,0 +1,60 @@
+"""The share of an ONNX model's time that goes to normalization, by ONNX Runtime's profiler."""
+
+import json
+import re
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from normfuse.bench.shares import RUNS, norm_nodes, share
+from normfuse.frontends.onnx import files, prepare
+from normfuse.frontends.onnx.read import read
+from normfuse.frontends.onnx.write_target import OnnxTarget
+from normfuse.runtime.ort import DOMAIN
+from normfuse.verification.inputs import Inputs
+from normfuse.verification.onnx.session import Kernels
+
+# The runtime rewrites the graph before it runs it. A norm then shows by the name that we gave it, by the
+# operator that it was fused into, or as the convolution that stands in for it in the blocked layout.
+_NORM_NAME = re.compile(r"norm \d+_kernel_time|.*_(bn|mul)_nchwc.*")
+# Their time is that of the nodes inside them, which have entries of their own.
+_CONTROL_FLOW = ("If", "Loop", "Scan")
+_ERRORS_ONLY = 3
+
+
+def norm_share(source: Any, inputs: Inputs) -> float:
+    model = prepare.for_reading(files.load(source))
+    _name_by_role(model)
+    durations, norms = defaultdict(list), set()
+    for event in _profile(model, inputs):
+        name, operator = event["name"], event.get("args", {}).get("op_name")
+        if event["cat"] == "Node" and operator not in _CONTROL_FLOW:
+            durations[name].append(event["dur"])
+            if _NORM_NAME.fullmatch(name) or operator.endswith("Normalization"):
+                norms.add(name)
+    return share(durations, norms)
+
+
+def _name_by_role(model: ir.Model) -> None:
+    target = OnnxTarget(None, model.opset_imports.get("", 1))
+    norms = {host for graph in read(model).values() for host in norm_nodes(graph, target)}
+    for number, node in enumerate(model.graph.all_nodes()):
+        node.name = f"{'norm' if node in norms or node.domain == DOMAIN else 'other'} {number}"
+
+
+def _profile(model: ir.Model, inputs: Inputs) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
+        path = Path(folder, "model.onnx")
+        files.save(model, path)
+        options = ort.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        providers = Kernels(model).register(options)
+        session = ort.InferenceSession(path, options, providers)
+        for _ in range(RUNS):
+            session.run(None, inputs)
+        return json.loads(Path(session.end_profiling()).read_bytes())

@@ -1,0 +1,23 @@
+"""What the two profilers have in common."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from normfuse.passes.compiler import PASSES, compile_graph
+from normfuse.passes.graph import Graph
+from normfuse.passes.target import Target
+
+RUNS = 7
+
+
+def norm_nodes(graph: Graph, target: Target) -> set[Any]:
+    """The host's nodes that spell a norm. With every pass skipped, the compiler only recognizes."""
+    compile_graph(graph, target, skip=PASSES)
+    return {part.host for node in graph if node.subjects for part in node.spelling}
+
+
+def share(durations: Mapping[Any, list[float]], norms: Iterable[Any]) -> float:
+    """A node counts with its median, so that a slow first run does not, times the number of its calls."""
+    typical = {node: statistics.median(times) * len(times) for node, times in durations.items()}
+    return sum(typical[node] for node in norms) / (sum(typical.values()) or 1)
