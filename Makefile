@@ -23,8 +23,8 @@ field: .venv/field.installed
 
 # The demo needs no torch, so it does not wait for it.
 .venv/base.installed: PACKAGE = .
-.venv/dev.installed: PACKAGE = .[torch,dev]
-.venv/field.installed: PACKAGE = .[torch,dev,field]
+.venv/dev.installed: PACKAGE = .[torch,cuda,dev]
+.venv/field.installed: PACKAGE = .[torch,cuda,dev,field]
 
 .venv/%.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable '$(PACKAGE)'

@@ -92,6 +92,7 @@ def optimize(
     from normfuse import console
     from normfuse.report import progress, terminal
     from normfuse.report.report import check_report_path
+    from normfuse.verification import load_inputs
 
     check_destination(output)
     for path in reports or ():
@@ -99,7 +100,7 @@ def optimize(
     with console.working(f"Optimizing {model.name}"):
         result = normfuse.optimize(
             model,
-            inputs,
+            inputs and load_inputs(inputs),
             target=target.value,
             opset=opset,
             skip=skip or (),
@@ -216,6 +217,36 @@ def demo(
         result = normfuse.optimize(model)
         measured = measure(model, result.model, seconds=1.0)
     console.show([*terminal.in_full(result.report), terminal.line(), *measured.lines("before", "after")])
+
+
+@app.command()
+def kernels(
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.zip", help="Where to write the bundle.")],
+    arch: Annotated[str, Option(metavar="sm_NN", help="The GPU's architecture, such as sm_90.")],
+    model: Annotated[Path | None, Argument(metavar="[IN]", help="A .pt2 file, optimized or not.")] = None,
+    benchmark: Annotated[
+        bool, Option("--benchmark", help="The kernels of the GPU tests and benchmark.")
+    ] = False,
+) -> None:
+    """Build CUDA kernels ahead of time, on a machine with no GPU."""
+    from normfuse import console
+    from normfuse.kernels.cuda import bundle, catalogue
+    from normfuse.report import terminal, wording
+
+    if model is None and not benchmark:
+        raise NormfuseError("There is nothing to build, so name a .pt2 file or give --benchmark.")
+    if model is not None and model.suffix != ".pt2":
+        raise NormfuseError(
+            f"{model} is no .pt2 file, and an ONNX model needs no bundle, so use `optimize --target cuda`."
+        )
+    check_destination(output)
+    with console.working(f"Building kernels for {arch}"):
+        variants = list(catalogue.VARIANTS) if benchmark else []
+        if model is not None:
+            program = normfuse.optimize(model, target="cuda", verify=False).model
+            variants += bundle.variants_for(bundle.specs_in(program))
+        count = bundle.write(variants, arch, output)
+    console.show([terminal.line(f"Wrote {output}: {wording.counted(count, 'kernel')} for {arch}")])
 
 
 def _parse_shapes(specs: list[str] | None) -> dict[str, tuple[int, ...]] | None:
