@@ -10,8 +10,9 @@ from functools import partial
 import onnxruntime as ort
 import torch
 
+import normfuse
 from benchmarks.cpu_kernels.grid import GRID, Eager
-from benchmarks.cpu_kernels.hosts import fused_module, onnx_calls
+from benchmarks.cpu_kernels.hosts import bare_kernel, onnx_calls
 from normfuse.timing import compare
 
 PEERS = ("eager", "torch.compile", "ONNX Runtime")
@@ -20,21 +21,24 @@ PEERS = ("eager", "torch.compile", "ONNX Runtime")
 def measure(case, peers, seconds):
     """The kernel's seconds in torch, and its speedup over each peer and over a copy."""
     eager, inputs = Eager(case), case.inputs()
-    ours = partial(fused_module(eager), *inputs)
+    result = normfuse.optimize(eager, inputs, verify=False)
+    assert [remark.outcome.value for remark in result.report.remarks] == ["fused"]
+    ours = partial(result.model, *inputs)
     pairs = {"eager": ([partial(eager, *inputs)], ours)}
     if "torch.compile" in peers:
         torch.compiler.reset()
         pairs["torch.compile"] = [partial(torch.compile(eager, dynamic=False), *inputs)], ours
-    if "ONNX Runtime" in peers and not case.channels_last:
+    if "ONNX Runtime" in peers and not case.channels_last and case.spec.dtype == "float32":
         kernel, forms = onnx_calls(case, eager, inputs)
         pairs["ONNX Runtime"] = forms, kernel
+    tolerance = 1e-3 if case.spec.dtype == "float32" else 5e-2
     for forms, kernel in pairs.values():
         for form in forms:
-            torch.testing.assert_close(kernel(), form(), rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(kernel(), form(), rtol=tolerance, atol=tolerance)
 
     # As many bytes as the kernel must move, between buffers that exist already.
-    source = torch.randn(inputs[0].numel() * (len(inputs) + 1 + case.spec.gives_sum) // 2)
-    pairs["copy"] = [partial(torch.empty_like(source).copy_, source)], ours
+    source = inputs[0].new_ones(inputs[0].numel() * (len(inputs) + 1 + case.spec.gives_sum) // 2)
+    pairs["copy"] = [partial(source.clone().copy_, source)], bare_kernel(case, eager, inputs)
     results = {
         peer: min((compare(form, kernel, seconds=seconds) for form in forms), key=lambda c: c.speedup)
         for peer, (forms, kernel) in pairs.items()
@@ -62,9 +66,8 @@ def main():
             cells = (f"{speedups[name]:.2f}" if name in speedups else "" for name in columns)
             print(f"| {case} | {seconds * 1e6:.1f} |", " | ".join(cells), "|", flush=True)
             worst.append(min(speedups[peer] for peer in peers if peer in speedups))
-    print(
-        f"\nOver the closest peer: geometric mean {statistics.geometric_mean(worst):.2f}, least {min(worst):.2f}"
-    )
+    mean = statistics.geometric_mean(worst)
+    print(f"\nOver the closest peer: geometric mean {mean:.2f}, least {min(worst):.2f}")
 
 
 if __name__ == "__main__":

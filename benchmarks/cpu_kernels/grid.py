@@ -1,6 +1,7 @@
 """Norms at the shapes that real models give them, each written as a model would write it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -18,14 +19,19 @@ class Case:
     channels_last: bool = False
 
     def __str__(self):
-        return f"{self.name} {'x'.join(map(str, self.shape))}"
+        dtype = "" if self.spec.dtype == "float32" else f", {self.spec.dtype}"
+        return f"{self.name} {'x'.join(map(str, self.shape))}{dtype}"
+
+    @property
+    def dtype(self):
+        return getattr(torch, self.spec.dtype)
 
     def inputs(self):
         """x, and the residual if there is one. Each channel has a mean of its own, as after a bias."""
         means = torch.randn(self.spec.channels).reshape(self.channel_shape) / 2
         memory_format = torch.channels_last if self.channels_last else torch.contiguous_format
         return tuple(
-            (torch.randn(self.shape) + means).contiguous(memory_format=memory_format)
+            (torch.randn(self.shape) + means).to(self.dtype).contiguous(memory_format=memory_format)
             for _ in range(1 + self.spec.residual)
         )
 
@@ -41,14 +47,19 @@ class Eager(nn.Module):
         self.norm = {
             "layer": lambda: nn.LayerNorm(spec.channels, EPS),
             "rms": lambda: nn.RMSNorm(spec.channels, EPS),
-            "group": lambda: nn.GroupNorm(spec.groups, spec.channels, EPS),
+            "l2": lambda: partial(nn.functional.normalize, dim=-1, eps=EPS),
+            "group": lambda: (
+                nn.InstanceNorm2d(spec.channels, EPS, affine=True)
+                if spec.groups == spec.channels
+                else nn.GroupNorm(spec.groups, spec.channels, EPS)
+            ),
             "affine": lambda: nn.BatchNorm2d(spec.channels, 1e-12),
         }[spec.kind]()
-        for parameter in self.norm.parameters():
+        for parameter in self.parameters():
             nn.init.normal_(parameter)
         self.activation = {None: None, "relu": torch.relu, "silu": nn.functional.silu}[spec.activation]
         self.permutes = spec.kind == "layer" and spec.axis == 1
-        self.eval().requires_grad_(False)
+        self.to(case.dtype).eval().requires_grad_(False)
 
     def forward(self, x, residual=None):
         if residual is not None:
@@ -92,4 +103,11 @@ GRID = [
     *_maps("GroupNorm+ReLU", "group", [(1, 256, 56, 56), (1, 2048, 7, 7)], groups=32, activation="relu"),
     *_maps("LayerNorm over channels", "layer", [(1, 96, 56, 56), (8, 384, 14, 14)]),
     *_maps("BatchNorm+ReLU", "affine", [(1, 256, 56, 56), (1, 1024, 7, 7)], activation="relu"),
+    *_maps("BatchNorm", "affine", [(1, 256, 56, 56)]),
+    *_maps("InstanceNorm", "group", [(1, 64, 128, 128)], groups=64),
+    *_rows("L2 norm", "l2", [(512, 512)], gain=False, eps_place="floor"),
+    *_rows("LayerNorm", "layer", [(512, 768)], dtype="float16"),
+    *_rows("LayerNorm", "layer", [(512, 768)], dtype="bfloat16"),
+    *_rows("RMSNorm", "rms", [(512, 2048)], dtype="bfloat16"),
+    *_maps("GroupNorm+SiLU", "group", [(2, 640, 32, 32)], groups=32, activation="silu", dtype="bfloat16"),
 ]

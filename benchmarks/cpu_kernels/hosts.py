@@ -8,21 +8,18 @@ import torch
 
 from benchmarks.cpu_kernels.grid import EPS
 from normfuse.kernels.ort_library import library_for
+from normfuse.runtime.cpu import launcher
 from normfuse.runtime.ort import DOMAIN, VERSION, node_for
-from normfuse.runtime.torch import operator_call
-
-_PARAMETERS = {"gain": "weight", "bias": "bias"}
+from normfuse.runtime.torch.geometry import geometry_of
 
 
-def fused_module(eager):
-    """The kernel in an fx graph, as in an optimized module."""
-    graph = torch.fx.Graph()
-    operands = [
-        graph.get_attr(_PARAMETERS[name]) if name in _PARAMETERS else graph.placeholder(name)
-        for name in eager.spec.operands
-    ]
-    graph.output(graph.call_function(*operator_call(eager.spec, operands)))
-    return torch.fx.GraphModule(eager.norm, graph)
+def bare_kernel(case, eager, inputs):
+    """The kernel alone, writing to outputs that exist already."""
+    operands = [*inputs, *eager.parameters()]
+    geometry = geometry_of(case.spec, operands)
+    tensors = [*operands, *(inputs[0].clone() for _ in range(1 + case.spec.gives_sum))]
+    launch = launcher(geometry.variant, geometry.sizes, inputs[0].device)
+    return lambda: launch(*map(torch.Tensor.data_ptr, tensors))
 
 
 def session(model, *, disabled=(), library=None):
@@ -44,7 +41,7 @@ def onnx_calls(case, eager, inputs):
     def call(write):
         tape = ir.tape.Tape()
         values = [ir.val(name, ir.DataType.FLOAT, ir.Shape(x.shape)) for name, x in feed.items()]
-        weights = [tape.initializer(ir.tensor(p.numpy()), name=n) for n, p in eager.norm.named_parameters()]
+        weights = [tape.initializer(ir.tensor(p.numpy()), name=n) for n, p in eager.named_parameters()]
         outputs = write(case, tape, values, weights)[: 1 + case.spec.gives_sum]
         for output in outputs:
             output.type, output.shape = values[0].type, values[0].shape
@@ -83,7 +80,11 @@ def _unfused(case, tape, values, weights):
         return tape.op("Constant", [], {"value": ir.tensor(torch.as_tensor(value).numpy())})
 
     x = tape.op("Add", values) if spec.residual else values[0]
-    if spec.kind == "group":  # As torch exports it, which is faster than GroupNormalization.
+    if spec.kind == "l2":
+        y = tape.op("LpNormalization", [x])
+    elif spec.kind == "group" and spec.groups == spec.channels:
+        y = tape.op("InstanceNormalization", [x, *weights], eps)
+    elif spec.kind == "group":  # As torch exports it, which is faster than GroupNormalization.
         unit = [constant([value] * spec.groups) for value in (1.0, 0.0)]
         y = tape.op(
             "InstanceNormalization", [tape.op("Reshape", [x, constant([0, spec.groups, -1])]), *unit], eps

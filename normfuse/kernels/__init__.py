@@ -1,9 +1,17 @@
 """A kernel spec in, code that TVM generates for a CPU or a GPU out."""
 
+from normfuse.kernels.cpu import MAX_GROUP_NORM_CHANNELS
 from normfuse.kernels.variant import DTYPES
 from normfuse.passes.spec import KernelSpec
 
 
 def supports(spec: KernelSpec, device: str, host: str) -> bool:
     """Whether `spec` has a kernel on `device` ("cpu" or "cuda") that pays in `host` ("torch" or "onnx")."""
-    return spec.dtype in DTYPES and device in ("cpu", "cuda")
+    if spec.dtype not in DTYPES:
+        return False
+    if device != "cpu":
+        return device == "cuda"
+    if spec.kind == "group":
+        return spec.channels <= MAX_GROUP_NORM_CHANNELS
+    # ONNX Runtime runs a batch norm in its blocked layout, and would have to reorder around a kernel.
+    return not (host == "onnx" and spec.kind == "affine" and spec.axis == 1)

@@ -16,7 +16,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def cached(key: object, suffix: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. The repr of `key` must hold all it depends on, bar this package's source and TVM."""
+    """What `build` returns. The repr of `key` holds all it depends on, bar this package's source and TVM."""
     return cached_file(key, suffix, build).read_bytes()[:-_DIGEST_SIZE]
 
 

@@ -1,4 +1,4 @@
-"""The one place that first imports the TVM compiler, which is slow to load and which only a cache miss needs."""
+"""Late import of the TVM compiler, which is slow to load and which only a cache miss needs."""
 
 import sys
 from importlib import import_module

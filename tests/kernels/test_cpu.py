@@ -42,6 +42,7 @@ DATA = {
     "small-mean": lambda x: x + 0.45,
     "mean-1e4": lambda x: x + 1e4,
     "mean-1e7": lambda x: x + 1e7,
+    "squares-overflow": lambda x: x * 1e15 + 1e20,
     "outlier-first": lambda x: _with_first(x, 4000),
     "ramp": lambda x: np.arange(x.size).reshape(x.shape) + 80_000.0,
 }
@@ -58,6 +59,8 @@ def run(kernel_spec, x, channels_last):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_error_is_a_few_ulps(schedule, data):
     kernel_spec, shape, channels_last = SCHEDULES[schedule]
+    if (schedule, data) == ("rms", "squares-overflow"):
+        pytest.skip("with no centring they overflow in torch too")
     x = DATA[data](np.random.default_rng(0).normal(size=shape)).astype(np.float32)
     ours, _ = run(kernel_spec, x, channels_last)
     exact, _ = expected(kernel_spec, [x])

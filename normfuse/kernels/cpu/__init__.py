@@ -17,6 +17,9 @@ from normfuse.kernels.variant import Variant
 ELEMENTS_A_TASK = 8192
 """Less work than this does not pay for waking a thread."""
 
+MAX_GROUP_NORM_CHANNELS = 16384
+"""Channels-last group norm keeps up to 72 bytes a channel on its thread's stack."""
+
 
 def call_fields(variant: Variant) -> tuple[str, ...]:
     return (*variant.pointers, "workspace", "stage", *variant.sizes)

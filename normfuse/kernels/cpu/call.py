@@ -19,13 +19,12 @@ class Call:
         entries = Array("int64", address=table)
         self.fields = {name: entries.load(i) for i, name in enumerate(call_fields(variant))}
         self.batch, self.positions, self.stage = (self.fields[n] for n in ("batch", "positions", "stage"))
-        self.workspace = Array("float64", address=self.fields["workspace"])
         self.tensors = {
             name: Array(self.formula.storage(dtype_of(self.spec, name)), address=self.fields[name])
             for name in variant.pointers
         }
         axes = (self.positions, self.spec.channels)
-        self.lines, self.length = axes if variant.layout == "last" else reversed(axes)
+        self.lines, self.length = axes if variant.layout == "last" else axes[::-1]
 
 
 class Line:
@@ -43,7 +42,7 @@ class Line:
     def write(
         self, start: Expr, stop: Expr, width: int, normalize: Callable[[Expr, Expr], Expr], ahead: Expr = None
     ) -> None:
-        """Store the outputs, given `normalize(sum, at)`, and meanwhile fetch the inputs `ahead` elements on."""
+        """Store the outputs, given `normalize(sum, at)`, and prefetch the inputs `ahead` elements on."""
         formula, tensors = self._call.formula, self._call.tensors
         with sweep(start, stop, width) as at:
             for name in ("x", "residual") if ahead is not None else ():

@@ -1,9 +1,10 @@
 """Means and variances that stay accurate at any length and any offset.
 
-Sums are taken of the distances d from a pivot. The variance mean(d^2) - mean(d)^2 cancels only if the pivot is
-far from the mean, so each method here makes sure that it is near.
+Sums are taken of the distances d from a pivot. The variance mean(d^2) - mean(d)^2 cancels only if the pivot
+is far from the mean, so each method here makes sure that it is near.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -100,8 +101,8 @@ def overall(patch: Patch) -> Moments:
         return first
     pivot, offset, variance = map(Variable, (first.pivot, first.offset, first.variance))
     with loop(0, _RECENTRINGS):
-        distance = offset.get()
-        with when(distance * distance * 4 <= variance.get()):
+        distance, spread = offset.get(), variance.get()
+        with when(T.And(distance * distance * 4 <= spread, spread < math.inf)):
             T.evaluate(T.break_loop())
         again = _about(patch, T.Bind(pivot.get() + cast(distance, "float32")))
         pivot.set(again.pivot)
@@ -244,6 +245,22 @@ class Summary:
     def moments(self) -> Moments:
         pivot = T.Bind(cast(self.mean, "float32"))
         return Moments(pivot, T.Bind(self.mean - cast(pivot, "float64")), self.variance)
+
+
+class Summaries:
+    """An array of scalar `Summary`, at an address."""
+
+    FIELDS = 3
+
+    def __init__(self, address: Expr) -> None:
+        self._array = Array("float64", address=address)
+
+    def load(self, at: Expr) -> Summary:
+        return Summary(*(self._array.load(at * self.FIELDS + i) for i in range(self.FIELDS)))
+
+    def store(self, at: Expr, summary: Summary) -> None:
+        for i, value in enumerate((summary.count, summary.mean, summary.variance)):
+            self._array.store(at * self.FIELDS + i, value)
 
 
 def merged(count: Expr, summary: Callable[[Expr], Summary]) -> Summary:

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from tvm.script.ir_builder import tirx as T
 
 from normfuse.kernels.cpu.call import Call, Line
-from normfuse.kernels.cpu.loops import (
-    Array,
-    divide,
-    index,
-    loop,
-    quotient,
-    smaller,
-    when,
-    with_width,
+from normfuse.kernels.cpu.loops import Array, divide, loop, quotient, smaller, when, with_width
+from normfuse.kernels.cpu.moments import (
+    Columns,
+    Patch,
+    Scaling,
+    Scalings,
+    Summaries,
+    Summary,
+    merged,
+    overall,
 )
-from normfuse.kernels.cpu.moments import Columns, Patch, Scaling, Scalings, Summary, merged, overall
 from normfuse.kernels.formula import Expr
 
 
@@ -157,46 +157,37 @@ class Groups(Schedule):
         self.parts = T.Bind(T.max(smaller(smaller(wanted, worthwhile), possible), 1))
         self.units = slabs * self.parts
         self.stages = smaller(self.parts, 2)
-        self.workspace_bytes = (self.stages - 1) * self.units * (slab_groups * 3 * 8)
+        self.unit_bytes = slab_groups * Summaries.FIELDS * 8
+        self.workspace_bytes = (self.stages - 1) * self.units * self.unit_bytes
 
     def run(self, begin: Expr, end: Expr) -> None:
         with_width(self.call.length, self.call.widest, lambda width: self._units(begin, end, width))
 
     def _units(self, begin: Expr, end: Expr, width: int) -> None:
-        own = Array("float64", size=3 * self.slab_groups)
         # A whole slab keeps its summaries on the stack. Parts meet in the workspace.
-        split = self.parts > 1
-        summaries = Array("float64", address=T.Select(split, self.call.fields["workspace"], own.address))
+        stack = Array("float64", size=Summaries.FIELDS * self.slab_groups)
         with loop(begin, end) as unit:
             slab, part = divide(unit, self.parts)
-            patch = self.patch(
-                slab, *_share(self.call.positions, part, self.parts, self.PART_POSITIONS), width
-            )
-            first = T.Bind(T.Select(split, unit - part, index(0)))
+            shared = self.call.fields["workspace"] + (unit - part) * self.unit_bytes
+            summaries = Summaries(T.Select(self.parts > 1, shared, stack.address))
+            positions = _share(self.call.positions, part, self.parts, self.PART_POSITIONS)
+            patch = self.patch(slab, *positions, width)
 
-            def slot(part: Expr, group: Expr) -> Expr:
-                return ((first + part) * self.slab_groups + group) * 3
-
-            def store(group: Expr, summary: Summary) -> None:
-                for i, value in enumerate((summary.count, summary.mean, summary.variance)):
-                    summaries.store(slot(part, group) + i, value)
-
-            def scaling(group: Expr) -> Scaling:
-                whole = merged(
-                    self.parts, lambda p: Summary(*(summaries.load(slot(p, group) + i) for i in range(3)))
-                )
+            def scaling_of(group: Expr) -> Scaling:
+                whole = merged(self.parts, lambda p: summaries.load(p * self.slab_groups + group))
                 return Scaling.of(whole.moments(), self.formula)
 
             with when(self.call.stage < 1):
-                self.summarize(patch, store)
+                self.summarize(patch, summaries, part * self.slab_groups)
             with when(self.call.stage + 1 >= self.stages):
-                self.write(patch, scaling)
+                self.write(patch, scaling_of)
 
     @abstractmethod
     def patch(self, slab: Expr, start: Expr, positions: Expr, width: int) -> Patch: ...
 
     @abstractmethod
-    def summarize(self, patch: Patch, store: Callable[[Expr, Summary], None]) -> None: ...
+    def summarize(self, patch: Patch, summaries: Summaries, at: Expr) -> None:
+        """Store a summary of each group in the patch, from `at` on."""
 
     @abstractmethod
     def write(self, patch: Patch, scaling_of: Callable[[Expr], Scaling]) -> None: ...
@@ -214,8 +205,8 @@ class ContiguousGroups(Groups):
             self.call, sample, group * self.group_channels, self.group_channels, start, positions, width
         )
 
-    def summarize(self, patch: Patch, store: Callable[[Expr, Summary], None]) -> None:
-        store(0, Summary.of(overall(patch), patch.lines * patch.length))
+    def summarize(self, patch: Patch, summaries: Summaries, at: Expr) -> None:
+        summaries.store(at, Summary.of(overall(patch), patch.lines * patch.length))
 
     def write(self, patch: Patch, scaling_of: Callable[[Expr], Scaling]) -> None:
         scaling = scaling_of(0)
@@ -238,20 +229,21 @@ class InterleavedGroups(Groups):
     def patch(self, slab: Expr, start: Expr, positions: Expr, width: int) -> Patch:
         return Patch(self.call, slab, start, positions, 0, self.spec.channels, width)
 
-    def summarize(self, patch: Patch, store: Callable[[Expr, Summary], None]) -> None:
+    def summarize(self, patch: Patch, summaries: Summaries, at: Expr) -> None:
         channels = self.spec.channels
         means, variances = (Array("float64", size=channels) for _ in range(2))
         # The mean of an eighth of the lines is within three deviations of the mean of all, whatever the data.
-        with Columns(patch, channels, quotient(patch.lines + 7, 8)).each() as (at, moments):
+        with Columns(patch, channels, quotient(patch.lines + 7, 8)).each() as (first, moments):
             summary = Summary.of(moments, patch.lines)
-            means.store(at, summary.mean)
-            variances.store(at, summary.variance)
+            means.store(first, summary.mean)
+            variances.store(first, summary.variance)
 
-        def channel(at: Expr) -> Summary:
-            return Summary(summary.count, means.load(at), variances.load(at))
+        def channel(c: Expr) -> Summary:
+            return Summary(summary.count, means.load(c), variances.load(c))
 
         with loop(0, self.spec.groups) as group:
-            store(group, merged(self.group_channels, lambda i: channel(group * self.group_channels + i)))
+            first = group * self.group_channels
+            summaries.store(at + group, merged(self.group_channels, lambda i: channel(first + i)))
 
     def write(self, patch: Patch, scaling_of: Callable[[Expr], Scaling]) -> None:
         scalings = Scalings(self.spec.channels)

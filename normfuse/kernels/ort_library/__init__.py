@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from itertools import combinations
+from itertools import chain, combinations
 from pathlib import Path
 
 import onnx_ir as ir
@@ -31,12 +31,11 @@ def library_for(model: ir.Model) -> Path | None:
     """The library for the model's normfuse nodes, in the cache, or None if it has none."""
     operators: dict[str, set[Variant]] = {}
     devices = set()
-    for graph in (model.graph, *model.functions.values()):
-        for node in ir.traversal.RecursiveGraphIterator(graph):
-            if node.domain == DOMAIN:
-                spec, device = spec_of(node.op_type, {name: a.value for name, a in node.attributes.items()})
-                operators.setdefault(node.op_type, set()).update(_variants(spec, node))
-                devices.add(device)
+    for node in chain(model.graph.all_nodes(), *(f.all_nodes() for f in model.functions.values())):
+        if node.domain == DOMAIN:
+            spec, device = spec_of(node.op_type, {name: a.value for name, a in node.attributes.items()})
+            operators.setdefault(node.op_type, set()).update(_variants(spec, node))
+            devices.add(device)
     if not operators:
         return None
     if len(devices) > 1:
@@ -64,17 +63,17 @@ def _preference(variant: Variant) -> tuple[object, ...]:
 def _variants(spec: KernelSpec, node: ir.Node) -> Iterator[Variant]:
     """Each variant that the node's shapes, as far as they are known, may call for."""
     shape = node.outputs[0].shape
-    if spec.axis < 0 or shape is None or len(shape) == 2:
+    rows = spec.axis < 0 or (shape is not None and all(size == 1 for size in shape[2:]))
+    if rows or shape is None:
         yield Variant(spec, "last")
-    if spec.axis < 0 or (shape is not None and len(shape) == 2):
+    if rows:
         return
-    shapes = {name: value and value.shape for name, value in zip(spec.operands, node.inputs, strict=True)}
 
     def may_be_uniform(name: str) -> bool:
-        own = shapes[name]
-        if shape is None or own is None:
+        operand = node.inputs[spec.operands.index(name)]
+        if shape is None or operand is None or operand.shape is None:
             return True
-        return all(size == 1 or not isinstance(size, int) for size in own[2 - len(shape) :])
+        return all(size == 1 or not isinstance(size, int) for size in operand.shape[2 - len(shape) :])
 
     candidates = tuple(filter(may_be_uniform, Variant(spec).strided))
     for count in range(len(candidates) + 1):

@@ -26,7 +26,7 @@ class Geometry:
     strides: tuple[int, ...]
     """Of the kernel's outputs."""
     repacked: frozenset[str]
-    """The operands that the kernel cannot read in place. They are copied, dense and laid out like the outputs."""
+    """The operands that the kernel cannot read in place, so that they need a dense copy."""
 
 
 def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None:

@@ -1,4 +1,4 @@
-"""A kernel spec in torch's standard operators: for gradients, tracers, and dtypes or devices with no kernel."""
+"""A kernel spec in standard operators: for gradients, tracers, and dtypes or devices with no kernel."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
