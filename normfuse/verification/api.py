@@ -9,13 +9,13 @@ from typing import Any
 from normfuse.errors import NormfuseError
 from normfuse.passes.regions import Region
 from normfuse.verification import regions as changed_regions
-from normfuse.verification.comparison import Tolerance
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.inputs import CannotGuess, Inputs, Shapes, with_two_rows
 from normfuse.verification.inside import Inside, look_inside
 from normfuse.verification.outputs import OutputCheck
 from normfuse.verification.pairing import Trace
 from normfuse.verification.runner import Runner, first_run, is_torch, open_runner
+from normfuse.verification.standard import Tolerance
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
 
@@ -76,12 +76,12 @@ def check_regions(
     if not regions:
         return []
     if is_torch(before):
+        from normfuse.frontends.torch.probing import neutral_modes
         from normfuse.verification.torch.dataflow import FxDataflow
-        from normfuse.verification.torch.runner import preserved_randomness
 
         flow = FxDataflow(before)
         attempts = with_two_rows(flow.signature(), [flow.feeds(example_inputs)])
-        with preserved_randomness():
+        with neutral_modes():
             return changed_regions.check(flow, FxDataflow(after), regions, attempts, seed=0)
     from normfuse.verification.onnx.dataflow import OnnxDataflow
     from normfuse.verification.onnx.runner import OnnxRunner

@@ -11,14 +11,24 @@ Arrays = dict[str, np.ndarray]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 NARROW = (np.dtype(np.float16), BFLOAT16)
 FLOATS = (*NARROW, np.dtype(np.float32), np.dtype(np.float64))
+_LONGEST_SETTINGS = 5
 
 
 def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in FLOATS
 
 
+def is_data(value: Any) -> bool:
+    """A short, flat list of floats may be settings, such as a resize's scales, which have to stay."""
+    return is_float(value) and (value.ndim > 1 or value.size > _LONGEST_SETTINGS)
+
+
 def is_narrow(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in NARROW
+
+
+def is_matrix(value: Any) -> bool:
+    return is_float(value) and sum(size > 1 for size in value.shape) > 1
 
 
 def limits(dtype: np.dtype) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from normfuse.passes.regions import Port
-from normfuse.verification.arrays import Arrays, is_float, is_narrow, named_leaves
+from normfuse.verification.arrays import Arrays, is_float, named_leaves
 from normfuse.verification.rounding import Disturbance
 
 Values = Mapping[str, Any]
@@ -122,8 +122,6 @@ class Piece:
         self.flow = flow
         self.outputs = tuple(outputs)
         self.steps = flow.in_order(flow.upstream(self.outputs, inputs))
-        self.narrow = False
-        """A run has met a float16 or bfloat16 value."""
         self._weights: dict[Step, Sequence[Any]] | None = {} if keeps_weights else None
         self._finest = max((step.finest for step in self.steps), default=0.0)
 
@@ -131,6 +129,10 @@ class Piece:
         """Its first and last layer, leaving out those whose results are `unchanged`."""
         labels = [step.label for step in self.steps if step.inputs and step.outputs[0] not in unchanged]
         return " to ".join(dict.fromkeys([*labels[:1], *labels[-1:]])) or ", ".join(self.outputs)
+
+    def kept_weights(self) -> list[Any]:
+        """As arrays, once the piece has run."""
+        return [self.flow.to_array(value) for values in (self._weights or {}).values() for value in values]
 
     def run(self, feeds: Values, disturbance: Disturbance | None = None) -> Arrays:
         """The outputs as arrays, by position."""
@@ -141,7 +143,6 @@ class Piece:
         """With a disturbance, all that follows from the inputs or the weights is in float64."""
         flow = self.flow
         values = {name: flow.from_array(name, array) for name, array in feeds.items()}
-        self.narrow |= any(map(is_narrow, feeds.values()))
         wide: set[str] = set()
         readers = Counter([*self.outputs, *(name for step in self.steps for name in step.inputs)])
         for step in self.steps:
@@ -166,7 +167,6 @@ class Piece:
             return step.compute(operands, wide)
         if step not in self._weights:
             self._weights[step] = step.compute([], False)
-            self.narrow |= any(is_narrow(self.flow.to_array(value)) for value in self._weights[step])
         return self._weights[step]
 
     def _is_source(self, name: str, fed: bool, value: Any) -> bool:
@@ -174,7 +174,6 @@ class Piece:
         if not fed and self.flow.producers[name].inputs:
             return False
         array = self.flow.to_array(value)
-        self.narrow |= is_narrow(array)
         return is_float(array) and (fed or array.size > 1)
 
     def _widen(self, name: str, value: Any, disturbance: Disturbance) -> Any:

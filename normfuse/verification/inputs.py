@@ -13,7 +13,7 @@ import numpy as np
 
 from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
-from normfuse.verification.arrays import BFLOAT16, FLOATS, for_arithmetic, is_float
+from normfuse.verification.arrays import BFLOAT16, FLOATS, for_arithmetic, is_data, is_float
 
 Inputs = dict[str, Any]
 Shapes = Mapping[str, Sequence[int]]
@@ -236,7 +236,7 @@ def _vary(signature: Signature, example: Inputs, sizes: Mapping[str, int], seed:
         for axis, dim in enumerate(spec.shape):
             if isinstance(dim, str):
                 value = value.take(np.arange(_size(dim, sizes)), axis, mode="wrap")
-        if value.ndim > 1 and "mask" not in spec.name.lower():
+        if (value.ndim > 1 or is_data(value)) and "mask" not in spec.name.lower():
             value = _shuffle(value, random)
         inputs[spec.name] = value
     return Case(_label("varied example", inputs), inputs)

@@ -185,7 +185,7 @@ class _Comparison:
         inside = Inside(list(checks.values()))
         for trace in (self.first, self.second):
             steps = trace.flow.in_order(trace.flow.upstream(trace.flow.outputs))
-            known = ChainMap(trace.signals, trace.digests)
+            known = trace.signals.keys() | trace.digests.keys()
             inside.unpaired += [
                 step.label
                 for step in steps

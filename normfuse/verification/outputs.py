@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, limits
-from normfuse.verification.comparison import Tolerance, Trial, severity
 from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
 from normfuse.verification.inputs import CannotGuess, Case, Inputs, Shapes, variations
+from normfuse.verification.rounding import Disturbance
 from normfuse.verification.runner import Runner, first_run
+from normfuse.verification.standard import Tolerance
+from normfuse.verification.trial import Result, Trial, severity
 from normfuse.verification.verdict import Comparison, Status, Verdict
 
 # Parallel sums may end in another order from run to run, which is not randomness.
@@ -70,8 +72,7 @@ class OutputCheck:
         return runs, random
 
     def _run_second(self, runs: list[tuple[Case, Arrays]]) -> list[tuple[Case, Arrays, Arrays]]:
-        same_host = type(self.first) is type(self.second)
-        is_promised = same_host and self.first.declares_inputs and self.second.declares_inputs
+        is_promised = self._share_a_host() and self.first.declares_inputs and self.second.declares_inputs
         pairs: list[tuple[Case, Arrays, Arrays]] = []
         with self.second.loaded() as run:
             for case, expected in runs:
@@ -83,25 +84,41 @@ class OutputCheck:
                         raise
                     self._notes.append(f"The second model does not take the {case.label}: {failure}.")
                 else:
-                    pairs.append((case, expected, outputs if same_host else _renamed(outputs, expected)))
+                    pairs.append((case, expected, self._renamed(outputs, expected)))
         self.inputs = pairs[:2][-1][0].inputs
         return pairs
+
+    def _rerun_second(self, inputs: Inputs, expected: Arrays, disturbance: Disturbance) -> Arrays:
+        outputs = self.second.run_disturbed(self.second.translate(self.first, inputs), disturbance)
+        return self._renamed(outputs, expected)
+
+    def _renamed(self, outputs: Arrays, expected: Arrays) -> Arrays:
+        """An exporter names the outputs as it likes, but keeps their order."""
+        if self._share_a_host() or len(outputs) != len(expected):
+            return outputs
+        names = {name.removeprefix("output/"): name for name in (*outputs, *expected)}
+        keys = [names[name.removeprefix("output/")] for name in outputs]
+        return dict(zip(keys if set(keys) == set(expected) else expected, outputs.values(), strict=True))
+
+    def _share_a_host(self) -> bool:
+        return type(self.first) is type(self.second)
 
     def _judge(self, pairs: list[tuple[Case, Arrays, Arrays]], random: set[str]) -> Verdict:
         found: dict[str, list[Comparison]] = {}
         failing = None
         for position, (case, expected, outputs) in enumerate(pairs):
             firm = {name: array for name, array in expected.items() if name not in random}
-            rerun = partial(self.first.run_disturbed, case.inputs)
-            trial = Trial(case.label, firm, rerun, lambda: self.first.is_narrow)
-            results = trial.compare(outputs, measure=not position, tolerance=self.tolerance) if firm else []
+            first = Result(firm, partial(self.first.run_disturbed, case.inputs))
+            second = Result(outputs, partial(self._rerun_second, case.inputs, expected))
+            trial = Trial(case.label, first, second, self.first.is_narrow, tolerance=self.tolerance)
+            results = trial.compare(measure=not position)
             results += _unmatched(expected, outputs, random)
             for result in results:
                 found.setdefault(result.name, []).append(result)
             if any(result.status is Status.DIFFERENT for result in results):
                 failing = self.inputs = failing or case.inputs
         comparisons = tuple(map(_over_cases, found.values()))
-        status, cause = _summary(comparisons, [expected for _, expected, _ in pairs])
+        status, cause = _summary(comparisons, pairs)
         cases = tuple(case.label for case, _, _ in pairs)
         return Verdict(
             status, cause, comparisons, cases=cases, notes=tuple(self._notes), failing_input=failing
@@ -116,14 +133,16 @@ def _over_cases(results: list[Comparison]) -> Comparison:
     return replace(worst, **largest)
 
 
-def _summary(comparisons: tuple[Comparison, ...], runs: list[Arrays]) -> tuple[Status, str]:
+def _summary(
+    comparisons: tuple[Comparison, ...], pairs: list[tuple[Case, Arrays, Arrays]]
+) -> tuple[Status, str]:
     if not comparisons:
         return Status.INCONCLUSIVE, "The models give no tensors to compare."
     worst = max(comparisons, key=severity)
     if worst.status is not Status.EQUIVALENT:
         where = f" on the {worst.case}" if worst.case else ""
         return worst.status, f"In output {worst.name!r}{where}, {worst.detail}."
-    if all(_is_constant([run[name] for run in runs if name in run]) for name in runs[0]):
+    if _are_constant([case.inputs for case, _, _ in pairs], [expected for _, expected, _ in pairs]):
         return Status.INCONCLUSIVE, "The outputs are constant whatever the input, so they show nothing."
     return Status.EQUIVALENT, ""
 
@@ -139,13 +158,6 @@ def _unmatched(expected: Arrays, outputs: Arrays, random: set[str]) -> Iterable[
             yield Comparison(name, Status.DIFFERENT, np.inf, detail="it is missing")
 
 
-def _renamed(outputs: Arrays, expected: Arrays) -> Arrays:
-    """An exporter names the outputs as it likes, but keeps their order."""
-    if outputs.keys() == expected.keys() or len(outputs) != len(expected):
-        return outputs
-    return dict(zip(expected, outputs.values(), strict=True))
-
-
 def _unrepeatable(once: Arrays, again: Arrays) -> set[str]:
     def repeats(array: np.ndarray, other: np.ndarray | None) -> bool:
         if other is None or not is_float(array) or array.shape != other.shape:
@@ -158,11 +170,20 @@ def _unrepeatable(once: Arrays, again: Arrays) -> set[str]:
     return {name for name, array in once.items() if not repeats(array, again.get(name))}
 
 
-def _is_constant(arrays: list[np.ndarray]) -> bool:
-    """Whether every row of every run is the same."""
-    row = arrays[0].flat[:1] if len(arrays) == 1 and arrays[0].size > 1 else arrays[0]
-    is_lone = len(arrays) == 1 and row.size == arrays[0].size == 1
-    return not is_lone and all(np.array_equal(np.resize(row, array.shape), array) for array in arrays)
+def _are_constant(inputs: list[Inputs], outputs: list[Arrays]) -> bool:
+    """Where the inputs could not be varied, only outputs that hold one number throughout count."""
+    if _repeat(inputs):
+        return all(array.size > 1 and np.all(array == array.flat[0]) for array in outputs[0].values())
+    return _repeat(outputs)
+
+
+def _repeat(runs: list[Arrays]) -> bool:
+    """Whether every run holds the rows of the first."""
+    return all(
+        name in run and np.array_equal(np.resize(array, np.shape(run[name])), run[name])
+        for name, array in runs[0].items()
+        for run in runs[1:]
+    )
 
 
 def _has_nan(array: np.ndarray) -> bool:

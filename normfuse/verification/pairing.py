@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.verification.arrays import BFLOAT16, for_arithmetic, is_float, is_narrow, limits
+from normfuse.verification.arrays import BFLOAT16, for_arithmetic, is_float, is_matrix, is_narrow, limits
 from normfuse.verification.dataflow import Dataflow, Step, Values
 from normfuse.verification.inputs import is_two_valued
 from normfuse.verification.probes import Slot
@@ -70,7 +70,7 @@ class Trace:
             self.digests[name] = _digest(array)
             if from_input:
                 self.held[name] = array
-            elif is_float(array) and sum(size > 1 for size in array.shape) > 1:
+            elif is_matrix(array):
                 self.matrices.add(name)
 
 

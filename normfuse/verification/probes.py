@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.verification.arrays import NARROW, Arrays, for_arithmetic, is_float
-from normfuse.verification.comparison import Trial, severity
+from normfuse.verification.arrays import NARROW, Arrays, for_arithmetic, is_float, is_matrix, is_narrow
 from normfuse.verification.dataflow import CannotRun, Piece, Unsupported
+from normfuse.verification.trial import Result, Trial, severity
 from normfuse.verification.verdict import Comparison, Status
 
 
@@ -65,11 +65,12 @@ class Side:
     held: Mapping[str, Any] = field(default_factory=dict)
     """Shapes, indices and masks keep the values that they had in the model."""
 
-    def feeds(self, values: Sequence[np.ndarray]) -> dict[str, Any]:
+    def run(self, values: Sequence[np.ndarray]) -> Result:
         filled = {
             name: slot.fill(each) for (name, slot), each in zip(self.slots.items(), values, strict=True)
         }
-        return {**self.held, **filled}
+        run = partial(self.piece.run, {**self.held, **filled})
+        return Result(run(), run)
 
 
 @dataclass(frozen=True)
@@ -84,21 +85,20 @@ def probe(first: Side, second: Side, names: Sequence[str], seed: int) -> Finding
     results: list[Comparison] = []
     failure = "it has no outputs"
     for label, values in _inputs(first, seed):
-        feeds = first.feeds(values)
         try:
-            expected = first.piece.run(feeds)
+            expected = first.run(values)
         except CannotRun as error:
             failure = f"it cannot be run on its own: {error}"
             continue
         try:
-            outputs = second.piece.run(second.feeds(values))
+            found = second.run(values)
         except CannotRun as error:
             status = Status.INCONCLUSIVE if isinstance(error, Unsupported) else Status.DIFFERENT
             return Finding(status, detail=f"its second form cannot be run: {error}")
-        trial = Trial(
-            label, expected, partial(first.piece.run, feeds), lambda: first.piece.narrow, local=True
-        )
-        results += trial.compare(outputs, measure=not results) if expected else []
+        narrow = any(slot.dtype in NARROW for slot in first.slots.values())
+        narrow |= any(map(is_narrow, first.piece.kept_weights()))
+        sums = any(map(is_matrix, second.piece.kept_weights()))
+        results += Trial(label, expected, found, narrow, sums, local=True).compare(measure=not results)
         if any(result.status is Status.DIFFERENT for result in results):
             break
     return _summary(results, names) if results else Finding(Status.INCONCLUSIVE, detail=failure)

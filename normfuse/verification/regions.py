@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from normfuse.passes.regions import Port, Region
-from normfuse.verification.arrays import is_float
+from normfuse.verification.arrays import is_data, is_float
 from normfuse.verification.dataflow import Dataflow, Piece, Values
 from normfuse.verification.probes import Side, Slot, probe
 from normfuse.verification.verdict import RegionCheck, Status
 
-# A float list this short and flat may be the scales of a resize, which a probe would blow up.
-_LONGEST_SETTING = 5
 _UNKNOWN_BATCH, _UNKNOWN_SIZE = 2, 16
 
 
@@ -67,10 +65,7 @@ class _Survey:
                 if port is not None and port.shape is not None and isinstance(array, np.ndarray):
                     sizes = zip(port.shape, array.shape, strict=False)
                     self._sizes.update((dim, size) for dim, size in sizes if isinstance(dim, str))
-            is_data = is_float(array) and (
-                array.ndim > 1 or array.size > _LONGEST_SETTING or name in flow.inputs
-            )
-            self.found[name] = Slot.like(array) if is_data else array
+            self.found[name] = Slot.like(array) if is_data(array) else array
 
     def _stand_in(self, name: str) -> np.ndarray | None:
         self.guessed += 1

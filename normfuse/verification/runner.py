@@ -99,10 +99,11 @@ def open_runner(model: Any) -> Iterator[Runner]:
     """Neither the model nor any random generator is changed by what is done with the runner."""
     if is_torch(model):
         try:
-            from normfuse.verification.torch.runner import TorchRunner, preserved_randomness
+            from normfuse.frontends.torch.probing import neutral_modes
+            from normfuse.verification.torch.runner import TorchRunner
         except ModuleNotFoundError as error:
             raise NormfuseError(f"Reading {model} needs PyTorch, so install normfuse[torch].") from error
-        with preserved_randomness():
+        with neutral_modes():
             yield TorchRunner(model)
     else:
         from normfuse.verification.onnx.runner import OnnxRunner
@@ -114,12 +115,6 @@ def is_torch(model: Any) -> bool:
     if isinstance(model, str | PathLike):
         return Path(model).suffix == ".pt2"
     return any(kind.__module__.partition(".")[0] == "torch" for kind in type(model).__mro__)
-
-
-def not_a_model(value: Any) -> NormfuseError:
-    return NormfuseError(
-        f"A {type(value).__name__} is not a model, so give a module, an ONNX model or a path."
-    )
 
 
 def by_name_or_position(names: list[str], inputs: Mapping[str, Any]) -> Inputs:

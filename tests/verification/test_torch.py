@@ -53,6 +53,15 @@ def test_a_fold_is_equivalent_and_a_lost_bias_is_not(dtype):
     assert compare_outputs(a, b, x).status == "different"
 
 
+def test_a_long_sum_that_starts_from_a_folded_bias_is_no_difference():
+    a = randomized(nn.Sequential(nn.Conv2d(1024, 16, 3, bias=False), nn.BatchNorm2d(16)))
+    a[0].weight.data /= 1e4
+    b = fuse_conv_bn_eval(a[0], a[1])
+    assert verify(a, b, example(2, 1024, 8, 8))
+    b.bias.data *= 1 + 2e-5
+    assert verify(a, b, example(2, 1024, 8, 8)).status == "different"
+
+
 def test_every_dropped_epsilon_is_found():
     def build(eps):
         layers = [layer for _ in range(3) for layer in (nn.Linear(8, 8), nn.LayerNorm(8, eps), nn.Dropout())]
@@ -138,7 +147,7 @@ def test_refusals():
     for inputs in (None, example(1, 4, 8, 8), {"unknown": example(1, 3, 8, 8)}):
         with pytest.raises(NormfuseError, match="inputs"):
             verify(a, a, inputs)
-    with pytest.raises(NormfuseError, match="not a model"):
+    with pytest.raises(NormfuseError, match="no model"):
         verify(a, example(1))
     with pytest.raises(NormfuseError, match="eval"):
         verify(a.train(), a, example(1, 3, 8, 8))

@@ -125,7 +125,7 @@ class Operator:
             attributes["stash_type"] = ir.AttrInt64("stash_type", ir.DataType.DOUBLE)
         copy = ir.Node(node.domain, node.op_type, operands, attributes.values(), outputs=outputs)
         graph = ir.Graph(
-            inputs.values(),
+            list(inputs.values()),
             [value for value in outputs if value.name],
             nodes=[copy],
             opset_imports=dict(model.opset_imports),

@@ -22,7 +22,7 @@ from normfuse.verification.onnx.dataflow import OnnxDataflow
 from normfuse.verification.onnx.session import Kernels, Session
 from normfuse.verification.onnx.signature import read_signature
 from normfuse.verification.rounding import Disturbance
-from normfuse.verification.runner import Run, Runner, by_name_or_position, not_a_model
+from normfuse.verification.runner import Run, Runner, by_name_or_position
 
 _LARGEST_IN_MEMORY = 256 << 20
 
@@ -32,7 +32,9 @@ class OnnxRunner(Runner):
 
     def __init__(self, model: Any) -> None:
         if not isinstance(model, ir.Model | onnx.ModelProto | str | PathLike):
-            raise not_a_model(model)
+            raise NormfuseError(
+                f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
+            )
         self._model = model if isinstance(model, ir.Model) else files.load(model)
         self.signature = read_signature(self._model)
         types = {tensor.dtype.numpy() for tensor in all_tensors(self._model)}

@@ -25,7 +25,7 @@ class Kernels:
     """What a session needs for the normfuse nodes of one model."""
 
     def __init__(self, model: ir.Model) -> None:
-        bodies = (model.graph, *model.functions.values())
+        bodies = (model.graph, *(function.graph for function in model.functions.values()))
         nodes = [node for body in bodies for node in body.all_nodes() if node.domain == DOMAIN]
         self._model = model if nodes else None
         self._on_gpu = any(node.attributes.get_string("device") == "cuda" for node in nodes)

@@ -1,9 +1,8 @@
 """A module or an exported program in eager PyTorch."""
 
 import inspect
-import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -15,19 +14,19 @@ from torch.utils import _pytree as pytree
 
 import normfuse.runtime.torch  # noqa: F401  (registers the operators that an optimized model calls)
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch import files, trees
+from normfuse.frontends.torch import exported, files, trees
+from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.capture import capture
-from normfuse.frontends.torch.copying import private_copy
+from normfuse.frontends.torch.copying import private_copy, sharing_copy
+from normfuse.frontends.torch.interface import Call
 from normfuse.verification.arrays import Arrays
 from normfuse.verification.dataflow import CannotRun, Dataflow
 from normfuse.verification.inputs import Inputs, InputSpec, Signature
 from normfuse.verification.rounding import Disturbance
-from normfuse.verification.runner import Run, Runner, not_a_model
+from normfuse.verification.runner import Run, Runner
 from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec
 from normfuse.verification.torch.tensors import to_array, to_tensor
 from normfuse.verification.torch.widening import Widening
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class TorchRunner(Runner):
@@ -35,15 +34,10 @@ class TorchRunner(Runner):
 
     def __init__(self, model: Any) -> None:
         self._model = files.load(model) if isinstance(model, str | PathLike) else model
-        if not isinstance(self._model, torch.nn.Module | ExportedProgram):
-            raise not_a_model(model)
         self._program = self._model if isinstance(self._model, ExportedProgram) else None
-        if self._program is None and _trains(self._model):
-            raise NormfuseError("The module is in training mode, so call .eval() on it first.")
-        self._module = private_copy(self._program.module() if self._program else self._model)
-        self._buffers = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
+        self._module = private_copy(self._program.module() if self._program else accept_module(self._model))
         self._parameters = inspect.signature(self._module.forward)
-        weights = [*self._module.parameters(), *self._buffers.values()]
+        weights = [*self._module.parameters(), *self._module.buffers()]
         self._device = weights[0].device if weights else torch.device("cpu")
         self.is_narrow = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
         self.declares_inputs = self._program is not None
@@ -52,13 +46,13 @@ class TorchRunner(Runner):
     def default_example(self) -> Any:
         if self._program is None:
             raise NormfuseError("A module does not declare its inputs, so give example inputs.")
-        args, kwargs = self._program.example_inputs or _blank_call(self._program)
+        args, kwargs = exported.example_call(self._program)
         return self._parameters.bind(*args, **kwargs).arguments
 
     def accept(self, example_inputs: Any) -> Inputs:
         if not isinstance(example_inputs, Mapping):
-            is_many = isinstance(example_inputs, tuple)
-            return self._adopt((example_inputs if is_many else (example_inputs,), {}))
+            is_many = isinstance(example_inputs, tuple | list)
+            return self._adopt((tuple(example_inputs) if is_many else (example_inputs,), {}))
         arguments = _nested(example_inputs)
         if self._program is not None:
             # An .npz file holds only the tensors.
@@ -78,19 +72,14 @@ class TorchRunner(Runner):
             raise CannotRun(f"it takes the arguments {list(self._parameters.parameters)}") from refusal
 
     def loaded(self) -> AbstractContextManager[Run]:
-        return nullcontext(lambda inputs: self._run(self._call(inputs), nullcontext()))
+        return nullcontext(self._run)
 
     def run_disturbed(self, inputs: Inputs, disturbance: Disturbance) -> Arrays:
-        def run(widens: bool) -> Arrays:
-            call = self._call(inputs)
-            sources = [*trees.flatten(call)[0], *self._module.parameters(), *self._module.buffers()]
-            return self._run(call, Widening(sources, disturbance, widens))
-
         try:
-            return run(widens=True)
+            return self._run(inputs, partial(Widening, disturbance=disturbance, widens=True))
         except CannotRun:
             # Python code that checks types, as nn.LSTM does, sees float64 meet a weight that is not.
-            return run(widens=False)
+            return self._run(inputs, partial(Widening, disturbance=disturbance, widens=False))
 
     def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
         args, kwargs = self._call(inputs)
@@ -136,38 +125,21 @@ class TorchRunner(Runner):
             to_tensor(a, device).clone() for a, device in zip(inputs.values(), self._devices, strict=True)
         ]
         arguments = trees.unflatten(tensors, self._template)
-        if self._program is None:
-            bound = inspect.BoundArguments(self._parameters, arguments)
-            return bound.args, bound.kwargs
-        count = self._program.call_spec.in_spec.child(0).num_children
-        return tuple(arguments.values())[:count], dict(list(arguments.items())[count:])
+        bound = inspect.BoundArguments(self._parameters, arguments)
+        call = bound.args, bound.kwargs
+        return exported.arrange(self._program, call) if self._program else call
 
-    def _run(self, call: Call, mode: AbstractContextManager[Any]) -> Arrays:
-        with host_errors():
-            for name, buffer in self._module.named_buffers():
-                if name in self._buffers:
-                    buffer.data = self._buffers[name].clone()
-            with mode:
-                result = self._module(*call[0], **call[1])
-        leaves = _leaves("output", result)
+    def _run(
+        self, inputs: Inputs, mode: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+    ) -> Arrays:
+        """Each run starts from the model's state as it was given."""
+        module, (args, kwargs) = sharing_copy(self._module), self._call(inputs)
+        sources = [*trees.flatten((args, kwargs))[0], *module.parameters(), *module.buffers()]
+        with host_errors(), mode(sources):
+            result = module(*args, **kwargs)
         kinds = (torch.Tensor, np.ndarray, int, float, str)
+        leaves = _leaves("output", result)
         return {name: np.array(to_array(leaf)) for name, leaf in leaves if isinstance(leaf, kinds)}
-
-
-@contextmanager
-def preserved_randomness() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def _trains(module: torch.nn.Module) -> bool:
-    """A traced graph has its mode built in, whatever the flag says."""
-    return module.training and not isinstance(module, torch.fx.GraphModule)
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -175,9 +147,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if parts is None:
         yield name, value
         return
-    children, context = parts
-    keys = context if isinstance(context, list) and len(context) == len(children) else range(len(children))
-    for key, child in zip(keys, children, strict=True):
+    for key, child in zip(trees.keys(*parts), parts[0], strict=True):
         yield from _leaves(f"{name}/{key}" if name else str(key), child)
 
 
@@ -212,16 +182,3 @@ def _declared(program: ExportedProgram, inputs: Inputs) -> Signature:
     if [node.meta["val"].ndim for node in nodes] != [array.ndim for array in inputs.values()]:
         return _batched(inputs)
     return tuple(map(placeholder_spec, inputs, nodes))
-
-
-def _blank_call(program: ExportedProgram) -> Call:
-    """For a program that was saved without its example."""
-
-    def blank(known: Any) -> Any:
-        if not isinstance(known, torch.Tensor):
-            return known
-        shape = [size if isinstance(size, int) else size.node.hint or 2 for size in known.shape]
-        return torch.ones(shape, dtype=known.dtype, device=known.device)
-
-    leaves = [blank(node.meta.get("val")) for node in _user_inputs(program)]
-    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)

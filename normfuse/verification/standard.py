@@ -1,26 +1,18 @@
-"""Holding one run against another, with a tolerance that comes from the first one's rounding noise."""
+"""What one output is held to: a reference, and a tolerance that comes from its rounding noise."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, is_narrow, limits
-from normfuse.verification.dataflow import CannotRun
-from normfuse.verification.rounding import Disturbance, rounding_error
+from normfuse.verification.arrays import for_arithmetic, is_float, is_narrow, limits
+from normfuse.verification.rounding import rounding_error
 from normfuse.verification.verdict import Comparison, Status
 
 # Tolerance over noise. A narrow type sums in float32, so it needs no room for the order of a sum.
-_MARGIN, _NARROW_MARGIN = 16, 4
+MARGIN, NARROW_MARGIN = 16, 4
 # A tolerance above this share of the output would let a wrong model pass.
-_LOOSEST, _NARROW_LOOSEST = 0.05, 0.5
-# The disturbed runs to try before an error counts, as shares of the margin. None is one rounding error.
-# Strong runs find the ties of a floor or an argmax that another order of rounding could tip.
-_LADDER = (None, 0.5, None, None, 0.5, None, None, 0.5)
-# Errors, over the tolerance, at which further runs would not change the picture.
-_COMFORTABLE, _HOPELESS = 0.5, 100
+_LOOSEST = {MARGIN: 0.05, NARROW_MARGIN: 0.5}
 _SMALLEST_SLICE = 8
 _QUIETEST_SLICE = 1 / 32
 
@@ -33,65 +25,9 @@ class Tolerance:
     atol: float
 
 
-@dataclass
-class Trial:
-    """One input, what the first model gave for it, and the means to measure how firm that is."""
-
-    case: str
-    original: Arrays
-    rerun: Callable[[Disturbance], Arrays]
-    is_narrow: Callable[[], bool]
-    local: bool = False
-    """For a region: each row and channel has its own tolerance, the reference is the float64 result, and
-    elements where the original has no finite value are outside its domain."""
-
-    def compare(
-        self, candidate: Arrays, *, measure: bool = False, tolerance: Tolerance | None = None
-    ) -> list[Comparison]:
-        """Noise costs runs, so it is measured only as far as the answer depends on it, or if asked for."""
-        with np.errstate(all="ignore"):
-            standards = [_Standard(name, array, self.local) for name, array in self.original.items()]
-            results = [] if measure else self._judge(standards, candidate, tolerance)
-            first_run = [0.0] if self.local else []
-            for seed, share in enumerate([*first_run, *_LADDER]):
-                if results and (tolerance or _is_settled(results, seed)):
-                    break
-                strength = 1 if share is None else share * self._margin()
-                with suppress(CannotRun):
-                    sample = self.rerun(Disturbance(strength, seed))
-                    for standard in standards:
-                        standard.learn(sample.get(standard.name), strength)
-                results = self._judge(standards, candidate, tolerance)
-        return results
-
-    def _margin(self) -> int:
-        return _NARROW_MARGIN if self.is_narrow() else _MARGIN
-
-    def _judge(
-        self, standards: list["_Standard"], candidate: Arrays, tolerance: Tolerance | None
-    ) -> list[Comparison]:
-        results = (each.judge(candidate.get(each.name), self._margin(), tolerance) for each in standards)
-        return [replace(result, case=self.case) for result in results]
-
-
-def severity(comparison: Comparison) -> tuple[int, float]:
-    """Sorts comparisons by how close they came to failing."""
-    rank = [Status.EQUIVALENT, Status.INCONCLUSIVE, Status.DIFFERENT].index(comparison.status)
-    if not comparison.error:
-        return rank, 0.0
-    return rank, comparison.error / comparison.tolerance if comparison.tolerance else math.inf
-
-
-def _is_settled(results: list[Comparison], runs: int) -> bool:
-    worst = max(results, key=severity)
-    _, closeness = severity(worst)
-    if worst.status is Status.DIFFERENT:
-        return runs >= 3 and closeness > _HOPELESS
-    return runs >= 2 or closeness <= _COMFORTABLE
-
-
-class _Standard:
-    """What one output is held to."""
+class Standard:
+    """A `local` standard is a region's: each row and channel has its own tolerance, the reference is the
+    float64 result, and elements where the original has no finite value lie outside its domain."""
 
     def __init__(self, name: str, original: np.ndarray, local: bool) -> None:
         self.name, self.original, self.local = name, original, local
@@ -133,7 +69,7 @@ class _Standard:
     def _judge_discrete(self, candidate: np.ndarray, margin: int) -> Comparison:
         error = float(np.mean(candidate != self.original))
         noise = 0.0 if self.noise is None else float(self.noise)
-        return self._conclude(error, noise, margin * noise, 0.0, margin * noise > _loosest(margin))
+        return self._conclude(error, noise, margin * noise, 0.0, margin * noise > _LOOSEST[margin])
 
     def _judge_floats(self, candidate: np.ndarray, margin: int, tolerance: Tolerance | None) -> Comparison:
         error = np.abs(candidate - self.reference)
@@ -147,9 +83,13 @@ class _Standard:
         noise = self._noise_floor(size)
         allowed = margin * noise if tolerance is None else tolerance.atol + tolerance.rtol * size
         worst = np.argmax(error - allowed if tolerance else error / allowed)
-        figures = (float(np.broadcast_to(each, error.shape).flat[worst]) for each in (error, noise, allowed))
+        found, floor, limit = (
+            float(np.broadcast_to(a, error.shape).flat[worst]) for a in (error, noise, allowed)
+        )
         measured = 0.0 if self.noise is None or tolerance else margin * self.noise.max()
-        result = self._conclude(*figures, float(error.max()), measured > _loosest(margin) * size.max())
+        result = self._conclude(
+            found, floor, limit, float(error.max()), measured > _LOOSEST[margin] * size.max()
+        )
         return caveat if caveat is not None and result.status is Status.EQUIVALENT else result
 
     def _judge_non_finite(self, candidate: np.ndarray) -> Comparison | None:
@@ -208,10 +148,6 @@ def _envelope(noise: np.ndarray) -> np.ndarray:
             others = tuple(other for other in range(noise.ndim) if other != axis)
             envelope = np.minimum(envelope, noise.max(others, keepdims=True))
     return np.maximum(envelope, loudest * _QUIETEST_SLICE)
-
-
-def _loosest(margin: int) -> float:
-    return _NARROW_LOOSEST if margin == _NARROW_MARGIN else _LOOSEST
 
 
 def _finite(array: np.ndarray) -> np.ndarray:
