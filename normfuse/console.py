@@ -9,7 +9,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from normfuse.report import progress
-from normfuse.report.terminal import line
+from normfuse.report.terminal import INDENT, line
 from normfuse.report.wording import printable
 
 
@@ -18,7 +18,12 @@ def width() -> int:
 
 
 def show(lines: Iterable[Text]) -> None:
-    Console().print(Text("\n").join(lines), soft_wrap=True)
+    """A terminal gets long lines wrapped at words. A pipe gets each whole, for the likes of grep."""
+    console = Console()
+    for text in lines:
+        if console.is_terminal and text.cell_len > console.width > 2 * len(INDENT):
+            text = Text(f"\n{INDENT}").join(text.wrap(console, console.width - len(INDENT)))
+        console.print(text, soft_wrap=True)
 
 
 def aside(text: str) -> None:

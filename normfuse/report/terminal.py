@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MOST_NORMS_LISTED = 16
 _MOST_OF_A_KIND = 4
 _WIDEST_COLUMN = 48
-_INDENT = " " * 8
+INDENT = " " * 8
 _STYLES = {
     Outcome.FOLDED: "green",
     Outcome.BAKED: "green",
@@ -59,11 +59,11 @@ def in_brief(report: Report, width: int) -> Iterator[Text]:
         yield from in_full(report)
         return
     for group in wording.groups(report.remarks):
-        names = _some([remark.name for remark in group.remarks], width - len(f"{_INDENT}{group.kinds}: "))
+        names = _some([remark.name for remark in group.remarks], width - len(f"{INDENT}{group.kinds}: "))
         yield line(_label(group), f"{group.kinds}: ", (names, "dim"))
         if group.reason is not None:
             first = group.remarks[0]
-            yield line(_INDENT, (f"{first.name}: {wording.explanation(first)}", "dim"))
+            yield line(INDENT, (f"{first.name}: {wording.explanation(first)}", "dim"))
         yield from _advice(group)
     yield line(("`normfuse inspect` and --report list every norm.", "dim"))
     yield line()
@@ -77,7 +77,7 @@ def of_verdict(verdict: Verdict, most: int = 12) -> Iterator[Text]:
     if verdict.first_divergence is not None:
         yield line("  The models first part at ", (verdict.first_divergence, "bold"), ".")
     outputs = sorted(verdict.outputs, key=_closeness, reverse=True)
-    yield from _capped([f"output {output.name}: {_figures(output)}" for output in outputs], most, "outputs")
+    yield from _capped([f"{output.name}: {_figures(output)}" for output in outputs], most, "outputs")
     doubtful = [check for check in verdict.regions if check.status is not Status.EQUIVALENT]
     doubtful.sort(key=lambda check: check.status is not Status.DIFFERENT)
     regions = [
@@ -92,12 +92,12 @@ def of_verdict(verdict: Verdict, most: int = 12) -> Iterator[Text]:
 
 
 def _label(group: Group) -> tuple[str, str]:
-    return f"{group.outcome:{len(_INDENT)}}", _STYLES[group.outcome]
+    return f"{group.outcome:{len(INDENT)}}", _STYLES[group.outcome]
 
 
 def _advice(group: Group) -> Iterator[Text]:
     if group.reason is not None:
-        yield line(_INDENT, (f"[{group.reason}] ", "yellow"), group.reason.advice)
+        yield line(INDENT, (f"[{group.reason}] ", "yellow"), group.reason.advice)
 
 
 def _totals(report: Report, most_notes: int) -> Iterator[Text]:
@@ -133,7 +133,7 @@ def _closeness(comparison: Comparison) -> tuple[bool, float]:
 def _figures(comparison: Comparison) -> str:
     figures = (
         f"error {comparison.error:.2g}, noise floor {comparison.noise:.2g}, "
-        f"tolerance {comparison.tolerance:.2g}, passes from --atol {_rounded_up(comparison.passing_atol):.2g}"
+        f"tolerance {comparison.tolerance:.2g}, passes at --atol {_rounded_up(comparison.passing_atol):.2g}"
     )
     told = comparison.detail or figures
     return (

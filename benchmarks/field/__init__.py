@@ -1,0 +1,1 @@
+"""normfuse and its peers on the models of the zoo."""
