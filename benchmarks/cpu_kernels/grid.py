@@ -103,7 +103,6 @@ GRID = [
     *_maps("GroupNorm+ReLU", "group", [(1, 256, 56, 56), (1, 2048, 7, 7)], groups=32, activation="relu"),
     *_maps("LayerNorm over channels", "layer", [(1, 96, 56, 56), (8, 384, 14, 14)]),
     *_maps("BatchNorm+ReLU", "affine", [(1, 256, 56, 56), (1, 1024, 7, 7)], activation="relu"),
-    *_maps("BatchNorm", "affine", [(1, 256, 56, 56)]),
     *_maps("InstanceNorm", "group", [(1, 64, 128, 128)], groups=64),
     *_rows("L2 norm", "l2", [(512, 512)], gain=False, eps_place="floor"),
     *_rows("LayerNorm", "layer", [(512, 768)], dtype="float16"),

@@ -76,6 +76,8 @@ def test_standard_operators_give_the_formula(case):
         Case(T5, (2, 3, 2, 520)),
         Case(CHANNELS, (2, 21, 3, 5)),
         Case(GROUP, (2, 30, 3, 5)),
+        Case(replace(GROUP, gives_sum=True), (2, 30, 3, 5), {"x": (30, 3, 5)}),
+        Case(replace(GROUP, gives_sum=True), (2, 30, 3, 5)),
         Case(AFFINE, (2, 19, 1, 5)),
     ],
     ids=str,

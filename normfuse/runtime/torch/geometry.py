@@ -30,7 +30,7 @@ class Geometry:
 
 
 def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None:
-    """None if there is nothing to compute, or the operands do not fit the spec."""
+    """None if there is nothing to compute, the operands do not fit the spec, or no kernel fits them."""
     named = dict(zip(spec.operands, operands, strict=True))
     full = {name: tensor for name, tensor in named.items() if name == "x" or name in STRIDED}
     vectors = {name: tensor for name, tensor in named.items() if name not in full}
@@ -40,7 +40,8 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
     if not _fits(spec, shape, addends) or any(v.numel() != spec.channels for v in vectors.values()):
         return None
 
-    strides = _output_strides(spec, next((t for t in addends if t.shape == shape), full["x"]))
+    if (strides := _output_strides(spec, shape, addends)) is None:
+        return None
     layout, blocks = _blocks(spec, shape, strides)
     strided = {name: tensor for name, tensor in full.items() if name != "x"}
     block = min(blocks, key=lambda b: sum(_walk(t, b, layout) is None for t in strided.values()))
@@ -48,7 +49,7 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
 
     repacked = {name for name, walk in walks.items() if walk is None}
     repacked |= {name for name, vector in vectors.items() if not vector.is_contiguous()}
-    if any(size > 1 and a != b for size, a, b in zip(shape, full["x"].stride(), strides, strict=True)):
+    if not _same_layout(shape, full["x"].stride(), strides):
         repacked.add("x")
 
     batch, lines, length = (math.prod(shape[axis] for axis in axes) for axes in block)
@@ -69,11 +70,23 @@ def _fits(spec: KernelSpec, shape: torch.Size, addends: Sequence[Tensor]) -> boo
     )
 
 
-def _output_strides(spec: KernelSpec, x: Tensor) -> tuple[int, ...]:
+def _output_strides(spec: KernelSpec, shape: torch.Size, addends: Sequence[Tensor]) -> tuple[int, ...] | None:
+    """Those that torch would give, since a later view may rely on them. None if no kernel writes them."""
+    x = addends[0]
+    if spec.residual and (x.shape != shape or 0 in x.stride()):
+        if not all(addend.is_contiguous() for addend in addends):
+            return None  # The sum takes some of its order from each.
+        x = x.new_empty(shape, device="meta")
+    of_sum = torch.empty_like(x, device="meta").stride()
     memory_format = fixed_format(spec, x)
     if memory_format is None or (spec.gives_sum and spec.axis == -1):
-        memory_format = torch.preserve_format
-    return torch.empty_like(x, memory_format=memory_format, device="meta").stride()
+        return of_sum
+    of_y = torch.empty_like(x, memory_format=memory_format, device="meta").stride()
+    return None if spec.gives_sum and not _same_layout(shape, of_sum, of_y) else of_y
+
+
+def _same_layout(shape: torch.Size, strides: Sequence[int], others: Sequence[int]) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True))
 
 
 def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tuple[Layout, list[Block]]:
