@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` answers at once."""
 
+import io
 import signal
 import sys
 import traceback
@@ -265,6 +266,8 @@ def main(arguments: list[str] | None = None) -> None:
     settings = SimpleNamespace(debug=False)
     # An exit unwinds the stack, which removes half-written files. Being killed would not.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names come in any script.
     try:
         app(arguments, prog_name="normfuse", obj=settings)
     except Exception as error:

@@ -32,6 +32,8 @@ _ROOM_FOR_WEIGHTS = MAX_FILE_BYTES - (256 << 20)
 # Shape inference reads axes and sizes only from tensors that are inside the model file.
 _SMALLEST_EXTERNAL_BYTES = 1024
 _ALIGNMENT = 64
+# Remembered on the graph, because the passes may replace every external tensor.
+_CAME_WITH_DATA = "normfuse.came_with_data"
 _CHECKPOINT_MAGIC = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
@@ -59,7 +61,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = N
     """Write the model, its external data if it had or needs any, and its library. Return those files."""
     path = Path(path)
     tensors = all_tensors(model)
-    external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+    external = model.graph.meta.get(_CAME_WITH_DATA) or any(isinstance(t, ir.ExternalTensor) for t in tensors)
     with all_or_nothing(path) as staged:
         if external or sum(tensor.nbytes for tensor in tensors) > _ROOM_FOR_WEIGHTS:
             data_name = _data_name(path)
@@ -118,8 +120,8 @@ def _from_proto(proto: onnx.ModelProto, name: str, path: Path | None) -> ir.Mode
     in_order = validate(proto, name)
     model = deserialize(proto)
     if not in_order:
-        for body in (model.graph, *model.functions.values()):
-            body.sort()
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            graph.sort()
     data_file = functools.cache(DataFile)
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -132,6 +134,7 @@ def _from_proto(proto: onnx.ModelProto, name: str, path: Path | None) -> ir.Mode
         return FileTensor(tensor, data_file(path.parent, os.fspath(tensor.location), path))
 
     replace_tensors(model, attach)
+    model.graph.meta[_CAME_WITH_DATA] = data_file.cache_info().currsize > 0
     return model
 
 

@@ -289,11 +289,12 @@ def test_a_broken_result_is_not_written(tmp_path):
     assert not contents(tmp_path)
 
 
-def test_weights_pass_through_one_at_a_time(tmp_path):
+@pytest.mark.parametrize("changed", [0, 40])
+def test_weights_pass_through_one_at_a_time(tmp_path, changed):
     path = write_external(tmp_path / "m.onnx", chain(layers=40, width=256))
     tracemalloc.start()
-    model = files.load(path)
-    for value in list(model.graph.initializers.values())[::2]:
+    model = files.load(path).clone()
+    for value in list(model.graph.initializers.values())[:changed]:
         old = value.const_value
         value.const_value = ir.LazyTensor(lambda old=old: ir.Tensor(old.numpy() * 2), old.dtype, old.shape)
     files.save(model, tmp_path / "out.onnx")
