@@ -74,7 +74,8 @@ def _kind(steps: list[Node], *, is_weight: bool) -> str | None:
         return "spectral norm"
     if statistics & _CENTRING and is_weight:
         return "weight standardization"
-    if statistics and (divisors or any(isinstance(step.op, ops.Norm) for step in steps)):
+    squares = any(isinstance(step.op, ops.Norm | ops.Product) for step in steps) or "length" in statistics
+    if statistics and squares:
         return "weight norm" if is_weight else "norm of a constant"
     if is_weight and any(isinstance(step.op, ops.Product) for step in steps):
         return "weight scaling"

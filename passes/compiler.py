@@ -70,7 +70,7 @@ def _recognize(committer: Committer, target: Target) -> None:
 
 
 def _fold_and_merge(committer: Committer, target: Target) -> None:
-    allowance = Allowance(shared=4 * len(committer.graph))
+    allowance = Allowance(shared=10_000 + 2 * len(committer.graph))
     fold_affine = partial(fold.fold_affine, target=target, allowance=allowance)
     fold_own_map = partial(fold.fold_own_map, target=target, allowance=allowance)
     for _ in range(_MOST_ROUNDS):

@@ -7,7 +7,7 @@ from typing import get_args
 from normfuse.passes import norms, ops
 from normfuse.passes.graph import Graph, Node, Value, constant
 from normfuse.passes.plans import Answer, Decline, Plan, Veto, view
-from normfuse.passes.recognize.surroundings import is_bare, source_of
+from normfuse.passes.recognize.surroundings import copies_after, is_bare, is_copy, source_of
 from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.shapes import broadcasts_to
 from normfuse.passes.spec import ActivationName, KernelSpec
@@ -66,7 +66,7 @@ def _call_kernel(nodes: list[Node], norm: Node, spec: KernelSpec) -> Plan:
 
 
 def _use_standard_operator(node: Node, target: Target) -> Answer:
-    if node.host is not None:
+    if node.host is not None or _is_spelled_as_it_would_be(node):
         if norms.kind(node) == "batch norm":
             return Decline(
                 node.subjects, Reason.BATCH_STATISTICS, _OPAQUE_NORMS[Reason.BATCH_STATISTICS], node
@@ -81,6 +81,30 @@ def _use_standard_operator(node: Node, target: Target) -> Answer:
     except Veto as veto:
         return veto.decline(node.subjects)
     return Plan((node,), (replace(node, parts=()),), node.subjects, Outcome.FUSED, f"into {operator}")
+
+
+def _is_spelled_as_it_would_be(norm: Node) -> bool:
+    """Whether it is a native operator already, with only such steps around it as no operator includes."""
+    adds_bias = norms.norm_of(norm).statistic != "variance" and norms.operand(norm, "bias")
+    steps = (
+        adds_bias,
+        norms.operand(norm, "scale"),
+        norms.operand(norm, "shift"),
+        norm.x.dtype != norm.y.dtype,
+    )
+    native = any(isinstance(part.op, ops.Norm) for part in norm.parts)
+    return native and len(norm.parts) <= 1 + sum(map(bool, steps))
+
+
+def _copies(graph: Graph, norm: Node, target: Target) -> Growth:
+    """Identities hide the neighbours behind them. One that gives an output may be there for its layout."""
+    after = [copy for copy in copies_after(graph, norm) if copy.y not in graph.outputs]
+    before = graph.private_producer(norm.x)
+    larger = _ending(norm, after[-1]) if after else norm
+    if before and is_copy(before) and not norms.has_prologue(norm):
+        yield [before, *after], norms.with_operands(larger, x=before.x)
+    elif after:
+        yield after, larger
 
 
 def _transposes(graph: Graph, norm: Node, target: Target) -> Growth:
@@ -176,6 +200,7 @@ def _ending(norm: Node, last: Node) -> Node:
 
 
 _GROWTH = (
+    _copies,
     _transposes,
     _late_gain,
     _modulation("scale", ops.Product((1, 1))),

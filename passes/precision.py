@@ -15,6 +15,8 @@ LARGEST = {"bfloat16": 3.38e38, "float16": 65504.0, "float32": 3.4e38, "float64"
 # adds such terms to a sum that had none; toward the input, the layer already rounded terms of that size.
 _NEW_CANCELLATION = {"bfloat16": 8.0, "float16": 16.0, "float32": 512.0, "float64": 2.0**24}
 _OLD_CANCELLATION = {"bfloat16": 256.0, "float16": 256.0, "float32": 4096.0, "float64": 2.0**32}
+# How many times larger than its spread a shift may be that is added to a value and later taken off again.
+_LOST_TO_SHIFT = {"bfloat16": 4.0, "float16": 4.0, "float32": 16.0, "float64": 16.0}
 # How far an inverted scale may move the values in between, whose range we cannot see.
 _RESCALING = {"bfloat16": 2.0**20, "float16": 64.0, "float32": 2.0**20, "float64": 2.0**100}
 
@@ -36,7 +38,7 @@ def check_inverse(inverse: ChannelMap, affine: Node) -> None:
     op, dtype = affine.op, str(affine.y.dtype)
     assert isinstance(op, ops.Affine)
     typical, size = op.standard or op.map, np.abs(inverse.scale)
-    recoverable = np.abs(typical.shift) <= _NEW_CANCELLATION[dtype] * np.abs(typical.scale)
+    recoverable = np.abs(typical.shift) <= _LOST_TO_SHIFT[dtype] * np.abs(typical.scale)
     in_range = 1 / _RESCALING[dtype] <= size.min() and size.max() <= _RESCALING[dtype]
     if not in_range or (inverse.shifts and not recoverable.all()):
         raise Veto(Reason.PRECISION, affine, "another reader would need the inverse of an extreme gain")

@@ -23,7 +23,7 @@ def absorb(node: Node, before: ChannelMap | None, after: ChannelMap | None, targ
     elif isinstance(node.op, ops.Affine):
         node = _into_affine(node, node.op, before, after)
     else:
-        node = _into_norm(node, before, after)
+        node = replace(_into_norm(node, before, after), parts=())
         if not target.has_operator(node):
             raise Veto(Reason.NO_ABSORBER, node, f"no operator computes {node.name} with it inside")
     return replace(node, parts=())
@@ -126,7 +126,7 @@ def rewritten_affine(node: Node, op: ops.Affine) -> Node:
 
 def _into_norm(node: Node, before: ChannelMap | None, after: ChannelMap | None) -> Node:
     op, own = norms.norm_of(node), norms.own_map(node)
-    if norms.has_prologue(node) or norms.has_epilogue(node) or own is None:
+    if norms.has_prologue(node) or own is None or (after and norms.has_epilogue(node)):
         raise Veto(Reason.NO_ABSORBER, node, f"{node.name} has run-time operands")
     # Subtracting the mean cancels a shift that is the same over all that the mean runs over.
     if before and (op.statistic != "variance" or before.scales or before.varies_along(op.axes)):

@@ -12,6 +12,7 @@ from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
 from normfuse.passes.precision import check_mean
 from normfuse.passes.recognize.affines import is_input, norm_behind
+from normfuse.passes.recognize.resemblance import takes_root
 from normfuse.passes.recognize.surroundings import is_bare
 from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.shapes import elements
@@ -54,7 +55,8 @@ def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, all
 
 def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...]:
     """Arithmetic that is not reported as a norm when it stays, and is folded where that plainly helps."""
-    if found.is_identity:
+    # After a root it is the gain of a look-alike, which the host runtime may know better as it is.
+    if found.is_identity or takes_root(graph, node.x):
         return ()
     if is_input(graph, node.x):
         return (Subject(node.position, node.name, "input scaling"),)
@@ -176,7 +178,7 @@ def drop_cancelled_bias(graph: Graph, node: Node, target: Target) -> Answer:
         return None
     op, channels = norms.norm_of(node), len(node.x.dims) - len(layer.op.strides) - 1
     per_channel = channels not in op.axes or (channels == 1 and op.groups == elements(bias.shape))
-    if not (per_channel and bias.is_constant and target.has_operator(node)):
+    if not (per_channel and bias.is_constant and target.has_operator(replace(node, parts=()))):
         return None
     x = node.x.fresh()
     shapes = [reader for reader in graph.readers(node.x) if reader is not node]
@@ -201,23 +203,28 @@ def hoist_over_concat(graph: Graph, node: Node) -> Answer:
     if not all(np.array_equal([m.scale, m.shift], [maps[0].scale, maps[0].shift]) for m in maps):
         return None
     chunks = tuple(copy.x for copy in copies)
-    joined = _unsplit(graph, chunks, node.op.axis)
-    concat = [] if joined else [replace(node, inputs=chunks, outputs=(node.y.fresh(),))]
+    cuts = _unsplit(graph, chunks, node.op.axis)
+    concat = [] if cuts else [replace(node, inputs=chunks, outputs=(node.y.fresh(),))]
     subjects = tuple(subject for copy in copies for subject in copy.subjects)
-    whole = replace(copies[0], inputs=(joined or concat[0].y,), outputs=node.outputs, position=node.position)
+    whole = replace(
+        copies[0], inputs=(cuts[0].x if cuts else concat[0].y,), outputs=node.outputs, position=node.position
+    )
     assert isinstance(whole.op, ops.Affine)
     try:
         whole = rewritten_affine(replace(whole, subjects=subjects), whole.op)
     except Veto:
         return None
-    split = graph.producer(chunks[0])
-    removed = (*copies, node, *([split] if joined and split else []))
-    return Plan(removed, (*concat, whole), subjects, None, "its chunks became one")
+    return Plan((*cuts, *copies, node), (*concat, whole), subjects, None, "its chunks became one")
 
 
-def _unsplit(graph: Graph, chunks: tuple[Value, ...], axis: int) -> Value | None:
-    """The tensor that the chunks are all the pieces of, in order."""
-    split = graph.producer(chunks[0])
-    if split is None or not isinstance(split.op, ops.Split) or split.op.axis != axis:
-        return None
-    return split.x if split.outputs == chunks and all(map(graph.sole_reader, chunks)) else None
+def _unsplit(graph: Graph, chunks: tuple[Value, ...], axis: int) -> list[Node]:
+    """The splits or slices of one tensor that give just these chunks, and all of the tensor in order."""
+    cuts = [cut for cut in dict.fromkeys(map(graph.private_producer, chunks)) if cut]
+    splits = [cut.op for cut in cuts if isinstance(cut.op, ops.Split) and cut.op.axis == axis]
+    if len(splits) < len(cuts) or tuple(value for cut in cuts for value in cut.outputs) != chunks:
+        return []
+    if len(splits) == 1 and splits[0].positions is None:
+        return cuts
+    taken = [position for split in splits for span in split.positions or () for position in span]
+    whole = len({cut.x for cut in cuts}) == 1 and len(taken) == cuts[0].x.dims[axis]
+    return cuts if whole and taken == list(range(len(taken))) else []

@@ -30,7 +30,7 @@ class Allowance:
     """Keeps a pass linear in time: each search gets `own` steps, and then draws on `shared` ones."""
 
     shared: int
-    own: int = 48
+    own: int = 16
 
     def step(self, taken: int, node: Node) -> None:
         self.shared -= taken > self.own
@@ -42,6 +42,7 @@ class Spread:
     """One attempt to be rid of `affine`, backward or forward. Every method may raise a `Veto`."""
 
     def __init__(self, graph: Graph, affine: Node, *, backward: bool) -> None:
+        """`affine` may be the last part of what the producer of its output computes."""
         assert isinstance(affine.op, ops.Affine)
         self.graph, self.affine, self.backward = graph, affine, backward
         self.made: dict[Value, ChannelMap] = {}
@@ -50,10 +51,13 @@ class Spread:
         self._constants: dict[tuple[Node, Value], ChannelMap] = {}
         self._queue: list[tuple[int, int, int, Node]] = []
         self._serial = count()
-        self._visited: set[Node] = {affine}
         kept, changed = (affine.y, affine.x) if backward else (affine.x, affine.y)
         self.replacements = {changed: kept}
-        self.made[kept] = ChannelMap.identity(affine.op.map.rank)
+        whole = graph.producer(affine.y)
+        assert whole is not None
+        self._visited = {whole}
+        for value in {kept, *whole.operands} - {changed}:
+            self.made[value] = ChannelMap.identity(len(value.shape or ()))
         (self._make if backward else self._owe)(changed, affine.op.map, affine)
 
     def plan(self, allowance: Allowance, target: Target) -> dict[Node, Node]:
@@ -66,9 +70,21 @@ class Spread:
             self._visited.add(node)
             self.nodes[node] = None
             if not isinstance(node.op, (*ABSORBERS, ops.ShapeOf)):
-                self._check_crossable(node)
-                (self._cross_backward if direction == _BACKWARD else self._cross_forward)(node)
+                self._cross(node, backward=direction == _BACKWARD)
         return {node: self._rebuild(node, target) for node in self.nodes}
+
+    def _cross(self, node: Node, *, backward: bool) -> None:
+        try:
+            self._check_crossable(node)
+            (self._cross_backward if backward else self._cross_forward)(node)
+        except Veto as veto:
+            if backward == self.backward or veto.reason not in (Reason.NO_ABSORBER, Reason.NONLINEAR):
+                raise
+            # Against the direction of the fold, the trouble is that the node is involved at all.
+            role = "is added to it" if backward else "reads a value that would change"
+            raise Veto(
+                Reason.READ_ELSEWHERE, node, f"{node.name} {role}, and cannot make up for that"
+            ) from veto
 
     def _make(self, value: Value, wanted: ChannelMap, reader: Node) -> None:
         if value.is_constant:
@@ -95,7 +111,8 @@ class Spread:
         if new.is_identity and value not in self.replacements:
             return False
         if value in self.graph.outputs:
-            raise Veto(Reason.READ_ELSEWHERE, node, f"it would change the output {value.name}")
+            reason = Reason.READ_ELSEWHERE if self.backward else Reason.NO_ABSORBER
+            raise Veto(reason, node, f"it would change the output {value.name}")
         self.replacements.setdefault(value, value.fresh())
         return True
 

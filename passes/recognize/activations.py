@@ -10,6 +10,7 @@ from normfuse.passes import ops
 from normfuse.passes.graph import Graph, Node, Value, ancestry
 from normfuse.passes.plans import Answer, view
 from normfuse.passes.recognize.polynomial import Polynomial
+from normfuse.passes.recognize.resemblance import sources
 from normfuse.passes.spec import ActivationName
 
 _X, _GATE, _ONE = Polynomial.atom("x"), Polynomial.atom("gate"), Polynomial.number(1.0)
@@ -29,7 +30,7 @@ def spelled_activation(graph: Graph, gate: Node) -> Answer:
     if not isinstance(gate.op, ops.Function) or gate.op.name not in _FORMS or gate.y.is_constant:
         return None
     name, argument, result = _FORMS[gate.op.name]
-    x = next((x for x in _sources(graph, gate.x) if _equals(graph, gate.x, {x: _X}, argument)), None)
+    x = next((x for x in sources(graph, gate.x) if _equals(graph, gate.x, {x: _X}, argument)), None)
     last: Node | None = gate
     for _ in range(3 if x else 0):
         last = last and graph.sole_reader(last.y)
@@ -38,14 +39,6 @@ def spelled_activation(graph: Graph, gate: Node) -> Answer:
                 graph, Node(ops.Function(name), (x,), last.outputs, last.name, last.position), last
             )
     return None
-
-
-def _sources(graph: Graph, value: Value) -> list[Value]:
-    found = [value]
-    for source, _ in zip(found, range(_DEPTH), strict=False):
-        if (producer := graph.producer(source)) and isinstance(producer.op, ops.Sum | ops.Product):
-            found += [operand for operand in producer.operands if not operand.is_constant]
-    return found
 
 
 def _equals(graph: Graph, value: Value, known: dict[Value, Polynomial], expected: Polynomial) -> bool:
@@ -83,11 +76,11 @@ def _polynomial(graph: Graph, value: Value, known: dict[Value, Polynomial], dept
 
 
 def _enclose(graph: Graph, activation: Node, last: Node) -> Answer:
-    def sources(node: Node) -> list[Node]:
+    def makers(node: Node) -> list[Node]:
         inner = (value for value in node.operands if value is not activation.x and not value.is_constant)
         return [producer for value in inner if (producer := graph.producer(value))]
 
-    steps = ancestry([last], sources)
+    steps = ancestry([last], makers)
     private = all(
         step.y not in graph.outputs and set(graph.readers(step.y)) <= set(steps) for step in steps[:-1]
     )

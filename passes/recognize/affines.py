@@ -8,6 +8,7 @@ from normfuse.passes import ops
 from normfuse.passes.graph import Graph, Node, Subject, Value
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, view
+from normfuse.passes.recognize.resemblance import takes_root
 from normfuse.passes.shapes import broadcasts_to, static
 
 
@@ -85,11 +86,11 @@ def _kind(graph: Graph, x: Value, chain: list[Node]) -> str | None:
         return None
     if is_input(graph, x):
         return "input scaling"
-    if norm_behind(graph, x):
+    if norm_behind(graph, x) or takes_root(graph, x):
         return None
     constants = (value for link in chain for value in link.operands if value.is_constant)
     return (
-        "frozen batch norm" if any(_takes_root(graph, value) for value in constants) else "per-channel scale"
+        "frozen batch norm" if any(takes_root(graph, value) for value in constants) else "per-channel scale"
     )
 
 
@@ -110,11 +111,3 @@ def _source(graph: Graph, value: Value) -> Value:
         if producer and isinstance(producer.op, ops.Reshape | ops.Transpose | ops.Cast):
             value = producer.x
     return value
-
-
-def _takes_root(graph: Graph, value: Value, depth: int = 4) -> bool:
-    if not depth or (producer := graph.producer(value)) is None:
-        return False
-    if isinstance(producer.op, ops.Product) and any(abs(e) == 0.5 for e in producer.op.exponents):
-        return True
-    return any(_takes_root(graph, operand, depth - 1) for operand in producer.operands)

@@ -13,6 +13,7 @@ from normfuse.passes.recognize.algebra import statistic_axes
 from normfuse.passes.recognize.formula import Formula, LookAlike, match
 from normfuse.passes.recognize.frames import Frame
 from normfuse.passes.recognize.polynomial import Polynomial
+from normfuse.passes.recognize.resemblance import quotient_by_root
 from normfuse.passes.recognize.walk import Walk
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import elements, product
@@ -46,7 +47,13 @@ def spelled_norm(graph: Graph, node: Node) -> Answer:
             if isinstance(answer, Plan):
                 return answer
             decline = decline or answer
+    if decline is None and (quotient := quotient_by_root(graph, node)):
+        return _look_alike(quotient, "its exponents or the axes that it broadcasts over are not a norm's")
     return decline
+
+
+def _look_alike(last: Node, difference: str) -> Decline:
+    return Decline((Subject(last.position, last.name, "look-alike"),), Reason.LOOK_ALIKE, difference, last)
 
 
 def _candidates(graph: Graph, reduced: Value) -> Iterator[Value]:
@@ -80,8 +87,7 @@ def _consider(walk: Walk, last: Node, reduction: Node) -> Answer:
     except LookAlike as difference:
         if reduction not in _steps(walk, last):
             return None
-        subject = Subject(last.position, last.name, "look-alike")
-        return Decline((subject,), Reason.LOOK_ALIKE, str(difference), last)
+        return _look_alike(last, str(difference))
     norm = replace(norm, subjects=(Subject(last.position, last.name, norms.kind(norm)),))
     return _enclose(walk, steps, norm)
 

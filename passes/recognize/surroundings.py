@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from normfuse.passes import norms, ops
 from normfuse.passes.graph import Graph, Node, Value
-from normfuse.passes.plans import Answer, Plan, view
+from normfuse.passes.plans import Answer, view
 from normfuse.passes.precision import BITS
 from normfuse.passes.recognize.frames import Frame
 from normfuse.passes.target import Target
@@ -26,6 +26,18 @@ def source_of(graph: Graph, norm: Node, steps: type[ops.Op]) -> list[tuple[Value
         private, value = private if shared else [step, *private], step.x
         found.append((value, private))
     return found
+
+
+def is_copy(node: Node) -> bool:
+    """An identity, such as a dropout in eval mode or a cast to the type that a value has already."""
+    return isinstance(node.op, ops.Reshape) and node.x.shape == node.y.shape is not None
+
+
+def copies_after(graph: Graph, norm: Node) -> list[Node]:
+    found = [norm]
+    while isinstance(norm.op, ops.Norm) and (reader := graph.sole_reader(found[-1].y)) and is_copy(reader):
+        found.append(reader)
+    return found[1:]
 
 
 def between_reshapes(graph: Graph, node: Node, target: Target) -> Answer:
@@ -76,7 +88,8 @@ def between_casts(graph: Graph, node: Node, target: Target) -> Answer:
 
 def gain_and_bias(graph: Graph, node: Node, target: Target) -> Answer:
     """Constants that multiply a norm and are added to it."""
-    after = graph.sole_reader(node.y) if is_bare(node) else None
+    copies = copies_after(graph, node)
+    after = graph.sole_reader([node, *copies][-1].y) if is_bare(node) else None
     if after is None or not isinstance(after.op, ops.Affine) or (own := norms.own_map(node)) is None:
         return None
     narrow = BITS[str(node.y.dtype)] < BITS["float32"]
@@ -88,5 +101,4 @@ def gain_and_bias(graph: Graph, node: Node, target: Target) -> Answer:
     whole = replace(whole, op=op, outputs=after.outputs, position=after.position, host=None)
     if target.can_write(node) and not target.can_write(whole):
         return None
-    plan: Plan = view([node, after], replace(whole, subjects=_renamed(node, whole)))
-    return plan
+    return view([node, *copies, after], replace(whole, subjects=_renamed(node, whole)))

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from normfuse.errors import NormfuseError
+from normfuse.frontends.onnx.protos import deserialize, serialize
 from normfuse.frontends.onnx.read_norms import NORM_OPERATORS
 from normfuse.frontends.onnx.tensors import all_tensors, labels, replace_tensors
 from normfuse.frontends.onnx.write import all_values
@@ -101,7 +102,7 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
 
     replace_tensors(model, reference)
     try:
-        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))
+        converted = deserialize(onnx.version_converter.convert_version(serialize(model), opset))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = str(error).rpartition("failed: ")[2].partition("\n")[0].rstrip(". ")
         raise NormfuseError(

@@ -40,6 +40,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 class _Reader:
     def __init__(self, model: ir.Model) -> None:
         self.opset = model.opset_imports.get("", 1)
+        self.functions = model.functions
         self.shapes, self.constants = Shapes(model), Constants(np.asarray)
         self.values: dict[ir.Value, Value] = {}
         self.contents: dict[Value, np.ndarray] = {}
@@ -67,7 +68,10 @@ class _Reader:
             host, self.opset, [self.values[value] if value else None for value in host.inputs], self.contents
         )
         bodies = subgraphs(host)
-        types = self._read_bodies(site, bodies) if bodies else self.shapes.infer(site)
+        if function := self.functions.get(host.op_identifier()):
+            types = self._read_call(site, function)
+        else:
+            types = self._read_bodies(site, bodies) if bodies else self.shapes.infer(site)
         types += [(None, None)] * (len(host.outputs) - len(types))
         site.outputs = [self.shapes.value(*pair) for pair in zip(host.outputs, types, strict=False)]
         self.values.update(zip(host.outputs, site.outputs, strict=True))
@@ -84,6 +88,19 @@ class _Reader:
         inside = {*bodies, *(graph for node in nodes for graph in subgraphs(node))}
         read = (*(value for node in nodes for value in node.inputs), *(v for g in inside for v in g.outputs))
         return list({self.values[value]: None for value in read if value and value.graph not in inside})
+
+    def _read_call(self, site: Site, function: ir.Function) -> list[Type]:
+        """A function that was not worth inlining is read only for the types of its results."""
+        arguments = [value for value in site.inputs if value]
+        if function.attributes or len(arguments) != len(function.inputs):
+            return []
+        inputs = [
+            self.shapes.value(h, (v.dtype, v.shape)) for h, v in zip(function.inputs, arguments, strict=True)
+        ]
+        graphs, self.graphs = self.graphs, {}
+        results = self.read_graph(function.graph, inputs)
+        self.graphs = graphs
+        return [(value.dtype, value.shape) for value in results]
 
     def _read_bodies(self, site: Site, bodies: list[ir.Graph]) -> list[Type]:
         if site.operator == "Loop" or (site.operator == "Scan" and site.opset >= 9):

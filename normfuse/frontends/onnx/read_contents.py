@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
 from normfuse.frontends.constants import Constants
-from normfuse.frontends.onnx.read_site import DTYPES, LARGEST_SHAPE_TENSOR, Site, positions
+from normfuse.frontends.onnx.read_site import DTYPES, LARGEST_SHAPE_TENSOR, Site, in_training_mode, positions
 from normfuse.passes.shapes import Size, divide, elements, product
 
 # Deterministic operators that exporters leave in front of weights and shapes.
@@ -38,18 +38,14 @@ def fill(site: Site, constants: Constants) -> None:
         if (tensor := constant_tensor(site.node)) is not None:
             constants.define(outputs, lambda: [tensor.numpy()])
     elif operator in _COMPUTED and all(value is None or value.is_constant for value in inputs):
-        if not dequantizes(site) and outputs[0].dtype and _has_reference(site):
-            constants.define(outputs, lambda *arrays: _evaluate(site, arrays), inputs)
+        if not dequantizes(site) and outputs[0].dtype:
+            computed = outputs[:1] if operator == "BatchNormalization" else outputs
+            constants.define(computed, lambda *arrays: _evaluate(site, arrays), inputs)
     elif operator in _SIZE_RULES and outputs[0].dtype in (*_SIZE_TYPES, "bool"):
         size = elements(outputs[0].shape)
         content = _SIZE_RULES[operator](site) if size is not None and size <= LARGEST_SHAPE_TENSOR else None
         if content is not None:
             _note_sizes(site, np.asarray(content, dtype=object).reshape(outputs[0].shape), constants)  # type: ignore[arg-type]
-
-
-def _has_reference(site: Site) -> bool:
-    """The reference evaluator's batch norm does not follow the spec before opset 14."""
-    return site.operator != "BatchNormalization" or site.opset >= 14
 
 
 def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
@@ -66,6 +62,8 @@ def _evaluate(site: Site, arrays: tuple[Any, ...]) -> list[Any]:
         return [arrays[0].reshape(output.shape)]
     if site.operator in ("Cast", "CastLike"):
         return [arrays[0].astype(DTYPES[str(output.dtype)].numpy())]
+    if site.operator == "BatchNormalization":
+        return [_batch_norm(site, *arrays)]
     from onnx.reference import ReferenceEvaluator  # Slow to import, and most models do without it.
 
     names = [f"x{index}" if array is not None else "" for index, array in enumerate(arrays)]
@@ -82,6 +80,17 @@ def _evaluate(site: Site, arrays: tuple[Any, ...]) -> list[Any]:
         raise NormfuseError(
             f"The {site.operator} behind the constant {output.name} fails, so check that the model runs."
         ) from error
+
+
+def _batch_norm(site: Site, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+    """The reference evaluator's does not follow the spec before opset 14."""
+    wide, axes = x.astype(np.float64), (0, *range(2, x.ndim))
+    gain, bias, mean, variance = (
+        p.astype(np.float64).reshape(p.shape + (1,) * (x.ndim - 1 - p.ndim)) for p in parameters
+    )
+    if in_training_mode(site):
+        mean, variance = wide.mean(axes, keepdims=True), wide.var(axes, keepdims=True)
+    return ((wide - mean) / np.sqrt(variance + site.attribute("epsilon", 1e-5)) * gain + bias).astype(x.dtype)
 
 
 def _note_sizes(site: Site, content: np.ndarray, constants: Constants) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from normfuse.frontends.lifted import Lifted
-from normfuse.frontends.onnx.read_site import Site
+from normfuse.frontends.onnx.read_site import Site, in_training_mode
 from normfuse.passes import ops
 from normfuse.passes.graph import Value, constant
 from normfuse.passes.maps import ChannelMap
@@ -38,15 +38,10 @@ def _norm(site: Site, op: ops.Norm, **operands: Value | None) -> Lifted | Reason
 
 
 def _batch_norm(site: Site) -> Lifted | Reason:
-    eps = site.attribute("epsilon", _EPSILON)
-    if site.opset >= 14:
-        training = site.attribute("training_mode")
-    else:
-        training = (
-            any(value.name for value in site.outputs[1:])
-            if site.opset >= 7
-            else not site.attribute("is_test")
-        )
+    eps, training = site.attribute("epsilon", _EPSILON), in_training_mode(site)
+    if site.x.is_constant and not training:
+        # Weight standardization, with the statistics computed outside. Baking needs to see those.
+        return Lifted(ops.Opaque(), tuple(site.inputs))
     if training:
         op = ops.Norm("variance", (0, *range(2, site.rank)), eps, along=(1,))
         # Exporters spell instance norm and weight standardization so: with one sample.

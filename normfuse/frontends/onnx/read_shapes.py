@@ -27,6 +27,8 @@ _CONTRIB_LIKE_INPUT = (
 _LIKE_INPUT = (
     *"Relu Identity Sqrt Sigmoid Erf Tanh Softmax GroupNormalization MeanVarianceNormalization".split(),  # noqa: SIM905
     *(f"com.microsoft.{name}" for name in _CONTRIB_LIKE_INPUT.split()),
+    "ai.onnx.ml.Imputer",
+    "BatchNormalization",
     "LayerNormalization",
     "SimplifiedLayerNormalization",
 )
@@ -71,6 +73,8 @@ class Shapes:
             return []
         if site.operator in _LIKE_INPUT:
             return [(site.x.dtype, site.x.shape)]
+        if site.operator in ("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer"):
+            return [("float32", site.x.shape)]
         if site.operator in _ARITHMETIC and site.opset >= 7:
             return [(site.x.dtype, self.broadcast_inputs(site))]
         types = self._ask_onnx(site)

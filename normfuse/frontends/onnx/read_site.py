@@ -88,3 +88,12 @@ class Site:
 def positions(cut: slice, size: int) -> range:
     """ONNX clamps a backward slice's start to the first element, where Python makes the slice empty."""
     return range(size)[slice(max(cut.start, -size), cut.stop, cut.step)]
+
+
+def in_training_mode(batch_norm: Site) -> bool:
+    """Three ranges of opsets have three ways to say so."""
+    if batch_norm.opset >= 14:
+        return bool(batch_norm.attribute("training_mode"))
+    if batch_norm.opset >= 7:
+        return any(value.name for value in batch_norm.node.outputs[1:])
+    return not batch_norm.attribute("is_test")

@@ -115,7 +115,7 @@ class Writer:
         return self._add(node, "Identity", [y])[0] if op.map.is_identity else y
 
     def _norm(self, node: Node, op: ops.Norm) -> ir.Value:
-        operator = self._target.standard_operator(node)
+        operator = self._target.operator(node)
         per_channel = operator in ("InstanceNormalization", "GroupNormalization")
         axes = range(1, 2) if per_channel else norms.trailing_axes(node)
         assert axes is not None

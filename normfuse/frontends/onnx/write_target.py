@@ -23,15 +23,42 @@ class OnnxTarget(Target):
     transposes_copy = True
 
     def standard_operator(self, norm: Node) -> str:
-        operator = _operator(norm)
-        since = 22 if operator == "InstanceNormalization" and norm.y.dtype == "bfloat16" else _SINCE[operator]
+        norms.check_plain(norm)
+        operator = self.operator(norm)
+        was_instance_norm = any(p.host and p.host.op_type == "InstanceNormalization" for p in norm.spelling)
+        if was_instance_norm and operator != "InstanceNormalization":
+            raise Veto(Reason.SLOWER, None, "InstanceNormalization between reshapes is the fastest spelling")
         if norm.y.dtype == "float64" and (norm.host is None or norm.host.op_type != operator):
             raise Veto(Reason.PRECISION, None, f"{operator} would hold its epsilon and statistics in float32")
+        since = 22 if operator == "InstanceNormalization" and norm.y.dtype == "bfloat16" else _SINCE[operator]
         if self.opset < since:
             raise Veto(
                 Reason.OPSET, None, f"{operator} needs --opset {since}, and the model has {self.opset}"
             )
         return operator
+
+    def operator(self, norm: Node) -> str:
+        """The operator that computes a norm, whether or not the model may have it."""
+        op, shape = norms.norm_of(norm), norm.x.dims
+        groups, axes = norms.group_count(norm), norms.trailing_axes(norm)
+        native = norm.host and norm.host.op_type
+        if groups and native == "GroupNormalization":
+            return native
+        fixed = axes and static(shape[axes.start :])
+        is_layer_norm = fixed and norm.subjects[0].kind == "layer norm" and native != "InstanceNormalization"
+        if groups and groups == shape[1] and len(shape) > 2 and not is_layer_norm:
+            return "InstanceNormalization"
+        if op.groups:
+            raise Veto(Reason.SLOWER, None, "InstanceNormalization between reshapes is the fastest spelling")
+        if (
+            not axes
+            or op.statistic == "sum_of_squares"
+            or (len(axes) > 1 and len(op.along) == 1 and not native)
+        ):
+            raise Veto(Reason.NO_OPERATOR, None, "ONNX has no operator for this norm over these axes")
+        if not fixed:
+            raise Veto(Reason.UNKNOWN_SHAPE, None, "the operator needs a gain of a size that is unknown")
+        return "LayerNormalization" if op.statistic == "variance" else "RMSNormalization"
 
     def affine_cost(self, affine: Node) -> int:
         assert isinstance(affine.op, ops.Affine)
@@ -58,28 +85,3 @@ class OnnxTarget(Target):
 def is_gemm(layer: Node) -> bool:
     """Whether a MatMul that has a bias can be written as a Gemm."""
     return layer.x.shape is not None and len(layer.x.shape) == 2
-
-
-def _operator(norm: Node) -> str:
-    op, shape = norms.norm_of(norm), norm.x.dims
-    spelled_with = {part.host.op_type for part in norm.spelling if part.host}
-    norms.check_plain(norm)
-    groups, axes = norms.group_count(norm), norms.trailing_axes(norm)
-    named_layer_norm = norm.subjects[0].kind in ("layer norm", "RMS norm")
-    if groups and norm.host is not None and norm.host.op_type == "GroupNormalization":
-        return "GroupNormalization"
-    prefers_layer_norm = named_layer_norm and axes and static(shape[axes.start :])
-    is_instance_norm = groups and groups == shape[1] and len(shape) > 2
-    if is_instance_norm and ("InstanceNormalization" in spelled_with or not prefers_layer_norm):
-        return "InstanceNormalization"
-    if "InstanceNormalization" in spelled_with or op.groups:
-        raise Veto(
-            Reason.SLOWER, None, "GroupNormalization is slower than InstanceNormalization between reshapes"
-        )
-    if not axes or op.statistic == "sum_of_squares" or (len(axes) > 1 and len(op.along) == 1):
-        raise Veto(Reason.NO_OPERATOR, None, "ONNX has no operator for this norm over these axes")
-    if not static(shape[axes.start :]):
-        raise Veto(
-            Reason.UNKNOWN_SHAPE, None, "the operator needs a gain of the normalized size, which is unknown"
-        )
-    return "LayerNormalization" if op.statistic == "variance" else "RMSNormalization"

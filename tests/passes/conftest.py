@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from tests.passes import hosts
+
+
+@pytest.fixture(params=["torch", "onnx"])
+def optimize(request):
+    """`optimize(module, *input shapes, **options)` through one frontend, checked against the original."""
+    return getattr(hosts, f"through_{request.param}")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,72 @@
+"""Which neighbours a kernel takes. The kernels themselves are tested in tests/kernels."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.passes.hosts import Net, randomized, through_onnx, through_torch
+
+TOKENS, IMAGE = (2, 8, 8), (2, 8, 8, 8)
+
+
+def block(forward):
+    parts = {"ln": nn.LayerNorm(8), "gn": nn.GroupNorm(2, 8), "bn": nn.BatchNorm2d(8)}
+    return randomized(Net(forward, bias=torch.randn(8), **parts))
+
+
+def modulated(m, x):
+    condition = x.mean(1, keepdim=True)
+    return F.layer_norm(x, [8]) * (1 + condition) + condition.sin()
+
+
+def late_modulation(m, x):
+    total = x + x.sin()
+    return m.ln(total) * total.mean(1, keepdim=True)
+
+
+CASES = {
+    "residual": (TOKENS, lambda m, x: m.ln(x + x.sin()), "a residual"),
+    "sum read before the norm": (TOKENS, lambda m, x: ((s := x + x.sin()).cos(), m.ln(s), s), "a residual"),
+    "broadcast residual": (IMAGE, lambda m, x: F.silu(m.gn(x[:, :, :1, :1] + x)), "a residual and silu"),
+    "bias and residual": (TOKENS, lambda m, x: m.ln(x.sin() + m.bias + x), "a bias and a residual"),
+    "modulation": (TOKENS, modulated, "modulation"),
+    "modulation computed from the sum": (TOKENS, late_modulation, "modulation"),
+    "output read twice": (TOKENS, lambda m, x: ((y := m.ln(x)).relu(), y), ""),
+    "difference": (TOKENS, lambda m, x: m.ln(x - x.sin()), ""),
+    "alpha": (TOKENS, lambda m, x: m.ln(torch.add(x, x.sin(), alpha=2)), None),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_neighbours(optimize, name):
+    shape, forward, taken = CASES[name]
+    result = optimize(block(forward), shape, target="cpu", dynamic=[0])
+    assert result.count("kernel") == 1
+    (remark,) = (remark for remark in result.report.remarks if "norm" in remark.kind)
+    assert taken is None or remark.detail == "into a kernel" + (taken and f", with {taken}")
+
+
+def test_layer_norm_between_transposes_needs_none():
+    model = block(lambda m, x: m.ln(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
+    assert dict(through_onnx(model, IMAGE, target="cpu").operators) == {"norm": 1}
+
+
+def test_transposes_that_do_not_undo_each_other_stay():
+    model = block(lambda m, x: m.ln(x.permute(0, 2, 3, 1)).permute(0, 3, 2, 1))
+    assert through_onnx(model, IMAGE, target="cpu").count("Transpose") == 2
+
+
+def test_batch_norm_that_stays_takes_its_activation_and_says_why_it_stayed():
+    result = through_torch(block(lambda m, x: m.bn(x.relu()).relu()), IMAGE, target="cpu")
+    (remark,) = result.report.remarks
+    assert (remark.outcome, remark.reason, result.count("batch_norm")) == ("fused", "nonlinear", 0)
+
+
+def test_float64_has_no_kernel(optimize):
+    result = optimize(block(lambda m, x: m.ln(x)), TOKENS, dtype=torch.float64, target="cpu")
+    assert result.fates == ["no-kernel"]
+
+
+def test_portable_leaves_a_native_norm_alone(optimize):
+    assert optimize(block(lambda m, x: m.ln(x + x.sin())), TOKENS).fates == ["already-fused"]

@@ -1,0 +1,214 @@
+"""Norms in primitives are found by what they compute, and look-alikes keep what they compute."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.passes.hosts import Net, randomized, through_onnx, through_torch
+
+# Every axis has the same size, so that a wrong one would go unnoticed by shapes.
+SQUARE = (4, 4, 4)
+EPS = 0.1
+
+
+def mean(x, axes=-1):
+    return x.mean(axes, keepdim=True)
+
+
+def variance(x, axes=-1):
+    return mean((x - mean(x, axes)) ** 2, axes)
+
+
+def net(function):
+    return Net(function, g=torch.tensor([1.5, -2, 0, 0.5]), b=torch.tensor([1.0, 0, -3, 0.25])).eval()
+
+
+def keras(m, x):
+    k = torch.rsqrt(variance(x) + EPS) * m.g
+    return x * k + (m.b - mean(x) * k)
+
+
+def from_var_mean(m, x):
+    spread, centre = torch.var_mean(x, -1, keepdim=True, correction=0)
+    return (x - centre) * (EPS + spread).pow(-0.5)
+
+
+def grouped(m, x):
+    groups = x.reshape(x.shape[0], 2, -1)
+    normed = (groups - mean(groups)) / (variance(groups) + EPS).sqrt()
+    return normed.reshape(x.shape) * m.g[:, None] + m.b[:, None]
+
+
+LAYER, RMS = "layer norm", "RMS norm"
+SPELLINGS = {
+    "plain": (LAYER, lambda m, x: (x - mean(x)) / torch.sqrt(variance(x) + EPS) * m.g + m.b),
+    "gain first": (LAYER, lambda m, x: m.b + m.g * (x - mean(x)) / (variance(x) + EPS) ** 0.5),
+    "one pass": (LAYER, lambda m, x: (x - mean(x)) * torch.rsqrt(mean(x * x) - mean(x) * mean(x) + EPS)),
+    "clamped": (LAYER, lambda m, x: (x - mean(x)) / ((mean(x**2) - mean(x) ** 2).clamp(min=0) + EPS).sqrt()),
+    "sum over a count": (LAYER, lambda m, x: (x - x.sum(-1, True) / 4) / (variance(x) + EPS).sqrt()),
+    "dropped axis": (
+        LAYER,
+        lambda m, x: (x - x.mean(-1)[..., None]) / (x.var(-1, False) + EPS).sqrt()[..., None],
+    ),
+    "unbiased": (LAYER, lambda m, x: (x - mean(x)) / (x.var(-1, keepdim=True) + EPS).sqrt()),
+    "mean minus x": (LAYER, lambda m, x: (mean(x) - x) / (variance(x) + EPS).sqrt()),
+    "two axes": (LAYER, lambda m, x: (x - mean(mean(x), 1)) / (variance(x, (1, 2)) + EPS).sqrt()),
+    "keras": (LAYER, keras),
+    "var_mean": (LAYER, from_var_mean),
+    "rms": (RMS, lambda m, x: m.g * (x * torch.rsqrt(mean(x.pow(2)) + EPS))),
+    "one plus gain": (RMS, lambda m, x: x * (mean(x * x) + EPS).sqrt().reciprocal() * (1 + m.g)),
+    "rms by length": (RMS, lambda m, x: x / (x.norm(dim=-1, keepdim=True) ** 2 / 4 + EPS).sqrt()),
+    "groups": ("group norm", grouped),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spelling_becomes_the_standard_operator(optimize, name):
+    kind, function = SPELLINGS[name]
+    result = optimize(fixed(function), SQUARE, opset=23)
+    assert (result.kinds, result.fates) == ([kind], ["fused"])
+    assert result.count("reduce") == 0
+
+
+def fixed(function):
+    """After a table of positions, as in a real model, the last two sizes are known."""
+    model = net(lambda m, x: function(m, x + m.positions))
+    model.register_buffer("positions", torch.randn(4, 4))
+    return model
+
+
+def adaptive(m, x, style):
+    flat = x.flatten(2)
+    deviation = (flat.var(2, unbiased=False) + EPS).sqrt()[..., None, None]
+    return style * (x - flat.mean(2)[..., None, None].expand(x.shape)) / deviation + style.tanh()
+
+
+def test_run_time_gain_and_bias(optimize):
+    result = optimize(
+        fixed(lambda m, x: adaptive(m, x + m.positions[:, None], x[..., :1, :1].sin())), (4, 4, 4, 4)
+    )
+    assert (result.kinds, result.fates, result.count("reduce")) == (["instance norm"], ["fused"], 0)
+
+
+KERNEL_ONLY = {
+    "epsilon outside": (LAYER, lambda m, x: m.g * (x - mean(x)) / (x.std(-1, keepdim=True) + EPS) + m.b),
+    "floor": ("L2 norm", lambda m, x: F.normalize(x, dim=-1, eps=2.0)),
+    "floor inside": (RMS, lambda m, x: x * mean(x * x).clamp(min=1.5).rsqrt()),
+    "channels": (LAYER, lambda m, x: (x - mean(x, 1)) / (variance(x, 1) + EPS).sqrt() * m.g[:, None]),
+}
+
+
+@pytest.mark.parametrize("name", KERNEL_ONLY)
+def test_form_that_only_a_kernel_has(optimize, name):
+    kind, function = KERNEL_ONLY[name]
+    portable, cpu = (optimize(fixed(function), SQUARE, opset=23, target=t) for t in ("portable", "cpu"))
+    assert (portable.kinds, portable.fates) == ([kind], ["no-operator"])
+    assert (cpu.fates, cpu.count("kernel"), cpu.count("reduce")) == (["fused"], 1, 0)
+
+
+LOOK_ALIKES = {
+    "fourth power": lambda m, x: x / (mean(x**4) + EPS).sqrt(),
+    "cube root": lambda m, x: x / (mean(x**2) + EPS) ** (1 / 3),
+    "another tensor's mean": lambda m, x: (x - mean(x.tanh())) / (variance(x) + EPS).sqrt(),
+    "not centred": lambda m, x: x / (variance(x) + EPS).sqrt(),
+    "centred above only": lambda m, x: (x - mean(x)) / (mean(x * x) + EPS).sqrt(),
+    "different axes": lambda m, x: (x - mean(x, 1)) / (variance(x) + EPS).sqrt(),
+    "no keepdims": lambda m, x: x / ((x * x).mean(-1) + EPS).sqrt(),
+    "transposed statistic": lambda m, x: x / (mean(x * x) + EPS).sqrt().transpose(0, 1),
+    "epsilon per feature": lambda m, x: x / (mean(x * x) + m.g.abs()).sqrt(),
+    "two epsilons": lambda m, x: x / ((mean(x * x) + EPS).sqrt() + EPS),
+    "wrong count": lambda m, x: (x - x.sum(-1, True) / 5) / (mean(x * x) - mean(x) ** 2 + EPS).sqrt(),
+    "absolute value": lambda m, x: (x * x).sqrt() / (mean(x * x) + EPS).sqrt(),
+    "statistic read elsewhere": lambda m, x: (x / (root := (mean(x * x) + EPS).sqrt()), root),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alike_is_left_alone(optimize, name):
+    result = optimize(fixed(LOOK_ALIKES[name]), SQUARE, opset=23)
+    assert set(result.fates) <= {"look-alike", "read-elsewhere"}
+    assert result.fates
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x * m.g[:, None] / (mean(x * x) + EPS).sqrt(),
+        lambda m, x: x / (mean(x * x) + EPS).sqrt() * m.g[:, None],
+        lambda m, x: x / (mean(x * x) + EPS).sqrt() * m.g.view(4, 1, 1, 1),
+        lambda m, x: (d := x - mean(x, 1)) / (mean(d * d) + EPS).sqrt(),
+    ],
+    ids=["inner gain on another axis", "gain on another axis", "gain wider than the input", "centred apart"],
+)
+def test_rms_norm_among_other_things_keeps_its_outputs(optimize, function):
+    assert RMS in optimize(fixed(function), SQUARE, opset=23).kinds
+
+
+def test_tiny_epsilon_is_kept(optimize):
+    model = net(lambda m, x: (x - mean(x)) / (variance(x) + 1e-12).sqrt() * m.g)
+    rows = torch.cat([torch.zeros(1, 4), torch.randn(3, 4) * 1e-6])
+    assert optimize(model, rows).fates == ["fused"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_unset_epsilon_is_the_one_that_torch_uses(dtype):
+    rows = (torch.randn(4, 4) * 3e-4).to(dtype)
+    assert through_torch(randomized(nn.RMSNorm(4)), rows, dtype=dtype, target="cpu").fates == ["fused"]
+
+
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.g * ((y := x.float()) * torch.rsqrt(mean(y * y) + EPS)).to(x.dtype),
+        lambda m, x: ((y := x.float()) * torch.rsqrt(mean(y * y) + EPS) * (1 + m.g.float())).type_as(x),
+        lambda m, x: m.g * (x * torch.rsqrt(mean(x.float().pow(2)) + EPS)).half(),
+    ],
+    ids=["rounded before the gain", "gain in float32", "only the statistic in float32"],
+)
+def test_casts_to_float32_and_back(optimize, function, target):
+    result = optimize(
+        net(function), torch.randn(4, 4).half() * 300, dtype=torch.float16, opset=23, target=target
+    )
+    assert (result.kinds, result.fates) == ([RMS], ["fused"])
+    assert target == "portable" or set(result.operators) <= {"norm"}
+
+
+def test_both_sides_of_a_cosine_similarity():
+    result = through_torch(fixed(lambda m, x: F.cosine_similarity(x, x.sin(), -1)), SQUARE, target="cpu")
+    assert (result.kinds, result.count("kernel")) == (["L2 norm"] * 2, 2)
+
+
+def test_report_names_the_opset():
+    result = through_onnx(fixed(SPELLINGS["rms"][1]), SQUARE, opset=17)
+    assert result.fates == ["opset"]
+    assert "--opset 23" in result.report.remarks[0].detail
+
+
+def gelu(x, root=math.sqrt(2)):  # noqa: B008
+    return 0.5 * x * (1 + torch.erf(x / root))
+
+
+def gelu_tanh(x, cubic=0.044715):
+    return x * 0.5 * (torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * x**3)) + 1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "taken"),
+    [
+        (F.relu, "relu"),
+        (F.silu, "silu"),
+        (gelu, "gelu"),
+        (gelu_tanh, "gelu_tanh"),
+        (lambda x: gelu(x, 1.4), None),
+        (lambda x: gelu_tanh(x, 0.05), None),
+        (lambda x: x * torch.sigmoid(1.702 * x), None),
+    ],
+)
+def test_activation_after_a_norm(optimize, activation, taken):
+    model = randomized(Net(lambda m, x: activation(m.norm(x)), norm=nn.LayerNorm(4)))
+    detail = optimize(model, SQUARE, target="cpu").report.remarks[0].detail
+    assert detail == (f"into a kernel, with {taken}" if taken else "into a kernel")
