@@ -45,7 +45,7 @@ def _has_behaviour(module: nn.Module) -> bool:
 def as_call(example_inputs: Any) -> Call:
     if example_inputs is None:
         raise NormfuseError(
-            "A module does not declare its inputs; pass example_inputs as a tensor, a tuple or a dict by name."
+            "A module does not declare its inputs; pass example_inputs as a tensor, a tuple or a dict."
         )
     if isinstance(example_inputs, Mapping):
         return (), {name: _as_tensor(value) for name, value in example_inputs.items()}

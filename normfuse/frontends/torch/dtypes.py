@@ -22,7 +22,7 @@ def convert(graph: fx.Graph, old: torch.dtype, new: torch.dtype) -> None:
 
 
 def _keep_wide_stretches(graph: fx.Graph, wide: torch.dtype, narrow: torch.dtype) -> None:
-    """In a float32 graph, `x.float()` and `x.to(weight.dtype)` look alike, and the first guards against overflow.
+    """In a float32 graph, `x.to(weight.dtype)` looks like `x.float()`, which guards against overflow.
 
     So every such value stays wide, until it meets a narrow one in an operator that does not promote.
     """

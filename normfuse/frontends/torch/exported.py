@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch import functional
+from normfuse.frontends.torch import functional, trees
 from normfuse.frontends.torch.flat import Flat, Weight, flatten_program
 from normfuse.frontends.torch.interface import Call
 from normfuse.frontends.torch.lowering import copy_graph, results, separate_outputs
@@ -84,14 +84,16 @@ def stand_in(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tens
 
 
 def arrange(program: ExportedProgram, call: Call) -> Call:
-    """The call with its arguments passed as the program was exported, by position or by name."""
-    spec = program.call_spec.in_spec
-    positional, keywords = spec.child(0).num_children, spec.child(1).context
+    """The call with its arguments passed as the program was exported. Constants may be left out."""
+    args, kwargs = example_call(program)
     names = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
+    declared = dict(zip(names, args, strict=False)) | kwargs
     given = dict(zip(names, call[0], strict=False)) | call[1]
-    if len(given) != len(call[0]) + len(call[1]) or set(given) != set(names):
+    constants = {name: value for name, value in declared.items() if not trees.flatten(value)[0]}
+    if len(given) != len(call[0]) + len(call[1]) or set(constants | given) != set(names):
         return call
-    return tuple(given[name] for name in names[:positional]), {name: given[name] for name in keywords}
+    given = constants | given
+    return tuple(given[name] for name in names[: len(args)]), {name: given[name] for name in kwargs}
 
 
 def build_program(original: ExportedProgram, flat: Flat, rewritten: fx.GraphModule) -> ExportedProgram:

@@ -47,7 +47,7 @@ class Flat:
     updates: tuple[int, ...]
 
     def attributes_of(self, rewritten: fx.GraphModule) -> dict[str, Weight | fx.GraphModule]:
-        """What each live `get_attr` of a rewritten graph reads. Weights that survive have the user's names."""
+        """What each live `get_attr` of a rewritten graph reads. Surviving weights have the user's names."""
         targets = [node.target for node in rewritten.graph.find_nodes(op="get_attr") if node.users]
         return {target: self._describe(target, operator.attrgetter(target)(rewritten)) for target in targets}
 

@@ -14,6 +14,10 @@ from normfuse.frontends.torch.aliasing import Aliases, counterpart
 aten = torch.ops.aten
 GRAD_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
 AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
+SCATTERS: dict[Any, OpOverload] = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+}
 DROPOUTS = [
     getattr(aten, f"{kind}dropout{suffix}").default
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
@@ -46,7 +50,7 @@ def _inline(call: fx.Node, root: fx.GraphModule, body: Any, operands: list[Any],
         for item in list(call.users):
             result = results[item.args[1]]
             if detach and isinstance(result.meta.get("val"), torch.Tensor):
-                result = _emit(result, aten.detach.default, result)
+                result = _emit(result, aten.detach.default, result, value=result.meta["val"])
             _replace(item, result)
     graph.erase_node(call)
     graph.erase_node(body)
@@ -94,19 +98,57 @@ def _expand_cosine_similarity(node: fx.Node) -> None:
 
 
 def make_functional(graph: fx.Graph) -> bool:
-    """Turns `relu_` into `relu` and so on. False, and the graph is spoiled, if some change is seen through an alias."""
-    mutations = [node for node in graph.nodes if isinstance(node.target, OpOverload) and _mutates(node)]
-    for node in mutations:
-        pure = counterpart(node.target)
-        if (
-            pure is None
-            or not node.target._schema.is_mutable
-            or evaluate(pure, node).dtype != node.meta["val"].dtype
-        ):
+    """Turns `relu_` into `relu`, and a write to a slice into a scatter.
+
+    False, with the graph spoiled, if it changes a placeholder or if a change is seen through another alias.
+    """
+    writers = []
+    for node in [node for node in graph.nodes if isinstance(node.target, OpOverload) and _mutates(node)]:
+        pure = None if updates_statistics(node) else counterpart(node.target)
+        if pure is None or _promotes(pure, node):
             return False
+        reshapes = torch.Tag.inplace_view in node.target.tags
         node.target = pure
+        writers.append(node if reshapes else _scatter_to_base(node))
     aliases = Aliases(graph)
-    return all(aliases.is_temporary(n.args[0]) and aliases.dies_at(n.args[0], n) for n in mutations)
+    return all(aliases.is_temporary(n.args[0]) and aliases.dies_at(n.args[0], n) for n in writers)
+
+
+def _scatter_to_base(node: Any) -> fx.Node:
+    """Carries the new value of a slice up to the tensor that it was cut from. Gives the last step."""
+    views, base = [], node.args[0]
+    while base.target in SCATTERS:
+        views.append(base)
+        base = base.args[0]
+    if not views:
+        return node
+    late_readers, readers = [user for user in base.users if user > node], list(node.users)
+    with node.graph.inserting_before(node.next):
+        whole = node
+        for view in views:
+            whole = _emit(
+                view,
+                SCATTERS[view.target],
+                view.args[0],
+                whole,
+                *view.args[1:],
+                value=view.args[0].meta["val"],
+            )
+        part = whole
+        for view in reversed(views) if readers else ():
+            part = _emit(view, view.target, part, *view.args[1:], value=view.meta["val"])
+    for reader in late_readers:
+        reader.replace_input_with(base, whole)
+    for reader in readers:
+        reader.replace_input_with(node, part)
+    return whole
+
+
+def _promotes(pure: OpOverload, node: fx.Node) -> bool:
+    """`half.add_(float)` stays half, and `add` does not."""
+    fake = node.meta["val"]
+    with fake.fake_mode.shape_env.suppress_guards():
+        return evaluate(pure, node).dtype != fake.dtype
 
 
 def _mutates(node: fx.Node) -> bool:
@@ -122,7 +164,7 @@ def updates_statistics(node: fx.Node) -> bool:
 
 
 def written_in_place(graph: fx.Graph) -> dict[str, str]:
-    """For each node that the model wrote as an in-place operation, the name of the value that it overwrote."""
+    """For each node that the model wrote as an in-place operation, the name of the value it overwrote."""
     return {
         node.name: node.args[0].name
         for node in graph.nodes
@@ -147,9 +189,9 @@ def evaluate(op: Callable[..., Any], node: fx.Node) -> Any:
     return op(*args, **kwargs)
 
 
-def _emit(origin: fx.Node, op: OpOverload, *args: Any) -> fx.Node:
+def _emit(origin: fx.Node, op: OpOverload, *args: Any, value: Any = None) -> fx.Node:
     node = origin.graph.call_function(op, args)
-    node.meta = origin.meta | {"val": evaluate(op, node)}
+    node.meta = origin.meta | {"val": evaluate(op, node) if value is None else value}
     return node
 
 

@@ -14,7 +14,6 @@ from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import trees
 from normfuse.frontends.torch.trees import Branch, Fixed, Leaf, Template
 
-
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 

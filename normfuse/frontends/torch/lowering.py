@@ -8,13 +8,10 @@ from torch import fx
 
 from normfuse.frontends.torch.aliasing import Aliases, counterpart
 from normfuse.frontends.torch.flat import Flat, Weight
-from normfuse.frontends.torch.functional import written_in_place
+from normfuse.frontends.torch.functional import SCATTERS, written_in_place
 
 aten = torch.ops.aten
-_SCATTERED_VIEW = {
-    aten.slice_scatter.default: aten.slice.Tensor,
-    aten.select_scatter.default: aten.select.int,
-}
+_SCATTERED_VIEW = {scatter: view for view, scatter in SCATTERS.items()}
 
 
 def lower(flat: Flat, rewritten: fx.GraphModule) -> tuple[fx.Graph, dict[str, Weight | fx.GraphModule]]:
@@ -53,7 +50,7 @@ def results(graph: fx.Graph) -> Any:
 
 
 def separate_outputs(graph: fx.Graph, original: fx.Graph) -> None:
-    """With a norm gone, a result may be an input, a weight or another result. It gets its own memory again."""
+    """With a norm gone, a result may be an input, a weight or another result. It needs its own memory."""
     outputs = list(results(graph))
     with graph.inserting_before(graph.output_node()):
         for index in _shared_outputs(graph) - _shared_outputs(original):
@@ -94,7 +91,7 @@ def work_in_place(graph: fx.Graph, written: Mapping[str, str], updates: Mapping[
 
 
 def _scatter_in_place(scatter: fx.Node, aliases: Aliases) -> None:
-    """`base[index] = value` again, where the functional form copies all of `base` for each level of the index."""
+    """`base[index] = value` again: the functional form copies all of `base` for each level of the index."""
     graph = scatter.graph
     base: Any = scatter.args[0]
     destination, value, spent = base, scatter, []
@@ -133,12 +130,10 @@ def _follow_device(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op in ("get_attr", "placeholder") and isinstance(value := node.meta.get("val"), torch.Tensor):
             holders.setdefault(value.device, node)
-        elif devices := [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.device)]:
-            if devices[0] in holders:
+        for device in (a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.device)):
+            if device in holders:
                 with graph.inserting_before(node):
-                    substitute(
-                        node, devices[0], graph.call_function(getattr, (holders[devices[0]], "device"))
-                    )
+                    substitute(node, device, graph.call_function(getattr, (holders[device], "device")))
 
 
 def substitute(node: fx.Node, old: Any, new: Any) -> None:

@@ -78,7 +78,7 @@ def _try_to_trace(division: Division, name: str, calls: list[Call]) -> None:
 
 
 def _trace_with_few_hooks(division: Division, name: str, call: Call) -> Trace:
-    """Watching hooks would be handed fake tensors, so they stay out unless the model may read what they keep."""
+    """Watching hooks would get fake tensors, so they stay out unless the model may read what they keep."""
 
     def trace_without(watchers: set[hooks.Hook]) -> Trace:
         model = private_copy(
@@ -137,7 +137,7 @@ def _reached_into(division: Division, names: list[str], call: Call) -> list[str]
 
 
 class _Sealed(nn.Module):
-    """Shows no more of a module than an optimized one is sure to, and keeps its side effects in another copy."""
+    """Shows only what an optimized module is sure to show, and has its side effects in another copy."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
 
-from normfuse.errors import NormfuseError
+from normfuse.frontends.torch.symbols import Entangled
 
 
 def conditions(fakes: Sequence[torch.Tensor]) -> tuple[str, ...]:
@@ -54,5 +54,5 @@ class _Printer(PythonPrinter):
 
     def _print_Symbol(self, symbol: sympy.Symbol) -> str:
         if symbol not in self.axes:
-            raise NormfuseError("it branches on how a tensor lies in memory")
+            raise Entangled("it branches on how a tensor lies in memory")
         return self.axes[symbol]

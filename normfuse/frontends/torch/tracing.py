@@ -18,11 +18,12 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from normfuse.errors import NormfuseError
-from normfuse.frontends.torch import functional, sizes, trees
+from normfuse.frontends.torch import functional, sizes, symbols, trees
 from normfuse.frontends.torch.copying import first_line
 from normfuse.frontends.torch.flat import Flat, flatten_program
 from normfuse.frontends.torch.interface import Call, Interface, TensorType, tensor_names
+
+_ALL_AXES, _BATCH_AXIS, _NO_AXIS = slice(None), slice(1), slice(0)
 
 
 class Untraceable(Exception):
@@ -39,7 +40,7 @@ class Trace:
 
 def trace(module: nn.Module, call: Call) -> Trace:
     """The graph shares its weights with `module`, and leaves as many sizes free as export can."""
-    for free_axes in (slice(None), slice(1), slice(0)):
+    for free_axes in (_ALL_AXES, _BATCH_AXIS, _NO_AXIS):
         try:
             with exporting():
                 return _trace(_Flattened(module, call), free_axes)
@@ -52,7 +53,7 @@ def trace(module: nn.Module, call: Call) -> Trace:
     raise Untraceable(f"torch.export fails on it ({first_line(failure)})") from failure
 
 
-def export(module: nn.Module, call: Call, free_axes: slice = slice(None)) -> ExportedProgram:
+def export(module: nn.Module, call: Call, free_axes: slice = _ALL_AXES) -> ExportedProgram:
     shapes = ShapesCollection()
     for tensor in trees.flatten(call)[0]:
         shapes[tensor] = dict.fromkeys(range(tensor.ndim)[free_axes], Dim.AUTO)
@@ -84,7 +85,8 @@ class _Flattened(nn.Module):
         self.call = _FlatCall(inspect.signature(model.forward), call)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        return self.call.run(self.model, tensors)
+        with symbols.supervised(tensors[0]) if tensors else contextlib.nullcontext():
+            return self.call.run(self.model, tensors)
 
 
 class _FlatCall:
@@ -133,6 +135,8 @@ def _trace(flattened: _Flattened, free_axes: slice) -> Trace:
     call = flattened.call
     tensors = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in call.tensors)
     program = export(flattened, (tensors, {}), free_axes)
+    if free_axes == _ALL_AXES:
+        symbols.require_meaningful(program.graph)
     flat = flatten_program(program, prefix="model.")
     fakes = [node.meta["val"] for node in flat.graph.graph.find_nodes(op="placeholder")]
     interface = call.interface(

@@ -50,3 +50,9 @@ def operators(graph_module):
 def assert_agree(a, b, *args, **kwargs):
     with torch.no_grad():
         torch.testing.assert_close(a(*args, **kwargs), b(*args, **kwargs))
+
+
+def kernel_calls(model, *args, **kwargs):
+    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(*args, **kwargs)
+    return sum(event.name.startswith("normfuse::") for event in profile.events())

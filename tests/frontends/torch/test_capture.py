@@ -87,8 +87,16 @@ def test_cosine_similarity_shows_its_norms_unless_the_axis_broadcasts(shape, exp
 
 def through_a_view(self, x):
     y = x * 2
-    y[:, :2].relu_()
+    y[:, :2].relu_().add_(1)
+    y[1:] += 2
     return y
+
+
+def through_a_view_that_outlives_a_change(self, x):
+    y = x * 2
+    view = y[0].relu_()
+    y[:, 1] = 7
+    return view, y
 
 
 def seen_through_an_older_view(self, x):
@@ -141,7 +149,8 @@ def tracks_statistics(self, x):
 @pytest.mark.parametrize(
     "forward",
     [
-        *(through_a_view, seen_through_an_older_view, assigned_in_a_loop, assigned_after_a_copy, promoted),
+        *(through_a_view, through_a_view_that_outlives_a_change),
+        *(seen_through_an_older_view, assigned_in_a_loop, assigned_after_a_copy, promoted),
         *(changes_its_input, counts_in_a_buffer, assigns_to_a_buffer, tracks_statistics),
     ],
 )

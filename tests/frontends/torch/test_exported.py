@@ -29,7 +29,7 @@ class Streaming(nn.Module):
 def test_a_program_keeps_its_shapes_state_and_structure(tmp_path):
     shapes = {"x": {0: Dim("batch", max=8)}, "repeats": None, "seen": None}
     program = torch.export.export(Streaming(), (IMAGES, 3), {"seen": torch.zeros(1)}, dynamic_shapes=shapes)
-    result = round_trip(program, {"seen": torch.zeros(1), "x": IMAGES, "repeats": 3})
+    result = round_trip(program, {"seen": torch.zeros(1), "x": IMAGES.numpy()})
     assert result.range_constraints == program.range_constraints
     files.save(result, tmp_path / "a b.pt2")
     for ours in (result.module(), round_trip(files.load(tmp_path / "a b.pt2")).module()):

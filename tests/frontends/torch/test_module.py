@@ -95,6 +95,24 @@ def test_no_size_silently_takes_the_examples_branch(branches):
                 result(x)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Flatten(2), nn.TransformerEncoderLayer(36, 2, 8, batch_first=True)),
+        lambda: Lambda(
+            lambda self, x: self.block(x.permute(0, 3, 2, 1).square().permute(0, 3, 1, 2)), block=conv_block()
+        ),
+        lambda: Lambda(lambda self, x: x.transpose(0, 2)[1:].contiguous().view(5, -1)),
+    ],
+)
+def test_memory_layout_does_not_tie_the_batch_size(make, batch):
+    model = make().eval()
+    result = round_trip(model, torch.randn(batch, 4, 6, 6))
+    for other in (1, 3):
+        assert_agree(result, model, torch.randn(other, 4, 6, 6))
+
+
 def test_structures_come_back_as_they_were():
     def forward(self, batch):
         a, b = batch["pair"]
@@ -147,7 +165,8 @@ def test_it_loads_in_a_process_that_lacks_the_original_class(encoders, tmp_path)
     )
     script = (
         "import torch\n"
-        "for module, x, y in torch.load('saved.pt', weights_only=False): torch.testing.assert_close(module(x), y)"
+        "for module, x, y in torch.load('saved.pt', weights_only=False):\n"
+        "    torch.testing.assert_close(module(x), y)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 

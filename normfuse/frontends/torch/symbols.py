@@ -1,0 +1,119 @@
+"""Keeping a trace's symbolic sizes free, and simple.
+
+To choose strides, torch asks whether sizes are 1, and ties the graph to the answers: a transformer traced at
+batch 1 would take no other batch. Our graphs hold no strides, so those questions are kept off the record.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from typing import Any
+from unittest.mock import patch
+
+import sympy
+import torch
+from torch import fx
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import FloorDiv
+
+aten = torch.ops.aten
+
+_MAX_TERMS = 40
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class Entangled(Exception):
+    """The graph is better off with fewer free sizes."""
+
+
+@contextmanager
+def supervised(fake: Any) -> Iterator[None]:
+    """Steps into the modes that are tracing with this tensor. Export offers no hook for that."""
+    mode, recorder = fake.fake_mode, get_proxy_mode()
+    evaluate, record = mode.dispatch, recorder.__torch_dispatch__  # type: ignore[union-attr]
+    off_the_record = mode.shape_env.suppress_guards
+
+    def evaluate_quietly(op: Any, *call: Any) -> Any:
+        with off_the_record() if op is aten.as_strided.default else nullcontext():  # It is told its shape.
+            return evaluate(op, *call)
+
+    def contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with off_the_record():
+            return torch.Tensor.contiguous(tensor, *args, **kwargs)
+
+    def record_quietly(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dense = _on_dense_operands(op, args, kwargs or {})
+        with nullcontext() if dense is None else off_the_record():
+            result = record(op, types, args, kwargs)
+        if dense is not None:
+            for actual, expected in zip(_sizes(result), _sizes(dense), strict=True):
+                torch._check(actual == expected)
+        _require_simple(result)
+        return result
+
+    with (
+        patch.object(mode, "dispatch", evaluate_quietly),
+        patch.object(recorder, "__torch_dispatch__", record_quietly),
+        patch.object(FakeTensor, "contiguous", contiguous),
+    ):
+        yield
+
+
+def _on_dense_operands(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The operator's result if its operands were contiguous, which has the same shape. None if they are.
+
+    This run leaves on the record whatever the shape really depends on.
+    """
+    if (
+        getattr(op, "namespace", "") != "aten"
+        or op._schema.is_mutable
+        or _DATA_DEPENDENT.intersection(op.tags)
+    ):  # type: ignore[attr-defined]
+        return None
+    if (
+        not all("Tensor" in str(result.type) for result in op._schema.returns)
+        or op is aten.as_strided.default
+    ):  # type: ignore[attr-defined]
+        return None
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    with disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+        if has_free_unbacked_symbols(tensors) or all(map(is_contiguous_or_false, tensors)):
+            return None
+        args, kwargs = pytree.tree_map_only(torch.Tensor, _dense, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_contiguous_or_false(tensor) else tensor.new_empty(tensor.shape)
+
+
+def _sizes(result: Any) -> list[int | torch.SymInt]:
+    return [
+        size for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor) for size in leaf.shape
+    ]
+
+
+def _expressions(result: Any) -> list[sympy.Expr]:
+    return [size.node.expr for size in _sizes(result) if isinstance(size, torch.SymInt)]
+
+
+def _require_simple(result: Any) -> None:
+    """SymPy takes minutes over sizes that grow with every layer, as they do under "same" padding."""
+    for size in _expressions(result):
+        if list(islice(sympy.preorder_traversal(size), _MAX_TERMS, _MAX_TERMS + 1)):
+            raise Entangled("its sizes are too intricate")
+
+
+def require_meaningful(graph: fx.Graph) -> None:
+    """An image that is flattened to a fixed width is free in name only, and hides where its channels go."""
+    fakes = [value for node in graph.nodes if isinstance(value := node.meta.get("val"), FakeTensor)]
+    guards = [guard.expr for fake in fakes[:1] for guard in fake.fake_mode.shape_env.guards]  # type: ignore[union-attr]
+    fixed = [guard.lhs for guard in guards if isinstance(guard, sympy.Eq) and guard.rhs.is_Integer]
+    quotients = {quotient for size in _expressions(fakes) for quotient in size.atoms(FloorDiv)}
+    has_fixed_area = any(size.is_Mul and len(size.free_symbols) > 1 for size in fixed)
+    if has_fixed_area or any(q.divisor.is_Integer and len(q.free_symbols) > 2 for q in quotients):
+        raise Entangled("its sizes are tied to each other")

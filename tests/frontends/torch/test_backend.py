@@ -1,0 +1,33 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.frontends.torch.models import Lambda, assert_agree, kernel_calls, randomized
+
+
+@pytest.fixture
+def model():
+    torch.compiler.reset()
+
+    def forward(self, x):
+        y = self.fc(x)
+        y[..., 0] = 1
+        return self.head(self.norm(y + x))
+
+    return randomized(Lambda(forward, fc=nn.Linear(64, 64), norm=nn.LayerNorm(64), head=nn.Linear(64, 8)))
+
+
+def test_it_fuses_at_any_size_and_follows_changed_weights(model):
+    compiled = torch.compile(model, backend="normfuse", fullgraph=True)
+    for rows in (4, 9, 1):
+        x = torch.randn(2, rows, 64)
+        assert_agree(compiled, model, x)
+        assert kernel_calls(compiled, x) == 1
+        randomized(model)
+        assert_agree(compiled, model, x)
+
+
+def test_gradients_are_the_models(model):
+    x = torch.randn(4, 64)
+    modules = (torch.compile(model.train(), backend="normfuse"), model)
+    torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), list(model.parameters())) for m in modules))
