@@ -1,7 +1,6 @@
 """Norms at the shapes that real models give them, each written as a model would write it."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
@@ -47,7 +46,6 @@ class Eager(nn.Module):
         self.norm = {
             "layer": lambda: nn.LayerNorm(spec.channels, EPS),
             "rms": lambda: nn.RMSNorm(spec.channels, EPS),
-            "l2": lambda: partial(nn.functional.normalize, dim=-1, eps=EPS),
             "group": lambda: (
                 nn.InstanceNorm2d(spec.channels, EPS, affine=True)
                 if spec.groups == spec.channels
@@ -104,7 +102,6 @@ GRID = [
     *_maps("LayerNorm over channels", "layer", [(1, 96, 56, 56), (8, 384, 14, 14)]),
     *_maps("BatchNorm+ReLU", "affine", [(1, 256, 56, 56), (1, 1024, 7, 7)], activation="relu"),
     *_maps("InstanceNorm", "group", [(1, 64, 128, 128)], groups=64),
-    *_rows("L2 norm", "l2", [(512, 512)], gain=False, eps_place="floor"),
     *_rows("LayerNorm", "layer", [(512, 768)], dtype="float16"),
     *_rows("LayerNorm", "layer", [(512, 768)], dtype="bfloat16"),
     *_rows("RMSNorm", "rms", [(512, 2048)], dtype="bfloat16"),

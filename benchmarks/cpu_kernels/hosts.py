@@ -80,9 +80,7 @@ def _unfused(case, tape, values, weights):
         return tape.op("Constant", [], {"value": ir.tensor(torch.as_tensor(value).numpy())})
 
     x = tape.op("Add", values) if spec.residual else values[0]
-    if spec.kind == "l2":
-        y = tape.op("LpNormalization", [x])
-    elif spec.kind == "group" and spec.groups == spec.channels:
+    if spec.kind == "group" and spec.groups == spec.channels:
         y = tape.op("InstanceNormalization", [x, *weights], eps)
     elif spec.kind == "group":  # As torch exports it, which is faster than GroupNormalization.
         unit = [constant([value] * spec.groups) for value in (1.0, 0.0)]

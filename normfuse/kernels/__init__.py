@@ -7,7 +7,7 @@ from normfuse.passes.spec import KernelSpec
 
 def supports(spec: KernelSpec, device: str, host: str) -> bool:
     """Whether `spec` has a kernel on `device` ("cpu" or "cuda") that pays in `host` ("torch" or "onnx")."""
-    if spec.dtype not in DTYPES:
+    if spec.dtype not in DTYPES or (spec.kind == "group" and spec.axis < -1):
         return False
     if device != "cpu":
         return device == "cuda"

@@ -90,9 +90,11 @@ class Formula:
             return cast(value, self.spec.dtype)
         value = T.Bind(value)
         bits = bits_as(value, "uint32")
-        nearest = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-        # The carry would turn a NaN with a full payload into zero.
-        return cast(T.Select(T.isnan(value), splat(T.uint32(0x7FC0), lanes(value)), nearest), "uint16")
+        if (
+            self.spec.wide_parameters
+        ):  # Only they bring NaNs with low bits, whose carry would clear the exponent.
+            bits = T.Bind(T.Select(T.isnan(value), splat(T.uint32(0x7FC00000), lanes(value)), bits))
+        return cast((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, "uint16")
 
     def rounded(self, value: Expr) -> Expr:
         return T.Bind(self.widen(self.narrow(value), self.spec.dtype))

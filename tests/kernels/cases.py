@@ -1,7 +1,7 @@
 """Kernel calls that every host must get right, and what right is: the spec's formula in NumPy's float64."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -72,6 +72,7 @@ CASES = [
     Case(GROUP, (2, 30, 3, 4, 5), {"residual": (2, 30, 1, 1, 1)}),
     Case(GROUP, (2, 30, 9, 9), {"residual": (9, 1)}),
     Case(GROUP, (1, 30, 131, 127)),
+    Case(replace(GROUP, axis=-1), (2, 30, 5, 30), {"residual": (2, 1, 1, 30)}),
     Case(ADAIN, (3, 12, 12, 12), {"scale": (3, 12, 1, 1)}),
     Case(AFFINE, (2, 19, 5, 7)),
     Case(AFFINE, (6, 19)),
@@ -104,6 +105,8 @@ def expected(spec, operands):
 def _normalized(spec, x):
     if spec.kind == "affine":
         return x
+    if spec.kind == "group" and spec.axis == -1:
+        return np.moveaxis(_normalized(replace(spec, axis=1), np.moveaxis(x, -1, 1)), 1, -1)
     v = x.reshape(len(x), spec.groups, -1) if spec.kind == "group" else x
     axes = 2 if spec.kind == "group" else 1 if spec.axis == 1 else tuple(range(spec.axis, 0))
     v = v - v.mean(axes, keepdims=True) if spec.kind in ("layer", "group") else v

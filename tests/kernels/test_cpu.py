@@ -113,6 +113,7 @@ def test_activations_over_their_whole_range(activation):
 def test_rounds_to_bfloat16_as_torch_does():
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).reshape(-1, 8)
     gain = torch.tensor([1, 1.5, 1 + 2**-8, 1 + 3 * 2**-8, -0.3, 7, 1e30, 0])
+    gain.view(torch.int32)[0] = 0x7FFFFFFF  # The NaN that a GPU makes.
     kernel_spec = spec("affine", 8, bias=False, dtype="bfloat16", wide_parameters=True)
     y = call(kernel_spec, [x, gain])[0]
     torch.testing.assert_close(y, (x * gain).bfloat16(), rtol=0, atol=0, equal_nan=True)

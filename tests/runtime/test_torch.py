@@ -78,6 +78,7 @@ def test_standard_operators_give_the_formula(case):
         Case(GROUP, (2, 30, 3, 5)),
         Case(replace(GROUP, gives_sum=True), (2, 30, 3, 5), {"x": (30, 3, 5)}),
         Case(replace(GROUP, gives_sum=True), (2, 30, 3, 5)),
+        Case(replace(GROUP, axis=-1), (2, 3, 5, 30)),
         Case(AFFINE, (2, 19, 1, 5)),
     ],
     ids=str,

@@ -14,7 +14,7 @@ from normfuse.kernels.compiler import import_generator
 from normfuse.kernels.cpu.processor import Processor
 from normfuse.kernels.variant import Variant
 
-ELEMENTS_A_TASK = 8192
+ELEMENTS_A_TASK = 16384
 """Less work than this does not pay for waking a thread."""
 
 MAX_GROUP_NORM_CHANNELS = 16384

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from tvm.script.ir_builder import tirx as T
 
 from normfuse.kernels.cpu import call_fields
-from normfuse.kernels.cpu.loops import Array, index, sweep
+from normfuse.kernels.cpu.loops import Array, index, loop, quotient, sweep
 from normfuse.kernels.formula import Expr, Formula, splat
-from normfuse.kernels.variant import STRIDED, Variant, dtype_of
+from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
 
+_CACHE_LINE = 64
 _VECTORS = ("pre_bias", "gain", "bias")
 
 
@@ -43,16 +44,29 @@ class Line:
         self, start: Expr, stop: Expr, width: int, normalize: Callable[[Expr, Expr], Expr], ahead: Expr = None
     ) -> None:
         """Store the outputs, given `normalize(sum, at)`, and prefetch the inputs `ahead` elements on."""
+        # Several vectors at once share a prefetch, and fill the gaps in an activation's long chain.
+        wide = width * (4 if self._call.spec.activation else 2)
+        tail = start + quotient(stop - start, wide) * wide
+        with loop(start, tail, wide) as at:
+            if ahead is not None:
+                self._prefetch(at + ahead, wide)
+            self._write(at, wide, normalize)
+        with sweep(tail, stop, width) as at:
+            self._write(at, width, normalize)
+
+    def _write(self, at: Expr, width: int, normalize: Callable[[Expr, Expr], Expr]) -> None:
         formula, tensors = self._call.formula, self._call.tensors
-        with sweep(start, stop, width) as at:
-            for name in ("x", "residual") if ahead is not None else ():
-                if name in tensors and name not in self._uniform:
-                    tensors[name].prefetch(self._starts[name] + at + ahead)
-            total = self.sum(at, width)
-            y = formula.output(normalize(total, at), lambda name: self._operand(name, at, width))
-            for name, value in (("sum", total), ("y", y)):
-                if name in tensors:
-                    tensors[name].store(self._starts[name] + at, formula.narrow(value))
+        total = self.sum(at, width)
+        y = formula.output(normalize(total, at), lambda name: self._operand(name, at, width))
+        for name, value in (("sum", total), ("y", y)):
+            if name in tensors:
+                tensors[name].store(self._starts[name] + at, formula.narrow(value))
+
+    def _prefetch(self, at: Expr, count: int) -> None:
+        for name in ("x", "residual"):
+            if name in self._call.tensors and name not in self._uniform:
+                for offset in range(0, count, _CACHE_LINE // DTYPES[self._call.spec.dtype]):
+                    self._call.tensors[name].prefetch(self._starts[name] + at + offset)
 
     def _start(self, name: str, sample: Expr, line: Expr) -> Expr:
         call = self._call

@@ -104,7 +104,7 @@ def loop(start: Expr, stop: Expr, step: int = 1) -> Iterator[Expr]:
 
 @contextmanager
 def sweep(start: Expr, stop: Expr, width: int) -> Iterator[Expr]:
-    """Vectors that cover a range of at least `width`. The last steps back to fit, and may repeat elements."""
+    """Vectors that cover a range. The last steps back to end at `stop`, and may repeat elements."""
     extent = stop - start
     exact = width == 1 or (isinstance(extent, int) and extent % width == 0)
     with loop(start, stop, width) as at:

@@ -30,7 +30,7 @@ from normfuse.kernels.formula import Expr, Formula, cast, lanes, splat
 _CHAINS = 4
 """Independent float32 sums, which hide the latency of an addition."""
 _CHAIN_LENGTH = 16
-"""Terms in a float32 sum before it moves to float64. After an outlier, a longer one loses the small terms."""
+"""The most terms in a float32 sum. After an outlier, a longer one loses the small terms."""
 _LINES_AT_ONCE = 8
 _RECENTRINGS = 2
 """The first finds the mean up to rounding, and the second makes a constant row exactly zero."""
@@ -114,7 +114,7 @@ def overall(patch: Patch) -> Moments:
 def _about(patch: Patch, pivot: Expr | None) -> Moments:
     width, block = patch.width, _CHAINS * _CHAIN_LENGTH * patch.width
     count = patch.lines * patch.length
-    short = isinstance(count, int) and count <= block
+    short = isinstance(count, int) and count <= _CHAIN_LENGTH * block
     dtype = "float32" if short else "float64"
     totals = [Variable(zeros(width, dtype)) for _ in range(2)]
     with loop(0, patch.lines) as offset:

@@ -17,7 +17,7 @@ from normfuse.kernels.cpu.moments import (
     merged,
     overall,
 )
-from normfuse.kernels.formula import Expr
+from normfuse.kernels.formula import Expr, lanes
 
 
 class Schedule(ABC):
@@ -132,7 +132,7 @@ class Tiles(Schedule):
                 patch.start,
                 patch.start + patch.length,
                 patch.width,
-                lambda value, at: scalings.load(at - patch.start, patch.width).apply(value, self.formula),
+                lambda value, at: scalings.load(at - patch.start, lanes(value)).apply(value, self.formula),
             )
 
 
@@ -256,5 +256,5 @@ class InterleavedGroups(Groups):
                 0,
                 self.spec.channels,
                 patch.width,
-                lambda value, at: scalings.load(at, patch.width).apply(value, self.formula),
+                lambda value, at: scalings.load(at, lanes(value)).apply(value, self.formula),
             )

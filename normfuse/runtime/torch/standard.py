@@ -41,7 +41,7 @@ def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> tuple[Tensor, Tens
 
 def fixed_format(spec: KernelSpec, x: Tensor) -> torch.memory_format | None:
     """How torch's own operator lays out y, or None where y simply follows x."""
-    if spec.kind == "group" and x.dim() in (4, 5) and not x.is_contiguous():
+    if spec.kind == "group" and spec.axis == 1 and x.dim() in (4, 5) and not x.is_contiguous():
         channels_last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         if x.is_contiguous(memory_format=channels_last):
             return channels_last
@@ -57,7 +57,7 @@ def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | Non
         return None
     shape = x.shape[spec.axis :] if spec.axis < -1 else (spec.channels,)
     gain, bias = (p if p is None or p.shape == shape else p.reshape(shape) for p in (gain, bias))
-    if spec.kind == "group":
+    if spec.kind == "group" and spec.axis == 1:
         return torch.group_norm(x, spec.groups, gain, bias, spec.eps)
     if spec.kind == "layer" and spec.axis < 0:
         return torch.layer_norm(x, shape, gain, bias, spec.eps)
@@ -71,8 +71,9 @@ def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | Non
 def _primitive(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor:
     y = x.to(torch.promote_types(x.dtype, torch.float32))
     if spec.kind == "group":
-        y = y.unflatten(1, (spec.groups, spec.channels // spec.groups))
-        y = _normalize(spec, y, tuple(range(2, y.dim()))).flatten(1, 2)
+        axis = spec.axis % y.dim()
+        y = y.unflatten(axis, (spec.groups, spec.channels // spec.groups))
+        y = _normalize(spec, y, (*range(1, axis), *range(axis + 1, y.dim()))).flatten(axis, axis + 1)
     elif spec.kind != "affine":
         y = _normalize(spec, y, (1,) if spec.axis == 1 else tuple(range(spec.axis, 0)))
     if spec.rounds_before_gain:
