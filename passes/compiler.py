@@ -63,9 +63,13 @@ def _recognize(committer: Committer, target: Target) -> None:
         affines.affine_chain,
     ):
         sweep(rule)
-    around = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
+    _widen_norms(committer, target)
+
+
+def _widen_norms(committer: Committer, target: Target) -> None:
+    rules = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
     for _ in range(_MOST_ROUNDS):
-        if not sum(sweep(partial(rule, target=target)) for rule in around):
+        if not sum(committer.sweep("recognize", partial(rule, target=target)) for rule in rules):
             break
 
 
@@ -82,3 +86,4 @@ def _fold_and_merge(committer: Committer, target: Target) -> None:
         changed |= committer.sweep("fold", partial(fold.drop_cancelled_bias, target=target))
         if not changed:
             break
+        _widen_norms(committer, target)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,14 +21,16 @@ class ChannelMap:
     @staticmethod
     def of(scale: ArrayLike, shift: ArrayLike, rank: int = 0) -> "ChannelMap":
         """From arrays that broadcast against a tensor of `rank`."""
-        both = np.stack(np.broadcast_arrays(scale, shift)).astype(np.float64, copy=False)
-        both = both.reshape((2,) + (1,) * (rank + 1 - both.ndim) + both.shape[1:])
+        shape = np.broadcast(scale, shift).shape
+        both = np.empty((2,) + (1,) * (rank - len(shape)) + shape)
+        both[0], both[1] = scale, shift
         for axis in range(1, both.ndim):
             if both.shape[axis] > 1 and (both == (first := both.take([0], axis))).all():
                 both = first
         return ChannelMap(both[0, ...], both[1, ...])
 
     @staticmethod
+    @cache
     def identity(rank: int) -> "ChannelMap":
         return ChannelMap(np.ones((1,) * rank), np.zeros((1,) * rank))
 
@@ -35,16 +38,16 @@ class ChannelMap:
     def rank(self) -> int:
         return self.scale.ndim
 
-    @property
+    @cached_property
     def axes(self) -> tuple[int, ...]:
         """The axes along which the map varies."""
         return tuple(axis for axis, size in enumerate(self.scale.shape) if size != 1)
 
-    @property
+    @cached_property
     def scales(self) -> bool:
         return bool((self.scale != 1).any())
 
-    @property
+    @cached_property
     def shifts(self) -> bool:
         return bool((self.shift != 0).any())
 
@@ -58,14 +61,15 @@ class ChannelMap:
     def equals(self, other: "ChannelMap") -> bool:
         """Equal but for the rounding of a float64 inverse."""
         pairs = (self.scale, other.scale), (self.shift, other.shift)
-        close = (np.allclose(a, b, rtol=1e-13, atol=0) for a, b in pairs)
+        close = (((a == b) | (abs(a - b) < 1e-13 * abs(b))).all() for a, b in pairs)
         return self is other or (self.scale.shape == other.scale.shape and all(close))
 
     def then(self, after: "ChannelMap") -> "ChannelMap":
         return ChannelMap.of(self.scale * after.scale, self.shift * after.scale + after.shift)
 
+    @cached_property
     def inverse(self) -> "ChannelMap":
-        return ChannelMap.of(1 / self.scale, -self.shift / self.scale)
+        return self if self.is_identity else ChannelMap.of(1 / self.scale, -self.shift / self.scale)
 
     def without_shift(self) -> "ChannelMap":
         return ChannelMap.of(self.scale, 0.0)

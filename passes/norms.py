@@ -8,7 +8,7 @@ from normfuse.passes import ops
 from normfuse.passes.graph import Node, Value, constant
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import BITS
+from normfuse.passes.precision import BITS, check_scale_first
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import elements, static
 from normfuse.passes.spec import OPERANDS, KernelSpec, Kind
@@ -59,6 +59,13 @@ def trailing_axes(norm: Node) -> range | None:
     axes = range(min((axis for axis in op.axes if norm.x.dims[axis] != 1), default=rank - 1), rank)
     fits = op.groups is None and covers(norm, axes) and _runs_along(norm, axes)
     return axes if fits and rank else None
+
+
+def single_axis(norm: Node) -> int | None:
+    """The one axis that a norm with no groups runs over, if its gain runs along it too."""
+    op = norm_of(norm)
+    fits = op.groups is None and len(op.axes) == 1 and _runs_along(norm, range(op.axes[0], op.axes[0] + 1))
+    return op.axes[0] if fits else None
 
 
 def group_count(norm: Node) -> int | None:
@@ -115,19 +122,22 @@ def parameter_dtype(norm: Node) -> str | None:
     return (parameter or norm.y).dtype
 
 
-def spread_parameters(norm: Node, axes: range) -> Node:
-    """The norm with parameters of just the shape of `axes`, as operators and kernels take them."""
+def spread_parameters(norm: Node, axes: range, fill: tuple[str, ...] = ()) -> Node:
+    """The norm with parameters of just the shape of `axes`. Those in `fill` are given even if neutral."""
     shape = static(norm.x.dims[axis] for axis in axes)
     stored = static(norm.x.dims[axis] if axis in norm_of(norm).along else 1 for axis in axes)
+    assert shape is not None and stored is not None
 
-    def spread(value: Value | None) -> Value | None:
+    def spread(name: str, neutral: float) -> Value | None:
+        value = operand(norm, name)
+        if value is None and name in fill:
+            return constant(f"{norm.name}.{name}", np.full(shape, neutral), norm.y.dtype)
         if value is None or value.shape == shape or not value.is_constant:
             return value
-        assert shape is not None and stored is not None
         return constant(value.name, np.broadcast_to(value.array().reshape(stored), shape), value.dtype)
 
     changed = with_operands(
-        norm, **{name: spread(operand(norm, name)) for name in ("pre_bias", "gain", "bias")}
+        norm, pre_bias=spread("pre_bias", 0), gain=spread("gain", 1), bias=spread("bias", 0)
     )
     return replace(changed, op=replace(norm_of(norm), along=tuple(axes)))
 
@@ -177,12 +187,21 @@ def _geometry(norm: Node) -> tuple[Kind, int, int] | None:
         return family, -len(trailing), 1
     if groups:
         return "group", 1, groups
-    if op.groups is None and rank > 2 and covers(norm, range(1, 2)) and _runs_along(norm, range(1, 2)):
+    if single_axis(norm) == 1:
         return family, 1, 1
     channels_last = rank > 2 and covers(norm, range(1, rank - 1)) and _runs_along(norm, range(rank - 1, rank))
     if family == "layer" and op.groups is None and channels_last and (count := elements(norm.x.dims[-1:])):
         return "group", -1, count
     return None
+
+
+def check_as_group_norm(norm: Node) -> None:
+    """Veto the operators for group and instance norm where they round worse than what the model has."""
+    native = [part for part in norm.spelling if isinstance(part.op, ops.Norm) and part.host is not None]
+    if not native:
+        op = norm_of(norm)
+        count = elements(norm.x.dims[axis] for axis in op.axes)
+        check_scale_first(op.eps, count and count // (op.groups or 1))
 
 
 def check_plain(norm: Node) -> None:

@@ -120,16 +120,25 @@ TRANSFERS: dict[type[ops.Op], Transfer] = {
 
 def piece(whole: ChannelMap, axis: int, positions: range) -> ChannelMap:
     """The map of some positions along an axis."""
-    return whole.moved(lambda array: array.take(positions, axis)) if whole.varies_along([axis]) else whole
+    return (
+        whole.moved(lambda array: array.take(_indices(positions), axis))
+        if whole.varies_along([axis])
+        else whole
+    )
 
 
 def assemble(pieces: list[tuple[range, ChannelMap]], axis: int, size: int) -> ChannelMap:
     """The map that is each piece's at its positions, and the identity elsewhere."""
+    pieces = [(positions, part) for positions, part in pieces if not part.is_identity] or pieces[:1]
     others = [tuple(1 if a == axis else n for a, n in enumerate(part.scale.shape)) for _, part in pieces]
     shape = list(np.broadcast_shapes(*others))
     shape[axis] = size
     scale, shift = np.ones(shape), np.zeros(shape)
     for positions, part in pieces:
-        index = (slice(None),) * axis + (np.asarray(positions, dtype=int),)
+        index = (slice(None),) * axis + (_indices(positions),)
         scale[index], shift[index] = part.scale, part.shift
     return ChannelMap.of(scale, shift)
+
+
+def _indices(positions: range) -> np.ndarray:
+    return np.arange(positions.start, positions.stop, positions.step)

@@ -1,5 +1,6 @@
 """The rules of the fold pass."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -44,13 +45,13 @@ def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, all
     # A runtime fuses a spelled norm only as long as it is spelled in full.
     if norm.host is None and not target.can_write(norm):
         return None
-    try:
-        changes = _absorb(graph, node, target, allowance, backward=False)
-    except Veto:
-        return None
-    return Plan(
-        (node, *changes), (*changes.values(),), norm.subjects, None, f"its gain went {_into(changes)}"
-    )
+    transposed = sorted(map(str, norm.y.dims)) == sorted(map(str, node.x.dims))
+    for backward in (True, False) if transposed else (False,):
+        with suppress(Veto):
+            changes = _absorb(graph, node, target, allowance, backward=backward)
+            detail = f"its gain went {_into(changes)}"
+            return Plan((node, *changes), (*changes.values(),), norm.subjects, None, detail)
+    return None
 
 
 def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...]:
@@ -62,7 +63,7 @@ def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, .
         return (Subject(node.position, node.name, "input scaling"),)
     neighbours = graph.producer(node.x), graph.sole_reader(node.y)
     beside_layer = any(neighbour and isinstance(neighbour.op, ops.Linear) for neighbour in neighbours)
-    worthwhile = beside_layer or len(node.parts) > 1 or found.axes
+    worthwhile = beside_layer or len(node.parts) > 1 or found.axes or (found.scales and found.shifts)
     return (Subject(node.position, node.name, "scale" if found.scales else "bias"),) if worthwhile else ()
 
 

@@ -122,7 +122,7 @@ class Spread:
 
     def _debt(self, value: Value) -> ChannelMap:
         if value in self.made:
-            return self.made[value].inverse()
+            return self.made[value].inverse
         return self.owed.get(value) or ChannelMap.identity(len(value.dims))
 
     def _check_crossable(self, node: Node) -> None:
@@ -158,7 +158,7 @@ class Spread:
         self._make(node.x, after, node)
         for value, part in zip(node.outputs, _pieces(node, op, after), strict=True):
             if value not in self.made:
-                self._owe(value, part.inverse(), node)
+                self._owe(value, part.inverse, node)
             elif not self.made[value].equals(part):
                 raise _conflict(value, node)
 
@@ -217,7 +217,7 @@ class Spread:
             if value not in self.made and value not in self.owed:
                 if common.scales:
                     check_inverse(common, self.affine)
-                self._make(value, _on_addend(node, value, common.inverse()), node)
+                self._make(value, _on_addend(node, value, common.inverse), node)
             elif not self._debt(value).without_shift().equals(common):
                 raise _conflict(value, node)
             else:

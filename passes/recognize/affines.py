@@ -51,11 +51,11 @@ def layer_bias(graph: Graph, node: Node) -> Answer:
     if not isinstance(node.op, ops.Dense) or node.inputs[2] or node.y.is_constant:
         return None
     adder = graph.sole_reader(node.y)
-    if adder is None or adder.op != ops.Sum((1, 1)) or (found := as_affine(adder)) is None:
-        return None
-    if set(found[1].map.axes) - {len(node.y.dims) - 1}:
+    if adder is None or adder.op != ops.Sum((1, 1)) or as_affine(adder) is None:
         return None
     bias = next(value for value in adder.operands if value.is_constant)
+    if set(bias.dims[:-1]) - {1}:
+        return None
     return view([node, adder], replace(node, inputs=(*node.inputs[:2], bias), outputs=adder.outputs))
 
 

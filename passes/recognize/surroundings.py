@@ -93,8 +93,8 @@ def gain_and_bias(graph: Graph, node: Node, target: Target) -> Answer:
     if after is None or not isinstance(after.op, ops.Affine) or (own := norms.own_map(node)) is None:
         return None
     narrow = BITS[str(node.y.dtype)] < BITS["float32"]
-    # A stored batch norm is folded, under its own name. So is a second gain, which would be rounded anew.
-    if after.op.standard or (narrow and not own.is_identity):
+    # A batch norm is folded, under its own name. So is a second gain, which would be rounded anew.
+    if after.subjects or (narrow and not own.is_identity):
         return None
     whole = norms.with_own_map(node, own.then(after.op.map), node.y.dtype)
     op = replace(norms.norm_of(whole), rounds_before_gain=narrow)

@@ -105,7 +105,8 @@ KERNEL_ONLY = {
 def test_form_that_only_a_kernel_has(optimize, name):
     kind, function = KERNEL_ONLY[name]
     portable, cpu = (optimize(fixed(function), SQUARE, opset=23, target=t) for t in ("portable", "cpu"))
-    assert (portable.kinds, portable.fates) == ([kind], ["no-operator"])
+    between_transposes = name == "channels" and optimize is through_onnx
+    assert (portable.kinds, portable.fates) == ([kind], ["fused" if between_transposes else "no-operator"])
     assert (cpu.fates, cpu.count("kernel"), cpu.count("reduce")) == (["fused"], 1, 0)
 
 
@@ -145,6 +146,13 @@ def test_look_alike_is_left_alone(optimize, name):
 )
 def test_rms_norm_among_other_things_keeps_its_outputs(optimize, function):
     assert RMS in optimize(fixed(function), SQUARE, opset=23).kinds
+
+
+def test_group_norm_with_a_tiny_epsilon_keeps_its_constant_inputs(optimize):
+    model = net(
+        lambda m, x: (x - mean(x, (2, 3))) / (variance(x, (2, 3)) + 1e-12).sqrt() * m.g[:, None, None] + 1
+    )
+    assert optimize(model, torch.full((4, 4, 4, 4), 3.0)).fates == ["precision"]
 
 
 def test_tiny_epsilon_is_kept(optimize):

@@ -11,7 +11,7 @@ import normfuse
 
 
 def chain(block, blocks):
-    """`block` is a list of (operator, inputs, output), where "x" is its input and the last output the next's."""
+    """`block` is a list of (operator, inputs, output). It reads "x" and gives its last output."""
     random = np.random.default_rng(0)
     arrays = {"w": random.normal(0, 0.1, (4, 4, 1, 1)), "p": random.uniform(0.9, 1.1, 4), "e": np.array(0.1)}
     nodes, x = [], "input"

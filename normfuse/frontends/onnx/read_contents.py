@@ -51,7 +51,7 @@ def fill(site: Site, constants: Constants) -> None:
 def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     ((name, attribute),) = node.attributes.items()
     if name == "value":
-        return attribute.as_tensor()
+        return attribute.value
     dtype = np.float32 if "float" in name else np.int64 if "int" in name else None
     return dtype and ir.Tensor(np.array(attribute.value, dtype))
 

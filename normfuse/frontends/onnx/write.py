@@ -115,36 +115,36 @@ class Writer:
         return self._add(node, "Identity", [y])[0] if op.map.is_identity else y
 
     def _norm(self, node: Node, op: ops.Norm) -> ir.Value:
-        operator = self._target.operator(node)
-        per_channel = operator in ("InstanceNormalization", "GroupNormalization")
-        axes = range(1, 2) if per_channel else norms.trailing_axes(node)
-        assert axes is not None
-        node = norms.spread_parameters(node, axes)
-        shape, dtype = static(node.x.dims[axis] for axis in axes) or (), node.y.dtype
-        gain = norms.operand(node, "gain") or constant(f"{node.name}.weight", np.ones(shape), dtype)
-        bias = norms.operand(node, "bias")
-        attributes: dict[str, Any] = {"epsilon": float(op.eps)} | (
-            {} if per_channel else {"axis": -len(axes)}
-        )
-        if node.host is not None and node.host.op_type == operator:
-            attributes = {
-                name: attribute.value for name, attribute in node.host.attributes.items()
-            } | attributes
-        y = self._get(node.x)
-        if node.x.dtype != dtype:
-            y = self._add(node, "Cast", [y], {"to": int(DTYPES[str(dtype)])})[0]
-        if per_channel:
-            bias = bias or constant(f"{node.name}.bias", np.zeros(shape), dtype)
-        takes_bias = operator != "RMSNormalization"
-        y = self._add(node, operator, [y, gain, bias if takes_bias else None], attributes)[0]
-        after = (
-            ("Add", None if takes_bias else bias),
-            ("Mul", norms.operand(node, "scale")),
-            ("Add", norms.operand(node, "shift")),
-        )
-        for step, operand in after:
-            y = self._add(node, step, [y, operand])[0] if operand else y
+        operator, y = self._target.operator(node), self._get(node.x)
+        if node.x.dtype != node.y.dtype:
+            y = self._add(node, "Cast", [y], {"to": int(DTYPES[str(node.y.dtype)])})[0]
+        if operator in ("InstanceNormalization", "GroupNormalization"):
+            y = self._normalize(node, operator, y, range(1, 2))
+        elif axes := norms.trailing_axes(node):
+            y = self._normalize(node, operator, y, axes, axis=-len(axes))
+        else:
+            (axis,) = op.axes
+            order = [*(other for other in range(len(node.x.dims)) if other != axis), axis]
+            y = self._add(node, "Transpose", [y], {"perm": order})[0]
+            y = self._normalize(node, operator, y, range(axis, axis + 1), axis=-1)
+            y = self._add(node, "Transpose", [y], {"perm": np.argsort(order).tolist()})[0]
+        for step, name in (("Mul", "scale"), ("Add", "shift")):
+            if operand := norms.operand(node, name):
+                y = self._add(node, step, [y, operand])[0]
         return y
+
+    def _normalize(self, node: Node, operator: str, x: ir.Value, axes: range, **attributes: Any) -> ir.Value:
+        """The operator with its gain and bias, which run along `axes`."""
+        node = norms.spread_parameters(
+            node, axes, fill=("gain",) if "axis" in attributes else ("gain", "bias")
+        )
+        gain, bias = norms.operand(node, "gain"), norms.operand(node, "bias")
+        attributes["epsilon"] = float(norms.norm_of(node).eps)
+        if node.host is not None and node.host.op_type == operator:
+            attributes = {**node.host.attributes, **attributes}
+        if operator == "RMSNormalization" and bias:
+            return self._add(node, "Add", [self._add(node, operator, [x, gain], attributes)[0], bias])[0]
+        return self._add(node, operator, [x, gain, bias], attributes)[0]
 
     def _kernel(self, node: Node, op: ops.Kernel) -> Sequence[ir.Value]:
         operator, attributes = ort.node_for(op.spec, self._device)

@@ -28,6 +28,8 @@ class OnnxTarget(Target):
         was_instance_norm = any(p.host and p.host.op_type == "InstanceNormalization" for p in norm.spelling)
         if was_instance_norm and operator != "InstanceNormalization":
             raise Veto(Reason.SLOWER, None, "InstanceNormalization between reshapes is the fastest spelling")
+        if operator == "InstanceNormalization":
+            norms.check_as_group_norm(norm)
         if norm.y.dtype == "float64" and (norm.host is None or norm.host.op_type != operator):
             raise Veto(Reason.PRECISION, None, f"{operator} would hold its epsilon and statistics in float32")
         since = 22 if operator == "InstanceNormalization" and norm.y.dtype == "bfloat16" else _SINCE[operator]
@@ -46,7 +48,12 @@ class OnnxTarget(Target):
             return native
         fixed = axes and static(shape[axes.start :])
         is_layer_norm = fixed and norm.subjects[0].kind == "layer norm" and native != "InstanceNormalization"
-        if groups and groups == shape[1] and len(shape) > 2 and not is_layer_norm:
+        if (
+            groups
+            and groups == shape[1]
+            and len(shape) > 2
+            and not (is_layer_norm or native == "LayerNormalization")
+        ):
             return "InstanceNormalization"
         if op.groups:
             raise Veto(Reason.SLOWER, None, "InstanceNormalization between reshapes is the fastest spelling")

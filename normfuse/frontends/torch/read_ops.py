@@ -48,7 +48,7 @@ def _layer(site: Site, op: ops.Op, x: Value, weight: Value, bias: Value | None) 
 
 
 def _addmm(site: Site) -> Lifted | None:
-    plain = site["alpha"] == 1 and site["beta"] == 1
+    plain = site["alpha"] == site["beta"] == 1 and len(site["self"].dims) <= 1
     return (
         _layer(site, ops.Dense(inputs_first=True), site["mat1"], site["mat2"], site["self"])
         if plain

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from normfuse.frontends.torch.write_target import TorchTarget, is_batch_norm
+from normfuse.frontends.torch.write_target import TorchTarget, affine_spelling
 from normfuse.passes import norms, ops
 from normfuse.passes.graph import Graph, Node, Value, ancestry, constant
 from normfuse.passes.precision import rounded
@@ -117,7 +117,7 @@ class _Writer:
         def parameter(name: str, array: np.ndarray) -> Value:
             return constant(f"{node.name}.{name}", array, node.y.dtype)
 
-        if is_batch_norm(op):
+        if (spelling := affine_spelling(node)) == "batch_norm":
             scale, shift = op.map.scale.ravel(), op.map.shift.ravel()
             # Torch wants a positive epsilon. This one and this variance add up to exactly 1 in every dtype.
             arrays = {
@@ -129,19 +129,21 @@ class _Writer:
             parameters = (parameter(name, array) for name, array in arrays.items())
             return self._call(aten.batch_norm.default, node.x, *parameters, False, 0.0, 0.5, True)
         gain, bias = parameter("weight", op.map.scale), parameter("bias", op.map.shift)
-        if op.map.scales and op.map.shifts:
+        if spelling == "addcmul":
             return self._call(aten.addcmul.default, bias, node.x, gain)
-        return (
-            self._call(aten.add.Tensor, node.x, bias)
-            if op.map.shifts
-            else self._call(aten.mul.Tensor, node.x, gain)
+        y = (
+            self._call(aten.mul.Tensor, node.x, gain)
+            if op.map.scales or not op.map.shifts
+            else self._get(node.x)
         )
+        return self._call(aten.add.Tensor, y, bias) if op.map.shifts else y
 
     def _norm(self, node: Node, op: ops.Norm) -> fx.Node:
         name = self._target.standard_operator(node)
         axes = range(1, 2) if name == "group_norm" else norms.trailing_axes(node)
         assert axes is not None
-        node = norms.spread_parameters(node, axes)
+        # Without either, `layer_norm` takes a path that is half as fast.
+        node = norms.spread_parameters(node, axes, fill=("gain", "bias") if name == "layer_norm" else ())
         gain, bias = norms.operand(node, "gain"), norms.operand(node, "bias")
         after = [
             (aten.mul.Tensor, norms.operand(node, "scale")),

@@ -18,14 +18,17 @@ class TorchTarget(Target):
         norms.check_plain(norm)
         op, axes = norms.norm_of(norm), norms.trailing_axes(norm)
         fixed = axes is not None and static(norm.x.dims[axes.start :]) is not None
-        if norms.group_count(norm) and not (fixed and norms.kind(norm) == "layer norm"):
+        was_layer_norm = norm.host is not None and "layer_norm" in str(norm.host.target)
+        is_layer_norm = was_layer_norm or (fixed and norms.kind(norm) == "layer norm")
+        if norms.group_count(norm) and not is_layer_norm:
+            norms.check_as_group_norm(norm)
             return "group_norm"
         if not fixed or op.statistic == "sum_of_squares":
             raise Veto(Reason.NO_OPERATOR, None, "torch has no operator for this norm over these axes")
         return "layer_norm" if op.statistic == "variance" else "rms_norm"
 
     def affine_cost(self, affine: Node) -> int:
-        return 1
+        return 2 if affine_spelling(affine) == "two steps" else 1
 
     def bias_cost(self, layer: Node) -> int:
         return 0
@@ -35,6 +38,12 @@ class TorchTarget(Target):
         return norms.norm_of(norm).statistic == "mean_square"
 
 
-def is_batch_norm(affine: ops.Affine) -> bool:
-    """Whether a map is written as a batch norm rather than as arithmetic."""
-    return affine.map.axes == (1,) and affine.map.scales and affine.map.shifts
+def affine_spelling(affine: Node) -> str:
+    """One operator is faster than two only where its inner loop is vectorized."""
+    assert isinstance(affine.op, ops.Affine)
+    found = affine.op.map
+    if not (found.scales and found.shifts):
+        return "one step"
+    if found.axes and set(affine.x.dims[found.axes[0] + 1 :]) <= {1}:
+        return "addcmul"
+    return "batch_norm" if found.axes == (1,) else "two steps"

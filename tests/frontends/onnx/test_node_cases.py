@@ -10,13 +10,13 @@ from onnx.reference import ReferenceEvaluator
 
 import normfuse
 
-MODULES = "batch_normalization groupnormalization instance_normalization layernormalization lpnormalization rmsnormalization meanvariancenormalization"
+MODULES = ["batch_", "group", "instance_", "layer", "lp", "rms", "meanvariance"]
 
 
 def cases():
     """Importing a module of cases registers them, the expanded function forms too."""
-    for module in MODULES.split():
-        importlib.import_module(f"{node_cases.__name__}.{module}")
+    for module in MODULES:
+        importlib.import_module(f"{node_cases.__name__}.{module}normalization")
     return [case for case in node_cases._NodeTestCases if "norm" in case.name or "mvn" in case.name]
 
 

@@ -165,7 +165,8 @@ BODIES = {
         y = If <then_branch = t () => (float[n,4,4,4] o) {{ {BODY} }},
                 else_branch = e () => (float[n,4,4,4] o) {{ {BODY} }}> (test)""",
     "Loop": f"""trips = Constant <value_int = 3> ()
-        y = Loop <body = l (int64 i, bool go, v) => (bool again, o) {{ again = Identity(go)  {BODY} }}> (trips, , x)""",
+        y = Loop <body = l (int64 i, bool go, v) => (bool again, o) {{ again = Identity(go)  {BODY} }}>
+            (trips, , x)""",
     "Scan": f"""axes = Constant <value_ints = [0]> ()  xs = Unsqueeze(x, axes)
         ys = Scan <num_scan_inputs = 1, body = s (v) => (o) {{ {BODY} }}> (xs)  y = Squeeze(ys, axes)""",
 }

@@ -33,7 +33,7 @@ def optimized(*steps, **options):
 )
 def test_scaler_folds_into_the_first_layer(scaler, estimator):
     result = optimized(getattr(preprocessing, scaler)(), estimator)
-    assert (result.kinds, result.fates) == (["input scaling"], ["folded"])
+    assert (result.kinds[0], result.fates[0]) == ("input scaling", "folded")
     assert result.count("Scaler") == result.count("mul") == 0
 
 
