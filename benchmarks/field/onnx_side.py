@@ -1,6 +1,8 @@
 """The ONNX tools, each from file to file. Their results run in ONNX Runtime at its default level."""
 
+import io
 import tempfile
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +30,8 @@ def _normfuse(target: str, source: Path, out: Path) -> Path:
 
 
 def _onnxslim(source: Path, out: Path) -> Path:
-    onnxslim.slim(str(source), str(out))
+    with redirect_stdout(io.StringIO()):
+        onnxslim.slim(str(source), str(out))
     return out
 
 

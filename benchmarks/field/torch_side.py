@@ -8,7 +8,6 @@ import torch
 import torch._inductor.config
 from torch import nn
 from torch.fx.experimental.optimization import fuse
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import normfuse
 from benchmarks import zoo
@@ -63,14 +62,15 @@ class Subject:
         """The norm operators that one call runs. One that is spelled out shows by its reciprocal root."""
         if isinstance(model, torch._dynamo.OptimizedModule):
             return None
-        with _NormCounter() as counter:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             self._run(model)
-        return counter.count
+        return sum(_is_norm(event) and not _inside_norm(event) for event in profile.events())
 
 
-class _NormCounter(TorchDispatchMode):
-    count = 0
+def _is_norm(event) -> bool:
+    return "norm" in event.name or event.name in ("aten::rsqrt", "aten::addcmul")
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.count += any(word in operator.name() for word in ("norm", "rsqrt", "addcmul"))
-        return operator(*args, **(kwargs or {}))
+
+def _inside_norm(event) -> bool:
+    parent = event.cpu_parent
+    return parent is not None and (_is_norm(parent) or _inside_norm(parent))
