@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -235,8 +236,12 @@ def test_compiles_without_a_graph_break():
 
 
 @pytest.mark.parametrize("case", [Case(BLOCK, (3, 5, 77)), Case(GROUP, (2, 30, 4, 5))], ids=str)
-def test_exports_to_standard_onnx(case):
-    model = torch.onnx.export(graph_module(case), tuple(tensors_of(case)), verbose=False).model_proto
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_exports_to_standard_onnx(case, dynamo, tmp_path):
+    path, tensors = tmp_path / "model.onnx", tuple(tensors_of(case))
+    torch.onnx.export(graph_module(case), tensors, path, input_names=case.spec.operands, dynamo=dynamo)
+    model = onnx.load(path)
     assert {node.domain for node in model.graph.node} == {""}
     feed = dict(zip(case.spec.operands, case.operands(), strict=True))
     y = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0]

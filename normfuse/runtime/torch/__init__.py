@@ -102,7 +102,8 @@ def _with_shortcut(dispatch: Callable[..., Outputs]) -> Callable[..., Outputs]:
 _library = torch.library.Library("normfuse", "DEF")
 for _name, _results in (("norm", "Tensor"), ("norm_and_sum", "(Tensor, Tensor)")):
     _library.define(f"{_name}(str spec, Tensor[] operands) -> {_results}", tags=[torch.Tag.pt2_compliant_tag])
-    for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+    # vmap and the TorchScript tracer look inside a composite only if it is registered for them too.
+    for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Tracer"):
         _library.impl(_name, _compute, _key)
     _overload = getattr(torch.ops.normfuse, _name).default
     _overload._op = _with_shortcut(_overload._op)

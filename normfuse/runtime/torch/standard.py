@@ -56,7 +56,7 @@ def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | Non
     if spec.rounds_before_gain and x.dtype.itemsize < 4:
         return None
     shape = x.shape[spec.axis :] if spec.axis < -1 else (spec.channels,)
-    gain, bias = (p if p is None or p.shape == shape else p.reshape(shape) for p in (gain, bias))
+    gain, bias = (p if p is None or p.dim() == 1 == len(shape) else p.reshape(shape) for p in (gain, bias))
     if spec.kind == "group" and spec.axis == 1:
         return torch.group_norm(x, spec.groups, gain, bias, spec.eps)
     if spec.kind == "layer" and spec.axis < 0:
