@@ -49,14 +49,20 @@ class Aliases:
             return own if inputs[0] == {node.args[0]} else inputs[0]
         if isinstance(target, HigherOrderOperator):
             return own.union(*inputs)
-        if not isinstance(target, OpOverload) or not any(
-            "Tensor" in str(r.type) for r in target._schema.returns
-        ):
+        if not isinstance(target, OpOverload) or not gives_tensors(target):
             return frozenset()
         if any(result.alias_info for result in target._schema.returns):
             return inputs[0]
         composite = target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
         return own.union(*inputs) if composite and target._opname not in _ALLOCATING else own
+
+
+def gives_tensors(op: OpOverload) -> bool:
+    return any("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+def share_memory(a: Any, b: Any) -> bool:
+    return isinstance(a, torch.Tensor) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def counterpart(op: Any) -> OpOverload | None:

@@ -1,7 +1,8 @@
 """A copy of a module that shares no state with it."""
 
 import copy
-from types import CellType, FunctionType
+from contextlib import suppress
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -
             f"The module cannot be copied ({first_line(error)}); remove the attribute that prevents it."
         ) from error
     for child in duplicate.modules():
-        for table in (vars(child), child._forward_hooks, child._forward_pre_hooks):
+        tables: list[dict[Any, Any]] = [vars(child), child._forward_hooks, child._forward_pre_hooks]
+        for table in tables:
             table.update({k: _rebind(v, memo) for k, v in table.items() if isinstance(v, FunctionType)})
     return duplicate
 
@@ -45,13 +47,20 @@ def first_line(error: BaseException) -> str:
 
 def _rebind(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
     """deepcopy shares functions, so a hook that closes over the original module would still use it."""
-    if not any(id(cell.cell_contents) in memo for cell in function.__closure__ or ()):
+    cells = tuple(_rebind_cell(cell, memo) for cell in function.__closure__ or ())
+    if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
         return function
-    cells = tuple(
-        CellType(memo[id(cell.cell_contents)]) if id(cell.cell_contents) in memo else cell
-        for cell in function.__closure__ or ()
-    )
     bound = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
     bound.__kwdefaults__ = function.__kwdefaults__
     vars(bound).update(vars(function))
     return bound
+
+
+def _rebind_cell(cell: CellType, memo: dict[int, Any]) -> CellType:
+    with suppress(ValueError):  # The cell is empty.
+        value = cell.cell_contents
+        if isinstance(value, MethodType) and id(value.__self__) in memo:
+            return CellType(MethodType(value.__func__, memo[id(value.__self__)]))
+        if id(value) in memo:
+            return CellType(memo[id(value)])
+    return cell

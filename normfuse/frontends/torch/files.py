@@ -2,11 +2,13 @@
 
 import os
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
@@ -16,6 +18,7 @@ from normfuse.frontends.torch.graph_module import GATE
 from normfuse.frontends.torch.module import OptimizedModule
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.tracing import export, exporting
+from normfuse.frontends.torch.trees import Branch, Template
 
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -72,6 +75,20 @@ def _export(model: nn.Module) -> ExportedProgram:
             "A .pt2 file holds one graph, and this model has several; save it with torch.save instead."
         )
     interface = entry._executable.interface_for(entry._dtype)
+    if foreign := _foreign_types((*interface.arguments, interface.result)):
+        raise NormfuseError(
+            f"A .pt2 file cannot describe a {foreign[0].__name__}; optimize a call without one (for a cache, "
+            "use_cache=False), or save the module with torch.save."
+        )
     device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
     tensors = [stand_in(tensor.example_shape, tensor.dtype, device) for tensor in interface.tensors]
     return export(model, interface.call_with(tensors))
+
+
+def _foreign_types(templates: Iterable[Template]) -> list[type]:
+    """The containers that torch's pytree does not know."""
+    branches = [template for template in templates if isinstance(template, Branch)]
+    foreign = [
+        b.kind for b in branches if b.kind not in pytree.SUPPORTED_NODES and not issubclass(b.kind, tuple)
+    ]
+    return foreign or [kind for branch in branches for kind in _foreign_types(branch.children)]

@@ -105,7 +105,8 @@ def _plain_graph(program: ExportedProgram) -> fx.Graph:
 
 def _split_outputs(graph: fx.Graph, program: ExportedProgram) -> tuple[list[Any], dict[str | None, fx.Node]]:
     """The model's results, and the new value of each input or buffer that it changes."""
-    outputs = list(zip(program.graph_signature.output_specs, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+    values: Any = graph.output_node().args[0]
+    outputs = list(zip(program.graph_signature.output_specs, values, strict=True))
     results = [value for spec, value in outputs if spec.kind == OutputKind.USER_OUTPUT]
     return results, {spec.target: value for spec, value in outputs if spec.kind != OutputKind.USER_OUTPUT}
 

@@ -36,7 +36,7 @@ def inline_regions(graph: fx.Graph, root: fx.GraphModule) -> None:
             _inline(node, root, body, operands, detach=False)
 
 
-def _inline(call: fx.Node, root: fx.GraphModule, body: Any, operands: list[Any], detach: bool) -> None:
+def _inline(call: fx.Node, root: Any, body: Any, operands: list[Any], detach: bool) -> None:
     graph, module = call.graph, root.get_submodule(body.target)
     inner = fx.Graph()
     inner.output(inner.graph_copy(module.graph, {}))
@@ -102,7 +102,7 @@ def make_functional(graph: fx.Graph) -> bool:
 
     False, with the graph spoiled, if it changes a placeholder or if a change is seen through another alias.
     """
-    writers = []
+    writers: list[Any] = []
     for node in [node for node in graph.nodes if isinstance(node.target, OpOverload) and _mutates(node)]:
         pure = None if updates_statistics(node) else counterpart(node.target)
         if pure is None or _promotes(pure, node):

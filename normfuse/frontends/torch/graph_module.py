@@ -16,7 +16,7 @@ from normfuse.frontends.torch.executable import Executable
 from normfuse.frontends.torch.flat import Flat, attribute_target
 from normfuse.frontends.torch.interface import Interface
 from normfuse.frontends.torch.lowering import lower
-from normfuse.frontends.torch.module import OptimizedModule, floating_dtype, install, plain_attributes
+from normfuse.frontends.torch.module import OptimizedModule, adopt, floating_dtype, gather, plain_attributes
 
 GATE = "normfuse_gate"
 
@@ -49,13 +49,9 @@ def build_graph_module(
     original: fx.GraphModule, flat: Flat, interface: Interface, rewritten: fx.GraphModule
 ) -> fx.GraphModule:
     body, attributes = lower(flat, rewritten)
-    root = nn.Module()
+    root = gather(body, attributes, original, attribute_target)
     gate = _gate(interface, floating_dtype(original, interface))
     gate.convertible = not any(dtypes.names_dtype(node, gate._dtype) for node in body.nodes)
-    root.add_module(GATE, gate)
-    paths = install(root, attributes, original, attribute_target)
-    for node in body.find_nodes(op="get_attr"):
-        node.target = paths[node.target]
     use_bindings(body)
 
     graph = fx.Graph()
@@ -71,11 +67,9 @@ def build_graph_module(
         root.add_module("normfuse_rebuild", Rebuild(interface.result))
         graph.output(graph.call_module("normfuse_rebuild", tuple(results)))
     module = fx.GraphModule(nn.Module(), fx.Graph())
-    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-        getattr(module, table).update(getattr(root, table))
-    vars(module).update(
-        {k: v for k, v in plain_attributes(original).items() if not hasattr(module, k) and k != "code"}
-    )
+    module.add_module(GATE, gate)  # First, so that it can refuse a conversion before any weight changes.
+    adopt(module, root)
+    vars(module).update({k: v for k, v in plain_attributes(original).items() if k not in dir(module)})
     module.graph = graph
     return module.eval()
 
@@ -88,7 +82,8 @@ def _gate(interface: Interface, dtype: torch.dtype | None) -> Gate:
     signature = Signature(
         [Parameter(name, Parameter.POSITIONAL_ONLY) for name in interface.signature.parameters]
     )
-    return Gate().start(Executable.of(replace(interface, signature=signature, result=result), graph, dtype))
+    passing = replace(interface, signature=signature, result=result)
+    return Gate(Executable.of(passing, graph, dtype), nn.Module())
 
 
 def _placeholder(graph: fx.Graph, parameter: Parameter) -> fx.Node:

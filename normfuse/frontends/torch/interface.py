@@ -12,6 +12,7 @@ import torch
 
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import trees
+from normfuse.frontends.torch.aliasing import share_memory
 from normfuse.frontends.torch.trees import Branch, Fixed, Leaf, Template
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -52,7 +53,7 @@ class Interface:
 
     def call_with(self, tensors: Sequence[torch.Tensor]) -> Call:
         """The example call, with other tensors."""
-        args, named = [], {}
+        args, named = list[Any](), dict[str, Any]()
         for parameter, template in zip(self.signature.parameters.values(), self.arguments, strict=True):
             value = trees.unflatten(tensors, template)
             args += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
@@ -223,7 +224,7 @@ def _check_separate(interface: Interface, *tensors: torch.Tensor) -> None:
     if torch.compiler.is_compiling():
         return
     for index in interface.changed:
-        if sum(torch._C._is_alias_of(tensors[index], other) for other in tensors) > 1:
+        if sum(share_memory(tensors[index], other) for other in tensors) > 1:
             raise NormfuseError(
                 f"This module overwrites {interface.tensors[index].name}, which shares memory with another "
                 "argument; pass a clone."

@@ -90,10 +90,10 @@ def work_in_place(graph: fx.Graph, written: Mapping[str, str], updates: Mapping[
         _scatter_in_place(node, aliases)
 
 
-def _scatter_in_place(scatter: fx.Node, aliases: Aliases) -> None:
+def _scatter_in_place(scatter: Any, aliases: Aliases) -> None:
     """`base[index] = value` again: the functional form copies all of `base` for each level of the index."""
     graph = scatter.graph
-    base: Any = scatter.args[0]
+    base = scatter.args[0]
     destination, value, spent = base, scatter, []
     with graph.inserting_before(scatter):
         while True:

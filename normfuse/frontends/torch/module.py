@@ -29,19 +29,18 @@ class OptimizedModule(nn.Module):
     Each instance has a class of its own, because `forward` is generated with the original's signature.
     """
 
-    _executable: Executable
-    _dtype: torch.dtype | None
-
-    def start(self, executable: Executable) -> Self:
+    def __init__(self, executable: Executable, weights: nn.Module) -> None:
+        super().__init__()
+        adopt(self, weights)
         self._executable, self._dtype = executable, executable.dtype
         self._compile()
-        return self.eval()
+        self.eval()
 
     def _compile(self) -> None:
         kind = type(self)
-        base = kind.__base__ if "forward" in vars(kind) else kind
+        bases = kind.__bases__ if "forward" in vars(kind) else (kind,)
         forward = self._executable.compile(self, self._dtype)
-        self.__class__ = type(kind.__name__, (base,), {"forward": forward, "__module__": kind.__module__})
+        self.__class__ = type(kind.__name__, bases, {"forward": forward, "__module__": kind.__module__})
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -85,28 +84,25 @@ def build_module(
     original: nn.Module, flat: Flat, interface: Interface, rewritten: fx.GraphModule
 ) -> nn.Module:
     graph, attributes = lower(flat, rewritten)
-    module = OptimizedModule()
-    paths = install(module, attributes, original, lambda name, _: name)
-    for node in graph.find_nodes(op="get_attr"):
-        node.target = paths[node.target]
-    for name, value in plain_attributes(original).items():
-        if name in _LIVE_PROPERTIES or not hasattr(module, name):
-            vars(module)[name] = value
-    return module.start(Executable.of(interface, graph, floating_dtype(original, interface)))
+    weights = gather(graph, attributes, original, lambda name, _: name)
+    module = OptimizedModule(Executable.of(interface, graph, floating_dtype(original, interface)), weights)
+    vars(module).update(plain_attributes(original))
+    return module
 
 
 def floating_dtype(original: nn.Module, interface: Interface) -> torch.dtype | None:
-    found = (item.dtype for item in (*original.parameters(), *interface.tensors, *original.buffers()))
-    return next((dtype for dtype in found if dtype.is_floating_point), None)
+    items: list[Any] = [*original.parameters(), *interface.tensors, *original.buffers()]
+    return next((item.dtype for item in items if item.dtype.is_floating_point), None)
 
 
-def install(
-    root: nn.Module,
+def gather(
+    graph: fx.Graph,
     attributes: Mapping[str, Weight | fx.GraphModule],
     original: nn.Module,
     spell: Callable[[str, str], str],
-) -> dict[str, str]:
-    """Stores each attribute under all the names that it had in `original`, and gives one of them."""
+) -> nn.Module:
+    """A module that holds each attribute under all its names in `original`. `graph` now reads from it."""
+    root = nn.Module()
     ties = defaultdict(list)
     for name, parameter in original.named_parameters(remove_duplicate=False):
         ties[id(parameter)].append(name)
@@ -116,7 +112,14 @@ def install(
         for name in reversed(names):
             paths[target] = spell(name, target)
             _store(root, paths[target], value)
-    return paths
+    for node in graph.find_nodes(op="get_attr"):
+        node.target = paths[node.target]
+    return root
+
+
+def adopt(module: nn.Module, weights: nn.Module) -> None:
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        getattr(module, table).update(getattr(weights, table))
 
 
 def _store(module: nn.Module, path: str, value: Weight | fx.GraphModule) -> None:

@@ -101,7 +101,7 @@ def _trace_with_few_hooks(division: Division, name: str, call: Call) -> Trace:
 
 def _record_calls(model: nn.Module, names: list[str], call: Call) -> dict[str, list[Call]]:
     """How the example reaches each module. Only the first call keeps its data."""
-    calls = defaultdict(list)
+    calls = defaultdict[str, list[Call]](list)
 
     def record(name: str, call: Call) -> None:
         leaves, template = trees.flatten(call)

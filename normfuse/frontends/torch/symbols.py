@@ -4,25 +4,29 @@ To choose strides, torch asks whether sizes are 1, and ties the graph to the ans
 batch 1 would take no other batch. Our graphs hold no strides, so those questions are kept off the record.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 from unittest.mock import patch
 
 import sympy
 import torch
-from torch import fx
+from torch import fx, nn
+from torch._ops import OpOverload
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses import FakeTensor
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv
 
+from normfuse.frontends.torch.aliasing import gives_tensors
+
 aten = torch.ops.aten
 
 _MAX_TERMS = 40
+_RECURRENT = {aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input}
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -31,7 +35,23 @@ class Entangled(Exception):
 
 
 @contextmanager
-def supervised(fake: Any) -> Iterator[None]:
+def supervising(module: nn.Module) -> Iterator[None]:
+    """Applies to an export of `module` within the block."""
+    with ExitStack() as tracing:
+
+        def begin(_: nn.Module, *call: Any) -> None:
+            for fake in [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, FakeTensor)][:1]:
+                tracing.enter_context(_supervised(fake))
+
+        with (
+            module.register_forward_pre_hook(begin, with_kwargs=True),
+            module.register_forward_hook(lambda *_: tracing.close()),
+        ):
+            yield
+
+
+@contextmanager
+def _supervised(fake: Any) -> Iterator[None]:
     """Steps into the modes that are tracing with this tensor. Export offers no hook for that."""
     mode, recorder = fake.fake_mode, get_proxy_mode()
     evaluate, record = mode.dispatch, recorder.__torch_dispatch__  # type: ignore[union-attr]
@@ -46,6 +66,8 @@ def supervised(fake: Any) -> Iterator[None]:
             return torch.Tensor.contiguous(tensor, *args, **kwargs)
 
     def record_quietly(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in _RECURRENT:
+            return _record_recurrent(recorder, op, args)
         dense = _on_dense_operands(op, args, kwargs or {})
         with nullcontext() if dense is None else off_the_record():
             result = record(op, types, args, kwargs)
@@ -63,21 +85,27 @@ def supervised(fake: Any) -> Iterator[None]:
         yield
 
 
-def _on_dense_operands(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _record_recurrent(recorder: Any, op: OpOverload, args: Any) -> Any:
+    """torch finds these shapes by unrolling the sequence, which fixes its length."""
+    x, hidden, weights, bidirectional = args[0], args[1], args[2], args[7]
+    states = pytree.tree_leaves(hidden)
+    torch._check(x.shape[2] == weights[0].shape[1])
+    with disable_proxy_modes_tracing():
+        sequence = x.new_empty(*x.shape[:2], states[0].shape[2] * (2 if bidirectional else 1))
+        results = (sequence, *(state.new_empty(state.shape) for state in states))
+    tracer = recorder.tracer
+    proxy = tracer.create_proxy("call_function", op, pytree.tree_map(tracer.unwrap_proxy, args), {})
+    return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
+
+
+def _on_dense_operands(op: Any, args: Any, kwargs: Any) -> Any:
     """The operator's result if its operands were contiguous, which has the same shape. None if they are.
 
     This run leaves on the record whatever the shape really depends on.
     """
-    if (
-        getattr(op, "namespace", "") != "aten"
-        or op._schema.is_mutable
-        or _DATA_DEPENDENT.intersection(op.tags)
-    ):  # type: ignore[attr-defined]
+    if not isinstance(op, OpOverload) or op._schema.is_mutable or op is aten.as_strided.default:
         return None
-    if (
-        not all("Tensor" in str(result.type) for result in op._schema.returns)
-        or op is aten.as_strided.default
-    ):  # type: ignore[attr-defined]
+    if op.namespace != "aten" or _DATA_DEPENDENT.intersection(op.tags) or not gives_tensors(op):
         return None
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     with disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():

@@ -19,6 +19,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from normfuse.frontends.torch import functional, sizes, symbols, trees
+from normfuse.frontends.torch.aliasing import share_memory
 from normfuse.frontends.torch.copying import first_line
 from normfuse.frontends.torch.flat import Flat, flatten_program
 from normfuse.frontends.torch.interface import Call, Interface, TensorType, tensor_names
@@ -57,7 +58,8 @@ def export(module: nn.Module, call: Call, free_axes: slice = _ALL_AXES) -> Expor
     shapes = ShapesCollection()
     for tensor in trees.flatten(call)[0]:
         shapes[tensor] = dict.fromkeys(range(tensor.ndim)[free_axes], Dim.AUTO)
-    return torch.export.export(module, *call, dynamic_shapes=shapes)
+    with symbols.supervising(module):
+        return torch.export.export(module, *call, dynamic_shapes=shapes)
 
 
 @contextlib.contextmanager
@@ -69,7 +71,7 @@ def exporting() -> Iterator[None]:
         with (
             warnings.catch_warnings(action="ignore"),
             contextlib.redirect_stderr(io.StringIO()),
-            shape_config.patch(backed_size_oblivious=True),
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         ):
             yield
     finally:
@@ -85,8 +87,7 @@ class _Flattened(nn.Module):
         self.call = _FlatCall(inspect.signature(model.forward), call)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        with symbols.supervised(tensors[0]) if tensors else contextlib.nullcontext():
-            return self.call.run(self.model, tensors)
+        return self.call.run(self.model, tensors)
 
 
 class _FlatCall:
@@ -158,9 +159,7 @@ def _store_assignments(
     for old, new in assigned:
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise Untraceable("it replaces a buffer by one of another shape or type")
-        outputs = [
-            o.clone() if isinstance(o, torch.Tensor) and torch._C._is_alias_of(o, old) else o for o in outputs
-        ]
+        outputs = [output.clone() if share_memory(output, old) else output for output in outputs]
         old.copy_(new)
     return tuple(outputs)
 

@@ -32,6 +32,14 @@ def test_the_callers_model_inputs_and_generators_are_untouched():
     assert pointers[0].isdisjoint(pointers[1])
 
 
+def test_a_patched_forward_runs_on_the_copy():
+    model = Lambda(lambda self, x: x * self.calls.add_(1), calls=torch.zeros(()))
+    forward = model.forward
+    model.forward = lambda x: forward(x) + 1
+    assert torch.equal(round_trip(model, ROWS)(ROWS), ROWS + 1)
+    assert model.calls == 0
+
+
 def test_a_global_tensor_is_not_shared():
     gain = torch.ones(4)
     result = round_trip(Lambda(lambda self, x: x * gain), ROWS)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -57,9 +59,15 @@ def test_the_module_of_a_program_gives_a_graph_module():
 
 @pytest.mark.parametrize("prepare", [lambda model: model, torch.fx.symbolic_trace])
 def test_a_saved_module_keeps_its_free_sizes(prepare, tmp_path):
-    model = conv_block()
+    model = conv_block().to(memory_format=torch.channels_last)
     files.save(round_trip(prepare(model), IMAGES[:1]), tmp_path / "model.pt2")
     assert_agree(files.load(tmp_path / "model.pt2").module(), model, torch.randn(3, 4, 7, 9))
+
+
+def test_a_result_that_the_format_cannot_describe_is_not_written(tmp_path):
+    model = Lambda(lambda self, x: [SimpleNamespace(keys=x + 1)])
+    with pytest.raises(NormfuseError, match="cannot describe a SimpleNamespace"):
+        files.save(round_trip(model, IMAGES), tmp_path / "model.pt2")
 
 
 def test_a_model_in_parts_is_not_written(tmp_path):

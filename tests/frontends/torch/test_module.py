@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import fx, nn
+from torch.utils import _pytree as pytree
 
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import module as returned
@@ -111,6 +112,16 @@ def test_memory_layout_does_not_tie_the_batch_size(make, batch):
     result = round_trip(model, torch.randn(batch, 4, 6, 6))
     for other in (1, 3):
         assert_agree(result, model, torch.randn(other, 4, 6, 6))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3), nn.GRU(4, 5), nn.RNN(4, 5)]
+)
+def test_a_recurrent_layer_takes_any_length(layer):
+    model = Lambda(
+        lambda self, x: pytree.tree_map(lambda y: y.reshape(y.numel()), self.layer(x)), layer=layer
+    )
+    assert_agree(round_trip(model, torch.randn(1, 3, 4)), model, torch.randn(2, 6, 4))
 
 
 def test_structures_come_back_as_they_were():
