@@ -28,4 +28,10 @@ def program_for(variant: Variant, architecture: str) -> Program:
 
 def _build(variant: Variant, architecture: str) -> Program:
     source, plans = import_generator("normfuse.kernels.cuda.schedules").generate(variant)
-    return Program(source, nvrtc.compile_source(source, architecture), plans)
+    image, spilling = nvrtc.compile_source(source, architecture)
+    if spilling:
+        # The assembler spills to fit one more block on a multiprocessor, unless the bounds ask for one.
+        for kernel in spilling:
+            source = source.replace(f") {kernel}(", f", 1) {kernel}(")
+        image, _ = nvrtc.compile_source(source, architecture)
+    return Program(source, image, plans)

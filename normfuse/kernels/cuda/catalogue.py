@@ -42,6 +42,7 @@ TESTED = {
     "instance-slabs": _variant("group", 16, "bfloat16", "gain bias", groups=16),
     "columns": _variant("layer", 96, "float16", "gain bias", "first", activation="gelu"),
     "deep-columns": _variant("layer", 300, "float32", _ALL, "first", "shift", eps=1e-12),
+    "odd-columns": _variant("layer", 33, "float16", "scale", "first", eps_place="outside", activation="silu"),
     "l2-columns": _variant("l2", 3, "bfloat16", "", "first", eps_place="none"),
 }
 """Every schedule, and between them every kind, dtype, operand and activation."""

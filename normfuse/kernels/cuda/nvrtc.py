@@ -1,5 +1,6 @@
 """NVRTC, the compiler that a CUDA build of torch brings. It needs no GPU and no toolkit."""
 
+import re
 from importlib.resources import files
 from types import ModuleType
 from typing import Any
@@ -22,22 +23,26 @@ def check_architecture(architecture: str) -> None:
         )
 
 
-def compile_source(source: str, architecture: str) -> bytes:
-    """A cubin for "sm_NN", or PTX for "compute_NN"."""
+def compile_source(source: str, architecture: str) -> tuple[bytes, list[str]]:
+    """A cubin for "sm_NN" or PTX for "compute_NN", and the names of the kernels that spill registers."""
     nvrtc, header = _bindings(), files(__package__).joinpath("intrinsics.h").read_bytes()
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 1, [header], [b"intrinsics.h"])
     )
 
     def fetch(what: str) -> bytes:
-        content = bytes(*_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
+        content = bytearray(*_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
         _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, content))
-        return content
+        return bytes(content)
 
     try:
-        if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={architecture}".encode()])[0]:
-            raise RuntimeError(f"NVRTC rejected a generated kernel:\n{fetch('ProgramLog').decode()}")
-        return fetch("CUBIN" if architecture.startswith("sm_") else "PTX")
+        flags = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=--warn-on-spills"]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = fetch("ProgramLog").decode()
+        if failed:
+            raise RuntimeError(f"NVRTC rejected a generated kernel:\n{log}")
+        image = fetch("CUBIN" if architecture.startswith("sm_") else "PTX")
+        return image, re.findall(r"spilled to local memory in function '(\w+)'", log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

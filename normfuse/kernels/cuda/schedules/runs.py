@@ -20,7 +20,6 @@ from normfuse.kernels.variant import DTYPES
 LONGEST_WHOLE = 48 * 1024
 """Short enough that the runs in flight on a whole GPU are still in its L2 cache for the second sweep."""
 
-_WIDEST_BLOCK = 1024
 _CHUNK = BLOCK * DEPTH
 
 
@@ -44,13 +43,16 @@ class Runs(ABC):
         return Count(per=self.channels, tile=vectors * self.lanes)
 
     def whole_plan(self, **limits: int) -> Plan:
+        # 1,024 threads get 64 registers each, too few to address and hold operands that broadcast.
+        threads = 512 if self.module.variant.strided else 1024
+
         def whole(k: Kernel) -> None:
             sweep = self.sweep(k, k.block, T.int64(0), LONGEST_WHOLE)
             moments = sweep.moments()
-            merge_across(k, moments, 1, _WIDEST_BLOCK)
+            merge_across(k, moments, 1, threads)
             sweep.write([moments[0].normalizer()])
 
-        launch = self.module.launch(whole, self.lanes, self.runs, _WIDEST_BLOCK, self.tiles(WARP * IN_FLIGHT))
+        launch = self.module.launch(whole, self.lanes, self.runs, threads, self.tiles(WARP * IN_FLIGHT))
         return self.module.plan(self.lanes, launch, **limits)
 
     def chunked_plan(self) -> Plan:
