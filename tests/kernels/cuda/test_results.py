@@ -1,0 +1,189 @@
+"""These run on a GPU where there is one, and else in the emulator. The benchmark bundle has their kernels."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from normfuse.kernels.cuda.catalogue import TESTED
+from normfuse.runtime.torch import operator_call
+from normfuse.runtime.torch.standard import standard
+from tests.kernels.cases import Case, assert_right
+from tests.kernels.cuda.gpus import array_of
+
+SHAPES = {
+    "narrow-rows": [(1, 64), (3, 23, 64)],
+    "rows": [(7, 768)],
+    "rows-with-all": [(3, 3, 1160)],
+    "odd-rows": [(2, 9, 77)],
+    "half-vector-rows": [(37, 100)],
+    "rms-rows": [(3, 4096)],
+    "widest-rows": [(2, 16384)],
+    "l2-rows": [(70, 6)],
+    "affine-rows": [(33, 40)],
+    "wide-rows": [(2, 1, 20000)],
+    "chunked-rows": [(2, 50000)],
+    "planes": [(3, 12, 2, 2), (2, 12, 7, 7), (2, 12, 20, 36), (2, 12, 100, 84)],
+    "planes-with-all": [(2, 8, 8, 8), (2, 8, 3, 5), (2, 8, 120, 104)],
+    "instance-planes": [(3, 3, 24), (1, 3, 50000)],
+    "affine-planes": [(3, 5, 1, 4), (2, 5, 3, 3), (2, 5, 50, 50)],
+    "slabs": [(2, 40, 9, 7), (5, 40, 17, 17)],
+    "slabs-with-all": [(2, 44, 5, 3), (1, 44, 50, 47)],
+    "instance-slabs": [(2, 16, 3, 2), (2, 16, 35, 35)],
+    "columns": [(2, 96, 12, 14), (1, 96, 5, 7)],
+    "deep-columns": [(2, 300, 6, 6), (2, 300, 3, 1)],
+    "odd-columns": [(2, 33, 8, 35)],
+    "l2-columns": [(2, 3, 40, 28)],
+}
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def case_of(name, shape):
+    """Modulation as models have it: the same for all positions, or for all samples."""
+    variant = TESTED[name]
+    if variant.layout == "first":
+        per_channel = (*shape[:2], *[1] * (len(shape) - 2))
+        shapes = {"scale": (1, *shape[1:]), **dict.fromkeys(variant.uniform, per_channel)}
+    elif variant.spec.axis == 1:
+        shapes = {"scale": (*shape[:2], 1, 1), "shift": (1, *shape[1:])}
+    else:
+        shapes = {"scale": (shape[0], 1, shape[-1]), "shift": shape[-1:]}
+    return Case(variant.spec, shape, shapes)
+
+
+@pytest.mark.parametrize("name", TESTED)
+def test_every_plan_gives_the_formula(gpu, name):
+    variant = TESTED[name]
+    for i, shape in enumerate(SHAPES[name]):
+        operands = case_of(name, shape).operands(seed=i)
+        for misaligned in (None, variant.spec.operands[-i % len(operands)]):
+            assert_right(variant.spec, operands, gpu.run(variant, operands, [misaligned]))
+    program = gpu.program(variant)
+    used = {program.plan_for(sizes, not any(a % 16 for a in addresses)) for _, sizes, addresses in gpu.calls}
+    assert used == set(program.plans)
+
+
+def _outliers(x):
+    x.flat[0], x.flat[x.size // 2] = 6e4, -3e4  # Kernels sum around the first element.
+    return x
+
+
+HARD_INPUTS = {
+    "large mean": lambda x: x + 1e4,
+    "constant": lambda x: np.full_like(x, 12345.678),
+    "outliers": _outliers,
+}
+ONE_OF_EACH = [
+    ("rows", 0),
+    ("narrow-rows", 1),
+    ("half-vector-rows", 0),
+    ("wide-rows", 0),
+    ("chunked-rows", 0),
+    ("planes", 2),
+    ("planes", 3),
+    ("slabs", 0),
+    ("slabs", 1),
+    ("columns", 0),
+    ("deep-columns", 0),
+]
+
+
+def hard_operands(name, shape_index, change):
+    operands = case_of(name, SHAPES[name][shape_index]).operands()
+    operands[0] = change(operands[0].astype(np.float64)).astype(operands[0].dtype)
+    return operands
+
+
+@pytest.mark.parametrize("hard", HARD_INPUTS)
+@pytest.mark.parametrize(("name", "shape_index"), ONE_OF_EACH)
+def test_hard_inputs_lose_no_accuracy(gpu, name, shape_index, hard):
+    operands = hard_operands(name, shape_index, HARD_INPUTS[hard])
+    assert_right(TESTED[name].spec, operands, gpu.run(TESTED[name], operands))
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+@pytest.mark.parametrize(("name", "shape_index"), [*ONE_OF_EACH, ("affine-rows", 0), ("l2-rows", 0)])
+def test_nan_and_infinity_spread_as_in_torch(gpu, name, shape_index, special):
+    variant = TESTED[name]
+    operands = hard_operands(name, shape_index, lambda x: np.where(x == x.flat[-1], special, x))
+    tensors = gpu.tensors(variant, operands)
+    ours, theirs = gpu.call(variant, tensors)[0], standard(variant.spec, tensors)[0]
+    assert not theirs.isfinite().all() or variant.spec.activation == "relu"
+    assert torch.equal(ours.isnan(), theirs.isnan()) and torch.equal(ours.isinf(), theirs.isinf())
+
+
+def test_a_zero_vector_stays_zero_without_an_epsilon(gpu):
+    operands = hard_operands("l2-columns", 0, np.zeros_like)
+    assert not gpu.run(TESTED["l2-columns"], operands)[0].any()
+
+
+def test_a_group_of_millions_fills_a_gpu(gpu):
+    variant, positions = TESTED["planes"], 700 * 500
+    operands = case_of("planes", (1, 12, 700, 500)).operands()
+    operands[0] += 1e4
+    assert_right(variant.spec, operands, gpu.run(variant, operands))
+    first_launch = gpu.program(variant).plan_for((1, positions), aligned=True).launches[0]
+    assert first_launch.blocks.at(1, positions) > 2 * 132  # The multiprocessors of an H100.
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "sample"),
+    [
+        ("narrow-rows", (64,)),
+        ("chunked-rows", (50000,)),
+        ("instance-planes", (3, 24)),
+        ("instance-planes", (3, 50000)),
+        ("slabs", (40, 17, 17)),
+        ("columns", (96, 8)),
+    ],
+)
+def test_more_than_two_billion_elements(gpu, name, sample, offset):
+    variant, batch = TESTED[name], 2**31 // int(np.prod(sample)) + 3
+    operands = case_of(name, (1, *sample)).operands()
+    tensors = gpu.tensors(variant, operands)
+    tensors[0], last_sample = gpu.empty(variant, (batch, *sample), variant.spec.dtype, offset), tensors[0]
+    tensors[0][-1:] = last_sample
+    gpu.only_last(2 / batch)
+    assert_right(variant.spec, operands, [array_of(gpu.call(variant, tensors)[0][-1:])])
+
+
+def test_zero_rows_launch_nothing(gpu):
+    variant = TESTED["rows"]
+    operator, arguments = operator_call(
+        variant.spec, gpu.tensors(variant, Case(variant.spec, (0, 768)).operands())
+    )
+    assert operator(*arguments).shape == (0, 768) and not gpu.calls
+
+
+def test_threads_get_their_own_results_and_the_same_bits(gpu):
+    variant = TESTED["slabs"]
+    inputs = [case_of("slabs", (5, 40, 4, 4)).operands(seed) for seed in range(4)]
+    alone = [gpu.run(variant, operands)[0] for operands in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda operands: gpu.run(variant, operands)[0], inputs * 3))
+    np.testing.assert_array_equal(together, alone * 3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["rows", "planes"])
+def test_a_cuda_graph_replays_the_kernels(gpu, name):
+    """Capture records only the current stream's work, so this also shows that they run there."""
+    variant, case = TESTED[name], case_of(name, SHAPES[name][-1])
+    tensors, graph = gpu.tensors(variant, case.operands(0)), torch.cuda.CUDAGraph()
+    gpu.call(variant, tensors)
+    with torch.cuda.graph(graph):
+        outputs = gpu.call(variant, tensors)
+    for tensor, fresh in zip(tensors, gpu.tensors(variant, case.operands(1)), strict=True):
+        tensor.copy_(fresh)
+    graph.replay()
+    assert_right(variant.spec, case.operands(1), list(map(array_of, outputs)))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_the_tensors_device(gpu):
+    gpu.device, operands = "cuda:1", case_of("rows", (7, 768)).operands()
+    assert_right(TESTED["rows"].spec, operands, gpu.run(TESTED["rows"], operands))
+    assert torch.cuda.current_device() == 0
