@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,10 @@ from normfuse.atomic import check_destination
 from normfuse.bisection import Bisection
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt, Job
-from normfuse.passes.compiler import compile_graph
+from normfuse.passes.committer import skips
+from normfuse.passes.compiler import PASSES, Compiled, compile_graph
+from normfuse.passes.graph import Graph
+from normfuse.passes.target import Target
 from normfuse.report import Report
 from normfuse.report.progress import stage
 
@@ -66,7 +69,7 @@ def optimize(
 
     def attempt_without(dropped: Collection[str]) -> Attempt:
         with stage("Rewriting"):
-            return job.attempt(partial(compile_graph, skip=globs, dropped=dropped))
+            return _attempt(job, globs, dropped)
 
     if verify:
         compare = partial(
@@ -83,6 +86,19 @@ def optimize(
 def inspect(model: Any, example_inputs: Any = None, **options: Any) -> Report:
     """What `optimize` would do with the same arguments. Nothing is checked, and no kernel is built."""
     return optimize(model, example_inputs, **{**options, "verify": False}).report
+
+
+def _attempt(job: Job, skip: Collection[str], dropped: Collection[str]) -> Attempt:
+    names = set(PASSES)
+
+    def compile_(graph: Graph, target: Target, label: str) -> Compiled:
+        names.update(node.name for node in graph.original)
+        return compile_graph(graph, target, label, skip=skip, dropped=dropped)
+
+    attempt = job.attempt(compile_)
+    idle = [glob for glob in skip if not any(skips(glob, name) for name in names)]
+    notes = [f"Nothing was skipped for {glob!r}, which names no pass and no layer." for glob in idle]
+    return replace(attempt, notes=[*notes, *attempt.notes])
 
 
 def _open(model: Any, inputs: Any, target: str | None, opset: int | None) -> Job:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from normfuse.passes import ops
 from normfuse.passes.graph import Node
-from normfuse.passes.norms import kernel_spec
+from normfuse.passes.norms import kernel_spec, operand
 from normfuse.passes.plans import Veto
 from normfuse.passes.spec import KernelSpec
 
@@ -59,4 +59,6 @@ class Target(ABC):
             return len(node.parts) or self.affine_cost(node)
         if isinstance(node.op, ops.Linear) and node.inputs[2] is not None:
             return self.bias_cost(node)
+        if isinstance(node.op, ops.Norm) and node.op.statistic != "variance" and operand(node, "bias"):
+            return 0 if self.kernel_for(node) else 1
         return 0

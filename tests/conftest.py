@@ -2,6 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+
+torch.manual_seed(0)  # For what test modules draw as they are imported.
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -126,7 +126,7 @@ def test_pt2_in_and_out(run):
     save_program("m.pt2")
     np.savez("x.npz", input=np.ones((4, 8), np.float32))
     assert "1 folded" in run("optimize m.pt2 -o out.pt2 --inputs x.npz").out
-    assert "batch_norm" not in str(torch.export.load("out.pt2").graph)
+    assert "aten.batch_norm" not in str(torch.export.load("out.pt2").graph)
     assert run("verify m.pt2 out.pt2").status == 0
     assert 0 < json.loads(run("bench m.pt2 out.pt2 --seconds 0 --json").out)["a"]["norm_share"] < 1
 

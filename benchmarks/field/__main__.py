@@ -25,7 +25,7 @@ def version(distribution: str) -> str:
         return metadata.version(distribution)
     folders = (Path(package.__file__).parent for package in (normfuse, normfuse.passes))
     sources = sorted(
-        file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".cc")
+        file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".c", ".h")
     )
     return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
 

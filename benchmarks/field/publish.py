@@ -191,6 +191,6 @@ def _plot(results: Results, path: Path) -> None:
         axes.set(yticks=range(len(ZOO)), yticklabels=list(ZOO), ylim=(len(ZOO) - 0.5, -0.5))
         axes.minorticks_off()
         axes.grid(color="0.9")
-        axes.legend(loc="center right")
+        axes.legend(loc="best")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "field"}):
         figure.savefig(path, metadata={"Date": None})

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Sequence
 from ctypes import byref, c_void_p
 from functools import cache
-from os import PathLike
 from typing import NamedTuple
 
 _MOST_ARGUMENTS = 32
@@ -30,7 +29,7 @@ class _Arguments(threading.local):
 class Driver:
     """Expects torch to have initialized CUDA, as it has once a tensor is on a GPU."""
 
-    def __init__(self, path: str | PathLike[str]) -> None:
+    def __init__(self, path: str) -> None:
         self._api = ctypes.CDLL(path)
         self._arguments = _Arguments()
         self._libraries: dict[bytes, c_void_p] = {}

@@ -1,6 +1,6 @@
 """Checks that two models compute the same. The host runs both; no algebra is shared with the passes."""
 
-from normfuse.verification.api import check_regions, compare_outputs, conclude, timed_calls, verify
+from normfuse.verification.api import check_regions, compare_outputs, conclude, verify
 from normfuse.verification.inputs import load_inputs
 from normfuse.verification.verdict import Status, Verdict
 
@@ -11,6 +11,5 @@ __all__ = [
     "compare_outputs",
     "conclude",
     "load_inputs",
-    "timed_calls",
     "verify",
 ]

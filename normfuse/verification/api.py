@@ -1,8 +1,7 @@
 """`verify` for any two models, and the checks that `optimize` makes of its own work."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,7 +38,7 @@ def verify(
         raise NormfuseError(f"The seed is {seed}, so give one that is not negative.")
     with open_runner(a) as first, open_runner(b) as second:
         if example_inputs is None and second.declares_inputs and not first.declares_inputs:
-            example_inputs = first.translate(second, _fitting_inputs(second, None, shapes, seed))
+            example_inputs = _borrowed_example(first, second, shapes, seed)
         outputs = OutputCheck(first, second, tolerance)
         whole = outputs.run(example_inputs, shapes, seed)
         if tolerance is not None:
@@ -118,25 +117,14 @@ def conclude(whole: Verdict, regions: Sequence[RegionCheck]) -> Verdict:
     return replace(verdict, notes=(*verdict.notes, note))
 
 
-@contextmanager
-def timed_calls(
-    a: Any, b: Any, example_inputs: Any = None, *, shapes: Shapes | None = None
-) -> Iterator[tuple[Callable[[], object], Callable[[], object]]]:
-    """One inference of each model on the same inputs, with the host's optimizations on."""
-    with open_runner(a) as first, open_runner(b) as second:
-        try:
-            inputs = _fitting_inputs(first, example_inputs, shapes, seed=0)
-            calls = first.timed_call(inputs), second.timed_call(second.translate(first, inputs))
-            calls[1]()
-        except CannotRun as failure:
-            raise NormfuseError(f"A model cannot be run ({failure}), so give two that can.") from failure
-        yield calls
-
-
-def _fitting_inputs(runner: Runner, example_inputs: Any, shapes: Shapes | None, seed: int) -> Inputs:
-    candidates, generated = runner.candidates(example_inputs, shapes, seed)
-    with runner.loaded() as run:
-        return first_run(runner, run, candidates, generated)[0].inputs
+def _borrowed_example(module: Runner, declaring: Runner, shapes: Shapes | None, seed: int) -> Inputs:
+    """For a module, inputs made from what the other model declares."""
+    candidates, generated = declaring.candidates(None, shapes, seed)
+    try:
+        with declaring.loaded() as run:
+            return module.translate(declaring, first_run(declaring, run, candidates, generated)[0].inputs)
+    except CannotRun as failure:
+        raise NormfuseError(f"No inputs for the module can be made ({failure}), so give some.") from failure
 
 
 def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:

@@ -148,11 +148,11 @@ class Piece:
         for step in self.steps:
             operands = [_look_up(values, name) for name in step.inputs]
             widens = disturbance is not None and any(
-                name in wide or self._is_source(name, name in feeds, values[name]) for name in step.inputs
+                name in wide or self._is_source(name, values[name], feeds) for name in step.inputs
             )
             if disturbance is not None and widens:
                 operands = [
-                    value if name in wide else self._widen(name, value, disturbance)
+                    value if name in wide else self._widen(name, value, feeds, disturbance)
                     for name, value in zip(step.inputs, operands, strict=True)
                 ]
             for name, value in zip(step.outputs, self._compute(step, operands, widens), strict=True):
@@ -169,18 +169,24 @@ class Piece:
             self._weights[step] = step.compute([], False)
         return self._weights[step]
 
-    def _is_source(self, name: str, fed: bool, value: Any) -> bool:
-        """Arithmetic on positions and lone numbers stays as written: it often ends in a floor."""
-        if not fed and self.flow.producers[name].inputs:
-            return False
-        array = self.flow.to_array(value)
-        return is_float(array) and (fed or array.size > 1)
+    def _is_stored(self, name: str, feeds: Values) -> bool:
+        return name in feeds or not self.flow.producers[name].inputs
 
-    def _widen(self, name: str, value: Any, disturbance: Disturbance) -> Any:
+    def _is_source(self, name: str, value: Any, feeds: Values) -> bool:
+        """Arithmetic on positions and lone numbers stays as written: it often ends in a floor."""
+        array = self.flow.to_array(value) if self._is_stored(name, feeds) else None
+        return array is not None and is_float(array) and (name in feeds or array.size > 1)
+
+    def _widen(self, name: str, value: Any, feeds: Values, disturbance: Disturbance) -> Any:
         array = self.flow.to_array(value)
-        return (
-            self.flow.from_array(name, disturbance.apply(array, self._finest)) if is_float(array) else value
+        if not is_float(array):
+            return value
+        wide = (
+            disturbance.apply(array, self._finest)
+            if self._is_stored(name, feeds)
+            else array.astype(np.float64)
         )
+        return self.flow.from_array(name, wide)
 
 
 def _release(values: dict[str, Any], readers: Counter[str], step: Step) -> None:

@@ -50,7 +50,7 @@ class OutputCheck:
             status = Status.INCONCLUSIVE if excused else Status.DIFFERENT
             cause = f"The second model cannot be run: {failure}."
             return Verdict(status, cause, failing_input=None if excused else self.inputs)
-        return self._judge(pairs, random)
+        return self._judge(pairs, random, generated)
 
     def _run_first(
         self, candidates: list[Case], generated: bool, seed: int
@@ -103,7 +103,7 @@ class OutputCheck:
     def _share_a_host(self) -> bool:
         return type(self.first) is type(self.second)
 
-    def _judge(self, pairs: list[tuple[Case, Arrays, Arrays]], random: set[str]) -> Verdict:
+    def _judge(self, pairs: list[tuple[Case, Arrays, Arrays]], random: set[str], generated: bool) -> Verdict:
         found: dict[str, list[Comparison]] = {}
         failing = None
         for position, (case, expected, outputs) in enumerate(pairs):
@@ -113,6 +113,9 @@ class OutputCheck:
             trial = Trial(case.label, first, second, self.first.is_narrow, tolerance=self.tolerance)
             results = trial.compare(measure=not position)
             results += _unmatched(expected, outputs, random)
+            if position and not generated:
+                # A variation may find a difference, but casts no doubt on the user's own example.
+                results = [result for result in results if result.status is not Status.INCONCLUSIVE]
             for result in results:
                 found.setdefault(result.name, []).append(result)
             if any(result.status is Status.DIFFERENT for result in results):

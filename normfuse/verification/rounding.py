@@ -33,8 +33,11 @@ def rounding_error(dtype: np.dtype) -> float:
 def _is_exact(array: np.ndarray) -> bool:
     """Masks, exponents and scale factors were never rounded, and mean something else once they move."""
 
+    # Further out, the type holds little else than quarters.
+    largest = 1 / (64 * float(limits(array.dtype).eps))
+
     def all_quarters(values: np.ndarray) -> bool:
         values = for_arithmetic(values)
-        return bool(np.all(np.abs(values) <= 16) and np.all(values * 4 % 1 == 0))
+        return bool(np.all(np.abs(values) <= max(largest, 16)) and np.all(values * 4 % 1 == 0))
 
     return all_quarters(array.flat[:64]) and all_quarters(array)

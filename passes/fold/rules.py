@@ -43,7 +43,7 @@ def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) 
 def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, allowance: Allowance) -> Answer:
     """A gain that a reshape or cast keeps from its norm."""
     # A runtime fuses a spelled norm only as long as it is spelled in full.
-    if norm.host is None and not target.can_write(norm):
+    if node.parts and norm.host is None and not target.can_write(norm):
         return None
     transposed = sorted(map(str, norm.y.dims)) == sorted(map(str, node.x.dims))
     for backward in (True, False) if transposed else (False,):

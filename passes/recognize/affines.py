@@ -9,6 +9,7 @@ from normfuse.passes.graph import Graph, Node, Subject, Value
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, view
 from normfuse.passes.recognize.resemblance import takes_root
+from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import broadcasts_to, static
 
 
@@ -101,7 +102,9 @@ def is_input(graph: Graph, x: Value) -> bool:
 def norm_behind(graph: Graph, x: Value) -> Node | None:
     """The norm whose gain a map of `x` is."""
     producer = graph.producer(_source(graph, x))
-    return producer if producer and isinstance(producer.op, ops.Norm) else None
+    op = producer and producer.op
+    is_fused = isinstance(op, ops.Opaque) and op.reason == Reason.ALREADY_FUSED
+    return producer if is_fused or isinstance(op, ops.Norm) else None
 
 
 def _source(graph: Graph, value: Value) -> Value:

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from tests.passes import hosts
 
@@ -8,8 +7,3 @@ from tests.passes import hosts
 def optimize(request):
     """`optimize(module, *input shapes, **options)` through one frontend, checked against the original."""
     return getattr(hosts, f"through_{request.param}")
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)

@@ -182,14 +182,15 @@ def optimize_onnx(model, feeds=None, run=run_onnx, **options):
     from normfuse.kernels.ort_library import library_for
 
     feeds, before = random_feeds(model) | (feeds or {}), model.SerializeToString()
-    result = normfuse.optimize(model, **{"verify": False} | options)
+    options = {"verify": False} | options
+    result = normfuse.optimize(model, **options)
     assert model.SerializeToString() == before
     after = result.model
     if not any(node.op_type == "SimplifiedLayerNormalization" for node in after.graph.node):
         onnx.checker.check_model(after, full_check=True)
     assert [value.name for value in after.graph.output] == [value.name for value in model.graph.output]
     assert_close(run(after, feeds, library_for(files.load(after))), run(model, feeds))
-    again = normfuse.optimize(after, **options | {"verify": False})
+    again = normfuse.optimize(after, **options)
     assert again.model == after, "a second run changed something"
     nodes = [node for body in (after.graph, *after.functions) for node in all_nodes(body)]
     names = ("norm" if "normfuse" in node.domain else node.op_type for node in nodes)

@@ -51,7 +51,7 @@ KEPT = {
     "silu": ("nonlinear", lambda m, x: F.silu(m.conv(x)) * m.vector.abs().view(4, 1, 1)),
     "inner value is an output": ("read-elsewhere", lambda m, x: (m.bn(y := m.conv(x)), y)),
     "inner value meets an activation": ("read-elsewhere", lambda m, x: (m.bn(y := m.conv(x)), y.tanh())),
-    "residual reads the input": ("read-elsewhere", lambda m, x: m.bn(m.conv(x.relu()) + x)),
+    "residual reads the input": ("no-absorber", lambda m, x: m.bn(m.conv(x.relu()) + x)),
     "norm and input are added": ("read-elsewhere", lambda m, x: m.other(m.bn(y := m.conv(x)) + y)),
     "zero gain cannot be inverted": ("precision", lambda m, x: (m.bn(y := m.conv(x)), m.other(y))),
     "run-time weight": ("not-constant", lambda m, x: m.bn(F.conv2d(x, x[:, :, :1, :1]))),

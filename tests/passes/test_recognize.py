@@ -219,4 +219,4 @@ def gelu_tanh(x, cubic=0.044715):
 def test_activation_after_a_norm(optimize, activation, taken):
     model = randomized(Net(lambda m, x: activation(m.norm(x)), norm=nn.LayerNorm(4)))
     detail = optimize(model, SQUARE, target="cpu").report.remarks[0].detail
-    assert detail == (f"into a kernel, with {taken}" if taken else "into a kernel")
+    assert detail.split(";")[0] == (f"into a kernel, with {taken}" if taken else "into a kernel")

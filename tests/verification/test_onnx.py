@@ -4,7 +4,7 @@ import onnxruntime as ort
 import pytest
 
 from normfuse.errors import NormfuseError
-from normfuse.verification import compare_outputs, load_inputs, timed_calls, verify
+from normfuse.verification import compare_outputs, load_inputs, verify
 from tests.verification.onnx_text import fold_pair, model, normal
 
 
@@ -18,7 +18,8 @@ def scaled(factor):
 
 def layer_norms(*epsilons):
     body = " ".join(
-        f"h{i} = MatMul({f'n{i - 1}' if i else 'x'}, w) [norm{i}] n{i} = LayerNormalization<epsilon={eps:e}>(h{i}, g, b)"
+        f"h{i} = MatMul({f'n{i - 1}' if i else 'x'}, w) "
+        f"[norm{i}] n{i} = LayerNormalization<epsilon={eps:e}>(h{i}, g, b)"
         for i, eps in enumerate(epsilons)
     )
     return rows(
@@ -264,8 +265,3 @@ def test_external_data_and_the_runtimes_own_optimizer(tmp_path, monkeypatch):
     options.optimized_model_filepath = str(tmp_path / "b.onnx")
     ort.InferenceSession(fold_pair()[0].SerializeToString(), options)
     assert verify(tmp_path / "a.onnx", tmp_path / "b.onnx")
-
-
-def test_timed_calls_share_their_inputs():
-    with timed_calls(scaled(1), scaled(2)) as (first, second):
-        np.testing.assert_array_equal(2 * first()[0], second()[0])

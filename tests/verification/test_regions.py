@@ -36,6 +36,16 @@ def test_old_batch_norms(opset):
     assert check(*fold_pair(opset=opset, spoil=lose_bias), "x").status == "different"
 
 
+def test_a_long_sum_that_starts_from_a_folded_bias():
+    head, w, b = "g (float[N,2048,4,4] x) => (float[N,16,4,4] y)", normal(16, 2048, 3, 3) / 1e3, normal(16)
+    conv = "Conv<pads=[1,1,1,1]>"
+    before = model(f"{head} {{ c = {conv}(x, w) y = Add(c, b) }}", w=w, b=b.reshape(16, 1, 1))
+    for factor, status in ((1, "equivalent"), (1 + 2e-5, "different")):
+        assert (
+            check(before, model(f"{head} {{ y = {conv}(x, w, b) }}", w=w, b=b * factor), "x").status == status
+        )
+
+
 def test_a_baked_weight_has_no_inputs():
     head, v = "g (float[N,8] x) => (float[N,8] z)", normal(8, 8)
     before = model(
@@ -48,14 +58,16 @@ def test_a_baked_weight_has_no_inputs():
 
 def test_a_shape_port_fits_the_tensor():
     text = """g (float[N,4,H,W] x) => (float[N,4,H,W] y) <int64[3] groups = {{0, 2, -1}}> {{
-        s = Shape(x) r = Reshape(x, groups) n = InstanceNormalization<epsilon={}>(r, g, b) y = Reshape(n, s) }}"""
+        s = Shape(x) r = Reshape(x, groups) n = InstanceNormalization<epsilon={}>(r, g, b)
+        y = Reshape(n, s) }}"""
     a, b = (model(text.format(eps), g=normal(2), b=normal(2, seed=1)) for eps in (0.00001, 0.000011))
     assert check(a, a, "x s").status == "equivalent"
     assert check(a, b, "x s").status == "different"
 
 
 CONTROL_FLOW = {
-    "if": """c = Constant<value = bool {0}>() z = If(c) <then_branch = t () => (float[N,8] y) { h = Neg(x) NORM },
+    "if": """c = Constant<value = bool {0}>()
+        z = If(c) <then_branch = t () => (float[N,8] y) { h = Neg(x) NORM },
         else_branch = e () => (float[N,8] other) { other = Identity(x) }>""",
     "loop": """n = Constant<value = int64 {2}>() z = Loop(n, "", x) <body = l (int64 i, bool go, float[N,8] h)
         => (bool on, float[N,8] y) { on = Identity(go) NORM }>""",

@@ -65,11 +65,11 @@ class Writer:
             swaps = {old.host: new for old, new in zip(source.operands, node.operands, strict=True)}
             return self._copy(node, [swaps.get(value, value) for value in node.host.inputs])
         assert isinstance(op, ops.Sum) and op.coefficients[0] == 1
-        left, right = node.operands
+        left, right = map(self._get, node.operands)
         if abs(factor := op.coefficients[1]) != 1:
-            right = self._add(node, "Mul", [right, constant(node.name, np.array(abs(factor)), right.dtype)])[
-                0
-            ]  # type: ignore[assignment]
+            (right,) = self._add(
+                node, "Mul", [right, constant(node.name, np.array(abs(factor)), node.y.dtype)]
+            )
         return self._add(node, "Add" if factor > 0 else "Sub", [left, right])
 
     def _layer(self, node: Node) -> Sequence[ir.Value]:

@@ -1,5 +1,6 @@
 """The standard operators that an ONNX model may be given, and what they cost in ONNX Runtime."""
 
+import math
 from dataclasses import dataclass
 
 from normfuse.passes import norms, ops
@@ -15,6 +16,7 @@ _SINCE = {
     "InstanceNormalization": 6,
     "GroupNormalization": 21,
 }
+_LARGEST_SPREAD_GAIN = 16384
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,16 @@ class OnnxTarget(Target):
             return "InstanceNormalization"
         if op.groups:
             raise Veto(Reason.SLOWER, None, "InstanceNormalization between reshapes is the fastest spelling")
-        if (
-            not axes
-            or op.statistic == "sum_of_squares"
-            or (len(axes) > 1 and len(op.along) == 1 and not native)
-        ):
+        if not axes and (axis := norms.single_axis(norm)) is not None:
+            # Between two transposes it is still faster than its primitives.
+            axes, fixed = range(axis, axis + 1), static(shape[axis : axis + 1])
+        if not axes or op.statistic == "sum_of_squares":
             raise Veto(Reason.NO_OPERATOR, None, "ONNX has no operator for this norm over these axes")
         if not fixed:
             raise Veto(Reason.UNKNOWN_SHAPE, None, "the operator needs a gain of a size that is unknown")
+        stored = math.prod(size for axis, size in zip(axes, fixed, strict=True) if axis in op.along)
+        if len(axes) > 1 and not native and math.prod(fixed) > max(stored, _LARGEST_SPREAD_GAIN):
+            raise Veto(Reason.NO_OPERATOR, None, "the operator needs a gain as large as a feature map")
         return "LayerNormalization" if op.statistic == "variance" else "RMSNormalization"
 
     def affine_cost(self, affine: Node) -> int:

@@ -85,21 +85,25 @@ class _Value:
 
 
 @dataclass(frozen=True)
-class _Operator:
+class _Global:
+    """Something in `torch` that pickle cannot name."""
+
     path: str
 
 
 def _encode(value: Any) -> Any:
     if isinstance(value, HigherOrderOperator):
-        return _Operator(f"higher_order.{value.name()}")
+        return _Global(f"ops.higher_order.{value.name()}")
     if isinstance(value, OpOverload):
-        return _Operator(str(value))
+        return _Global(f"ops.{value}")
+    if isinstance(value, torch.memory_format):
+        return _Global(str(value).removeprefix("torch."))
     return _Value(value.name) if isinstance(value, fx.Node) else value
 
 
 def _decode(value: Any, nodes: dict[str, fx.Node]) -> Any:
-    if isinstance(value, _Operator):
-        return operator.attrgetter(value.path)(torch.ops)
+    if isinstance(value, _Global):
+        return operator.attrgetter(value.path)(torch)
     return nodes[value.name] if isinstance(value, _Value) else value
 
 

@@ -85,6 +85,8 @@ def flatten_program(program: ExportedProgram, prefix: str = "") -> Flat:
     attributes = {
         n.target: program.graph_module.get_submodule(n.target) for n in graph.find_nodes(op="get_attr")
     }
+    for branch in (inner for body in attributes.values() for inner in body.modules()):
+        vars(branch)["_tracer_cls"] = None  # Unpickling would call export's tracer, and fail.
     weights = {}
     for node in (node for node in stored if node not in state):
         if node.users:

@@ -17,9 +17,10 @@ def _per_axis(given: Any, rank: int, default: int) -> tuple[int, ...]:
     return tuple(sizes * rank if len(sizes) == 1 else sizes)
 
 
-def _conv(site: Site) -> Lifted | None:
-    shape = static(site["weight"].shape)
-    if shape is None or not site.is_literal("stride", "padding", "dilation", "groups", "output_padding"):
+def _conv(site: Site) -> ops.Op | Lifted | None:
+    if (shape := static(site["weight"].shape)) is None:
+        return ops.Opaque(Reason.NOT_CONSTANT)
+    if not site.is_literal("stride", "padding", "dilation", "groups", "output_padding"):
         return None
     kernel, padding = shape[2:], site["padding"]
     strides, dilations = (_per_axis(site[name], len(kernel), 1) for name in ("stride", "dilation"))

@@ -139,7 +139,7 @@ class _Writer:
         return self._call(aten.add.Tensor, y, bias) if op.map.shifts else y
 
     def _norm(self, node: Node, op: ops.Norm) -> fx.Node:
-        name = self._target.standard_operator(node)
+        name = self._target.operator(node)
         axes = range(1, 2) if name == "group_norm" else norms.trailing_axes(node)
         assert axes is not None
         # Without either, `layer_norm` takes a path that is half as fast.

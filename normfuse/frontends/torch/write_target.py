@@ -16,12 +16,17 @@ class TorchTarget(Target):
 
     def standard_operator(self, norm: Node) -> str:
         norms.check_plain(norm)
+        if (operator := self.operator(norm)) == "group_norm":
+            norms.check_as_group_norm(norm)
+        return operator
+
+    def operator(self, norm: Node) -> str:
+        """The operator that computes a norm, whether or not it would round as well."""
         op, axes = norms.norm_of(norm), norms.trailing_axes(norm)
         fixed = axes is not None and static(norm.x.dims[axes.start :]) is not None
         was_layer_norm = norm.host is not None and "layer_norm" in str(norm.host.target)
         is_layer_norm = was_layer_norm or (fixed and norms.kind(norm) == "layer norm")
         if norms.group_count(norm) and not is_layer_norm:
-            norms.check_as_group_norm(norm)
             return "group_norm"
         if not fixed or op.statistic == "sum_of_squares":
             raise Veto(Reason.NO_OPERATOR, None, "torch has no operator for this norm over these axes")

@@ -10,6 +10,7 @@ from normfuse.kernels.formula import Expr, Formula, splat
 from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
 
 _CACHE_LINE = 64
+_OUTPUTS_AHEAD = 256
 _VECTORS = ("pre_bias", "gain", "bias")
 
 
@@ -24,7 +25,7 @@ class Call:
             name: Array(self.formula.storage(dtype_of(self.spec, name)), address=self.fields[name])
             for name in variant.pointers
         }
-        axes = (self.positions, self.spec.channels)
+        axes: tuple[Expr, Expr] = (self.positions, self.spec.channels)
         self.lines, self.length = axes if variant.layout == "last" else axes[::-1]
 
 
@@ -49,7 +50,8 @@ class Line:
         tail = start + quotient(stop - start, wide) * wide
         with loop(start, tail, wide) as at:
             if ahead is not None:
-                self._prefetch(at + ahead, wide)
+                self._prefetch(("x", "residual"), at + ahead, wide)
+                self._prefetch(("y", "sum"), at + _OUTPUTS_AHEAD, wide)
             self._write(at, wide, normalize)
         with sweep(tail, stop, width) as at:
             self._write(at, width, normalize)
@@ -62,8 +64,8 @@ class Line:
             if name in tensors:
                 tensors[name].store(self._starts[name] + at, formula.narrow(value))
 
-    def _prefetch(self, at: Expr, count: int) -> None:
-        for name in ("x", "residual"):
+    def _prefetch(self, names: tuple[str, ...], at: Expr, count: int) -> None:
+        for name in names:
             if name in self._call.tensors and name not in self._uniform:
                 for offset in range(0, count, _CACHE_LINE // DTYPES[self._call.spec.dtype]):
                     self._call.tensors[name].prefetch(self._starts[name] + at + offset)

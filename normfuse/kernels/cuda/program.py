@@ -48,7 +48,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches that together compute the variant, for the calls that the plan admits."""
+    """Up to three launches that together compute the variant, for the calls that the plan admits."""
 
     launches: tuple[Launch, ...]
     records: Count = field(default=Count(times=0))

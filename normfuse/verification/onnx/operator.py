@@ -74,6 +74,11 @@ class Operator:
         node = self._node
         if node.op_type == "Cast" and is_float(operands[0]) and _dtype(node.attributes["to"].value) in FLOATS:
             return operands
+        if node.op_type in ("Conv", "ConvTranspose") and not node.domain and len(operands) == 3:
+            # The sum runs in float32, where a bias in it would round every term at the bias's size.
+            *terms, bias = operands
+            (total,) = self._run(_cast([*terms, np.zeros_like(bias)], np.float32))
+            return [total + bias.reshape(-1, *[1] * (total.ndim - 2))]
         if node.domain != DOMAIN:
             with suppress(CannotRun):
                 return _cast(self._run(operands, reference=node.op_type in _FROM_REFERENCE), np.float64)

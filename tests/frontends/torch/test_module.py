@@ -182,6 +182,22 @@ def test_it_loads_in_a_process_that_lacks_the_original_class(encoders, tmp_path)
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
+def test_every_kind_of_operator_and_argument_can_be_stored():
+    def forward(self, x):
+        y = x.clone(memory_format=torch.channels_last)[..., : x.shape[3] // 2]
+        y = y + torch.ones(1, layout=torch.strided, device=x.device).clamp(max=float("inf"))
+        y = torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+        return y[y > 0]
+
+    model = Lambda(forward)
+    result = round_trip(model, IMAGE)
+    assert isinstance(result, returned.OptimizedModule)
+    torch.save(result, stream := io.BytesIO())
+    loaded = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+    for x in (torch.rand(2, 4, 5, 8), -1 - torch.rand(2, 4, 5, 8)):
+        assert_agree(loaded, model, x)
+
+
 def test_another_stored_format_is_refused(encoders, monkeypatch):
     torch.save(encoders[1], stream := io.BytesIO())
     monkeypatch.setattr(returned, "FORMAT_VERSION", returned.FORMAT_VERSION + 1)

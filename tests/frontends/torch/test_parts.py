@@ -21,7 +21,7 @@ def test_a_model_that_branches_on_data_is_optimized_part_by_part():
         positive = x.sum() > 0
         for block in self.stages:
             x = block(x)
-        return F.layer_norm(x, (x.shape[-1],)) if positive else self.rare(x)
+        return F.layer_norm(x, (x.shape[-1],), eps=1.0) if positive else self.rare(x)
 
     model = Lambda(forward, stages=nn.ModuleList([conv_block(), conv_block()]), rare=conv_block())
     result = normfuse.optimize(model, IMAGE, target="portable")

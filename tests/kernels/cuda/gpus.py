@@ -88,7 +88,7 @@ class EmulatedGpu(Gpu):
         self.streams = {0: 0, 1: 0}
         monkeypatch.setitem(torch_launch._DEVICES, "cpu", cuda.__name__)
         monkeypatch.setattr(torch_launch, "supports", lambda spec, _, host: supports(spec, "cuda", host))
-        monkeypatch.setattr(cuda, "system_driver", lambda: Driver(emulator.path))
+        monkeypatch.setattr(cuda, "system_driver", lambda: Driver(str(emulator.path)))
         monkeypatch.setattr(cuda, "_scratch", self._scratch)
         monkeypatch.setattr(cuda, "program_for", lambda *key: self._installed(program_for(*key)))
         monkeypatch.setattr(

@@ -1,0 +1,26 @@
+"""Time of `optimize` with no check, on chains of 5,000 and 50,000 nodes: python -m benchmarks.scaling"""
+
+import time
+
+import normfuse
+from tests.passes.test_scaling import BLOCKS, chain
+
+
+def seconds(block, nodes):
+    model = chain(block, nodes // len(block))
+    start = time.perf_counter()
+    normfuse.optimize(model, verify=False).model.ByteSize()
+    return time.perf_counter() - start
+
+
+def main():
+    print("| chain of blocks | 5,000 nodes | 50,000 nodes | ratio |\n|---|--:|--:|--:|")
+    for name, block in BLOCKS.items():
+        seconds(block, 10)
+        before, large, after = (seconds(block, nodes) for nodes in (5_000, 50_000, 5_000))
+        small = (before + after) / 2
+        print(f"| {name} | {small:.1f} s | {large:.1f} s | {large / small:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

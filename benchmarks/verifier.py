@@ -1,0 +1,184 @@
+"""How many planted faults `verify` catches, and how many correct pairs it doubts, beside a fixed allclose.
+
+python -m benchmarks.verifier [--only faults|correct] [--small] [--seed N]
+"""
+
+import argparse
+import io
+import random
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import onnxslim
+import torch
+from torch import nn
+from torch.fx.experimental.optimization import fuse
+
+import normfuse
+from benchmarks import faults, zoo
+from normfuse.verification.runner import open_runner
+
+# A fault counts as beyond rounding where it moves a channel of its layer by this many ulps.
+ULPS = {torch.float32: 100, torch.float16: 8}
+WITHIN_ROUNDING = "(within rounding)"
+
+Example = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Pair:
+    kind: str
+    name: str
+    a: Any
+    b: Any
+    example: Example
+
+
+def subjects(seed: int, small: bool) -> Iterator[tuple[str, nn.Module, Example]]:
+    for dtype in ULPS:
+        for name in faults.SMALL:
+            yield f"{name}, {dtype}", *faults.small_model(name, seed, dtype)
+    if small:
+        return
+    import timm
+    from transformers import AutoModel
+
+    torch.manual_seed(seed)
+    yield (
+        "resnet18",
+        timm.create_model("resnet18.a1_in1k", pretrained=True).eval(),
+        (torch.randn(1, 3, 96, 96),),
+    )
+    encoder = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", attn_implementation="eager")
+    yield "MiniLM", zoo.FirstOutput(encoder, "input_ids").eval(), (torch.randint(30522, (1, 16)),)
+
+
+def planted(seed: int, small: bool) -> Iterator[Pair]:
+    chance = random.Random(seed)
+    for name, model, example in subjects(seed, small):
+        shapes = _norm_input_shapes(model, example)
+        for fault in faults.FAULTS:
+            wrap = faults.Shrunk if fault == "tiny outputs" else lambda model: model
+            for host in (lambda model, _: model, _export):
+                place = chance.choice(list(shapes))
+                layer = model.get_submodule(place)
+                channel = chance.choice(faults.live_channels(layer))
+                effect = faults.effect(layer, fault, channel, shapes[place])
+                if effect < 1e-12:
+                    continue  # An RMS norm has no bias to lose, and a batch norm no axis to get wrong.
+                is_real = effect > ULPS[layer.weight.dtype] * torch.finfo(layer.weight.dtype).eps
+                a, b = (
+                    host(wrap(m), example) for m in (model, faults.rewritten(model, [place], fault, channel))
+                )
+                label = f"{name}, {type(a).__name__}, {fault} in {place}"
+                yield Pair(fault if is_real else WITHIN_ROUNDING, label, a, b, example)
+
+
+def correct(seed: int, small: bool) -> Iterator[Pair]:
+    deep = () if small else ("densenet121", "resnetv2_50x1_bit", "mobileone_s0", "convnext_atto", "unet2d")
+    models = [*subjects(seed, small), *((name, *zoo.module(name)) for name in deep)]
+    for name, model, example in models[:]:
+        if name in ("resnet18", "MiniLM"):
+            narrow = tuple(x.half() if x.is_floating_point() else x for x in example)
+            models.append((f"{name}, float16", faults.rewritten(model, [], None).half(), narrow))
+    for name, model, example in models:
+        exported = _export(model, example)
+        rewrites = {
+            "norms written out": (model, faults.rewritten(model, faults.norms_of(model), None)),
+            "module and its ONNX export": (model, exported),
+            "onnxslim": (exported, onnxslim.slim(onnx.ModelProto.FromString(exported.SerializeToString()))),
+            "ONNX Runtime's optimizer": (exported, _runtime_optimized(exported)),
+            "normfuse, ONNX": (
+                exported,
+                normfuse.optimize(exported, example, target="cpu", verify=False).model,
+            ),
+            "normfuse, module": (model, normfuse.optimize(model, example, verify=False).model),
+        }
+        if any(type(layer) is nn.BatchNorm2d for layer in model.modules()) and "mobileone" not in name:
+            rewrites["fx fuse"] = (model, fuse(model))
+        yield from (Pair(kind, name, a, b, example) for kind, (a, b) in rewrites.items())
+
+
+def allclose(pair: Pair) -> bool:
+    outputs = []
+    for model in (pair.a, pair.b):
+        with open_runner(model) as runner, runner.loaded() as run:
+            outputs.append(list(run(runner.accept(pair.example)).values()))
+    return all(np.allclose(b, a, rtol=1e-3, atol=1e-4) for a, b in zip(*outputs, strict=True))
+
+
+def tabulate(pairs: Iterator[Pair], heading: str, expected: str, seed: int) -> None:
+    rows: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4, int))
+    for pair in pairs:
+        verdict = normfuse.verify(pair.a, pair.b, pair.example, seed=seed)
+        rows[pair.kind] += [
+            1,
+            verdict.status == "different",
+            verdict.status == "inconclusive",
+            not allclose(pair),
+        ]
+        if verdict.status != expected and pair.kind != WITHIN_ROUNDING:
+            print(f"{pair.kind}, {pair.name}: {verdict}", flush=True)
+    uncounted = {WITHIN_ROUNDING: rows.pop(WITHIN_ROUNDING)} if WITHIN_ROUNDING in rows else {}
+    print(f"\n| {heading} | pairs | `verify`: different | inconclusive | `allclose`: different |")
+    print("|---|--:|--:|--:|--:|")
+    for kind, row in {**rows, "**all**": sum(rows.values()), **uncounted}.items():
+        print(f"| {kind} | {' | '.join(map(str, row))} |", flush=True)
+
+
+def _norm_input_shapes(model: nn.Module, example: Example) -> dict[str, torch.Size]:
+    names = {model.get_submodule(name): name for name in faults.norms_of(model)}
+    shapes: dict[str, torch.Size] = {}
+    hooks = [
+        n.register_forward_pre_hook(lambda n, args: shapes.update({names[n]: args[0].shape})) for n in names
+    ]
+    model(*example)
+    for hook in hooks:
+        hook.remove()
+    return shapes
+
+
+def _export(model: nn.Module, example: Example) -> onnx.ModelProto:
+    """Through the tracing exporter, which is quick, with its own folding off. It has no RMS norm."""
+    model = faults.rewritten(model, faults.norms_of(model, (nn.RMSNorm,)), None)
+    names = [f"input{position}" for position in range(len(example))]
+    file = io.BytesIO()
+    batch = {name: {0: "batch"} for name in names}
+    settings: Any = {"input_names": names, "output_names": ["output"], "dynamic_axes": batch}
+    torch.onnx.export(model, example, file, dynamo=False, do_constant_folding=False, **settings)
+    return onnx.ModelProto.FromString(file.getvalue())
+
+
+def _runtime_optimized(model: onnx.ModelProto) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(Path(folder, "model.onnx"))
+        options.log_severity_level = 3
+        ort.InferenceSession(model.SerializeToString(), options)
+        return onnx.load(options.optimized_model_filepath)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("faults", "correct"))
+    parser.add_argument("--small", action="store_true", help="leave out the pretrained and the deep models")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    if options.only != "correct":
+        tabulate(planted(options.seed, options.small), "fault", "different", options.seed)
+    if options.only != "faults":
+        tabulate(correct(options.seed, options.small), "correct pair", "equivalent", options.seed)
+
+
+if __name__ == "__main__":
+    main()

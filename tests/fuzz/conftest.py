@@ -1,0 +1,10 @@
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--graphs", type=int, default=400, help="how many random graphs tests/fuzz optimizes")
+
+
+@pytest.fixture
+def graphs(request):
+    return request.config.getoption("--graphs")

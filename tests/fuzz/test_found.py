@@ -1,0 +1,105 @@
+"""One small net for each kind of fault that the random ones have found."""
+
+import numpy as np
+import pytest
+
+from tests.fuzz import layers
+from tests.fuzz import operators as op
+from tests.fuzz.hosts import FlatGraph, Onnx
+from tests.fuzz.judge import judge
+from tests.fuzz.net import Net
+
+pytestmark = pytest.mark.parametrize("host", [Onnx, FlatGraph])
+
+
+def varied(net, *shape):
+    return net.constant(net.numbers.uniform(0.5, 2, shape))
+
+
+def test_a_sum_reads_a_chain_and_its_input(host):
+    net = Net()
+    x = layers.linear(net.input((3, 4)), varied(net, 4, 4))
+    y = op.add(op.mul(x, varied(net, 4)), varied(net, 4))
+    judge(net.output(layers.linear(op.add(y, x), varied(net, 2, 4))), [host])
+
+
+def test_a_norm_whose_shape_is_read_is_rewritten_as_the_operator_it_was(host):
+    net = Net(opset=15)
+    y = layers.instance_norm(net.input((2, 1, 6)), None, varied(net, 1))
+    judge(net.output(op.div(y, op.size(y, 0))), [host])
+
+
+def test_an_rms_norm_with_a_bias_is_not_rewritten_again(host):
+    net = Net()
+    y = layers.rms_norm(net.input((3, 4)), 1, varied(net, 4))
+    judge(net.output(op.add(op.add(y, varied(net, 4)), varied(net, 4))), [host])
+
+
+def test_a_chain_after_a_modulated_norm_is_collapsed_in_the_first_run(host):
+    net = Net()
+    x = net.input((2, 3, 4))
+    centred = op.sub(x, op.reduce_mean(x, [2]))
+    y = op.div(centred, op.sqrt(op.add(op.variance(x, [2], correction=1), 0.1)))
+    y = op.add(op.mul(y, net.input((2, 1, 4))), net.input((2, 1, 4)))
+    judge(net.output(op.sub(op.sub(varied(net, 3, 1), y), varied(net, 3, 1))), [host])
+
+
+def batch_norm(x):
+    return layers.batch_norm(x, *(varied(x.net, x.shape[1]) for _ in range(4)))
+
+
+def test_a_uniform_constant_along_the_rows_is_no_bias(host):
+    net = Net()
+    y = op.add(layers.matmul(net.input((2, 1, 5, 3)), varied(net, 3, 1)), net.constant(np.ones((5, 1))))
+    judge(net.output(batch_norm(y)), [host])
+
+
+def test_a_norm_of_one_element_stays_exactly_its_bias(host):
+    net = Net()
+    y = layers.layer_norm(net.input((2, 3, 1)), 1, varied(net, 1), varied(net, 1), 1e-12)
+    judge(net.output(batch_norm(y)), [host])
+
+
+def test_a_factor_that_took_a_batch_norm_is_folded_on_in_the_first_run(host):
+    net = Net()
+    x = op.reduce_sum(op.div(op.relu(net.input((2, 3, 4))), 4.0), [1])
+    judge(net.output(layers.conv_transpose(batch_norm(x), varied(net, 1, 2, 2))), [host])
+
+
+def test_a_distant_gain_that_took_a_shift_is_folded_in_the_first_run(host):
+    net = Net()
+    y = op.transpose(layers.layer_norm(net.input((2, 3, 4)), 1), (0, 2, 1))
+    y = op.transpose(op.mul(y, varied(net, 4, 1)), (0, 2, 1))
+    judge(net.output(op.add(op.mul(y, 3.0), 2.0)), [host])
+
+
+def test_reshapes_around_an_instance_norm_go_in_the_first_run(host):
+    net = Net(opset=13)
+    view = op.reshape(net.input((2, 3, 4)), (2, 3, 1, 4))
+    y = op.reshape(layers.layer_norm(view, 2), (2, 3, 4))
+    judge(net.output(batch_norm(y)), [host])
+
+
+def test_a_native_norm_with_a_tiny_epsilon_may_take_a_bias(host):
+    net = Net()
+    y = layers.group_norm(net.input((2, 3, 4)), 1, eps=1e-12)
+    judge(net.output(op.add(y, varied(net, 3, 1))), [host])
+
+
+def test_one_group_takes_its_gain_in_the_first_run(host):
+    net = Net()
+    view = op.reshape(net.input((3, 4, 2)), (3, 1, -1))
+    y = op.div(op.sub(view, op.reduce_mean(view, [2])), op.sqrt(op.add(op.variance(view, [2]), 0.1)))
+    judge(net.output(op.mul(op.reshape(y, (3, 4, 2)), varied(net, 4, 1))), [host])
+
+
+def test_two_chains_that_meet_after_a_fold_are_joined_in_the_first_run(host):
+    net = Net()
+    x = op.sub(op.sub(net.input((3, 4)), varied(net, 4)), varied(net, 3, 4))
+    judge(net.output(op.add(op.div(x, varied(net, 4)), varied(net, 4))), [host])
+
+
+def test_a_gain_that_no_kernel_takes_is_collapsed_in_the_first_run(host):
+    net = Net()
+    y = op.transpose(layers.rms_norm(net.input((2, 3, 4)), 1), (0, 2, 1))
+    judge(net.output(op.add(op.mul(y, varied(net, 3)), varied(net, 3))), [host], "cpu")
