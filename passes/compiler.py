@@ -84,6 +84,6 @@ def _fold_and_merge(committer: Committer, target: Target) -> None:
         changed |= committer.sweep("merge", merge_branches)
         changed |= committer.sweep("fold", fold_own_map)
         changed |= committer.sweep("fold", partial(fold.drop_cancelled_bias, target=target))
-        if not changed:
+        if not changed and not (committer.made_by and committer.graph.prune()):
             break
         _widen_norms(committer, target)

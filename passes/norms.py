@@ -8,7 +8,7 @@ from normfuse.passes import ops
 from normfuse.passes.graph import Node, Value, constant
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import BITS, check_scale_first
+from normfuse.passes.precision import BITS
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import elements, static
 from normfuse.passes.spec import OPERANDS, KernelSpec, Kind
@@ -195,13 +195,19 @@ def _geometry(norm: Node) -> tuple[Kind, int, int] | None:
     return None
 
 
+def suits_group_norm(norm: Node) -> bool:
+    """Whether the operators for group and instance norm round no worse than what the model has.
+
+    They scale first. Where all elements are equal, that leaves 1 / sqrt(eps) roundings of the input.
+    """
+    op = norm_of(norm)
+    count = elements(norm.x.dims[axis] for axis in op.axes)
+    return op.scales_first or (op.eps >= 1e-8 and count != (op.groups or 1))
+
+
 def check_as_group_norm(norm: Node) -> None:
-    """Veto the operators for group and instance norm where they round worse than what the model has."""
-    native = [part for part in norm.spelling if isinstance(part.op, ops.Norm) and part.host is not None]
-    if not native:
-        op = norm_of(norm)
-        count = elements(norm.x.dims[axis] for axis in op.axes)
-        check_scale_first(op.eps, count and count // (op.groups or 1))
+    if not suits_group_norm(norm):
+        raise Veto(Reason.PRECISION, None, "the standard operator would lose constant inputs to rounding")
 
 
 def check_plain(norm: Node) -> None:

@@ -176,6 +176,8 @@ class Affine(Op):
     map: ChannelMap
     standard: ChannelMap | None = None
     """The output's deviation and mean, as scale and shift, where stored statistics tell them."""
+    kind: str = "input scaling"
+    """What users call it, if it is one operator of the host."""
 
     @staticmethod
     def batch_norm(
@@ -183,7 +185,10 @@ class Affine(Op):
     ) -> "Affine":
         """From statistics that broadcast against the input."""
         scale = gain / np.sqrt(variance + eps)
-        return Affine(ChannelMap.of(scale, bias - mean * scale, rank), ChannelMap.of(gain, bias, rank))
+        # A mean of 0 and a deviation of 1 were never measured: that is how a plain map is written.
+        is_measured = np.any(mean) or np.any(variance + eps != 1)
+        standard = ChannelMap.of(gain, bias, rank) if is_measured else None
+        return Affine(ChannelMap.of(scale, bias - mean * scale, rank), standard, "batch norm")
 
     def then(self, after: "Affine") -> "Affine":
         standard = after.standard or (self.standard and self.standard.then(after.map))
@@ -207,6 +212,8 @@ class Norm(Op):
     along: tuple[int, ...] = ()
     """The axes that `pre_bias`, `gain` and `bias` run along, with one element for each position."""
     rounds_before_gain: bool = False
+    scales_first: bool = False
+    """The source computes x * k + (b - mean * k), as the operators for group and instance norm do."""
     activation: ActivationName | None = None
 
 

@@ -63,12 +63,3 @@ def rounded(exact: np.ndarray, dtype: str | None) -> np.ndarray:
         return np.asarray(exact, dtype=dtype, order="C")
     mantissa, exponent = np.frexp(np.asarray(exact, dtype=np.float64))
     return np.asarray(np.ldexp(np.round(mantissa * 256) / 256, exponent), dtype=np.float32, order="C")
-
-
-def check_scale_first(eps: float, elements: int | None) -> None:
-    """Veto an operator that computes `x * k + (b - mean * k)`, as those for group and instance norm do.
-
-    Where all elements are equal, `k` is 1 / sqrt(eps), and so many roundings of `x` are left over.
-    """
-    if eps < 1e-8 or elements == 1:
-        raise Veto(Reason.PRECISION, None, "the standard operator would lose constant inputs to rounding")

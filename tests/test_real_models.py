@@ -1,4 +1,4 @@
-"""Real architectures as real exporters write them, verified. Those marked `hub` have their trained weights."""
+"""Real architectures as real exporters write them, verified. Those marked `hub` have trained weights."""
 
 import warnings
 from collections import Counter
@@ -54,7 +54,9 @@ def test_detr_loses_its_frozen_batch_norms():
 
 @pytest.mark.hub
 def test_t5_as_a_module_and_in_onnx():
-    model = transformers.T5Model.from_pretrained("google-t5/t5-small", use_cache=False).eval()
+    # torch's ONNX exporter fails on T5's other attention.
+    settings = {"use_cache": False, "attn_implementation": "eager"}
+    model = transformers.T5Model.from_pretrained("google-t5/t5-small", **settings).eval()
     example = {name: torch.randint(1000, (1, 6)) for name in ("input_ids", "decoder_input_ids")}
     assert fates(optimized(model, example))["RMS norm", "fused"] == 32
 
@@ -112,9 +114,13 @@ def test_every_group_norm_of_a_unet():
 
 
 def test_standardized_weights_are_baked():
-    model = randomized(timm.create_model("resnetv2_50x1_bit", layers=[1, 1, 1, 1], width_factor=1))
+    model = randomized(timm.models.ResNetV2(layers=[1, 1], channels=(128, 128), num_classes=10))
     convs = sum(type(layer).__name__ == "StdConv2d" for layer in model.modules())
     example = (torch.randn(1, 3, 32, 32),)
-    for form in (model, default_export(model, example)):
-        result = optimized(form, example, target="portable")
-        assert fates(result)["weight standardization", "baked"] == convs
+    assert fates(optimized(model, example))["weight standardization", "baked"] == convs
+
+    # The exporter bakes the small weights itself.
+    result = optimized(default_export(model, example))
+    assert fates(result)["weight standardization", "baked"]
+    stored = {tensor.name for tensor in result.model.graph.initializer}
+    assert sum(node.op_type == "Conv" and node.input[1] in stored for node in result.model.graph.node) == convs + 1

@@ -71,7 +71,7 @@ def _absorb(
     graph: Graph, node: Node, target: Target, allowance: Allowance, *, backward: bool
 ) -> dict[Node, Node]:
     assert isinstance(node.op, ops.Affine)
-    changes = Spread(graph, node, backward=backward).plan(allowance, target)
+    changes = Spread(graph, node, backward=backward, whole=graph.producer(node.y)).plan(allowance, target)
     check_mean(node, already_rounded=backward)
     # A scale may be traded for a bias, which is cheaper; a bias only for nothing.
     saved = target.cost(node) + sum(target.cost(old) - target.cost(new) for old, new in changes.items())
@@ -125,17 +125,14 @@ def _lighten(
     assert isinstance(node.op, ops.Affine)
     if target.cost(node) < 2:
         return None
-    whole, shifted = node.op.map, node.x.fresh()
-    try:
-        check_mean(node, already_rounded=True)
-        shift = rewritten_affine(node, ops.Affine(ChannelMap.of(1.0, whole.shift / whole.scale)))
-        scale = replace(node, op=ops.Affine(whole.without_shift()), inputs=(shifted,))
-        changes = Spread(graph, scale, backward=False).plan(allowance, target)
-        if sum(target.cost(new) - target.cost(old) for old, new in changes.items()) <= 0 and whole.scales:
-            added = replace(shift, outputs=(shifted,), subjects=subjects), *changes.values()
-            return Plan((node, *changes), added, subjects, None, f"its scale went {_into(changes)}", why)
-    except Veto:
-        pass
+    whole = node.op.map
+    for backward in (False, True) if whole.scales else ():
+        with suppress(Veto):
+            scale, shift = _separated(node, whole, scale_first=backward)
+            changes = Spread(graph, scale, backward=backward, whole=node).plan(allowance, target)
+            if sum(target.cost(new) - target.cost(old) for old, new in changes.items()) <= 0:
+                added = replace(shift, subjects=subjects), *changes.values()
+                return Plan((node, *changes), added, subjects, None, f"its scale went {_into(changes)}", why)
     try:
         single = rewritten_affine(node, node.op)
     except Veto:
@@ -145,6 +142,17 @@ def _lighten(
     return Plan(
         (node,), (replace(single, subjects=subjects),), subjects, None, "collapsed into fewer operators", why
     )
+
+
+def _separated(node: Node, whole: ChannelMap, *, scale_first: bool) -> tuple[Node, Node]:
+    """s * x + t, or s * (x + t / s), as a node that scales and a node that shifts."""
+    check_mean(node, already_rounded=True)
+    offset = whole.shift if scale_first else whole.shift / whole.scale
+    shift = rewritten_affine(node, ops.Affine(ChannelMap.of(1.0, offset)))
+    scale, between = replace(node, op=ops.Affine(whole.without_shift())), (node.x.fresh(),)
+    if scale_first:
+        return replace(scale, outputs=between), replace(shift, inputs=between)
+    return replace(scale, inputs=between), replace(shift, outputs=between)
 
 
 def fold_own_map(graph: Graph, node: Node, target: Target, allowance: Allowance) -> Answer:

@@ -41,8 +41,8 @@ class Allowance:
 class Spread:
     """One attempt to be rid of `affine`, backward or forward. Every method may raise a `Veto`."""
 
-    def __init__(self, graph: Graph, affine: Node, *, backward: bool) -> None:
-        """`affine` may be the last part of what the producer of its output computes."""
+    def __init__(self, graph: Graph, affine: Node, *, backward: bool, whole: Node | None) -> None:
+        """`whole` is the graph's node that computes `affine`, or that `affine` is a part of."""
         assert isinstance(affine.op, ops.Affine)
         self.graph, self.affine, self.backward = graph, affine, backward
         self.made: dict[Value, ChannelMap] = {}
@@ -53,10 +53,9 @@ class Spread:
         self._serial = count()
         kept, changed = (affine.y, affine.x) if backward else (affine.x, affine.y)
         self.replacements = {changed: kept}
-        whole = graph.producer(affine.y)
         assert whole is not None
         self._visited = {whole}
-        for value in {kept, *whole.operands} - {changed}:
+        for value in {kept, *whole.operands, *whole.outputs} - {changed}:
             self.made[value] = ChannelMap.identity(len(value.shape or ()))
         (self._make if backward else self._owe)(changed, affine.op.map, affine)
 

@@ -9,6 +9,7 @@ from normfuse.passes.graph import Graph, Node, Subject, Value
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, view
 from normfuse.passes.recognize.resemblance import takes_root
+from normfuse.passes.recognize.surroundings import is_bare
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import broadcasts_to, static
 
@@ -104,7 +105,7 @@ def norm_behind(graph: Graph, x: Value) -> Node | None:
     producer = graph.producer(_source(graph, x))
     op = producer and producer.op
     is_fused = isinstance(op, ops.Opaque) and op.reason == Reason.ALREADY_FUSED
-    return producer if is_fused or isinstance(op, ops.Norm) else None
+    return producer if producer and (is_fused or is_bare(producer)) else None
 
 
 def _source(graph: Graph, value: Value) -> Value:

@@ -27,7 +27,7 @@ def native_norm(graph: Graph, node: Node) -> Answer:
     if isinstance(node.op, ops.Norm):
         kind: str | None = norms.kind(node)
     elif isinstance(node.op, ops.Affine):
-        kind = "batch norm" if node.op.standard else "input scaling"
+        kind = node.op.kind
     else:
         kind = node.op.norm if isinstance(node.op, ops.Opaque) else None
     if kind is None or node.y.is_constant:

@@ -32,6 +32,8 @@ class Onnx:
 
     def __init__(self, net, target):
         self._net, self._target, self.original = net, target, net.to_onnx()
+        if "bfloat16" in self.show(self.original):
+            self._target = "portable"  # A kernel would not take the float32 that stands in for it.
         if net.chance(0.3):
             self.original = onnx.shape_inference.infer_shapes(self.original)
 

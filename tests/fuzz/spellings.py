@@ -163,6 +163,8 @@ class Speller:
     def _parameters(self, x, along):
         net = self.net
         shape = [x.shape[axis] if axis in along else 1 for axis in range(x.rank)]
+        if None in shape:
+            raise Unfit
         if net.chance(0.15):
             batch = tuple(sample.shape[0] for sample in x.samples) if x.shape[0] is None else x.shape[0]
             gain, bias = (net.input([batch, *shape[1:]], x.dtype) for _ in range(2))

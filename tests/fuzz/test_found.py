@@ -103,3 +103,29 @@ def test_a_gain_that_no_kernel_takes_is_collapsed_in_the_first_run(host):
     net = Net()
     y = op.transpose(layers.rms_norm(net.input((2, 3, 4)), 1), (0, 2, 1))
     judge(net.output(op.add(op.mul(y, varied(net, 3)), varied(net, 3))), [host], "cpu")
+
+
+def test_a_scale_between_two_maps_on_other_axes_goes_in_the_first_run(host):
+    net = Net()
+    y = op.sub(varied(net, 4), op.add(batch_norm(net.input((2, 3, 4))), varied(net, 4)))
+    judge(net.output(y), [host])
+
+
+def test_a_sum_reads_a_chain_and_its_input_where_only_the_scale_could_move(host):
+    net = Net()
+    x = batch_norm(net.input((2, 3, 4)))
+    judge(net.output(op.relu(op.add(x, op.add(op.mul(x, varied(net, 3, 1)), varied(net, 3, 1))))), [host])
+
+
+def test_a_layer_norm_with_a_tiny_epsilon_does_not_become_an_instance_norm(host):
+    net = Net()
+    y = layers.layer_norm(net.input((2, 3, 4)), 1, eps=1e-12)
+    (verdict,) = judge(net.output(op.mul(y, varied(net, 3, 1))), [host])
+    assert not verdict.rewritten
+
+
+def test_a_reader_that_only_gave_a_fixed_size_does_not_hold_up_a_fold(host):
+    net = Net()
+    x = batch_norm(net.input((2, 3, 4)))
+    y = op.div(x, op.size(op.relu(x), 0))
+    judge(net.output(op.add(op.mul(y, varied(net, 3, 1)), varied(net, 3, 1))), [host])

@@ -43,7 +43,7 @@ def _batch_norm(site: Site) -> Lifted | Reason:
         # Weight standardization, with the statistics computed outside. Baking needs to see those.
         return Lifted(ops.Opaque(), tuple(site.inputs))
     if training:
-        op = ops.Norm("variance", (0, *range(2, site.rank)), eps, along=(1,))
+        op = ops.Norm("variance", (0, *range(2, site.rank)), eps, along=(1,), scales_first=True)
         # Exporters spell instance norm and weight standardization so: with one sample.
         one_sample = site.x.is_constant or (site.x.dims[0] == 1 and site.rank > 2 and site.opset >= 14)
         return (
@@ -122,7 +122,8 @@ def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[Site], Lifted | Reas
 
 
 def _instance_norm(site: Site) -> Lifted | Reason:
-    op = ops.Norm("variance", tuple(range(2, site.rank)), site.attribute("epsilon", _EPSILON), along=(1,))
+    eps = site.attribute("epsilon", _EPSILON)
+    op = ops.Norm("variance", tuple(range(2, site.rank)), eps, along=(1,), scales_first=True)
     return _norm(site, op, gain=site.input(1), bias=site.input(2))
 
 
@@ -138,7 +139,7 @@ def _group_norm(site: Site) -> Lifted | Reason:
         parameters = [
             constant(v.name, v.array().repeat(channels // v.array().size), v.dtype) for v in parameters
         ]
-    return _norm(site, replace(op, along=(1,)), gain=parameters[0], bias=parameters[1])
+    return _norm(site, replace(op, along=(1,), scales_first=True), gain=parameters[0], bias=parameters[1])
 
 
 def _mean_variance(site: Site) -> Lifted | Reason:

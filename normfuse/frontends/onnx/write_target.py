@@ -49,13 +49,11 @@ class OnnxTarget(Target):
         if groups and native == "GroupNormalization":
             return native
         fixed = axes and static(shape[axes.start :])
-        is_layer_norm = fixed and norm.subjects[0].kind == "layer norm" and native != "InstanceNormalization"
-        if (
-            groups
-            and groups == shape[1]
-            and len(shape) > 2
-            and not (is_layer_norm or native == "LayerNormalization")
-        ):
+        prefers_layer_norm = norm.subjects[0].kind == "layer norm" or not norms.suits_group_norm(norm)
+        is_layer_norm = native == "LayerNormalization" or (
+            fixed and prefers_layer_norm and native != "InstanceNormalization"
+        )
+        if groups and groups == shape[1] and len(shape) > 2 and not is_layer_norm:
             return "InstanceNormalization"
         if op.groups:
             raise Veto(Reason.SLOWER, None, "InstanceNormalization between reshapes is the fastest spelling")

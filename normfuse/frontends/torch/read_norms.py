@@ -29,6 +29,10 @@ def _norm(site: Site, op: ops.Norm) -> Lifted:
     return Lifted(op, norm_inputs(site.x, gain=site["weight"], bias=site["bias"]), (site.y,))
 
 
+def _by_channel(site: Site, axes: tuple[int, ...], groups: int | None = None) -> Lifted:
+    return _norm(site, ops.Norm("variance", axes, site["eps"], groups=groups, along=(1,), scales_first=True))
+
+
 def _stored_statistics(site: Site) -> Lifted | Reason:
     defaults = {"running_mean": 0.0, "running_var": 1.0, "weight": 1.0, "bias": 0.0}
     if not all(site[name] is None or site[name].is_constant for name in defaults):
@@ -48,7 +52,7 @@ def _batch_norm(site: Site) -> Lifted | Reason:
     # Decompositions spell instance norm so, and timm weight standardization: one sample, nothing stored.
     if site["running_mean"] or not (site.x.is_constant or (site.x.dims[0] == 1 and site.rank > 2)):
         return Reason.BATCH_STATISTICS
-    return _norm(site, ops.Norm("variance", (0, *range(2, site.rank)), site["eps"], along=(1,)))
+    return _by_channel(site, (0, *range(2, site.rank)))
 
 
 def _instance_norm(site: Site) -> Lifted | Reason:
@@ -56,7 +60,7 @@ def _instance_norm(site: Site) -> Lifted | Reason:
         return _stored_statistics(site)
     if site["running_mean"]:
         return Reason.BATCH_STATISTICS
-    return _norm(site, ops.Norm("variance", site.last_axes(site.rank - 2), site["eps"], along=(1,)))
+    return _by_channel(site, site.last_axes(site.rank - 2))
 
 
 def _layer_norm(site: Site) -> Lifted:
@@ -74,10 +78,7 @@ def _rms_norm(site: Site) -> Lifted:
 
 
 def _group_norm(site: Site) -> Lifted:
-    groups = site["num_groups"] or site["group"]
-    return _norm(
-        site, ops.Norm("variance", site.last_axes(site.rank - 1), site["eps"], groups=groups, along=(1,))
-    )
+    return _by_channel(site, site.last_axes(site.rank - 1), site["num_groups"] or site["group"])
 
 
 _BATCH_NORMS = """batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training

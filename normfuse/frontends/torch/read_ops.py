@@ -7,6 +7,7 @@ from normfuse.frontends.lifted import Lifted
 from normfuse.frontends.torch.read_site import Site
 from normfuse.passes import ops
 from normfuse.passes.graph import Value
+from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import spans, static
 
 Lifting = Callable[[Site], ops.Op | Lifted | None]

@@ -182,7 +182,7 @@ class _Writer:
         array = rounded(value.load(), value.dtype)
         tensor = torch.tensor(array, dtype=getattr(torch, str(value.dtype)), device=like[0].device)
         # A convolution takes its output's layout from its weight.
-        if any(_is_channels_last(example) for example in like[1:] if example.shape == tensor.shape):
+        if any(_is_channels_last(example) for example in like[1:] if _has_shape(example, tensor.shape)):
             tensor = tensor.contiguous(memory_format=torch.channels_last)
         stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in value.name)
         target = next(name for n in self._numbers if not hasattr(self._module, name := f"fused_{stem}_{n}"))
@@ -204,6 +204,11 @@ def _gives_tuple(node: fx.Node) -> bool:
     return schema is not None and (
         len(schema.returns) > 1 or isinstance(schema.returns[0].type, torch.ListType)
     )
+
+
+def _has_shape(example: torch.Tensor, shape: torch.Size) -> bool:
+    """Comparing a symbolic size with a number would fix it, for whoever reads the graph next."""
+    return all(isinstance(size, int) for size in example.shape) and example.shape == shape
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:

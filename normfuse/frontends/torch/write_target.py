@@ -25,7 +25,8 @@ class TorchTarget(Target):
         op, axes = norms.norm_of(norm), norms.trailing_axes(norm)
         fixed = axes is not None and static(norm.x.dims[axes.start :]) is not None
         was_layer_norm = norm.host is not None and "layer_norm" in str(norm.host.target)
-        is_layer_norm = was_layer_norm or (fixed and norms.kind(norm) == "layer norm")
+        prefers_layer_norm = norms.kind(norm) == "layer norm" or not norms.suits_group_norm(norm)
+        is_layer_norm = was_layer_norm or (fixed and prefers_layer_norm)
         if norms.group_count(norm) and not is_layer_norm:
             return "group_norm"
         if not fixed or op.statistic == "sum_of_squares":
