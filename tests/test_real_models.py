@@ -123,4 +123,7 @@ def test_standardized_weights_are_baked():
     result = optimized(default_export(model, example))
     assert fates(result)["weight standardization", "baked"]
     stored = {tensor.name for tensor in result.model.graph.initializer}
-    assert sum(node.op_type == "Conv" and node.input[1] in stored for node in result.model.graph.node) == convs + 1
+    assert (
+        sum(node.op_type == "Conv" and node.input[1] in stored for node in result.model.graph.node)
+        == convs + 1
+    )
