@@ -15,6 +15,7 @@ from normfuse.passes.graph import Graph, Node, Value, constant
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, Plan, Veto
 from normfuse.passes.precision import check_mean, check_storable
+from normfuse.passes.recognize.affines import as_affine
 from normfuse.passes.remarks import Outcome
 
 
@@ -181,7 +182,9 @@ def _plan(root: Node, sums: list[Node], addends: list[Addend], conv: Node, taken
     for addend in (addend for addend in addends if id(addend) not in merged):
         total = Value(root.y.name, root.y.dtype, root.y.shape if conv.y.shape == root.y.shape else None)
         inputs = added[-1].y, addend.value
-        added.append(Node(ops.Sum((1.0, addend.coefficient)), inputs, (total,), root.name, root.position))
+        step = Node(ops.Sum((1.0, addend.coefficient)), inputs, (total,), root.name, root.position)
+        shift = as_affine(step)
+        added.append(replace(step, op=shift[1], inputs=inputs[:1]) if shift else step)
     added[-1] = replace(added[-1], outputs=root.outputs)
     subjects = tuple(subject for maker in makers for subject in maker.subjects)
     detail = f"into {conv.name}, with its branch"

@@ -8,7 +8,7 @@ from normfuse.passes import norms, ops
 from normfuse.passes.graph import Node, Value, constant
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import check_mean, check_storable
+from normfuse.passes.precision import check_mean, check_storable, rounded
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import static
 from normfuse.passes.target import Target
@@ -56,7 +56,9 @@ class Weights:
         return (grouped.swapaxes(1, 2) if self.inputs_first else grouped).reshape(self.shape)
 
     def offsets(self) -> np.ndarray:
-        return (self.bias.array() if self.bias else 0.0) + np.zeros(self.outputs)
+        """A vector, unless the bias differs from row to row, as a Gemm's may."""
+        offsets = (self.bias.array() if self.bias else 0.0) + np.zeros(self.outputs)
+        return offsets.ravel() if offsets.size == self.outputs else offsets
 
 
 def _channel_vectors(
@@ -119,6 +121,8 @@ def rewritten_affine(node: Node, op: ops.Affine) -> Node:
     node = replace(node, op=op, inputs=(node.x,), host=None, parts=())
     check_storable(op.map.scale, node.y, node)
     check_storable(op.map.shift, node.y, node, rows=0)
+    if np.count_nonzero(rounded(op.map.scale, node.y.dtype)) < np.count_nonzero(op.map.scale):
+        raise Veto(Reason.PRECISION, node, f"a gain of {node.name} would round to zero in {node.y.dtype}")
     if op.map.scales:
         check_mean(node, already_rounded=op.standard is not None)
     return node

@@ -168,10 +168,9 @@ def fold_own_map(graph: Graph, node: Node, target: Target, allowance: Allowance)
         changes = _absorb(graph, affine, target, allowance, backward=False)
     except Veto:
         return None
-    if any(
-        target.cost(new) > target.cost(old) or isinstance(old.op, ops.Affine | ops.Norm | ops.Sum)
-        for old, new in changes.items()
-    ):
+    # Another map may take only a bias that would be an operator of its own.
+    unfit = (ops.Norm, ops.Sum) if target.cost(node) else (ops.Norm, ops.Sum, ops.Affine)
+    if any(target.cost(new) > target.cost(old) or isinstance(old.op, unfit) for old, new in changes.items()):
         return None
     return Plan(
         (node, *changes), (bare, *changes.values()), node.subjects, None, f"its gain went {_into(changes)}"
@@ -180,7 +179,9 @@ def fold_own_map(graph: Graph, node: Node, target: Target, allowance: Allowance)
 
 def drop_cancelled_bias(graph: Graph, node: Node, target: Target) -> Answer:
     """instance_norm(conv(x) + b) = instance_norm(conv(x)): the mean takes the bias away again."""
-    if not is_bare(node) or norms.norm_of(node).statistic != "variance":
+    if not isinstance(node.op, ops.Norm) or node.op.statistic != "variance" or norms.has_prologue(node):
+        return None
+    if node.y.is_constant or node.x in node.operands[1:]:
         return None
     layer = graph.private_producer(node.x)
     if layer is None or not isinstance(layer.op, ops.Conv) or not (bias := layer.inputs[2]):

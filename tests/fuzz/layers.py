@@ -160,6 +160,8 @@ def batch_norm(x, gain, bias, mean, variance, eps=1e-5):
 def layer_norm(x, count, gain=None, bias=None, eps=1e-5):
     """Over the last `count` axes."""
     net, shape, axes = x.net, list(x.shape[-count:]), range(x.rank - count, x.rank)
+    if np.prod(shape) == 2:
+        raise Unfit  # Any two numbers give 1 and -1, so disturbing them shows nothing of the norm's rounding.
     if net.chance(0.3):
         node = net.item(net.aten(aten.native_layer_norm.default, x, shape, gain, bias, eps), 0)
     else:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.fuzz import layers
 from tests.fuzz import operators as op
@@ -129,3 +130,44 @@ def test_a_reader_that_only_gave_a_fixed_size_does_not_hold_up_a_fold(host):
     x = batch_norm(net.input((2, 3, 4)))
     y = op.div(x, op.size(op.relu(x), 0))
     judge(net.output(op.add(op.mul(y, varied(net, 3, 1)), varied(net, 3, 1))), [host])
+
+
+def test_a_bias_with_leading_axes_of_one_becomes_a_vector(host):
+    net = Net()
+    y = op.add(layers.linear(net.input((2, 2, 3)), varied(net, 4, 3)), varied(net, 1, 1, 4))
+    (verdict,) = judge(net.output(op.mul(y, varied(net, 4))), [host])
+    assert verdict.rewritten
+
+
+def test_a_constant_in_a_sum_of_merged_branches_folds_in_the_first_run(host):
+    net = Net()
+    x, other = net.input((2, 3, 4, 4)), net.input((2, 3, 4, 4))
+    branches = op.add(layers.conv(x, varied(net, 3, 3, 1, 1), varied(net, 3)), x)
+    judge(net.output(op.total([other, branches, varied(net, 1, 3, 1, 1)])), [host])
+
+
+def test_two_tiny_float16_gains_do_not_collapse_into_zero(host):
+    net = Net()
+    x = op.cast(net.input((2, 3, 4, 4)), torch.float16)
+    gain = net.constant(np.array([1, 1, 1e-6]).reshape(3, 1, 1), torch.float16)
+    y = op.mul(op.reshape(op.mul(x, gain), (2, 3, 4, 4)), gain)
+    judge(net.output(layers.conv(y, net.constant(np.full((3, 3, 1, 1), 0.01), torch.float16))), [host])
+
+
+def test_a_modulated_norm_cancels_a_bias_in_the_first_run(host):
+    net = Net()
+    y = layers.conv(net.input((1, 3, 4, 4)), varied(net, 1, 3, 1, 1), varied(net, 1))
+    centred = op.sub(y, op.reduce_mean(y, (2, 3)))
+    root = op.sqrt(op.add(op.reduce_mean(op.power(centred, 2), (2, 3)), 1e-12))
+    judge(net.output(op.mul(centred, op.div(net.input((1, 1, 4, 4)), root))), [host])
+
+
+def test_the_bias_of_a_float16_rms_norm_goes_on_in_the_first_run(host):
+    net = Net(opset=23)
+
+    def narrow(*shape):
+        return net.constant(net.numbers.uniform(0.5, 2, shape), torch.float16)
+
+    y = layers.rms_norm(op.cast(net.input((3, 4)), torch.float16), 1, narrow(4), 0.1)
+    y = op.add(op.mul(y, 2.0), narrow(4))
+    judge(net.output(layers.batch_norm(op.concat([y, y], 1), *(narrow(8) for _ in range(4)))), [host])

@@ -152,7 +152,11 @@ def test_group_norm_with_a_tiny_epsilon_keeps_its_constant_inputs(optimize):
     model = net(
         lambda m, x: (x - mean(x, (2, 3))) / (variance(x, (2, 3)) + 1e-12).sqrt() * m.g[:, None, None] + 1
     )
-    assert optimize(model, torch.full((4, 4, 4, 4), 3.0)).fates == ["precision"]
+    result = optimize(model, torch.full((4, 4, 4, 4), 3.0))
+    assert (
+        result.kinds == ["instance norm"]
+        and result.count("InstanceNormalization") == result.count("group_norm") == 0
+    )
 
 
 def test_tiny_epsilon_is_kept(optimize):
