@@ -166,11 +166,11 @@ class Graph:
                     self._written_by[value] = node
 
     def prune(self) -> bool:
-        """Forget readers that rewrites have left dead, and say whether a run-time tensor lost one."""
+        """Forget readers that rewrites have left dead, and say whether a live tensor lost one."""
         needed = {value for node in self.settle() for value in node.outputs}
-        dead = [node for node in self._nodes if needed.isdisjoint(node.outputs) and _is_run_time(node.y)]
+        dead = [node for node in self._nodes if needed.isdisjoint(node.outputs)]
         self.replace(dead, ())
-        return bool(dead)
+        return any(value.is_float and self.is_used(value) for node in dead for value in node.operands)
 
     def settle(self) -> list[Node]:
         """The nodes to write, in order: views give way to their parts, and what is no longer read goes."""
@@ -181,10 +181,6 @@ class Graph:
 
         needed = sorted(ancestry(sources(self._roots), lambda node: sources(node.operands)), key=_position)
         return ancestry(needed, lambda node: sources(node.operands))
-
-
-def _is_run_time(value: Value) -> bool:
-    return value.is_float and not value.is_constant
 
 
 def _position(node: Node) -> int:

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 from normfuse.passes.shapes import Shape, elements, regroup
 
+_ROUNDING = 2.0**-50
+
 
 @dataclass(frozen=True, eq=False)
 class ChannelMap:
@@ -65,7 +67,12 @@ class ChannelMap:
         return self is other or (self.scale.shape == other.scale.shape and all(close))
 
     def then(self, after: "ChannelMap") -> "ChannelMap":
-        return ChannelMap.of(self.scale * after.scale, self.shift * after.scale + after.shift)
+        """A map and its inverse give exactly the identity, although both were rounded to float64."""
+        scale, shift = self.scale * after.scale, self.shift * after.scale + after.shift
+        return ChannelMap.of(
+            np.where(abs(scale - 1) < _ROUNDING, 1.0, scale),
+            np.where(abs(shift) < _ROUNDING * abs(after.shift), 0.0, shift),
+        )
 
     @cached_property
     def inverse(self) -> "ChannelMap":

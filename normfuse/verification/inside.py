@@ -14,6 +14,7 @@ from normfuse.verification.verdict import RegionCheck, Status
 _MOST_STEPS = 400
 _FARTHEST_RELATIVE = 6
 _FARTHEST_UNDOING = 8
+_MOST_WIDENINGS = 3
 # A tool may rely on the range of these, so a probe goes in before them.
 _BOUNDED = frozenset(
     {"sigmoid", "hardsigmoid", "tanh", "erf", "softmax", "_softmax", "clip", "clamp", "hardtanh", "relu6"}
@@ -57,6 +58,8 @@ class _Comparison:
             and pairing.distance(name, other) < 1
         }
         self.readers: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        self.holders: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        """For each value, the pairs whose regions it lies inside."""
 
     def run(self, probes: bool) -> Inside:
         pairs = {
@@ -66,8 +69,12 @@ class _Comparison:
         }
         targets = sorted(pairs | self.ends.items(), key=lambda pair: (self.order[pair[0]], pair[1]))
         for name, other in targets:
-            for source in self._sources(name, other):
+            sources = set(self._sources(name, other))
+            for source in sources:
                 self.readers[source].append((name, other))
+            for step in self.first.flow.upstream([name], sources) if sources else ():
+                for inner in set(step.outputs) - {name}:
+                    self.holders[inner].append((name, other))
         checks: dict[str, RegionCheck] = {}
         for name, other in targets:
             if self._is_twin(name, other):
@@ -100,10 +107,39 @@ class _Comparison:
                 for name in self.pairing.partners.keys() & passed:
                     self.pairing.drop(name)
                 return None
+        if finding.is_gross and self._is_inside_sound_region(enclosure):
+            self.pairing.drop(enclosure.output)
+            return None
+        if finding.is_gross and (wider := self._sound_surroundings(enclosure)):
+            enclosure, sides, finding = wider
         ports = [tuple(map(self._port, names)) for names in (enclosure.inputs, [enclosure.output])]
         region = Region(ports[0], ports[1], rewrites=())
         label = sides[0].piece.label(self.pairing.twins)
         return RegionCheck(region, finding.status, label, finding.comparison, finding.detail)
+
+    def _is_inside_sound_region(self, enclosure: _Enclosure) -> bool:
+        """Whether the output was paired by chance: no region starts from it, and those that hold it agree."""
+        name = enclosure.output
+        if self.readers[name] or name in self.first.flow.outputs:
+            return False
+        holders = [self._enclose(*pair, [name]) for pair in self.holders[name]]
+        return bool(holders) and all(each and self._probe(each).is_firm_pass for each in holders)
+
+    def _sound_surroundings(
+        self, enclosure: _Enclosure
+    ) -> tuple[_Enclosure, tuple[Side, Side], Finding] | None:
+        """A larger region that agrees, where inputs that were equal, or all zero, were paired by chance."""
+        inner: set[str] = set()
+        for _ in range(_MOST_WIDENINGS):
+            inner.update(enclosure.inputs)
+            wider = self._enclose(enclosure.output, enclosure.other, inner)
+            if wider is None or wider == enclosure:
+                break
+            enclosure, sides = wider, self._sides(wider)
+            finding = probe(*sides, [enclosure.output], self.seed)
+            if finding.is_firm_pass:
+                return enclosure, sides, finding
+        return None
 
     def _is_undone(self, name: str, passed: list[str], reach: int) -> bool:
         """Whether every reader makes up for the difference in `name`, as when a scale near 1 has moved.
@@ -120,16 +156,15 @@ class _Comparison:
             enclosure = self._enclose(reader, other, passed)
             if enclosure is None:
                 return False
-            status = self._status(enclosure)
+            status = self._probe(enclosure).status
             if status is not Status.EQUIVALENT:
                 passed.append(reader)
                 if status is Status.INCONCLUSIVE or not self._is_undone(reader, passed, reach - 1):
                     return False
         return True
 
-    def _status(self, enclosure: _Enclosure) -> Status:
-        finding: Finding = probe(*self._sides(enclosure), [enclosure.output], self.seed)
-        return finding.status
+    def _probe(self, enclosure: _Enclosure) -> Finding:
+        return probe(*self._sides(enclosure), [enclosure.output], self.seed)
 
     def _enclose(self, name: str, other: str, ignored: Iterable[str] = ()) -> _Enclosure | None:
         """Grows backward until both models compute the output from the same, freely chosen values."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from normfuse.verification.arrays import NARROW, Arrays, for_arithmetic, is_float, is_matrix, is_narrow
 from normfuse.verification.dataflow import CannotRun, Piece, Unsupported
+from normfuse.verification.standard import MARGIN
 from normfuse.verification.trial import Result, Trial, severity
 from normfuse.verification.verdict import Comparison, Status
 
@@ -78,6 +79,18 @@ class Finding:
     status: Status
     comparison: Comparison | None = None
     detail: str = ""
+    ordinary: Comparison | None = None
+    """The worst on ordinary values."""
+
+    @property
+    def is_gross(self) -> bool:
+        """Whether ordinary values show the difference so plainly that a larger region would show it too."""
+        return self.ordinary is not None and self.ordinary.error > MARGIN * self.ordinary.tolerance
+
+    @property
+    def is_firm_pass(self) -> bool:
+        """Whether it agrees, and not only on such probes as drown out a random operator."""
+        return self.ordinary is not None and self.status is self.ordinary.status is Status.EQUIVALENT
 
 
 def probe(first: Side, second: Side, names: Sequence[str], seed: int) -> Finding:
@@ -112,7 +125,8 @@ def _summary(results: list[Comparison], names: Sequence[str]) -> Finding:
     position, slash, rest = worst.name.partition("/")
     largest = max(result.passing_atol for result in telling)
     worst = replace(worst, name=names[int(position)] + slash + rest, passing_atol=largest)
-    return Finding(worst.status, worst, worst.detail and f"on {worst.case}, {worst.detail}")
+    ordinary = max((r for r in results if r.case == _ORDINARY.label), key=severity, default=None)
+    return Finding(worst.status, worst, worst.detail and f"on {worst.case}, {worst.detail}", ordinary)
 
 
 def _inputs(side: Side, seed: int) -> Iterator[tuple[str, list[np.ndarray]]]:

@@ -1,5 +1,6 @@
 """What one output is held to: a reference, and a tolerance that comes from its rounding noise."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -50,6 +51,11 @@ class Standard:
             distance = np.asarray(np.mean(sample != self.original) if sample.size else 0.0)
         distance = distance / max(strength, 1)
         self.noise = distance if self.noise is None else np.maximum(self.noise, distance)
+
+    def with_noise(self, more: np.ndarray) -> "Standard":
+        wider = copy.copy(self)
+        wider.noise = np.maximum(_finite(more), 0 if self.noise is None else self.noise)
+        return wider
 
     def judge(self, candidate: np.ndarray | None, margin: int, tolerance: Tolerance | None) -> Comparison:
         if candidate is None:

@@ -19,8 +19,7 @@ from normfuse.verification.verdict import Comparison, Status
 _IS_STRONG = (False, True, False, False, True, False, False, True)
 # Errors, over the tolerance, at which further runs would not change the picture.
 _COMFORTABLE, _HOPELESS = 0.5, 100
-# A sum of thousands of terms that starts from a folded bias rounds at the size of that bias every time.
-_ROOM_FOR_LONG_SUMS = 16
+_RUNS_OF_THE_SECOND = 3
 
 
 @dataclass(frozen=True)
@@ -55,33 +54,45 @@ class Trial:
                     sample = self.first.rerun(Disturbance(strength, seed=runs))
                     for standard in standards:
                         standard.learn(sample.get(standard.name), strength)
-                results = [self._allow_long_sums(standard, self._judge(standard)) for standard in standards]
+                results = [
+                    self._allow_own_rounding(standard, self._judge(standard)) for standard in standards
+                ]
         return results
 
     def _judge(self, standard: Standard) -> Comparison:
         candidate = self.second.outputs.get(standard.name)
         return replace(standard.judge(candidate, self._margin, self.tolerance), case=self.case)
 
-    def _allow_long_sums(self, standard: Standard, result: Comparison) -> Comparison:
-        """A near miss passes if it is the second model's own rounding: in float64, it is gone."""
-        room = result.tolerance * _ROOM_FOR_LONG_SUMS
-        is_near_miss = self.has_long_sums and result.status is Status.DIFFERENT and result.error <= room
-        if not is_near_miss or self.tolerance or self._margin != MARGIN or not is_float(standard.original):
+    def _allow_own_rounding(self, standard: Standard, result: Comparison) -> Comparison:
+        """A near miss passes if it is the second model's own rounding, which a correct rewrite can raise.
+
+        A shift that one layer adds and another takes off leaves the rounding of their weights behind. A sum
+        of thousands of terms that starts from a folded bias rounds at the size of that bias every time.
+        """
+        room = result.tolerance * self._margin
+        is_near_miss = result.status is Status.DIFFERENT and result.error <= room
+        if not is_near_miss or self.tolerance or not is_float(standard.original):
             return result
-        wide = self._second_in_float64.get(standard.name)
-        if wide is None:
+        runs = [run[standard.name] for run in self._second_in_float64 if standard.name in run]
+        if len(runs) < 2 or any(run.shape != standard.original.shape for run in runs):
             return result
-        formula = standard.judge(wide.astype(standard.original.dtype), self._margin, None)
-        if formula.status is not Status.EQUIVALENT:
+        wide, *disturbed = runs
+        forgives_sums = self.has_long_sums and self._margin == MARGIN
+        candidate = (
+            wide.astype(standard.original.dtype) if forgives_sums else self.second.outputs[standard.name]
+        )
+        lenient = standard.with_noise(np.max([np.abs(run - wide) for run in disturbed], axis=0))
+        if lenient.judge(candidate, self._margin, None).status is not Status.EQUIVALENT:
             return result
         return replace(result, status=Status.EQUIVALENT, tolerance=room, detail="")
 
     @cached_property
-    def _second_in_float64(self) -> Arrays:
+    def _second_in_float64(self) -> list[Arrays]:
+        """As it is, and then disturbed."""
         try:
-            return self.second.rerun(Disturbance(0, seed=0))
+            return [self.second.rerun(Disturbance(min(run, 1), run)) for run in range(_RUNS_OF_THE_SECOND)]
         except CannotRun:
-            return {}
+            return []
 
     @cached_property
     def _margin(self) -> int:

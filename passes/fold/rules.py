@@ -11,7 +11,7 @@ from normfuse.passes.fold.spread import Allowance, Spread
 from normfuse.passes.graph import Graph, Node, Subject, Value
 from normfuse.passes.maps import ChannelMap
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
-from normfuse.passes.precision import check_mean
+from normfuse.passes.precision import check_mean, rounded
 from normfuse.passes.recognize.affines import is_input, norm_behind
 from normfuse.passes.recognize.resemblance import takes_root
 from normfuse.passes.recognize.surroundings import is_bare
@@ -28,10 +28,12 @@ def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) 
         return _fold_distant_gain(graph, node, norm, target, allowance)
     if not (subjects := node.subjects or _incidental(graph, node, node.op.map)):
         return None
+    # Plain arithmetic that has taken in a norm's scale is worth as much as that norm.
+    is_norm = bool(node.subjects or (node.op.map.scales and node.op.map.axes and not node.parts))
     vetoes = []
     for backward in (True, False):
         try:
-            changes = _absorb(graph, node, target, allowance, backward=backward)
+            changes = _absorb(graph, node, target, allowance, backward=backward, may_copy=is_norm)
         except Veto as veto:
             vetoes.append(veto)
         else:
@@ -68,7 +70,7 @@ def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, .
 
 
 def _absorb(
-    graph: Graph, node: Node, target: Target, allowance: Allowance, *, backward: bool
+    graph: Graph, node: Node, target: Target, allowance: Allowance, *, backward: bool, may_copy: bool = False
 ) -> dict[Node, Node]:
     assert isinstance(node.op, ops.Affine)
     changes = Spread(graph, node, backward=backward, whole=graph.producer(node.y)).plan(allowance, target)
@@ -80,7 +82,7 @@ def _absorb(
             Reason.SLOWER, None, "the layers that could take it would each need an operator for a bias"
         )
     for old, new in changes.items():
-        if not node.subjects and _copies_shared_weight(graph, old, new):
+        if not may_copy and _copies_shared_weight(graph, old, new):
             raise Veto(Reason.READ_ELSEWHERE, old, f"the weight of {old.name} is shared, and would be copied")
     return changes
 
@@ -98,9 +100,9 @@ def _copies_shared_weight(graph: Graph, old: Node, new: Node) -> bool:
 def _into(changes: dict[Node, Node]) -> str:
     takers = [node.name for node in changes if isinstance(node.op, ops.Linear | ops.Affine | ops.Norm)]
     names = list(dict.fromkeys(takers))
-    return (
-        "into " + (", ".join(names[:3]) or "constants") + (f" and {len(names) - 3} more" if names[3:] else "")
-    )
+    if not names:
+        return "into constants"
+    return "into " + ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def _explain(node: Node, backward: Veto, forward: Veto) -> Decline:
@@ -210,7 +212,8 @@ def hoist_over_concat(graph: Graph, node: Node) -> Answer:
     maps = [copy.op.map for copy in copies if isinstance(copy.op, ops.Affine)]
     if len(maps) < len(node.operands) or maps[0].varies_along([node.op.axis]):
         return None
-    if not all(np.array_equal([m.scale, m.shift], [maps[0].scale, maps[0].shift]) for m in maps):
+    first, *others = (rounded(np.stack([m.scale, m.shift]), node.y.dtype) for m in maps)
+    if not all(np.array_equal(first, other) for other in others):
         return None
     chunks = tuple(copy.x for copy in copies)
     cuts = _unsplit(graph, chunks, node.op.axis)

@@ -102,7 +102,7 @@ def is_input(graph: Graph, x: Value) -> bool:
 
 def norm_behind(graph: Graph, x: Value) -> Node | None:
     """The norm whose gain a map of `x` is."""
-    producer = graph.producer(_source(graph, x))
+    producer = graph.private_producer(_source(graph, x))
     op = producer and producer.op
     is_fused = isinstance(op, ops.Opaque) and op.reason == Reason.ALREADY_FUSED
     return producer if producer and (is_fused or is_bare(producer)) else None

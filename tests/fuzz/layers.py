@@ -188,7 +188,7 @@ def _divide_by_root(x, axes, eps):
 
 def _require_spread(x, groups):
     """Torch's own module refuses one element a group, and both hosts' operators give noise for it."""
-    if any(sample[0].numel() == groups for sample in x.samples):
+    if x.shape[1] is None or any(sample[0].numel() == groups for sample in x.samples):
         raise Unfit
 
 

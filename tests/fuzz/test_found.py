@@ -171,3 +171,40 @@ def test_the_bias_of_a_float16_rms_norm_goes_on_in_the_first_run(host):
     y = layers.rms_norm(op.cast(net.input((3, 4)), torch.float16), 1, narrow(4), 0.1)
     y = op.add(op.mul(y, 2.0), narrow(4))
     judge(net.output(layers.batch_norm(op.concat([y, y], 1), *(narrow(8) for _ in range(4)))), [host])
+
+
+def test_a_map_and_its_inverse_cancel_in_the_first_run(host):
+    net = Net()
+    x = layers.layer_norm(net.input((2, 3, 4)), 2, varied(net, 3, 4), varied(net, 3, 4))
+    parameters = [varied(net, 3) for _ in range(4)]
+    judge(net.output(*(op.relu(layers.batch_norm(x, *parameters)) for _ in range(2))), [host])
+
+
+def test_a_weight_that_a_fold_leaves_unshared_takes_a_scale_in_the_first_run(host):
+    net = Net()
+    weight = varied(net, 3, 3)
+    y = op.mul(layers.matmul(net.input((2, 3)), op.transpose(weight, (1, 0))), varied(net, 3))
+    judge(net.output(op.mul(layers.matmul(op.tanh(y), op.transpose(weight, (1, 0))), 0.3)), [host])
+
+
+def test_chunks_whose_maps_are_equal_once_rounded_join_in_the_first_run(host):
+    net = Net()
+    a, b = op.split(net.input((4, 3)), [2, 2], 0)
+    gain, factor = net.numbers.uniform(0.5, 2, (2, 3)).astype(np.float32)
+    twice = op.mul(op.mul(a, net.constant(gain)), net.constant(factor))
+    judge(net.output(op.concat([twice, op.mul(b, net.constant(gain * factor))], 0)), [host])
+
+
+def test_a_chain_behind_a_norm_with_two_readers_collapses_in_the_first_run(host):
+    net = Net(opset=23)
+    y = op.sub(op.div(op.sub(layers.rms_norm(net.input((3, 4)), 2), varied(net, 4)), 2.0), varied(net, 4))
+    chain = op.sub(op.div(op.sub(op.transpose(y, (1, 0)), varied(net, 3)), 2.0), varied(net, 3))
+    judge(net.output(op.transpose(y, (1, 0)), chain), [host])
+
+
+def test_biases_that_took_in_a_norm_fold_into_a_shared_weight_in_the_first_run(host):
+    net = Net()
+    x, weight = net.input((2, 3, 4, 4)), varied(net, 3, 3, 1, 1)
+    y = op.add(op.add(layers.conv(x, weight), varied(net, 3, 1, 1)), varied(net, 3, 1, 1))
+    y = batch_norm(op.sub(layers.conv(op.tanh(x), varied(net, 3, 3, 1, 1)), y))
+    judge(net.output(layers.conv(op.tanh(y), weight)), [host])

@@ -264,3 +264,8 @@ def test_own_gain_does_not_copy_a_tied_embedding():
 def test_bias_that_an_instance_norm_cancels_is_removed(optimize, norm, cancels):
     result = optimize(randomized(nn.Sequential(conv(), norm)), IMAGE)
     assert ("cancels the bias" in result.report.remarks[0].detail) == cancels
+
+
+def test_input_scaling_crosses_a_flatten_whose_width_only_a_batch_norm_fixes(optimize):
+    layers = nn.BatchNorm2d(4), nn.Flatten(), nn.BatchNorm1d(64), nn.ReLU()
+    assert optimize(randomized(nn.Sequential(*layers)), (2, 4, 4, 4)).count("batch_norm") == 1

@@ -265,3 +265,21 @@ def test_external_data_and_the_runtimes_own_optimizer(tmp_path, monkeypatch):
     options.optimized_model_filepath = str(tmp_path / "b.onnx")
     ort.InferenceSession(fold_pair()[0].SerializeToString(), options)
     assert verify(tmp_path / "a.onnx", tmp_path / "b.onnx")
+
+
+def test_values_that_are_all_zero_do_not_lead_the_pairing_astray():
+    text = """g (float[N,8] x) => (float[N,8] y) {
+        s = MatMul(x, w) d = Sub(s, s) h = Mul(d, k) r = MatMul(x, v) y = Add(h, r) }"""
+    w, k, v = normal(8, 8), normal(8), normal(8, 8, seed=1)
+    assert verify(model(text, w=w, k=k, v=v), model(text, w=2 * w, k=k / 2, v=v))
+
+
+def test_a_shift_that_a_later_layer_takes_off_is_no_difference():
+    head = "g (float[N,64] x) => (float[N,64] y)"
+    gain, shift = normal(64), normal(64, seed=1) / 2
+    bias = np.full(64, 0.01, np.float32)
+    before = model(f"{head} {{ s = Mul(x, gain) y = Add(s, bias) }}", gain=gain, bias=bias)
+    for factor, status in ((1, "equivalent"), (1.001, "different")):
+        rest = (bias * factor - shift.astype(np.float64) * gain).astype(np.float32)
+        text = f"{head} {{ t = Add(x, shift) s = Mul(t, gain) y = Add(s, rest) }}"
+        assert verify(before, model(text, gain=gain, shift=shift, rest=rest)).status == status

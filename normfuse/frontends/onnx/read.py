@@ -80,7 +80,7 @@ class _Reader:
         if not isinstance(lifted, Lifted):
             lifted = Lifted(lifted, (*site.inputs, *self._captured(bodies)))
         outputs = lifted.outputs or tuple(site.outputs) or (Value("", None, None),)
-        return Node(lifted.op, lifted.inputs, outputs, _layer_name(host), position, host)
+        return Node(lifted.op, lifted.inputs, outputs, layer_name(host), position, host)
 
     def _captured(self, bodies: list[ir.Graph]) -> list[Value]:
         """The values that bodies read from outside: the node that holds them is a reader like any other."""
@@ -160,7 +160,7 @@ def _lift(site: Site) -> ops.Op | Lifted:
     return lifting(site) or ops.Opaque()
 
 
-def _layer_name(node: ir.Node) -> str:
+def layer_name(node: ir.Node) -> str:
     """The torch module that the default exporter says a node came from, or else the node's own name."""
     scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
     try:

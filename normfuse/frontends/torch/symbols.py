@@ -140,7 +140,8 @@ def require_meaningful(graph: fx.Graph) -> None:
     """An image that is flattened to a fixed width is free in name only, and hides where its channels go."""
     fakes = [value for node in graph.nodes if isinstance(value := node.meta.get("val"), FakeTensor)]
     guards = [guard.expr for fake in fakes[:1] for guard in fake.fake_mode.shape_env.guards]  # type: ignore[union-attr]
-    fixed = [guard.lhs for guard in guards if isinstance(guard, sympy.Eq) and guard.rhs.is_Integer]
+    equations = [guard.args for guard in guards if isinstance(guard, sympy.Eq)]
+    fixed = [side for sides in equations if any(each.is_Integer for each in sides) for side in sides]
     quotients = {quotient for size in _expressions(fakes) for quotient in size.atoms(FloorDiv)}
     has_fixed_area = any(size.is_Mul and len(size.free_symbols) > 1 for size in fixed)
     if has_fixed_area or any(q.divisor.is_Integer and len(q.free_symbols) > 2 for q in quotients):

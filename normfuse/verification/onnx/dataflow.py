@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from normfuse.frontends.onnx.read import layer_name
 from normfuse.passes.regions import Port
 from normfuse.verification.dataflow import CannotRun, Dataflow, Step, constant_step
 from normfuse.verification.onnx.operator import FLOAT32_ONLY, Operator, Operators
@@ -75,8 +76,9 @@ class OnnxDataflow(Dataflow):
         outputs = tuple(self._name(value) for value in node.outputs if value.name)
         finest = rounding_error(np.dtype(np.float32)) if node.op_type in FLOAT32_ONLY else 0.0
         inputs = tuple(map(self._name, operands))
-        label = node.name or next(iter(outputs), node.op_type)
-        return Step(label, node.op_type.lower(), operator.settings, inputs, outputs, operator, finest)
+        return Step(
+            layer_name(node), node.op_type.lower(), operator.settings, inputs, outputs, operator, finest
+        )
 
     def _read(self, values: list[ir.Value]) -> Iterator[Step]:
         """A weight is read just before its first use."""

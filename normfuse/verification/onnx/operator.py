@@ -68,13 +68,15 @@ class Operator:
                 raise
         if dtype == np.float64 and self._node.op_type not in FLOAT32_ONLY:
             return self._run(operands, reference=True)
+        if dtype == np.float64 and self._is_conv_with_bias(operands):
+            return self._run_wide(operands)
         return _cast(self._run(_cast(operands, np.float32)), dtype)
 
     def _run_wide(self, operands: list[Any]) -> Sequence[Any]:
         node = self._node
         if node.op_type == "Cast" and is_float(operands[0]) and _dtype(node.attributes["to"].value) in FLOATS:
             return operands
-        if node.op_type in ("Conv", "ConvTranspose") and not node.domain and len(operands) == 3:
+        if self._is_conv_with_bias(operands):
             # The sum runs in float32, where a bias in it would round every term at the bias's size.
             *terms, bias = operands
             (total,) = self._run(_cast([*terms, np.zeros_like(bias)], np.float32))
@@ -137,6 +139,11 @@ class Operator:
             name="node",
         )
         return to_proto(ir.Model(graph, ir_version=max(model.ir_version, 4)))
+
+    def _is_conv_with_bias(self, operands: list[Any]) -> bool:
+        return (
+            self._node.op_type in ("Conv", "ConvTranspose") and not self._node.domain and len(operands) == 3
+        )
 
     def _has_body(self) -> bool:
         return any(isinstance(attribute.value, ir.Graph) for attribute in self._node.attributes.values())
