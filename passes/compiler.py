@@ -46,6 +46,7 @@ def compile_graph(
         committer.sweep("bake", bake)
         _recognize(committer, target)
         _fold_and_merge(committer, target)
+        _widen_norms(committer, target)
         committer.sweep("fuse", partial(fuse, target=target))
     nodes = graph.settle() if committer.made_by else list(graph.original)
     regions = changed_regions(graph.original, nodes, committer.made_by)
@@ -63,10 +64,11 @@ def _recognize(committer: Committer, target: Target) -> None:
         affines.affine_chain,
     ):
         sweep(rule)
-    _widen_norms(committer, target)
+    _widen_norms(committer, target.portable)
 
 
 def _widen_norms(committer: Committer, target: Target) -> None:
+    """What only a kernel could write takes in no more maps, so that waits until they have folded."""
     rules = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
     for _ in range(_MOST_ROUNDS):
         if not sum(committer.sweep("recognize", partial(rule, target=target)) for rule in rules):
@@ -86,4 +88,5 @@ def _fold_and_merge(committer: Committer, target: Target) -> None:
         changed |= committer.sweep("fold", partial(fold.drop_cancelled_bias, target=target))
         if not changed and not (committer.made_by and committer.graph.prune()):
             break
-        _widen_norms(committer, target)
+        _widen_norms(committer, target.portable)
+    committer.sweep("fold", fold.drop_round_trip)

@@ -6,6 +6,7 @@ producers, with fresh values in between, so any earlier producer of a value stay
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,7 @@ class Node:
     def y(self) -> Value:
         return self.outputs[0]
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Value, ...]:
         return tuple(value for value in self.inputs if value is not None)
 

@@ -181,7 +181,8 @@ def _geometry(norm: Node) -> tuple[Kind, int, int] | None:
     if family == "affine":
         return (family, 1 if op.along == (1,) else -1, 1) if op.along in ((1,), (rank - 1,)) else None
     trailing, groups = trailing_axes(norm), group_count(norm)
-    if groups and kind(norm) != "layer norm":
+    # As a layer norm, one group would need a gain as large as a feature map, and run on one thread.
+    if groups and (kind(norm) != "layer norm" or len(trailing or ()) > 1):
         return "group", 1, groups
     if trailing and static(norm.x.dims[trailing.start :]):
         return family, -len(trailing), 1

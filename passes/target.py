@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from normfuse.passes import ops
 from normfuse.passes.graph import Node
@@ -38,6 +38,10 @@ class Target(ABC):
     @abstractmethod
     def transposes_copy(self) -> bool:
         """Whether a transpose moves data, so that a kernel does well to do without it."""
+
+    @property
+    def portable(self) -> "Target":
+        return replace(self, has_kernel=None)
 
     def kernel_for(self, norm: Node) -> KernelSpec | None:
         spec = self.has_kernel and kernel_spec(norm)

@@ -34,6 +34,8 @@ class Variant:
     layout: Layout = "last"
     uniform: tuple[str, ...] = ()
     """The strided operands that hold one element a line, as (N, C, 1, 1) does. Only in the layout "first"."""
+    transposes: bool = False
+    """`x` has the layout "first" and `y` the layout "last". Only on the CPU, with no strided operands."""
 
     @property
     def symbol(self) -> str:

@@ -58,14 +58,16 @@ def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, all
 
 def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...]:
     """Arithmetic that is not reported as a norm when it stays, and is folded where that plainly helps."""
+    constants = (value for part in node.parts for value in part.operands if value.is_constant)
+    is_bookkeeping = found.is_identity and all(elements(value.shape) == 1 for value in constants)
     # After a root it is the gain of a look-alike, which the host runtime may know better as it is.
-    if found.is_identity or takes_root(graph, node.x):
+    if is_bookkeeping or takes_root(graph, node.x):
         return ()
     if is_input(graph, node.x):
         return (Subject(node.position, node.name, "input scaling"),)
     neighbours = graph.producer(node.x), graph.sole_reader(node.y)
     beside_layer = any(neighbour and isinstance(neighbour.op, ops.Linear) for neighbour in neighbours)
-    worthwhile = beside_layer or len(node.parts) > 1 or found.axes or (found.scales and found.shifts)
+    worthwhile = beside_layer or len(node.parts) > 1 or found.axes or found.scales == found.shifts
     return (Subject(node.position, node.name, "scale" if found.scales else "bias"),) if worthwhile else ()
 
 
@@ -202,6 +204,19 @@ def drop_cancelled_bias(graph: Graph, node: Node, target: Target) -> Answer:
 
 def _reading(node: Node, old: Value, new: Value) -> Node:
     return replace(node, inputs=tuple(new if value is old else value for value in node.inputs), parts=())
+
+
+def drop_round_trip(graph: Graph, node: Node) -> Answer:
+    """unflatten(flatten(W x)) = W x, where the reshapes were only there for a norm that is now in W."""
+    if not isinstance(node.op, ops.Dense) or node.parts or all(value.host for value in node.operands[1:]):
+        return None
+    there = graph.sole_reader(node.y)
+    back = there and graph.sole_reader(there.y)
+    if not (there and back and isinstance(there.op, ops.Reshape) and isinstance(back.op, ops.Reshape)):
+        return None
+    if node.y.shape is None or back.y.shape != node.y.shape:
+        return None
+    return Plan((node, there, back), (replace(node, outputs=back.outputs),))
 
 
 def hoist_over_concat(graph: Graph, node: Node) -> Answer:

@@ -129,7 +129,7 @@ def test_offsets_beyond_two_to_the_31():
     assert_right(variant.spec, [x[-1:]], [y[-1:]])
 
 
-@pytest.mark.parametrize("lanes", [4, 16])
+@pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_the_vector_widths_of_other_processors(monkeypatch, lanes):
     processor = replace(SSE2 if lanes == 4 and host_processor().features else host_processor(), lanes=lanes)
     monkeypatch.setattr(cpu, "load", cache(lambda v: cpu.Kernel(v.symbol, object_code(v, processor))))
@@ -141,4 +141,9 @@ def test_the_vector_widths_of_other_processors(monkeypatch, lanes):
             if order == "F" and len(case.shape) == 4:
                 tensors[0] = tensors[0].contiguous(memory_format=torch.channels_last)
             assert_right(case.spec, case.operands(), list(map(to_numpy, call(case.spec, tensors))))
+    rows = Case(spec("layer", 21), (37, 21))
+    x, *others = map(to_torch, rows.operands())
+    assert_right(
+        rows.spec, rows.operands(), list(map(to_numpy, call(rows.spec, [x.T.contiguous().T, *others])))
+    )
     _plans.clear()

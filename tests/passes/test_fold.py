@@ -266,6 +266,22 @@ def test_bias_that_an_instance_norm_cancels_is_removed(optimize, norm, cancels):
     assert ("cancels the bias" in result.report.remarks[0].detail) == cancels
 
 
-def test_input_scaling_crosses_a_flatten_whose_width_only_a_batch_norm_fixes(optimize):
+def test_a_map_crosses_a_flatten_whose_width_only_a_batch_norm_fixes(optimize):
     layers = nn.BatchNorm2d(4), nn.Flatten(), nn.BatchNorm1d(64), nn.ReLU()
-    assert optimize(randomized(nn.Sequential(*layers)), (2, 4, 4, 4)).count("batch_norm") == 1
+    assert optimize(randomized(nn.Sequential(*layers)), (2, 4, 4, 4)).fates == ["folded", "nonlinear"]
+
+
+def test_reshapes_that_were_only_there_for_the_norm_go_with_it(optimize):
+    def forward(m, x):
+        y = m.linear(x)
+        return m.norm(y.flatten(0, 1)).reshape_as(y).relu()
+
+    result = optimize(randomized(Net(forward, linear=nn.Linear(4, 4), norm=nn.BatchNorm1d(4))), (4, 4, 4))
+    assert result.fates == ["folded"]
+    assert not any(map(result.count, ("Reshape", "Flatten", "flatten", "reshape_as", "reshape", "view")))
+
+
+def test_input_scaling_that_was_left_at_its_defaults_is_removed(optimize):
+    parts = {"mean": torch.zeros(4), "std": torch.ones(4), "linear": nn.Linear(4, 4)}
+    result = optimize(Net(lambda m, x: m.linear((x - m.mean) / m.std), **parts).eval(), (4, 4))
+    assert result.fates == ["folded"] and result.count("mul") == 0

@@ -70,3 +70,19 @@ def test_float64_has_no_kernel(optimize):
 
 def test_portable_leaves_a_native_norm_alone(optimize):
     assert optimize(block(lambda m, x: m.ln(x + x.sin())), TOKENS).fates == ["already-fused"]
+
+
+def test_a_scale_goes_into_a_group_norm_before_that_becomes_a_kernel(optimize):
+    def forward(m, x):
+        y = m.gn(x)
+        return (F.avg_pool2d(y, 3, 1, 1, count_include_pad=False) - y) * m.scale
+
+    model = randomized(Net(forward, gn=nn.GroupNorm(1, 8), scale=torch.randn(8, 1, 1)))
+    result = optimize(model, IMAGE, target="cpu")
+    assert sorted(result.fates) == ["folded", "fused"] and result.count("mul") == 0
+
+
+def test_one_group_keeps_its_gain_per_channel():
+    result = through_torch(randomized(nn.GroupNorm(1, 8)), IMAGE, target="cpu")
+    assert result.fates == ["fused"]
+    assert {weight.numel() for weight in result.model.state_dict().values()} == {8}

@@ -90,6 +90,15 @@ def test_any_order_of_axes_in_memory(case):
         check(case.spec, [stored_as(x, order), *others])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(2, 19, 21, 37), (1, 4, 4, 16), (3, 1, 17, 96)])
+def test_layer_norm_turns_a_feature_map_without_a_copy(shape, dtype, kernel_runs):
+    spec = replace(LAYER, channels=shape[-1], dtype=dtype, pre_bias=True, activation="relu")
+    x, *others = tensors_of(Case(spec, shape))
+    check(spec, [stored_as(x, (0, 3, 1, 2)), *others])
+    assert [variant.transposes for variant in kernel_runs] == [True]
+
+
 @pytest.mark.parametrize("shape", [(1, 30, 131, 127), (33, 30, 9, 8), (2, 30, 1, 3)])
 def test_channels_last_group_norm(shape):
     x, *others = tensors_of(Case(GROUP, shape, {"residual": (shape[0], 30, 1, 1)}))

@@ -68,6 +68,8 @@ def simplify(graph: fx.Graph) -> None:
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             # Export drops a `contiguous()` that the example did not need. Other inputs may need it.
             node.target = aten.reshape.default
+        elif node.target in (aten.reshape_as.default, aten.view_as.default):
+            _spell_out_sizes(node)
         elif node.target is aten.cosine_similarity.default:
             _expand_cosine_similarity(node)
 
@@ -76,6 +78,17 @@ def _is_idle(node: fx.Node) -> bool:
     if node.target is aten.detach_.default:  # Export puts one after every `torch.tensor(...)`.
         return node.all_input_nodes[0].target is aten.clone.default
     return node.target in DROPOUTS and not (node.args[1] and node.args[2])
+
+
+def _spell_out_sizes(node: Any) -> None:
+    """`x.reshape_as(other)` reads only the sizes of `other`, whose elements a fold may then change."""
+    x, other = node.args
+    with node.graph.inserting_before(node):
+        sizes = [
+            size if isinstance(size, int) else _emit(node, aten.sym_size.int, other, axis, value=size)
+            for axis, size in enumerate(other.meta["val"].shape)
+        ]
+    node.target, node.args = aten.reshape.default, (x, sizes)
 
 
 def _expand_cosine_similarity(node: fx.Node) -> None:

@@ -248,7 +248,7 @@ _BY_NAME: dict[str, Lifting] = {
     "upsample_trilinear3d": _pool(3, "average"),
     **_each("pad constant_pad_nd", _pad),
     **{f"{mode}_pad{rank}d": _pad for mode in ("reflection", "replication") for rank in (1, 2, 3)},
-    **_each("reshape view _unsafe_view reshape_as view_as flatten unflatten squeeze unsqueeze", _reshape),
+    **_each("reshape view _unsafe_view flatten unflatten squeeze unsqueeze", _reshape),
     **_each("contiguous clone alias detach lift_fresh_copy", _reshape),
     **_each("expand expand_as broadcast_to", _always(ops.Expand())),
     **_each("permute transpose swapaxes swapdims mT t numpy_T movedim moveaxis", _transpose),

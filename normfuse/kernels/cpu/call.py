@@ -6,7 +6,7 @@ from tvm.script.ir_builder import tirx as T
 
 from normfuse.kernels.cpu import call_fields
 from normfuse.kernels.cpu.loops import Array, index, loop, quotient, sweep
-from normfuse.kernels.formula import Expr, Formula, splat
+from normfuse.kernels.formula import Expr, Formula, lanes, splat
 from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
 
 _CACHE_LINE = 64
@@ -56,10 +56,13 @@ class Line:
         with sweep(tail, stop, width) as at:
             self._write(at, width, normalize)
 
+    def output(self, normalized: Expr, at: Expr) -> Expr:
+        return self._call.formula.output(normalized, lambda name: self._operand(name, at, lanes(normalized)))
+
     def _write(self, at: Expr, width: int, normalize: Callable[[Expr, Expr], Expr]) -> None:
         formula, tensors = self._call.formula, self._call.tensors
         total = self.sum(at, width)
-        y = formula.output(normalize(total, at), lambda name: self._operand(name, at, width))
+        y = self.output(normalize(total, at), at)
         for name, value in (("sum", total), ("y", y)):
             if name in tensors:
                 tensors[name].store(self._starts[name] + at, formula.narrow(value))

@@ -133,6 +133,15 @@ def tree_sum(values: Sequence[Expr]) -> Expr:
     return tree_sum(values[:half]) + tree_sum(values[half:]) if half else values[0]
 
 
+def transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
+    """The columns of a square of vectors: zipping its halves log2(n) times moves each lane to its place."""
+    count, half = len(rows), len(rows) // 2
+    zips = [[first + i // 2 + i % 2 * count for i in range(count)] for first in (0, half)]
+    for _ in range(count.bit_length() - 1):
+        rows = [T.Bind(T.Shuffle([rows[i], rows[i + half]], order)) for i in range(half) for order in zips]
+    return rows
+
+
 def lane_sum(value: Expr) -> Expr:
     value = T.Bind(value)
     while half := lanes(value) // 2:

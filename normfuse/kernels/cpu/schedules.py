@@ -6,7 +6,17 @@ from collections.abc import Callable
 from tvm.script.ir_builder import tirx as T
 
 from normfuse.kernels.cpu.call import Call, Line
-from normfuse.kernels.cpu.loops import Array, divide, loop, quotient, smaller, when, with_width
+from normfuse.kernels.cpu.loops import (
+    Array,
+    divide,
+    loop,
+    quotient,
+    smaller,
+    sweep,
+    transposed,
+    when,
+    with_width,
+)
 from normfuse.kernels.cpu.moments import (
     Columns,
     Patch,
@@ -127,6 +137,21 @@ class Tiles(Schedule):
         columns, scalings = Columns(patch, capacity, patch.lines), Scalings(capacity)
         with columns.each() as (at, moments):
             scalings.store(at, Scaling.of(moments, self.formula))
+        (self._write_transposed if self.call.variant.transposes else self._write)(patch, scalings)
+
+    def _write_transposed(self, patch: Patch, scalings: Scalings) -> None:
+        """In squares of as many positions as channels, which are turned in registers."""
+        call, width = self.call, patch.width
+        with sweep(patch.start, patch.start + patch.length, width) as at:
+            scaling = scalings.load(at - patch.start, width)
+            with sweep(0, patch.lines, width) as first:
+                lines = (patch.line(first + i) for i in range(width))
+                rows = [line.output(scaling.apply(line.sum(at, width), self.formula), at) for line in lines]
+                corner = (patch.sample * call.positions + at) * patch.lines + first
+                for i, column in enumerate(transposed([T.Bind(row) for row in rows])):
+                    call.tensors["y"].store(corner + i * patch.lines, self.formula.narrow(column))
+
+    def _write(self, patch: Patch, scalings: Scalings) -> None:
         with loop(0, patch.lines) as line:
             patch.line(line).write(
                 patch.start,

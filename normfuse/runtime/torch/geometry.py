@@ -12,6 +12,8 @@ from normfuse.kernels.variant import STRIDED, Layout, Variant
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.torch.standard import fixed_format
 
+_WIDEST_VECTOR = 16
+
 Axes = Sequence[int]
 Block = tuple[Axes, Axes, Axes]
 """The tensor's axes that make up the batch, the lines and the length, each outermost first."""
@@ -42,13 +44,16 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
 
     if (strides := _output_strides(spec, shape, addends)) is None:
         return None
+    repacked = {name for name, vector in vectors.items() if not vector.is_contiguous()}
+    if len(full) == 1 and (turned := _transposing_sizes(spec, full["x"])):
+        variant = Variant(spec, "first", transposes=True)
+        return Geometry(variant, turned, tuple(shape), strides, frozenset(repacked))
     layout, blocks = _blocks(spec, shape, strides)
     strided = {name: tensor for name, tensor in full.items() if name != "x"}
     block = min(blocks, key=lambda b: sum(_walk(t, b, layout) is None for t in strided.values()))
     walks = {name: _walk(tensor, block, layout) for name, tensor in strided.items()}
 
-    repacked = {name for name, walk in walks.items() if walk is None}
-    repacked |= {name for name, vector in vectors.items() if not vector.is_contiguous()}
+    repacked |= {name for name, walk in walks.items() if walk is None}
     if not _same_layout(shape, full["x"].stride(), strides):
         repacked.add("x")
 
@@ -58,6 +63,20 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
         sizes += walk[:2] if walk else (lines * length, length)
     uniform = tuple(name for name, walk in walks.items() if walk and walk[2] == 0 and layout == "first")
     return Geometry(Variant(spec, layout, uniform), tuple(sizes), tuple(shape), strides, frozenset(repacked))
+
+
+def _transposing_sizes(spec: KernelSpec, x: Tensor) -> tuple[int, int] | None:
+    """The batch and the positions, if this is a layer norm of a feature map whose channels were moved last.
+
+    Its result is contiguous, and turning it in the kernel saves a copy that takes longer than the norm.
+    """
+    if not x.is_cpu or (spec.kind, spec.axis) != ("layer", -1) or spec.gives_sum:
+        return None
+    for axis in range(x.dim() - 1):
+        batch, positions = math.prod(x.shape[:axis]), math.prod(x.shape[axis:-1])
+        if min(positions, spec.channels) >= _WIDEST_VECTOR and x.movedim(-1, axis).is_contiguous():
+            return batch, positions
+    return None
 
 
 def _fits(spec: KernelSpec, shape: torch.Size, addends: Sequence[Tensor]) -> bool:
