@@ -11,7 +11,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import normfuse
+import normfuse.passes
 from benchmarks.field import publish
 from benchmarks.field.measure import measure, store, stored
 from benchmarks.zoo import ZOO
