@@ -10,7 +10,7 @@ from normfuse.passes.bake import bake
 from normfuse.passes.committer import Committer
 from normfuse.passes.fold import rules as fold
 from normfuse.passes.fold.spread import Allowance
-from normfuse.passes.fuse import fuse
+from normfuse.passes.fuse import drop_unread_sum, fuse
 from normfuse.passes.graph import Graph, Node
 from normfuse.passes.merge import merge_branches
 from normfuse.passes.recognize import activations, affines, norms, surroundings
@@ -47,7 +47,9 @@ def compile_graph(
         _recognize(committer, target)
         _fold_and_merge(committer, target)
         _widen_norms(committer, target)
-        committer.sweep("fuse", partial(fuse, target=target))
+        if committer.sweep("fuse", partial(fuse, target=target)) and target.has_kernel:
+            graph.prune()
+            committer.sweep("fuse", drop_unread_sum)
     nodes = graph.settle() if committer.made_by else list(graph.original)
     regions = changed_regions(graph.original, nodes, committer.made_by)
     notes = [f"In {times} place{'s' * (times > 1)}, {note}." for note, times in committer.notes.items()]

@@ -38,6 +38,14 @@ def fuse(graph: Graph, node: Node, target: Target) -> Answer:
     return _use_standard_operator(node, target) if isinstance(node.op, ops.Norm) else None
 
 
+def drop_unread_sum(graph: Graph, node: Node) -> Answer:
+    """A sum may have been read only by steps that the kernel itself made needless."""
+    if not isinstance(node.op, ops.Kernel) or not node.op.spec.gives_sum or graph.is_used(node.outputs[1]):
+        return None
+    kernel = ops.Kernel(replace(node.op.spec, gives_sum=False))
+    return Plan((node,), (replace(node, op=kernel, outputs=(node.y,)),))
+
+
 _OPAQUE_NORMS = {
     Reason.NOT_CONSTANT: "its parameters or statistics are not constants",
     Reason.BATCH_STATISTICS: "it takes its statistics from the batch",
@@ -72,15 +80,22 @@ def _use_standard_operator(node: Node, target: Target) -> Answer:
                 node.subjects, Reason.BATCH_STATISTICS, _OPAQUE_NORMS[Reason.BATCH_STATISTICS], node
             )
         if target.has_kernel:
-            return Decline(
-                node.subjects, Reason.NO_KERNEL, "no kernel is faster for its form and dtype", node
-            )
+            return Decline(node.subjects, Reason.NO_KERNEL, _why_no_kernel(node), node)
         return Decline(node.subjects, Reason.ALREADY_FUSED, "it is one operator already", node)
     try:
         operator = target.standard_operator(node)
     except Veto as veto:
+        if target.has_kernel and veto.reason is Reason.NO_OPERATOR:
+            return Decline(node.subjects, Reason.NO_KERNEL, f"{veto.detail}, and {_why_no_kernel(node)}")
         return veto.decline(node.subjects)
     return Plan((node,), (replace(node, parts=()),), node.subjects, Outcome.FUSED, f"into {operator}")
+
+
+def _why_no_kernel(norm: Node) -> str:
+    fixed = replace(norm.x, shape=tuple(dim if isinstance(dim, int) else 2 for dim in norm.x.dims))
+    if norms.kernel_spec(norms.with_operands(norm, x=fixed)) and not norms.kernel_spec(norm):
+        return "a kernel needs a fixed number of channels"
+    return "no kernel is faster for its form and dtype"
 
 
 def _is_spelled_as_it_would_be(norm: Node) -> bool:

@@ -1,10 +1,16 @@
 """Where two versions of a graph differ, as regions that can be checked on their own."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from normfuse.passes import ops
 from normfuse.passes.committer import Rewrite
 from normfuse.passes.graph import Node, Value, ancestry
+
+# What the recognizer sees through, so that a rewrite may read the source where the model read the result.
+_TRANSPARENT = (ops.Reshape, ops.Cast, ops.Transpose, ops.Expand, ops.Product)
+_FARTHEST_SOURCE = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ def changed_regions(
         {value for node in nodes for value in node.outputs} for nodes in (before, after)
     )
     inner = made_before ^ made_after
+    kept = {value: node for node in before if node in new for value in node.outputs}
     touching: dict[Value, list[Node]] = {}
     for node in changed:
         for value in _links(node, inner):
@@ -50,7 +57,7 @@ def changed_regions(
         if start not in seen and start not in old:
             members = ancestry([start], neighbours)
             seen.update(members)
-            regions.append(_region(members, inner, made_by))
+            regions.append(_region(members, inner, kept, made_by))
     return regions
 
 
@@ -59,13 +66,36 @@ def _links(node: Node, inner: set[Value]) -> list[Value]:
     return [*node.outputs, *(value for value in node.operands if value in inner and not value.is_constant)]
 
 
-def _region(members: list[Node], inner: set[Value], made_by: Mapping[Node, Rewrite]) -> Region:
+def _region(
+    members: list[Node], inner: set[Value], kept: Mapping[Value, Node], made_by: Mapping[Node, Rewrite]
+) -> Region:
     outputs = {value: None for node in members for value in node.outputs if value not in inner}
     read = (value for node in members for value in node.operands if not value.is_constant)
     inputs = {value: None for value in read if value not in inner and value not in outputs}
+    for value in list(inputs):
+        if steps := _derivation(value, ChainMap(inputs, outputs), kept):
+            del inputs[value]
+            inputs.update((size, None) for step in steps for size in step.operands if _is_size(size))
     last = [made_by[node] for node in members if node in made_by]
     keys = dict.fromkeys(rewrite.key for rewrite in ancestry(last, lambda rewrite: rewrite.builds_on))
     return Region(tuple(map(_port, inputs)), tuple(map(_port, outputs)), tuple(keys))
+
+
+def _derivation(value: Value, ports: Container[Value], kept: Mapping[Value, Node]) -> list[Node]:
+    """The unchanged steps from another port to this one. Probes of their own would tear the two apart."""
+    steps: list[Node] = []
+    while len(steps) < _FARTHEST_SOURCE and (step := kept.get(value)) and isinstance(step.op, _TRANSPARENT):
+        sources = {source for source in step.operands if not source.is_constant and not _is_size(source)}
+        if len(sources) != 1:
+            break
+        steps.append(step)
+        if (value := sources.pop()) in ports:
+            return steps
+    return []
+
+
+def _is_size(value: Value) -> bool:
+    return not value.is_constant and not value.is_float
 
 
 def _port(value: Value) -> Port:

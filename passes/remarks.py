@@ -41,7 +41,7 @@ class Reason(StrEnum):
     NO_KERNEL = "no-kernel", "Nothing to do: no kernel covers this form."
     SLOWER = "slower", "Nothing to do: the rewrite would not save time."
     SKIPPED = "skipped", "Remove it from the skip list."
-    NOT_CAPTURED = "not-captured", "Make the module exportable by torch.export."
+    NOT_CAPTURED = "not-captured", "Move it into code that torch.export traces as one plain graph."
     FAILED_CHECK = "failed-check", "Please report this model: a rewrite did not pass verification."
 
 

@@ -146,8 +146,10 @@ def variations(signature: Signature, first: Case, generated: bool, seed: int) ->
         plan = sizes | changes
         return generate(signature, plan, seed) if generated else _vary(signature, first.inputs, plan, seed)
 
-    more_rows = {dim: _BATCH if sizes[dim] == 1 else 2 for dim in batches}
+    more_rows = {dim: 2 if sizes[dim] == _BATCH else _BATCH for dim in batches}
     yield [make(changes, seed + 1) for changes in ([more_rows, {}] if batches else [{}])]
+    if any(sizes[dim] != 1 for dim in batches):
+        yield [make(dict.fromkeys(batches, 1), seed + 3)]
     if others:
         # An example may be as long as the model allows, and a guess as short.
         factors = (1.5, 2) if generated else (0.5, 2)
@@ -207,9 +209,7 @@ def _values(spec: InputSpec, shape: tuple[int, ...], length: int, random: np.ran
     name = spec.name.lower()
     values: Any
     if "mask" in name:
-        values = np.ones(shape)
-        if len(shape) == 2 and shape[0] > 1:
-            values[-1, shape[1] - shape[1] // 4 :] = 0
+        values = _padded(np.ones(shape))
     elif spec.dtype in FLOATS:
         # A lone number or a short list is a setting, such as a temperature or a speed.
         is_setting = len(shape) <= 1 and re.search("scale|speed|temp|sigma|rate", name)
@@ -236,10 +236,22 @@ def _vary(signature: Signature, example: Inputs, sizes: Mapping[str, int], seed:
         for axis, dim in enumerate(spec.shape):
             if isinstance(dim, str):
                 value = value.take(np.arange(_size(dim, sizes)), axis, mode="wrap")
-        if (value.ndim > 1 or is_data(value)) and "mask" not in spec.name.lower():
+        if "mask" in spec.name.lower():
+            value = _padded(value)
+        elif value.ndim > 1 or is_data(value):
             value = _shuffle(value, random)
         inputs[spec.name] = value
     return Case(_label("varied example", inputs), inputs)
+
+
+def _padded(mask: np.ndarray) -> np.ndarray:
+    """A mask of one value cannot show whether a model reads it, so the end of its last row is turned over."""
+    if mask.ndim < 2 or not mask.size or not (mask == mask.flat[0]).all():
+        return mask
+    padded = mask.copy()
+    if (row := padded[-1].squeeze()).ndim:
+        row[..., -max(row.shape[-1] // 4, 1) :] = not mask.flat[0]
+    return padded
 
 
 def _shuffle(value: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -7,6 +7,7 @@ from itertools import combinations
 
 from normfuse.passes.regions import Port, Region
 from normfuse.verification.dataflow import Piece, Step
+from normfuse.verification.lookups import at_differing_rows
 from normfuse.verification.pairing import Pairing, Trace
 from normfuse.verification.probes import Finding, Side, Slot, probe
 from normfuse.verification.verdict import RegionCheck, Status
@@ -207,7 +208,7 @@ class _Comparison:
     def _sides(self, enclosure: _Enclosure) -> tuple[Side, Side]:
         theirs = [self.pairing.partners[name] for name in enclosure.inputs]
         signs = [_slot(self.first, name).non_negative for name in enclosure.inputs]
-        return (
+        return at_differing_rows(
             _side(self.first, dict(zip(enclosure.inputs, signs, strict=True)), enclosure.output),
             _side(self.second, dict(zip(theirs, signs, strict=True)), enclosure.other),
         )

@@ -49,6 +49,8 @@ def spelled_norm(graph: Graph, node: Node) -> Answer:
             decline = decline or answer
     if decline is None and (quotient := quotient_by_root(graph, node)):
         return _look_alike(quotient, "its exponents or the axes that it broadcasts over are not a norm's")
+    if decline is None and (quotient := quotient_by_root(graph, node, of_sum=True)):
+        return _look_alike(quotient, "it divides a sum over its input, so no normalized tensor is computed")
     return decline
 
 

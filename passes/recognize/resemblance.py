@@ -22,13 +22,16 @@ def takes_root(graph: Graph, value: Value) -> bool:
     return any(producer and _is_root(producer) for producer in producers)
 
 
-def quotient_by_root(graph: Graph, reduction: Node) -> Node | None:
-    """The node that scales what was reduced by a root of the result."""
+def quotient_by_root(graph: Graph, reduction: Node, of_sum: bool = False) -> Node | None:
+    """The node that scales what was reduced, or else a sum over it, by a root of the result."""
     related = {value for value in sources(graph, reduction.x) if not value.is_constant}
     trail = [(value, False) for value in reduction.outputs]
     for (value, rooted), _ in zip(trail, range(2 * _REACH), strict=False):
         for reader in filter(_passes_on, graph.readers(value)):
-            others = (other for other in reader.operands if other is not value)
+            others = [other for other in reader.operands if other is not value]
+            if of_sum:
+                steps = map(graph.producer, others)
+                others = [step.x for step in steps if step and isinstance(step.op, ops.Reduce)]
             scales = rooted and isinstance(reader.op, ops.Product)
             if scales and any(related.intersection(sources(graph, other)) for other in others):
                 return reader

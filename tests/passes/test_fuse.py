@@ -86,3 +86,27 @@ def test_one_group_keeps_its_gain_per_channel():
     result = through_torch(randomized(nn.GroupNorm(1, 8)), IMAGE, target="cpu")
     assert result.fates == ["fused"]
     assert {weight.numel() for weight in result.model.state_dict().values()} == {8}
+
+
+def upcast_rms(m, x):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + m.bias)).type_as(x)
+
+
+def test_a_norm_whose_idle_cast_has_other_readers_passes_its_check():
+    result = through_torch(
+        block(lambda m, x: upcast_rms(m, x + m.ln(x).sin())), TOKENS, target="cpu", verify=True
+    )
+    assert result.fates == ["fused", "fused"]
+    assert "norm_and_sum" not in str(result.model._executable.graph())
+
+
+def test_a_free_width_is_given_as_the_reason():
+    result = through_torch(block(lambda m, x: x / (x.pow(2).mean(-1, True) + 1).sqrt()), TOKENS, target="cpu")
+    assert result.fates == ["no-kernel"]
+    assert "fixed number of channels" in result.report.remarks[0].detail
+
+
+def test_a_group_norm_over_a_free_number_of_channels():
+    model = Net(lambda m, x: F.group_norm(m.conv(x[0]), 8), conv=nn.Conv2d(8, 8, 3)).eval()
+    assert through_torch(model, (2, 8, 10, 10)).kinds == ["group norm"]

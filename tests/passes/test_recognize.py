@@ -224,3 +224,11 @@ def test_activation_after_a_norm(optimize, activation, taken):
     model = randomized(Net(lambda m, x: activation(m.norm(x)), norm=nn.LayerNorm(4)))
     detail = optimize(model, SQUARE, target="cpu").report.remarks[0].detail
     assert detail.split(";")[0] == (f"into a kernel, with {taken}" if taken else "into a kernel")
+
+
+def test_a_cosine_that_divides_the_dot_product_is_reported(optimize):
+    def cosine(m, x):
+        y = x.sin()
+        return (x * y).sum(-1) / ((x * x).sum(-1) * (y * y).sum(-1)).sqrt().clamp_min(1e-8)
+
+    assert optimize(net(cosine), SQUARE).fates == ["look-alike"]

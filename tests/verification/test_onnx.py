@@ -283,3 +283,30 @@ def test_a_shift_that_a_later_layer_takes_off_is_no_difference():
         rest = (bias * factor - shift.astype(np.float64) * gain).astype(np.float32)
         text = f"{head} {{ t = Add(x, shift) s = Mul(t, gain) y = Add(s, rest) }}"
         assert verify(before, model(text, gain=gain, shift=shift, rest=rest)).status == status
+
+
+@pytest.mark.parametrize(("data", "mask"), [("1,8", "1,8"), ("1,4,4,4", "1,1,4,4"), ("1,4,4", "1,4,1")])
+@pytest.mark.parametrize("given", [False, True])
+def test_an_ignored_mask_is_a_difference(data, mask, given):
+    head = f"g (float[{data}] x, float[{mask}] mask) => (float[{data}] y)"
+    x, ones = (normal(*map(int, shape.split(","))) for shape in (data, mask))
+    example = {"x": x, "mask": np.ones_like(ones)} if given else None
+    masked, unmasked = model(f"{head} {{ y = Mul(x, mask) }}"), model(f"{head} {{ y = Identity(x) }}")
+    assert verify(masked, unmasked, example).status == "different"
+
+
+def test_one_changed_row_of_a_large_embedding_is_found():
+    def lookup(table):
+        return model("g (int64[1,4] ids) => (float[1,4,8] y) { y = Gather(table, ids) }", table=table)
+
+    table = normal(5000, 8)
+    changed = table.copy()
+    changed[101] *= 1.01
+    assert verify(lookup(table), lookup(changed)).status == "different"
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_a_batch_of_one_and_of_several_are_both_tried(batch):
+    cases = verify(scaled(2), scaled(2), {"x": normal(batch, 16)}).cases
+    batches = {case.split()[-1] for case in cases}
+    assert "1x16" in batches and len(batches) > 1

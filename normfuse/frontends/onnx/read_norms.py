@@ -62,13 +62,11 @@ def _batch_norm(site: Site) -> Lifted | Reason:
 
 
 def _scaler(site: Site) -> Lifted | Reason:
-    if site.x.dtype != "float32":
-        return Reason.NO_KERNEL
     offset, scale = np.array(site.attribute("offset", [0.0])), np.array(site.attribute("scale", [1.0]))
-    # The features are on axis 1, or on the only axis.
-    shape = (-1,) + (1,) * max(site.rank - 2, 0)
-    scaling = ChannelMap.of(scale.reshape(shape), (-offset * scale).reshape(shape), site.rank)
-    return Lifted(ops.Affine(scaling), (site.x,))
+    # Beyond two axes the spec names no feature axis, and ONNX Runtime cycles over the flat tensor.
+    if site.x.dtype != "float32" or (site.rank > 2 and max(offset.size, scale.size) > 1):
+        return Reason.NO_KERNEL
+    return Lifted(ops.Affine(ChannelMap.of(scale, -offset * scale, site.rank)), (site.x,))
 
 
 def _over_last_axes(statistic: Any) -> Callable[[Site], Lifted | Reason]:

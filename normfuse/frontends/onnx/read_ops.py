@@ -35,11 +35,20 @@ def _pads(site: Site, kernel: Any, strides: Any, dilations: Any) -> tuple[tuple[
     for size, taps, stride, dilation in zip(site.x.dims[2:], kernel, strides, dilations, strict=True):
         if stride > 1 and taps > 1 and not isinstance(size, int):
             return None
-        last_step = (size - 1) % stride if isinstance(size, int) else 0
-        total = max(dilation * (taps - 1) - last_step, 0)
+        last_step = (size - 1) % stride if isinstance(size, int) else stride - 1
+        # ONNX Runtime halves a negative total as well, and starts the taps that far inside.
+        if (total := dilation * (taps - 1) - last_step) < -1:
+            return None
+        total = max(total, 0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         found.append((before, total - before))
     return tuple(found)
+
+
+def _squeeze(site: Site) -> ops.Op | None:
+    """With no axes it drops whichever sizes turn out to be 1."""
+    names_axes = site.input(1) or site.attribute("axes")
+    return ops.Reshape() if names_axes or static(site.x.shape) else None
 
 
 def _scaled(value: Value | None, factor: float) -> Value | None:
@@ -234,7 +243,8 @@ SHAPELESS: dict[str, Lifting] = {
     **dict.fromkeys(_OTHER_ACTIVATIONS.split(), _always(ops.Function("other"))),
     "Clip": _clip,
     **dict.fromkeys(("Shape", "Size"), _always(ops.ShapeOf())),
-    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), _always(ops.Reshape())),
+    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Unsqueeze"), _always(ops.Reshape())),
+    "Squeeze": _squeeze,
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     "Expand": _always(ops.Expand()),
     "Dropout": _dropout,

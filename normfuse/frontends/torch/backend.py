@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.bindings import use_bindings
@@ -24,7 +25,8 @@ def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Calla
     def fuse(aten_graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         functional.simplify(aten_graph.graph)
         aten_graph.recompile()
-        fused = fuse_graph(aten_graph, device)
+        with unset_fake_temporarily():  # The passes evaluate the constants that the graph makes.
+            fused = fuse_graph(aten_graph, device)
         body = copy_graph(fused.graph)
         separate_outputs(body, aten_graph.graph)
         use_bindings(body)

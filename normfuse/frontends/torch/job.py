@@ -1,6 +1,7 @@
 """A torch model on its way through the pipeline."""
 
 import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from normfuse.frontends.torch.capture import capture
 from normfuse.frontends.torch.read import read
 from normfuse.frontends.torch.write import copy_of, write
 from normfuse.frontends.torch.write_target import TorchTarget
-from normfuse.passes.compiler import Compiled, compile_graph
+from normfuse.passes.compiler import PASSES, Compiled, compile_graph
+from normfuse.passes.remarks import Outcome, Reason, Remark
 
 _KERNEL_DEVICES = ("cpu", "cuda")
 
@@ -31,7 +33,7 @@ class TorchJob:
         remarks, notes, changes = [], [], []
         for part in self._capture.parts:
             graph, compiled = rewrite(part.graph, self.target, compile_, part.name)
-            remarks += compiled.remarks
+            remarks += [*compiled.remarks, *_nested_norms(part.graph, part.name)]
             notes += compiled.notes
             changes.append(Change(part.graph, graph, compiled.regions, part.inputs))
         model = self._capture.assemble([change.after for change in changes])
@@ -61,6 +63,15 @@ def rewrite(
     compiled = compile_(graph, target, f"{name}/")
     write(module, graph, compiled.nodes, target)
     return module, compiled
+
+
+def _nested_norms(module: fx.GraphModule, name: str) -> Iterator[Remark]:
+    """The bodies of `cond`, loops and autocast blocks get their weights as arguments, and stay."""
+    for body in module.modules():
+        if body is not module and isinstance(body, fx.GraphModule):
+            for found in compile_graph(read(body, name), TorchTarget(None), skip=PASSES).remarks:
+                detail = "it lies inside a branch, a loop or an autocast block"
+                yield Remark(found.name, found.kind, Outcome.KEPT, detail, Reason.NOT_CAPTURED)
 
 
 def fuse_graph(module: fx.GraphModule, device: str) -> fx.GraphModule:

@@ -36,12 +36,25 @@ def probe(model: nn.Module, call: Call) -> Probe:
     warm = _attributes(scratch)
     if warm == fresh:
         return Probe(watchers, set(), set())
-    # What only the first call sets is a cache, which a trace of a fresh copy computes for itself.
-    outcome(scratch, call)
+    second = outcome(scratch, call)
     again = _attributes(scratch)
     growing = {name for name, _ in warm.keys() ^ again.keys()}
     written = {place for place in warm.keys() & again.keys() if warm[place] != again[place]}
-    return Probe(watchers, written, growing | _readers(scratch, written, call))
+    stateful = growing | _readers(scratch, written, call)
+    # What only the first call sets is mostly a cache, which a trace of a fresh copy computes for itself.
+    once = {place[0] for place in warm.keys() - written if place not in fresh or fresh[place] != warm[place]}
+    if once and not identical(_after_other_values(model, call), second):
+        stateful |= once
+    return Probe(watchers, written, stateful)
+
+
+def _after_other_values(model: nn.Module, call: Call) -> Any:
+    """The outcome of `call` as a second call, where the first had other values of the same shapes."""
+    tensors, template = trees.flatten(call)
+    others = [0.75 * t + 0.125 if t.is_floating_point() else t.flip(list(range(t.ndim))) for t in tensors]
+    scratch = private_copy(model)
+    outcome(scratch, trees.unflatten(others, template))
+    return outcome(scratch, call)
 
 
 def _attributes(model: nn.Module) -> dict[Place, Any]:

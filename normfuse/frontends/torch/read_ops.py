@@ -185,6 +185,12 @@ def _reshape(site: Site) -> ops.Op | None:
     return ops.Reshape() if site.x.dtype == site.y.dtype else None
 
 
+def _squeeze(site: Site) -> ops.Op | None:
+    """Of a free size it may drop the axis on one call, and keep it on the next."""
+    dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"] or range(site.rank)
+    return ops.Reshape() if site.rank and static(site.x.dims[dim] for dim in dims) else None
+
+
 def site_inputs(site: Site) -> tuple[Value, ...]:
     return tuple(site.values[node] for node in site.node.all_input_nodes)
 
@@ -248,7 +254,8 @@ _BY_NAME: dict[str, Lifting] = {
     "upsample_trilinear3d": _pool(3, "average"),
     **_each("pad constant_pad_nd", _pad),
     **{f"{mode}_pad{rank}d": _pad for mode in ("reflection", "replication") for rank in (1, 2, 3)},
-    **_each("reshape view _unsafe_view flatten unflatten squeeze unsqueeze", _reshape),
+    **_each("reshape view _unsafe_view flatten unflatten unsqueeze", _reshape),
+    "squeeze": _squeeze,
     **_each("contiguous clone alias detach lift_fresh_copy", _reshape),
     **_each("expand expand_as broadcast_to", _always(ops.Expand())),
     **_each("permute transpose swapaxes swapdims mT t numpy_T movedim moveaxis", _transpose),

@@ -68,6 +68,8 @@ def _supervised(fake: Any) -> Iterator[None]:
     def record_quietly(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in _RECURRENT:
             return _record_recurrent(recorder, op, args)
+        if getattr(op, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):
+            _settle_rank(*args, **(kwargs or {}))
         dense = _on_dense_operands(op, args, kwargs or {})
         with nullcontext() if dense is None else off_the_record():
             result = record(op, types, args, kwargs)
@@ -83,6 +85,13 @@ def _supervised(fake: Any) -> Iterator[None]:
         patch.object(FakeTensor, "contiguous", contiguous),
     ):
         yield
+
+
+def _settle_rank(x: torch.Tensor, dim: int | list[int] | None = None) -> None:
+    """Whether `squeeze` drops an axis decides what every later axis means, so that stays on the record."""
+    axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    for axis in axes if x.ndim else ():
+        bool(x.shape[axis] == 1)
 
 
 def _record_recurrent(recorder: Any, op: OpOverload, args: Any) -> Any:

@@ -142,8 +142,10 @@ class _Writer:
         name = self._target.operator(node)
         axes = range(1, 2) if name == "group_norm" else norms.trailing_axes(node)
         assert axes is not None
-        # Without either, `layer_norm` takes a path that is half as fast.
-        node = norms.spread_parameters(node, axes, fill=("gain", "bias") if name == "layer_norm" else ())
+        shape = list(static(node.x.dims[axis] for axis in axes) or ())
+        if shape:
+            # Without either, `layer_norm` takes a path that is half as fast.
+            node = norms.spread_parameters(node, axes, fill=("gain", "bias") if name == "layer_norm" else ())
         gain, bias = norms.operand(node, "gain"), norms.operand(node, "bias")
         after = [
             (aten.mul.Tensor, norms.operand(node, "scale")),
@@ -152,7 +154,6 @@ class _Writer:
         y = self._get(node.x)
         if node.x.dtype != node.y.dtype:
             y = self._call(aten._to_copy.default, y, dtype=getattr(torch, str(node.y.dtype)))
-        shape = list(static(node.x.dims[axis] for axis in axes) or ())
         if name == "group_norm":
             y = self._call(aten.group_norm.default, y, norms.group_count(node), gain, bias, op.eps)
         elif name == "layer_norm":

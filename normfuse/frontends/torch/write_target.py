@@ -27,7 +27,8 @@ class TorchTarget(Target):
         was_layer_norm = norm.host is not None and "layer_norm" in str(norm.host.target)
         prefers_layer_norm = norms.kind(norm) == "layer norm" or not norms.suits_group_norm(norm)
         is_layer_norm = was_layer_norm or (fixed and prefers_layer_norm)
-        if norms.group_count(norm) and not is_layer_norm:
+        has_parameters = norms.operand(norm, "gain") or norms.operand(norm, "bias")
+        if norms.group_count(norm) and not is_layer_norm and (static(norm.x.dims[1:2]) or not has_parameters):
             return "group_norm"
         if not fixed or op.statistic == "sum_of_squares":
             raise Veto(Reason.NO_OPERATOR, None, "torch has no operator for this norm over these axes")

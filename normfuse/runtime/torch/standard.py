@@ -63,7 +63,14 @@ def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | Non
         return torch.layer_norm(x, shape, gain, bias, spec.eps)
     if spec.kind == "layer" and (rows := x.movedim(1, -1)).is_contiguous():
         return torch.layer_norm(rows, shape, gain, bias, spec.eps).movedim(-1, 1)
-    if spec.kind == "rms" and spec.axis < 0 and bias is None and x.is_contiguous():
+    # The tracing ONNX exporter does not know `rms_norm`.
+    if (
+        spec.kind == "rms"
+        and spec.axis < 0
+        and bias is None
+        and x.is_contiguous()
+        and not torch.jit.is_tracing()
+    ):
         return torch.rms_norm(x, shape, gain, spec.eps)
     return None
 

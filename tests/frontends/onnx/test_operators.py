@@ -242,3 +242,16 @@ def test_opset_upgrade_keeps_the_model_whole():
 def test_opset_cannot_go_down():
     with pytest.raises(normfuse.NormfuseError, match="from opset 17 to 13"):
         normfuse.optimize(conv_bn(), opset=13)
+
+
+def test_a_scaler_of_a_feature_map_is_left_to_the_runtime():
+    scaler = "ai.onnx.ml.Scaler<offset=[1.,2.,3.,4.], scale=[1.,2.,3.,4.]>(x)"
+    model = parse(f"{IMAGES} {{ s = {scaler}  y = Conv(s, w) }}", w=normal(4, 4, 1, 1))
+    assert optimize_onnx(model).fates == ["no-kernel"]
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_that_is_negative_does_not_merge(mode):
+    branches = f'a = Conv<strides=[4,4]>(x, v)  c = Conv<strides=[4,4], auto_pad="{mode}">(x, w)'
+    text = f"{IMAGES} {{ {branches}  y = Add(a, c) }}"
+    assert optimize_onnx(parse(text, v=normal(4, 4, 1, 1), w=normal(4, 4, 1, 1))).count("conv") == 2

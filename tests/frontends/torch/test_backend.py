@@ -31,3 +31,16 @@ def test_gradients_are_the_models(model):
     x = torch.randn(4, 64)
     modules = (torch.compile(model.train(), backend="normfuse"), model)
     torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), list(model.parameters())) for m in modules))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_constants_that_the_graph_makes(dynamic):
+    def forward(self, x):
+        y = x * torch.tensor(2.0) + torch.arange(64.0)
+        return self.norm(y * torch.ones(64)) * torch.linspace(1, 2, 64)
+
+    torch.compiler.reset()
+    model, x = randomized(Lambda(forward, norm=nn.LayerNorm(64))), torch.randn(3, 64)
+    compiled = torch.compile(model, backend="normfuse", fullgraph=True, dynamic=dynamic)
+    assert_agree(compiled, model, x)
+    assert kernel_calls(compiled, x) == 1

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
+import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch.capture import capture
 from tests.frontends.torch.models import Lambda, assert_agree, conv_block, operators, round_trip
@@ -313,3 +314,12 @@ def test_bad_input_gets_one_sentence(model, example, message):
     with pytest.raises(NormfuseError, match=message) as refusal:
         capture(model(), example)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("example", "covered", "other"), [(2, 3, 1), (1, 1, 2)])
+def test_whether_squeeze_drops_an_axis_is_fixed_by_the_example(example, covered, other):
+    model = Lambda(lambda self, x: self.norm(x).squeeze(0).softmax(0), norm=nn.LayerNorm(4))
+    result = normfuse.optimize(model, torch.randn(example, 5, 4), verify=False).model
+    assert_agree(model, result, torch.randn(covered, 7, 4))
+    with pytest.raises(NormfuseError, match="optimized for calls where"):
+        result(torch.randn(other, 5, 4))

@@ -79,3 +79,33 @@ def test_a_cache_that_the_model_fills_is_still_filled():
     result.model(IMAGE, cache := [])
     assert len(cache) == 1
     assert outcomes(result.report) == {"block.1": Outcome.FOLDED}
+
+
+def test_what_the_first_call_keeps_of_its_data_is_state():
+    def forward(self, x):
+        if self.template is None:
+            self.template = self.block(x)
+        return self.block(x) + self.template
+
+    model = Lambda(forward, block=conv_block(), template=None)
+    result = normfuse.optimize(model, IMAGE, verify=False)
+    assert outcomes(result.report) == {"block.1": Outcome.FOLDED}
+    for _ in range(2):
+        assert_agree(model, result.model, torch.rand_like(IMAGE))
+
+
+def under_autocast(self, x):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return self.block(x)
+
+
+def in_a_branch(self, x):
+    return torch.cond(x.sum() > 0, self.block, lambda x: self.block[0](x), (x,))
+
+
+@pytest.mark.parametrize("forward", [under_autocast, in_a_branch])
+def test_a_norm_in_a_nested_graph_is_reported(forward):
+    report = normfuse.inspect(Lambda(forward, block=conv_block()), IMAGE)
+    assert [(remark.kind, remark.reason) for remark in report.remarks] == [
+        ("batch norm", Reason.NOT_CAPTURED)
+    ]
