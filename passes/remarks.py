@@ -26,7 +26,7 @@ class Reason(StrEnum):
     NONLINEAR = "nonlinear", "Nothing to do: the activation does not commute with the norm."
     NEGATIVE_SCALE = "negative-scale", "Nothing to do: only a positive gain commutes with a maximum."
     ZERO_PADDING = "zero-padding", "Only a layer with no padding, or reflect or edge padding, takes a shift."
-    OTHER_AXIS = "other-axis", "Nothing to do: the norm runs along another axis than the layer's channels."
+    OTHER_AXIS = "other-axis", "Nothing to do: its channels do not line up with those of a layer."
     READ_ELSEWHERE = "read-elsewhere", "Remove the other reader or output if it is not needed."
     NOT_CONSTANT = "not-constant", "Export the weights as constants, not as inputs."
     QUANTIZED = "quantized", "Optimize the model before quantizing it."

@@ -24,7 +24,9 @@ class Transfer:
 
 
 def other_axis(node: Node) -> Veto:
-    return Veto(Reason.OTHER_AXIS, node, f"{node.name} mixes the positions that it scales differently")
+    return Veto(
+        Reason.OTHER_AXIS, node, f"{node.name} mixes or reorders the positions that it scales differently"
+    )
 
 
 def _check_mixing(node: Node, crossing: ChannelMap, axes: tuple[int, ...], takes: str) -> None:

@@ -39,6 +39,9 @@ def spelled_norm(graph: Graph, node: Node) -> Answer:
     """The norm that a reduction takes a statistic for."""
     if not isinstance(node.op, ops.Reduce) or node.y.is_constant or not node.x.is_float:
         return None
+    if node.x.shape is None and (quotient := quotient_by_root(graph, node)):
+        subject = Subject(quotient.position, quotient.name, "norm")
+        return Decline((subject,), Reason.UNKNOWN_SHAPE, "the rank of its input is unknown", node)
     decline = None
     for x in _candidates(graph, node.x):
         walk = Walk(graph, x, Frame.between(x.dims, node.x.dims))

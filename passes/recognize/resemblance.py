@@ -25,7 +25,8 @@ def takes_root(graph: Graph, value: Value) -> bool:
 def quotient_by_root(graph: Graph, reduction: Node, of_sum: bool = False) -> Node | None:
     """The node that scales what was reduced, or else a sum over it, by a root of the result."""
     related = {value for value in sources(graph, reduction.x) if not value.is_constant}
-    trail = [(value, False) for value in reduction.outputs]
+    is_root = isinstance(reduction.op, ops.Reduce) and reduction.op.statistics == ("length",)
+    trail = [(value, is_root) for value in reduction.outputs]
     for (value, rooted), _ in zip(trail, range(2 * _REACH), strict=False):
         for reader in filter(_passes_on, graph.readers(value)):
             others = [other for other in reader.operands if other is not value]

@@ -110,3 +110,11 @@ def test_a_free_width_is_given_as_the_reason():
 def test_a_group_norm_over_a_free_number_of_channels():
     model = Net(lambda m, x: F.group_norm(m.conv(x[0]), 8), conv=nn.Conv2d(8, 8, 3)).eval()
     assert through_torch(model, (2, 8, 10, 10)).kinds == ["group norm"]
+
+
+def test_a_layout_that_a_later_operator_needs_is_kept():
+    def forward(m, x):
+        pairs = upcast_rms(m, x.transpose(1, 2)).contiguous().unflatten(-1, (4, 2))
+        return torch.view_as_complex(pairs).abs()
+
+    assert through_torch(block(forward), TOKENS, target="cpu").fates == ["fused"]

@@ -73,6 +73,8 @@ def _gemm(site: Site) -> Lifted | None:
 def _matmul(site: Site) -> Lifted | None:
     weight = site.input(1)
     is_layer = weight and weight.shape and len(weight.shape) == 2 and weight.is_float
+    if weight and site.x.is_constant and not weight.is_constant:
+        return None  # The constant is the left operand, and no rule folds into that.
     return Lifted(ops.Dense(inputs_first=True), (site.x, weight, None)) if is_layer else None
 
 
@@ -123,6 +125,8 @@ def _cast(site: Site) -> ops.Op | Lifted | None:
 
 def _reduce(statistic: Any) -> Lifting:
     def lift(site: Site) -> ops.Op | None:
+        if not site.x.shape:
+            return ops.Reduce((statistic,), ()) if site.x.shape is None else None
         axes = site.numbers(1, "axes", [])
         if axes is None or (not axes and site.attribute("noop_with_empty_axes")):
             return None
@@ -242,6 +246,14 @@ SHAPELESS: dict[str, Lifting] = {
     "com.microsoft.Gelu": _always(ops.Function("gelu")),
     **dict.fromkeys(_OTHER_ACTIVATIONS.split(), _always(ops.Function("other"))),
     "Clip": _clip,
+    "Pow": _power,
+    "Max": _maximum,
+    "ReduceMean": _reduce("mean"),
+    "ReduceSum": _reduce("sum"),
+    "ReduceMax": _reduce("max"),
+    "ReduceL1": _reduce("other"),
+    "ReduceL2": _reduce("length"),
+    "ReduceSumSquare": _reduce("sum_of_squares"),
     **dict.fromkeys(("Shape", "Size"), _always(ops.ShapeOf())),
     **dict.fromkeys(("Identity", "Reshape", "Flatten", "Unsqueeze"), _always(ops.Reshape())),
     "Squeeze": _squeeze,
@@ -255,14 +267,6 @@ SHAPELESS: dict[str, Lifting] = {
 RANKED: dict[str, Lifting] = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _conv),
     **dict.fromkeys(("ai.onnx.ml.LinearClassifier", "ai.onnx.ml.LinearRegressor"), _linear_model),
-    "Pow": _power,
-    "Max": _maximum,
-    "ReduceMean": _reduce("mean"),
-    "ReduceSum": _reduce("sum"),
-    "ReduceMax": _reduce("max"),
-    "ReduceL1": _reduce("other"),
-    "ReduceL2": _reduce("length"),
-    "ReduceSumSquare": _reduce("sum_of_squares"),
     "GlobalAveragePool": lambda site: ops.Reduce(("mean",), _spatial(site)),
     "GlobalMaxPool": lambda site: ops.Reduce(("max",), _spatial(site)),
     "AveragePool": _average_pool,

@@ -5,6 +5,7 @@ somebody edits it, so that is believed only where nothing can be derived.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -77,7 +78,9 @@ class Shapes:
             return [("float32", site.x.shape)]
         if site.operator in _ARITHMETIC and site.opset >= 7:
             return [(site.x.dtype, self.broadcast_inputs(site))]
-        types = self._ask_onnx(site)
+        if site.operator == "com.microsoft.FusedMatMul":
+            return [(site.x.dtype, _fused_matmul(self, site))]
+        types = self._ask_onnx(_without_activation(site))
         if rule := _BETTER_SHAPES.get(site.operator):
             dtype, shape = types[0] if types else (None, None)
             better = rule(self, site)
@@ -153,6 +156,15 @@ class Shapes:
         ):
             return []
         return [_from_proto(found.get(name, onnx.TypeProto()).tensor_type) for name in outputs]
+
+
+def _without_activation(site: Site) -> Site:
+    """ONNX Runtime's layers with a built-in activation are shaped like the standard ones."""
+    if site.operator not in ("com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
+        return site
+    attributes = [value for name, value in site.node.attributes.items() if not name.startswith("activation")]
+    node = ir.Node("", site.node.op_type.removeprefix("Fused"), (), attributes)
+    return replace(site, node=node, inputs=site.inputs[:3])
 
 
 def _is_size(dim: Any) -> bool:
@@ -237,6 +249,14 @@ def _resize(shapes: Shapes, site: Site) -> list | None:
             for dim, scale in zip(site.x.shape, scales, strict=False)
         ]
     return _sizes(site, 3) if plain else None
+
+
+def _fused_matmul(shapes: Shapes, site: Site) -> tuple | None:
+    a, b = (value.shape or () for value in site.inputs if value)
+    if min(len(a), len(b)) < 2 or site.attribute("transBatchA") or site.attribute("transBatchB"):
+        return None
+    rows, columns = a[-1 if site.attribute("transA") else -2], b[-2 if site.attribute("transB") else -1]
+    return (*(shapes.broadcast([a[:-2], b[:-2]]) or ()), rows, columns)
 
 
 _BETTER_SHAPES: dict[str, Callable[[Shapes, Site], Sequence[Any] | None]] = {

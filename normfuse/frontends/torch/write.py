@@ -17,6 +17,7 @@ from normfuse.passes.shapes import static
 from normfuse.runtime.torch import operator_call
 
 aten = torch.ops.aten
+_READ_MEMORY = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
@@ -65,10 +66,12 @@ class _Writer:
         self._module.recompile()
 
     def _restore_strides(self) -> None:
-        """A rewritten value may be laid out otherwise, which would mislead `as_strided`."""
-        for node in self._graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        """A rewritten value may be laid out otherwise, which would mislead operators that read raw memory."""
+        for node in [node for node in self._graph.nodes if self._written and node.target in _READ_MEMORY]:
             x = node.all_input_nodes[0]
-            if self._written and "val" in x.meta and x.meta["val"].is_contiguous():
+            if "val" in x.meta and (
+                node.target is not aten.as_strided.default or x.meta["val"].is_contiguous()
+            ):
                 with self._graph.inserting_before(node):
                     dense = self._graph.call_function(aten.contiguous.default, (x,))
                 dense.meta.update(x.meta)

@@ -255,3 +255,28 @@ def test_same_padding_that_is_negative_does_not_merge(mode):
     branches = f'a = Conv<strides=[4,4]>(x, v)  c = Conv<strides=[4,4], auto_pad="{mode}">(x, w)'
     text = f"{IMAGES} {{ {branches}  y = Add(a, c) }}"
     assert optimize_onnx(parse(text, v=normal(4, 4, 1, 1), w=normal(4, 4, 1, 1))).count("conv") == 2
+
+
+SPELLED_RMS = "q = Pow(h, two)  m = ReduceMean<axes=[-1]>(q)  e = Add(m, eps)  r = Sqrt(e)  y = Div(h, r)"
+SPELLED_L2 = "n = ReduceL2<axes=[-1]>(h)  f = Max(n, eps)  y = Div(h, f)"
+SCALARS = {"two": np.float32(2)[...], "eps": np.float32(1e-5)[...]}
+
+
+@pytest.mark.parametrize("norm", [SPELLED_RMS, SPELLED_L2])
+def test_a_spelled_norm_of_unknown_rank_is_reported(norm):
+    model = parse(f"g (float[n,1,4] x) => (float[] y) {{ h = Squeeze(x)  {norm} }}", **SCALARS)
+    assert [remark.reason for remark in normfuse.inspect(model).remarks] == ["unknown-shape"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer", "weight"),
+    [
+        ("n,3", "FusedMatMul<transB=1>", (4, 3)),
+        ("n,3", 'FusedGemm<activation="Relu">', (3, 4)),
+        ("n,3,4", 'FusedConv<activation="Relu">', (2, 3, 1)),
+    ],
+)
+def test_shapes_are_followed_through_the_runtimes_fused_layers(shape, layer, weight):
+    result = ",".join("?" * len(weight))
+    text = f"g (float[{shape}] x) => (float[{result}] y) {{ h = com.microsoft.{layer}(x, w)  {SPELLED_RMS} }}"
+    assert optimize_onnx(parse(text, w=normal(*weight), **SCALARS), target="cpu").fates == ["fused"]
