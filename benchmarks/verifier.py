@@ -6,6 +6,7 @@ python -m benchmarks.verifier [--only faults|correct] [--small] [--seed N]
 import argparse
 import io
 import random
+import sys
 import tempfile
 import warnings
 from collections import defaultdict
@@ -125,6 +126,7 @@ def tabulate(pairs: Iterator[Pair], heading: str, expected: str, seed: int) -> N
             verdict.status == "inconclusive",
             not allclose(pair),
         ]
+        print(f"{verdict.status}: {pair.kind}, {pair.name}", file=sys.stderr)
         if verdict.status != expected and pair.kind != WITHIN_ROUNDING:
             print(f"{pair.kind}, {pair.name}: {verdict}", flush=True)
     uncounted = {WITHIN_ROUNDING: rows.pop(WITHIN_ROUNDING)} if WITHIN_ROUNDING in rows else {}
