@@ -1,5 +1,6 @@
 """Time of `optimize` with no check, on chains of 5,000 and 50,000 nodes: python -m benchmarks.scaling"""
 
+import gc
 import time
 
 import normfuse
@@ -8,6 +9,7 @@ from tests.passes.test_scaling import BLOCKS, chain
 
 def seconds(block, nodes):
     model = chain(block, nodes // len(block))
+    gc.collect()  # Or a small run would pay for the garbage of the large one before it.
     start = time.perf_counter()
     normfuse.optimize(model, verify=False).model.ByteSize()
     return time.perf_counter() - start

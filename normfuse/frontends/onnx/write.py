@@ -26,7 +26,7 @@ class Writer:
         self._suffixes: dict[str, count[int]] = {}
         self._written: dict[Value, ir.Value] = {}
         self._fresh: dict[ir.Value | ir.Node, str] = {}
-        self._maybe_dead: list[ir.Value] = []
+        self._maybe_dead: set[ir.Value] = set()
         self._pending: list[ir.Node] = []
 
     def write(self, host: ir.Graph, graph: Graph, nodes: Sequence[Node]) -> None:
@@ -40,6 +40,7 @@ class Writer:
                     self._define(value, result)
 
     def finish(self) -> None:
+        self._model.graph.sort()
         self._remove_dead()
         # Only now is it known which names have become free, such as that of a weight with a new value.
         for item, wanted in self._fresh.items():
@@ -47,7 +48,6 @@ class Writer:
                 item.name = self._unique(
                     wanted, self._node_names if isinstance(item, ir.Node) else self._value_names
                 )
-        self._model.graph.sort()
 
     def _emit(self, node: Node, source: Node | None) -> Sequence[ir.Value]:
         op = node.op
@@ -217,32 +217,37 @@ class Writer:
             # Its old producer may have to stay, for the sake of another output.
             old.name, result.name = self._unique("normfuse.unused", self._value_names), value.name
             del self._fresh[result]
-            self._maybe_dead.append(old)
+            self._maybe_dead.add(old)
 
     def _remove_dead(self) -> None:
-        while self._maybe_dead:
-            value = self._maybe_dead.pop()
-            node, graph = value.producer(), value.graph
-            if graph is None or any(
-                v.uses() or v.is_graph_output() for v in (node.outputs if node else [value])
-            ):
+        """Readers go first, so each value is looked at once, however many nodes shared it."""
+        for node in reversed(list(self._model.graph.all_nodes())):
+            if node.graph is None or self._maybe_dead.isdisjoint(node.outputs):
                 continue
-            if node is not None:
-                self._maybe_dead += filter(None, node.inputs)
-                graph.remove(node, safe=True)
+            if not any(map(_is_read, node.outputs)):
+                self._maybe_dead.update(filter(None, node.inputs))
+                node.graph.remove(node, safe=True)
                 self._node_names.discard(node.name)
                 self._value_names.difference_update(output.name for output in node.outputs)
-            elif value.is_initializer() and (self._model.ir_version < 4 or not value.is_graph_input()):
-                if value.is_graph_input():
-                    graph.inputs.remove(value)
-                del graph.initializers[str(value.name)]
-                self._value_names.discard(value.name)
+        for value in self._maybe_dead:
+            if value.graph is None or not value.is_initializer() or _is_read(value):
+                continue
+            if value.is_graph_input():
+                if self._model.ir_version >= 4:
+                    continue  # A caller may feed it.
+                value.graph.inputs.remove(value)
+            del value.graph.initializers[str(value.name)]
+            self._value_names.discard(value.name)
 
     def _unique(self, wanted: str, taken: set[str | None]) -> str:
         numbered = (f"{wanted}_{number}" for number in self._suffixes.setdefault(wanted, count(1)))
         name = next(name for name in chain([wanted], numbered) if name not in taken)
         taken.add(name)
         return name
+
+
+def _is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def all_values(model: ir.Model) -> Iterable[ir.Value]:
