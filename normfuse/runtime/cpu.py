@@ -1,4 +1,4 @@
-"""Loads CPU kernels into this process, with no linker, and runs them on torch's thread pool."""
+"""Loads CPU kernels into this process, with no C toolchain, and runs them on torch's thread pool."""
 
 import ctypes
 import mmap
@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_int64
 from functools import cache
+from uuid import uuid4
 
 import llvmlite.binding as llvm
 import torch
@@ -22,18 +23,25 @@ _HUGE_PAGE = 2 << 20
 _loading = threading.Lock()
 
 
+@cache
+def _jit() -> llvm.LLJIT:
+    """With JITLink, which keeps an object's code and constants in one block.
+
+    LLVM's older loader maps them apart, and aborts the process if they land over 2 GB from each other.
+    """
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
 class Kernel:
     def __init__(self, symbol: str, code: bytes) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+        plan = f"{symbol}_plan"
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        self._library = builder.export_symbol(symbol).export_symbol(plan).link(_jit(), uuid4().hex)
         # With no declared argument types ctypes converts nothing, which halves the cost of a call.
         function = ctypes.CFUNCTYPE(None)
-        self.run = function(self._engine.get_function_address(symbol))
-        self.plan = function(self._engine.get_function_address(f"{symbol}_plan"))
+        self.run, self.plan = function(self._library[symbol]), function(self._library[plan])
 
 
 @cache

@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -147,3 +149,24 @@ def test_the_vector_widths_of_other_processors(monkeypatch, lanes):
         rows.spec, rows.operands(), list(map(to_numpy, call(rows.spec, [x.T.contiguous().T, *others])))
     )
     _plans.clear()
+
+
+def test_a_kernel_loads_into_a_fragmented_address_space():
+    """The only free page among the old mappings fits its constants, but is 8 GB from where its code fits."""
+    variant = Variant(GROUP, "first")
+    code = object_code(variant, host_processor())
+    script = f"""
+import ctypes, mmap, sys
+from normfuse.runtime import cpu
+libc, code = ctypes.CDLL(None), sys.stdin.buffer.read()
+libc.mmap.restype = ctypes.c_void_p
+def reserve(size):
+    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+first = cpu.Kernel({variant.symbol!r}, code)
+hole, wall = reserve(mmap.PAGESIZE), reserve(8 << 30)
+while reserve(mmap.PAGESIZE) > wall:
+    pass
+libc.munmap(ctypes.c_void_p(hole), mmap.PAGESIZE)
+cpu.Kernel({variant.symbol!r}, code)
+"""
+    assert subprocess.run([sys.executable, "-c", script], input=code).returncode == 0
