@@ -28,18 +28,23 @@ def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) 
         return _fold_distant_gain(graph, node, norm, target, allowance)
     if not (subjects := node.subjects or _incidental(graph, node, node.op.map)):
         return None
-    # Plain arithmetic that has taken in a norm's scale is worth as much as that norm.
-    is_norm = bool(node.subjects or (node.op.map.scales and node.op.map.axes and not node.parts))
     vetoes = []
     for backward in (True, False):
         try:
-            changes = _absorb(graph, node, target, allowance, backward=backward, may_copy=is_norm)
+            changes = _absorb(graph, node, target, allowance, backward=backward, may_copy=_is_norm(node))
         except Veto as veto:
             vetoes.append(veto)
         else:
             return Plan((node, *changes), (*changes.values(),), subjects, Outcome.FOLDED, _into(changes))
     decline = _explain(node, *vetoes)
     return _lighten(graph, node, subjects, decline, target, allowance) or decline
+
+
+def _is_norm(node: Node) -> bool:
+    """Plain arithmetic that has taken in a norm's scale is worth as much as that norm."""
+    if not isinstance(node.op, ops.Affine):
+        return False
+    return bool(node.subjects or (node.op.map.scales and node.op.map.axes and not node.parts))
 
 
 def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, allowance: Allowance) -> Answer:
@@ -223,7 +228,7 @@ def hoist_over_concat(graph: Graph, node: Node) -> Answer:
     """concat(A(a), A(b)) = A(concat(a, b)): ghost batch norm sends chunks of the batch through one norm."""
     if not isinstance(node.op, ops.Concat) or len(set(node.operands)) < max(2, len(node.operands)):
         return None
-    copies = [copy for value in node.operands if (copy := graph.private_producer(value)) and copy.subjects]
+    copies = [copy for value in node.operands if (copy := graph.private_producer(value)) and _is_norm(copy)]
     maps = [copy.op.map for copy in copies if isinstance(copy.op, ops.Affine)]
     if len(maps) < len(node.operands) or maps[0].varies_along([node.op.axis]):
         return None

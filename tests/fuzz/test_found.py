@@ -208,3 +208,9 @@ def test_biases_that_took_in_a_norm_fold_into_a_shared_weight_in_the_first_run(h
     y = op.add(op.add(layers.conv(x, weight), varied(net, 3, 1, 1)), varied(net, 3, 1, 1))
     y = batch_norm(op.sub(layers.conv(op.tanh(x), varied(net, 3, 3, 1, 1)), y))
     judge(net.output(layers.conv(op.tanh(y), weight)), [host])
+
+
+def test_chunks_that_become_norms_by_a_fold_join_in_the_first_run(host):
+    net = Net()
+    chunks = [op.add(op.mul(chunk, 3.0), 0.5) for chunk in op.split(net.input((2, 2, 3)), [1, 1], 1)]
+    judge(net.output(op.add(op.mul(op.concat(chunks, 1), varied(net, 3)), varied(net, 3))), [host])
