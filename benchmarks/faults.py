@@ -35,9 +35,9 @@ class WrittenOut(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        y = self._normalize(wide) * self._along_channels(self.layer.weight)
+        y = self._normalize(wide) * self._along_channels(self.layer.weight, x)
         if getattr(self.layer, "bias", None) is not None and self.fault != "bias lost":
-            y = y + self._along_channels(self.layer.bias)
+            y = y + self._along_channels(self.layer.bias, x)
         if self.fault == "only at the border":
             axis = 1 if self.channels_last else -1
             y = torch.cat([y.narrow(axis, 0, 1) * 1.05, y[:, 1:] if self.channels_last else y[..., 1:]], axis)
@@ -48,14 +48,14 @@ class WrittenOut(nn.Module):
             y = y * (size / size)
         return y.to(x.dtype)
 
-    def _along_channels(self, values: torch.Tensor) -> torch.Tensor:
-        return values if self.channels_last else values.reshape(-1, 1, 1)
+    def _along_channels(self, values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return values if self.channels_last else values.reshape(-1, *[1] * (x.dim() - 2))
 
     def _normalize(self, x: torch.Tensor) -> torch.Tensor:
         layer = self.layer
         if isinstance(layer, nn.BatchNorm2d):
             mean, variance = (
-                self._along_channels(s).to(x.dtype) for s in (layer.running_mean, layer.running_var)
+                self._along_channels(s, x).to(x.dtype) for s in (layer.running_mean, layer.running_var)
             )
             return (x - mean) / self._root(variance)
         groups = getattr(layer, "num_groups", len(layer.weight))
