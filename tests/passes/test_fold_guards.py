@@ -127,3 +127,10 @@ def test_skip(optimize, skip):
     model = Net(lambda m, x: m.bn(m.conv(x)), **parts())
     result = optimize(randomized(model), SQUARE, skip=[skip])
     assert (result.fates, result.count("batch_norm")) == (["skipped"], 1)
+
+
+def test_one_small_channel_does_not_fade_in_float16_when_maps_collapse(optimize):
+    gain = torch.tensor([1, 1, 1, 5e-4])
+    model = Net(lambda m, x: x * m.first * m.second, first=gain, second=gain.clone()).eval()
+    x = torch.rand(8, 4) * torch.tensor([0.01, 0.01, 0.01, 6e4])
+    assert optimize(model, x.half(), dtype=torch.float16).count("mul") == 2

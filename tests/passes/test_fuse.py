@@ -5,7 +5,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.passes.hosts import Net, randomized, through_onnx, through_torch
+from tests.passes.hosts import (
+    Net,
+    assert_close,
+    examples,
+    export,
+    randomized,
+    run_onnx,
+    through_onnx,
+    through_torch,
+)
 
 TOKENS, IMAGE = (2, 8, 8), (2, 8, 8, 8)
 
@@ -118,3 +127,18 @@ def test_a_layout_that_a_later_operator_needs_is_kept():
         return torch.view_as_complex(pairs).abs()
 
     assert through_torch(block(forward), TOKENS, target="cpu").fates == ["fused"]
+
+
+def test_a_gain_is_not_spread_over_a_free_number_of_channels():
+    def forward(m, x):
+        y = m.conv(x[0])
+        return (y - y.mean((1, 2), True)) / (y.var((1, 2), False, True) + 1e-5).sqrt() * 2 + 1
+
+    assert through_torch(Net(forward, conv=nn.Conv2d(8, 8, 3)).eval(), (2, 8, 10, 10)).fates == ["fused"]
+
+
+def test_an_rms_kernel_goes_through_the_tracing_exporter():
+    model, (x,) = randomized(nn.RMSNorm(8)), examples([(2, 5, 8)])
+    result = through_torch(model, x, target="cpu")
+    assert result.fates == ["fused"]
+    assert_close(run_onnx(export(result.model, (x,)), {"input0": x.numpy()}), [model(x).detach().numpy()])

@@ -36,6 +36,13 @@ def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node], target: T
     writer.finish()
 
 
+def _needs_dense_input(node: fx.Node) -> bool:
+    if node.target not in _READ_MEMORY or (example := node.all_input_nodes[0].meta.get("val")) is None:
+        return False
+    # The strides that `as_strided` names fit a dense copy only if its input was dense before.
+    return node.target is not aten.as_strided.default or example.is_contiguous()
+
+
 class _Writer:
     def __init__(self, module: fx.GraphModule, target: TorchTarget) -> None:
         self._module, self._graph, self._target = module, module.graph, target
@@ -67,15 +74,14 @@ class _Writer:
 
     def _restore_strides(self) -> None:
         """A rewritten value may be laid out otherwise, which would mislead operators that read raw memory."""
-        for node in [node for node in self._graph.nodes if self._written and node.target in _READ_MEMORY]:
+        if not self._written:
+            return
+        for node in list(filter(_needs_dense_input, self._graph.nodes)):
             x = node.all_input_nodes[0]
-            if "val" in x.meta and (
-                node.target is not aten.as_strided.default or x.meta["val"].is_contiguous()
-            ):
-                with self._graph.inserting_before(node):
-                    dense = self._graph.call_function(aten.contiguous.default, (x,))
-                dense.meta.update(x.meta)
-                node.replace_input_with(x, dense)
+            with self._graph.inserting_before(node):
+                dense = self._graph.call_function(aten.contiguous.default, (x,))
+            dense.meta.update(x.meta)
+            node.replace_input_with(x, dense)
 
     def _emit(self, node: Node, source: Node | None) -> fx.Node:
         op = node.op

@@ -7,7 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import normfuse
-from tests.passes.hosts import optimize_onnx, parse
+from tests.passes.hosts import assert_close, optimize_onnx, parse
 
 RANDOM = np.random.default_rng(0)
 IMAGES = "g (float[n,4,4,4] x) => (float[n,4,?,?] y)"
@@ -280,3 +280,16 @@ def test_shapes_are_followed_through_the_runtimes_fused_layers(shape, layer, wei
     result = ",".join("?" * len(weight))
     text = f"g (float[{shape}] x) => (float[{result}] y) {{ h = com.microsoft.{layer}(x, w)  {SPELLED_RMS} }}"
     assert optimize_onnx(parse(text, w=normal(*weight), **SCALARS), target="cpu").fates == ["fused"]
+
+
+def test_no_map_crosses_a_squeeze_that_may_drop_a_free_axis():
+    head = "g (float[4,4,n] x) => (float[] y) <float[4,4,n] s>"
+    text = f"{head} {{ c = Conv(x, w)  s = Squeeze(c)  y = Mul(s, g) }}"
+    model, feeds = parse(text, w=normal(4, 4, 1), g=normal(4, 1)), {"x": normal(4, 4, 1)}
+    after = normfuse.optimize(model, verify=False).model
+    assert_close(*(ReferenceEvaluator(each).run(None, feeds) for each in (after, model)))
+
+
+def test_a_constant_on_the_left_of_a_matmul_is_not_called_an_input():
+    model = parse(f"{MATRICES} {{ h = MatMul(w, x)  y = {bn('h')} }}", **weights(w=(4, 4)))
+    assert optimize_onnx(model).fates == ["no-absorber"]

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import files
 from normfuse.frontends.torch.capture import capture
@@ -91,3 +92,11 @@ def test_other_files_are_refused(write, message, tmp_path):
     write(tmp_path / "model.pt2")
     with pytest.raises(NormfuseError, match=message):
         files.load(tmp_path / "model.pt2")
+
+
+def test_no_map_crosses_a_squeeze_that_may_drop_a_free_axis():
+    gain = nn.Parameter(torch.randn(4, 1))
+    model = Lambda(lambda self, x: self.conv(x).squeeze(-1) * self.gain, conv=nn.Conv1d(4, 4, 1), gain=gain)
+    program = torch.export.export(model, (torch.randn(4, 4, 5),), dynamic_shapes=[({2: Dim.AUTO},)])
+    result = normfuse.optimize(program, verify=False).model
+    assert_agree(model, result.module(), torch.randn(4, 4, 1))
