@@ -30,6 +30,10 @@ class Target(StrEnum):
     CUDA = "cuda"
 
 
+class LaterStep(StrEnum):
+    INT8 = "int8"
+
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -46,6 +50,10 @@ TargetChoice = Annotated[
     Target, Option(help="portable: standard operators only. cpu, cuda: fused kernels too.")
 ]
 Opset = Annotated[int | None, Option(metavar="N", min=1, help="Convert an ONNX model to this opset first.")]
+Freeze = Annotated[
+    bool, Option("--freeze-initializers", help="Treat ONNX weights that are also inputs as constants.")
+]
+ReadyFor = Annotated[LaterStep | None, Option(help="Decline rewrites that would harm this later step.")]
 Skip = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Passes or layers to leave alone. Repeatable.")
 ]
@@ -81,6 +89,8 @@ def optimize(
     output: Annotated[Path, Option("--output", "-o", metavar="OUT", help="Where to write the result.")],
     target: TargetChoice = Target.PORTABLE,
     opset: Opset = None,
+    freeze_initializers: Freeze = False,
+    ready_for: ReadyFor = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
     skip: Skip = None,
@@ -104,6 +114,8 @@ def optimize(
             inputs and load_inputs(inputs),
             target=target.value,
             opset=opset,
+            freeze_initializers=freeze_initializers,
+            ready_for=ready_for and ready_for.value,
             skip=skip or (),
             shapes=_parse_shapes(shapes),
             verify=not no_verify,
@@ -121,6 +133,8 @@ def inspect(
     model: Model,
     target: TargetChoice = Target.PORTABLE,
     opset: Opset = None,
+    freeze_initializers: Freeze = False,
+    ready_for: ReadyFor = None,
     skip: Skip = None,
     as_json: AsJson = False,
 ) -> None:
@@ -129,7 +143,14 @@ def inspect(
     from normfuse.report import terminal
 
     with console.working(f"Inspecting {model.name}"):
-        report = normfuse.inspect(model, target=target.value, opset=opset, skip=skip or ())
+        report = normfuse.inspect(
+            model,
+            target=target.value,
+            opset=opset,
+            freeze_initializers=freeze_initializers,
+            ready_for=ready_for and ready_for.value,
+            skip=skip or (),
+        )
     if as_json:
         sys.stdout.write(report.to_json())
     else:

@@ -20,6 +20,7 @@ from normfuse.report import Report
 from normfuse.report.progress import stage
 
 TARGETS = ("portable", "cpu", "cuda")
+LATER_STEPS = ("int8",)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def optimize(
     *,
     target: str | None = None,
     opset: int | None = None,
+    freeze_initializers: bool = False,
+    ready_for: str | None = None,
     skip: str | Iterable[str] = (),
     verify: bool = True,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -59,17 +62,23 @@ def optimize(
         target: "portable" for standard operators only; "cpu" or "cuda" for generated kernels too. A live
             module defaults to its device, and anything else to "portable".
         opset: convert an ONNX model to this opset first.
+        freeze_initializers: treat the weights that an ONNX model also lists as inputs as constants.
+        ready_for: "int8" to decline the rewrites that would make a later quantization less accurate.
         skip: globs of passes ("bake", "fold", "merge", "fuse") or layers to leave alone.
         verify: check the result, and do without any rewrite that fails.
         shapes: by input name, the shapes of the inputs that are generated for that check.
     """
+    if ready_for not in (None, *LATER_STEPS):
+        raise NormfuseError(
+            f"A model cannot be made ready for {ready_for!r}, so choose {', '.join(LATER_STEPS)}."
+        )
     with stage("Reading the model"):
-        job = _open(model, example_inputs, target, opset)
+        job = _open(model, example_inputs, target, opset, freeze_initializers)
     globs = [skip] if isinstance(skip, str) else list(skip)
 
     def attempt_without(dropped: Collection[str]) -> Attempt:
         with stage("Rewriting"):
-            return _attempt(job, globs, dropped)
+            return _attempt(job, globs, dropped, ready_for)
 
     if verify:
         compare = partial(
@@ -88,12 +97,12 @@ def inspect(model: Any, example_inputs: Any = None, **options: Any) -> Report:
     return optimize(model, example_inputs, **{**options, "verify": False}).report
 
 
-def _attempt(job: Job, skip: Collection[str], dropped: Collection[str]) -> Attempt:
+def _attempt(job: Job, skip: Collection[str], dropped: Collection[str], ready_for: str | None) -> Attempt:
     names = set(PASSES)
 
     def compile_(graph: Graph, target: Target, label: str) -> Compiled:
         names.update(node.name for node in graph.original)
-        return compile_graph(graph, target, label, skip=skip, dropped=dropped)
+        return compile_graph(graph, target, label, skip=skip, dropped=dropped, ready_for=ready_for)
 
     attempt = job.attempt(compile_)
     idle = [glob for glob in skip if not any(skips(glob, name) for name in names)]
@@ -101,7 +110,7 @@ def _attempt(job: Job, skip: Collection[str], dropped: Collection[str]) -> Attem
     return replace(attempt, notes=[*notes, *attempt.notes])
 
 
-def _open(model: Any, inputs: Any, target: str | None, opset: int | None) -> Job:
+def _open(model: Any, inputs: Any, target: str | None, opset: int | None, freeze_initializers: bool) -> Job:
     """Each framework is imported only for a model of its own."""
     if target not in (None, *TARGETS):
         raise NormfuseError(f"There is no target {target!r}, so choose one of {', '.join(TARGETS)}.")
@@ -110,13 +119,15 @@ def _open(model: Any, inputs: Any, target: str | None, opset: int | None) -> Job
     if packages & {"onnx", "onnx_ir"} or (is_path and Path(model).suffix != ".pt2"):
         from normfuse.frontends.onnx.job import OnnxJob
 
-        return OnnxJob(model, inputs, target, opset)
+        return OnnxJob(model, inputs, target, opset, freeze_initializers)
     if not is_path and "torch" not in packages:
         raise NormfuseError(
             f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
         )
     if opset is not None:
         raise NormfuseError("Only an ONNX model has an opset, so leave that option out.")
+    if freeze_initializers:
+        raise NormfuseError("Only an ONNX model has initializers to freeze, so leave that option out.")
     try:
         from normfuse.frontends.torch.job import TorchJob
     except ModuleNotFoundError as error:

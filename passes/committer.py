@@ -32,7 +32,6 @@ class _Fate:
         if self.obstacle is None:
             return remark
         why, blocker = self.obstacle.detail, self.obstacle.blocker
-        why = why if self.outcome == Outcome.KEPT else f"not folded: {why}"
         detail = "; ".join([*self.done, why])
         return replace(
             remark, detail=detail, reason=self.obstacle.reason, blocker=blocker.name if blocker else None
@@ -83,7 +82,10 @@ class Committer:
             fate.outcome = plan.outcome or fate.outcome
             fate.done.insert(0 if plan.outcome else len(fate.done), plan.detail)
             explains_fold = plan.outcome == Outcome.FUSED and isinstance(anchor.op, ops.Affine)
-            fate.obstacle = plan.otherwise or (fate.obstacle if explains_fold else None)
+            unfolded = fate.obstacle if explains_fold else None
+            fate.obstacle = plan.otherwise or (
+                unfolded and replace(unfolded, detail=f"not folded: {unfolded.detail}")
+            )
         return None
 
     def _refusal(self, name: str, key: str, plan: Plan) -> Decline | None:

@@ -1,6 +1,6 @@
 """The passes, in order."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +17,7 @@ from normfuse.passes.recognize import activations, affines, norms, surroundings
 from normfuse.passes.regions import Region, changed_regions
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
+from normfuse.passes.trials import KernelTrial
 
 PASSES = ("bake", "fold", "merge", "fuse")
 _MOST_ROUNDS = 8
@@ -38,8 +39,13 @@ def compile_graph(
     *,
     skip: Collection[str] = (),
     dropped: Collection[str] = (),
+    ready_for: str | None = None,
+    trials: Mapping[str, KernelTrial] | None = None,
 ) -> Compiled:
-    """Run all passes, without the rewrites whose keys are `dropped`. `label` tells a model's graphs apart."""
+    """Run all passes, without the rewrites whose keys are `dropped`. `label` tells a model's graphs apart.
+
+    `trials` holds what is known of the kernels, by their sites.
+    """
     committer = Committer(graph, label, skip, dropped)
     # Guards look at the results of arithmetic that may overflow or divide by zero.
     with np.errstate(all="ignore"):
@@ -47,7 +53,10 @@ def compile_graph(
         _recognize(committer, target)
         _fold_and_merge(committer, target)
         _widen_norms(committer, target)
-        if committer.sweep("fuse", partial(fuse, target=target)) and target.has_kernel:
+        if (
+            committer.sweep("fuse", partial(fuse, target=target, label=label, trials=trials or {}))
+            and target.has_kernel
+        ):
             graph.prune()
             committer.sweep("fuse", drop_unread_sum)
     nodes = graph.settle() if committer.made_by else list(graph.original)

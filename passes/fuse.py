@@ -1,6 +1,6 @@
 """Fuse: a norm takes its elementwise neighbours and becomes a kernel, or else the standard operator."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import get_args
 
@@ -10,14 +10,15 @@ from normfuse.passes.plans import Answer, Decline, Plan, Veto, view
 from normfuse.passes.recognize.surroundings import copies_after, is_bare, is_copy, source_of
 from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.shapes import broadcasts_to
-from normfuse.passes.spec import ActivationName, KernelSpec
+from normfuse.passes.spec import ActivationName
 from normfuse.passes.target import Target
+from normfuse.passes.trials import KernelTrial
 
 Growth = Iterator[tuple[list[Node], Node]]
 """Neighbours, and the norm that includes them."""
 
 
-def fuse(graph: Graph, node: Node, target: Target) -> Answer:
+def fuse(graph: Graph, node: Node, target: Target, label: str, trials: Mapping[str, KernelTrial]) -> Answer:
     if not node.subjects:
         return None
     if isinstance(node.op, ops.Opaque):
@@ -34,7 +35,11 @@ def fuse(graph: Graph, node: Node, target: Target) -> Answer:
     if (spec := target.kernel_for(norm)) and (
         spec.kind != "affine" or len(nodes) > 1 or target.cost(node) > 1
     ):
-        return _call_kernel(nodes, norm, spec)
+        site = f"{label}{node.position}"
+        trial = trials.get(site, KernelTrial())
+        if veto := trial.veto:
+            return _do_without_kernel(node, target, veto.decline(node.subjects))
+        return _call_kernel(nodes, norm, ops.Kernel(replace(spec, schedule=trial.schedule), site), trial)
     return _use_standard_operator(node, target) if isinstance(node.op, ops.Norm) else None
 
 
@@ -42,7 +47,7 @@ def drop_unread_sum(graph: Graph, node: Node) -> Answer:
     """A sum may have been read only by steps that the kernel itself made needless."""
     if not isinstance(node.op, ops.Kernel) or not node.op.spec.gives_sum or graph.is_used(node.outputs[1]):
         return None
-    kernel = ops.Kernel(replace(node.op.spec, gives_sum=False))
+    kernel = replace(node.op, spec=replace(node.op.spec, gives_sum=False))
     return Plan((node,), (replace(node, op=kernel, outputs=(node.y,)),))
 
 
@@ -64,13 +69,21 @@ def _as_norm(node: Node) -> Node | None:
     return norms.with_own_map(norm, node.op.map, "float32")
 
 
-def _call_kernel(nodes: list[Node], norm: Node, spec: KernelSpec) -> Plan:
+def _call_kernel(nodes: list[Node], norm: Node, kernel: ops.Kernel, trial: KernelTrial) -> Plan:
+    spec = kernel.spec
     norm = norms.spread_parameters(norm, norms.channel_axes(spec, len(norm.x.dims)))
-    call = replace(norm, op=ops.Kernel(spec), inputs=norm.operands, host=None, parts=())
+    call = replace(norm, op=kernel, inputs=norm.operands, host=None, parts=())
     extras = {"a bias": spec.pre_bias, "a residual": spec.residual, "modulation": spec.scale or spec.shift}
     taken = [name for name, present in extras.items() if present] + [spec.activation] * bool(spec.activation)
     detail = "into a kernel" + (f", with {' and '.join(map(str, taken))}" if taken else "")
+    if trial.speedup is not None:
+        detail += f", at {trial.ratio}"
     return Plan(view(nodes, call).removed, (call,), norm.subjects, Outcome.FUSED, detail)
+
+
+def _do_without_kernel(node: Node, target: Target, why: Decline) -> Answer:
+    answer = _use_standard_operator(node, target.portable) if isinstance(node.op, ops.Norm) else None
+    return replace(answer, otherwise=why) if isinstance(answer, Plan) else why
 
 
 def _use_standard_operator(node: Node, target: Target) -> Answer:

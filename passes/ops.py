@@ -222,3 +222,5 @@ class Kernel(Op):
     """A call of a generated kernel. Its inputs are `spec.operands`."""
 
     spec: KernelSpec
+    site: str = ""
+    """Names the call, and is the same in every compilation of a model."""

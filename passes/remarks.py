@@ -39,6 +39,7 @@ class Reason(StrEnum):
     ALREADY_FUSED = "already-fused", "Use the cpu or cuda target to fuse it with its neighbours."
     NO_OPERATOR = "no-operator", "Use the cpu or cuda target to fuse it into a kernel."
     NO_KERNEL = "no-kernel", "Nothing to do: no kernel covers this form."
+    KERNEL_FAILED = "kernel-failed", "Run `normfuse doctor`, which names what this machine lacks."
     SLOWER = "slower", "Nothing to do: the rewrite would not save time."
     SKIPPED = "skipped", "Remove it from the skip list."
     NOT_CAPTURED = "not-captured", "Move it into code that torch.export traces as one plain graph."

@@ -53,6 +53,8 @@ class KernelSpec:
     scale: bool = False
     shift: bool = False
     activation: ActivationName | None = None
+    schedule: int = 0
+    """Which of a GPU's candidate schedules runs. It changes the speed and the order of sums, and no more."""
 
     @property
     def operands(self) -> tuple[str, ...]:

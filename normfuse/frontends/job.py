@@ -11,6 +11,9 @@ from normfuse.passes.regions import Region
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
 
+KERNEL_SITE = "normfuse.site"
+"""The key of `ops.Kernel.site` in the `meta` of a kernel's node, in either frontend."""
+
 Compile = Callable[[Graph, Target, str], Compiled]
 """Runs the passes on one of a model's graphs. The string tells it from the others."""
 

@@ -17,7 +17,9 @@ from normfuse.kernels.ort_library import library_for
 
 
 class OnnxJob:
-    def __init__(self, model: Any, inputs: Any, target: str | None, opset: int | None) -> None:
+    def __init__(
+        self, model: Any, inputs: Any, target: str | None, opset: int | None, freeze_initializers: bool
+    ) -> None:
         self.original, self.target = files.load(model), target or "portable"
         self._inputs, self._wants_ir = inputs, isinstance(model, ir.Model)
         self._unchanged = self.original if opset is None else prepare.upgrade(self.original, opset)

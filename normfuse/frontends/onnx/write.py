@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from normfuse.frontends.job import KERNEL_SITE
 from normfuse.frontends.onnx.read_site import DTYPES
 from normfuse.frontends.onnx.write_target import OnnxTarget, is_gemm
 from normfuse.passes import norms, ops
@@ -150,6 +151,7 @@ class Writer:
         operator, attributes = ort.node_for(op.spec, self._device)
         self._model.opset_imports[ort.DOMAIN] = ort.VERSION
         results = self._add(node, operator, node.inputs, attributes, ort.DOMAIN, len(node.outputs))
+        self._pending[-1].meta[KERNEL_SITE] = op.site
         # The runtime cannot infer what a custom operator gives, and its other optimizations need to know.
         for result in results:
             result.dtype = DTYPES[op.spec.dtype]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from normfuse.frontends.job import KERNEL_SITE
 from normfuse.frontends.torch.write_target import TorchTarget, affine_spelling
 from normfuse.passes import norms, ops
 from normfuse.passes.graph import Graph, Node, Value, ancestry, constant
@@ -106,7 +107,9 @@ class _Writer:
             return self._norm(node, op)
         if isinstance(op, ops.Kernel):
             kernel, arguments = operator_call(op.spec, [self._get(value) for value in node.operands])
-            return self._call(kernel, *arguments)
+            call = self._call(kernel, *arguments)
+            call.meta[KERNEL_SITE] = op.site
+            return call
         if isinstance(op, ops.Sum) and source is None:
             return self._call(aten.add.Tensor, *node.inputs, alpha=op.coefficients[1])
         assert source is not None
