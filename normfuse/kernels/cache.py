@@ -1,7 +1,8 @@
 """Built kernels on disk.
 
 An entry is its content followed by a digest of that content and its key. It appears by a rename, so processes
-that race write the same thing twice, and one that fails its digest is built again.
+that race write the same thing twice, and one that fails its digest is built again. An entry that cannot be
+stored stays in memory, so a full, read-only or deleted folder costs only time.
 """
 
 import hashlib
@@ -9,49 +10,63 @@ import os
 import tempfile
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_unstored: dict[Path, bytes] = {}
 
 
 def cached(key: object, suffix: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. The repr of `key` holds all it depends on, bar this package's source and TVM."""
-    return cached_file(key, suffix, build).read_bytes()[:-_DIGEST_SIZE]
+    """What `build` returns. The repr of `key` holds all that it depends on, bar this package's source."""
+    return _entry(_path(key, suffix), build)[:-_DIGEST_SIZE]
 
 
 def cached_file(key: object, suffix: str, build: Callable[[], bytes]) -> Path:
-    """The entry itself, for formats that ignore trailing bytes, as shared libraries do."""
-    name = hashlib.sha256(f"{_generator()} {key!r}".encode()).hexdigest()[:32] + suffix
-    path = directory() / name
-    if not _intact(path):
-        content = build()
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, name)
-            draft.write_bytes(content + _digest(name, content))
-            draft.replace(path)
-    return path
+    """The entry itself, for formats that ignore trailing bytes, as shared libraries do.
+
+    Use it at once and ask again next time, as the folder may be deleted.
+    """
+    path = _path(key, suffix)
+    entry = _entry(path, build)
+    return path if _read(path) else _in_memory(entry)
 
 
 def directory() -> Path:
-    """The user's cache folder or, where that is read-only, one that lasts as long as the process."""
-    path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "normfuse")
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "normfuse")
+
+
+def _path(key: object, suffix: str) -> Path:
+    return directory() / (hashlib.sha256(f"{_generator()} {key!r}".encode()).hexdigest()[:32] + suffix)
+
+
+def _entry(path: Path, build: Callable[[], bytes]) -> bytes:
+    if entry := _read(path) or _unstored.get(path):
+        return entry
+    content = build()
+    entry = content + _digest(path.name, content)
     try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_bytes(entry)
+            draft.replace(path)
     except OSError:
-        return Path(_temporary().name)
-    return path if os.access(path, os.W_OK) else Path(_temporary().name)
+        _unstored[path] = entry
+    return entry
 
 
 @cache
-def _temporary() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="normfuse-")
+def _in_memory(entry: bytes) -> Path:
+    """A file on no disk. It is never closed, because `dlopen` takes one path for one library."""
+    path = Path(f"/proc/self/fd/{os.memfd_create('normfuse')}")
+    path.write_bytes(entry)
+    return path
 
 
 @cache
 def _generator() -> str:
-    """Changes whenever the code that writes kernels does."""
-    digest = hashlib.sha256(version("apache-tvm").encode())
+    """Changes whenever the code that writes kernels does. Not with TVM, which a reader may not have."""
+    digest = hashlib.sha256()
     for source in sorted(Path(__file__).parent.rglob("*")):
         if source.suffix in (".py", ".c", ".h"):
             digest.update(source.read_bytes())
@@ -62,9 +77,10 @@ def _digest(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def _intact(path: Path) -> bool:
+def _read(path: Path) -> bytes | None:
+    """None unless the entry is there and intact."""
     try:
         entry = path.read_bytes()
     except OSError:
-        return False
-    return entry[-_DIGEST_SIZE:] == _digest(path.name, entry[:-_DIGEST_SIZE])
+        return None
+    return entry if entry[-_DIGEST_SIZE:] == _digest(path.name, entry[:-_DIGEST_SIZE]) else None

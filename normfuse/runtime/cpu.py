@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_int64
 from functools import cache
@@ -12,6 +11,7 @@ from uuid import uuid4
 import llvmlite.binding as llvm
 import torch
 
+from normfuse.kernels.compiler import building
 from normfuse.kernels.cpu import ELEMENTS_A_TASK, object_code
 from normfuse.kernels.cpu.processor import host_processor
 from normfuse.kernels.variant import DTYPES, Variant
@@ -20,7 +20,6 @@ from normfuse.kernels.variant import DTYPES, Variant
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
 _libc = ctypes.CDLL(None)
 _HUGE_PAGE = 2 << 20
-_loading = threading.Lock()
 
 
 @cache
@@ -49,10 +48,13 @@ def load(variant: Variant) -> Kernel:
     return Kernel(variant.symbol, object_code(variant, host_processor()))
 
 
-def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Callable[..., None]:
-    """A function of the addresses of `variant.pointers` that runs the kernel."""
-    with _loading:
-        kernel = load(variant)
+def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Callable[..., None] | None:
+    """A function of the addresses of `variant.pointers` that runs the kernel. None if it finds no room."""
+    try:
+        with building:
+            kernel = load(variant)
+    except OSError:
+        return None
     pack = struct.Struct(f"{len(variant.pointers)}Q").pack
 
     def tail(workspace: int, stage: int) -> bytes:

@@ -1,3 +1,7 @@
+import resource
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -55,3 +59,52 @@ def test_works_where_no_cache_folder_can_be_made(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert cached("a", ".o", lambda: b"code") == b"code"
+
+
+def test_a_full_cache_costs_only_the_next_process_time():
+    cache.directory().mkdir()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        contents = cached("a", ".so", lambda: b"code"), cached("a", ".so", lambda: b"again")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents == (b"code", b"code")
+    assert cached_file("a", ".so", lambda: b"again").read_bytes().startswith(b"code")
+    assert not list(cache.directory().iterdir())
+
+
+def test_the_folder_may_be_deleted_during_a_build():
+    cached("other", ".o", lambda: b"code")
+    path = cached_file("a", ".o", lambda: shutil.rmtree(cache.directory()) or b"code")
+    assert path.read_bytes().startswith(b"code")
+
+
+def test_an_entry_is_found_where_tvm_is_not_installed(monkeypatch):
+    cached("a", ".o", lambda: b"code")
+    monkeypatch.setattr(cache, "_generator", cache._generator.__wrapped__)
+    monkeypatch.setattr(sys, "path", [])
+    assert cached("a", ".o", lambda: b"rebuilt") == b"code"
+
+
+def test_a_fork_during_a_first_build_leaves_a_child_that_can_build():
+    script = """
+import os, signal, sys, threading, time
+from normfuse.kernels.cpu import object_code
+from normfuse.kernels.cpu.processor import host_processor
+from normfuse.kernels.variant import Variant
+from normfuse.passes.spec import KernelSpec
+
+def build(channels):
+    return object_code(Variant(KernelSpec(kind="rms", dtype="float32", channels=channels)), host_processor())
+
+threading.Thread(target=build, args=(8,)).start()
+while "tvm" not in sys.modules:
+    time.sleep(0.001)
+if not os.fork():
+    signal.alarm(60)
+    os._exit(not build(16))
+sys.exit(os.wait()[1] != 0)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")

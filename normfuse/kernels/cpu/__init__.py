@@ -10,7 +10,7 @@ result does not depend on those choices.
 """
 
 from normfuse.kernels.cache import cached
-from normfuse.kernels.compiler import import_generator
+from normfuse.kernels.compiler import building, import_generator
 from normfuse.kernels.cpu.processor import Processor
 from normfuse.kernels.variant import Variant
 
@@ -27,6 +27,7 @@ def call_fields(variant: Variant) -> tuple[str, ...]:
 
 def object_code(variant: Variant, processor: Processor) -> bytes:
     def build() -> bytes:
-        return import_generator("normfuse.kernels.cpu.build").build(variant, processor)
+        with building:
+            return import_generator("normfuse.kernels.cpu.build").build(variant, processor)
 
     return cached((variant, processor), ".o", build)

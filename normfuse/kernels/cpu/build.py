@@ -1,8 +1,7 @@
 """A variant through TVM's LLVM backend, to an object file."""
 
-import tempfile
+import os
 from collections.abc import Callable
-from pathlib import Path
 
 import tvm
 from tvm.script.ir_builder import IRBuilder
@@ -15,6 +14,8 @@ from normfuse.kernels.cpu.processor import Processor
 from normfuse.kernels.cpu.schedules import schedule_for
 from normfuse.kernels.formula import Expr
 from normfuse.kernels.variant import Variant
+
+_ROOM_FOR_AN_OBJECT = 1 << 20
 
 
 def build(variant: Variant, processor: Processor) -> bytes:
@@ -34,10 +35,12 @@ def build(variant: Variant, processor: Processor) -> bytes:
     # The schedules are already flat and vectorized. TVM's usual pipeline would only add the packed calling
     # convention, and with it a dependency on its runtime.
     module = tvm.tirx.transform.LowerIntrin()(tvm.IRModule(functions))
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "kernel.o")
-        codegen_build(module, target).write_to_file(str(path), "o")
-        return path.read_bytes()
+    # LLVM writes objects only to files, and ends the process if that fails. So this one is on no disk, and
+    # a limit on the size of files is met here first. LLVM empties it again.
+    with open(os.memfd_create("kernel"), "rb+") as file:
+        file.truncate(_ROOM_FOR_AN_OBJECT)
+        codegen_build(module, target).write_to_file(f"/proc/self/fd/{file.fileno()}", "o")
+        return file.read()
 
 
 def _function(

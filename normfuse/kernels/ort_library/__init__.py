@@ -18,13 +18,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
-from normfuse.kernels.cache import cached_file
+from normfuse.kernels.cache import cached_file, directory
 from normfuse.kernels.ort_library.table import table_source
 from normfuse.kernels.variant import Variant
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.ort import DOMAIN, spec_of
 
 _FLAGS = ("-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-pthread", "-s")
+_ROOM_TO_LINK = 64 << 20
 
 
 def library_for(model: ir.Model) -> Path | None:
@@ -40,7 +41,13 @@ def library_for(model: ir.Model) -> Path | None:
         return None
     if len(devices) > 1:
         raise NormfuseError("This model has kernels for two devices, so optimize the original for just one.")
-    return build_library(operators, devices.pop())
+    try:
+        return build_library(operators, devices.pop())
+    except OSError as error:
+        raise NormfuseError(
+            f"Cannot build the operator library: {(error.strerror or str(error)).lower()}, "
+            "so make room in the temporary folder, or use the portable target."
+        ) from error
 
 
 def build_library(operators: Mapping[str, set[Variant]], device: str) -> Path:
@@ -87,12 +94,15 @@ def _link(files: Mapping[str, bytes]) -> bytes:
             f"The operator library needs a C compiler and there is no {compiler[0]}, "
             "so install gcc or clang, or use the portable target."
         )
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(prefix="normfuse-", dir=_folder_with_room()) as scratch:
         for name, content in files.items():
             Path(scratch, name).write_bytes(content)
         inputs = [name for name in files if not name.endswith(".h")]
         command = [*compiler, *_FLAGS, *inputs, "-ldl", "-o", "library.so"]
-        run = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+        environment = {**os.environ, "TMPDIR": os.path.abspath(scratch)}
+        run = subprocess.run(
+            command, cwd=scratch, env=environment, capture_output=True, text=True, errors="replace"
+        )
         if run.returncode:
             cause = next((line for line in run.stderr.splitlines() if "error" in line), "no message")
             raise NormfuseError(
@@ -100,3 +110,10 @@ def _link(files: Mapping[str, bytes]) -> bytes:
                 "so set CC to a working C compiler, or use the portable target."
             )
         return Path(scratch, "library.so").read_bytes()
+
+
+def _folder_with_room() -> str:
+    """The compiler needs files, and the temporary folder may be full."""
+    folders = [os.environ.get("TMPDIR", ""), "/tmp", str(directory()), "/dev/shm"]
+    writable = (folder for folder in folders if os.access(folder, os.W_OK))
+    return max(writable, key=lambda folder: min(shutil.disk_usage(folder).free, _ROOM_TO_LINK), default=".")
