@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from normfuse.errors import NormfuseError
 
 if TYPE_CHECKING:
-    from normfuse.pipeline import Result, inspect, optimize
+    from normfuse.pipeline import Result, inspect, optimize, verify
     from normfuse.report import Report
-    from normfuse.verification import Verdict, verify
+    from normfuse.verification import Verdict
 
+__version__ = "0.1.0"
 __all__ = ["NormfuseError", "Report", "Result", "Verdict", "inspect", "optimize", "verify"]
 
-_HOMES = {"Report": "report", "Verdict": "verification", "verify": "verification"}
+_HOMES = {"Report": "report", "Verdict": "verification"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,12 +2,25 @@
 
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
+from secrets import token_hex
 
 from normfuse.errors import NormfuseError
+
+
+@dataclass
+class _Batch:
+    spared: Collection[Path]
+    scratch: list[Path] = field(default_factory=list)
+    drafts: dict[Path, Path] = field(default_factory=dict)
+    """By the place that each is to take, in the order in which they take it."""
+
+
+_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
 
 
 def check_destination(path: Path) -> None:
@@ -16,25 +29,67 @@ def check_destination(path: Path) -> None:
         raise NormfuseError(f"Cannot write {path}: there is no folder {path.parent}, so create it first.")
     if os.path.exists(path) and not path.is_file():
         raise NormfuseError(f"Cannot write {path}: it is a folder or a device, so name a file instead.")
+    if not os.access(path.parent, os.W_OK):
+        raise NormfuseError(f"Cannot write {path}: its folder is read-only, so choose another place.")
+
+
+def same_file(a: Path, b: Path) -> bool:
+    """Through links of either kind, and whether or not the file is there yet."""
+    if os.path.exists(a) and os.path.exists(b):
+        return a.samefile(b)
+    return os.path.realpath(a) == os.path.realpath(b)
+
+
+def is_spared(path: Path) -> bool:
+    """For a writer that makes up a file's name: whether this one is spoken for."""
+    batch = _batch.get()
+    return batch is not None and any(same_file(path, other) for other in batch.spared)
+
+
+@contextmanager
+def together(sparing: Collection[Path] = ()) -> Iterator[None]:
+    """Hold back every `all_or_nothing` inside, and put all their files in place at the end, or none."""
+    if _batch.get() is not None:
+        yield
+        return
+    batch = _Batch(sparing)
+    token = _batch.set(batch)
+    try:
+        yield
+        _exchange(batch.drafts)
+    finally:
+        try:
+            _batch.reset(token)
+            _remove(batch.scratch)
+        except BaseException:  # A signal, while a large old file was being deleted.
+            _remove(batch.scratch)
+            raise
 
 
 @contextmanager
 def all_or_nothing(path: Path) -> Iterator[Path]:
     """Give a stand-in for `path`. On success it takes that place, along with every file written beside it."""
     check_destination(path)
+    with together(), _writing(path):
+        batch = _batch.get()
+        assert batch is not None
+        scratch = path.with_name(f".normfuse-{token_hex(8)}")
+        batch.scratch.append(scratch)  # Before it exists, so that no signal can come between the two.
+        scratch.mkdir(mode=0o700)
+        new = scratch / "new"
+        new.mkdir()
+        (scratch / "old").mkdir()
+        yield new / path.name
+        companions = [path.with_name(file.name) for file in new.iterdir() if file.name != path.name]
+        for target in (*companions, path):
+            _prepare(new / target.name, target)
+            batch.drafts[target] = new / target.name
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(prefix=".normfuse-", dir=path.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            old.mkdir()
-            yield new / path.name
-            companions = [path.with_name(file.name) for file in new.iterdir() if file.name != path.name]
-            for target in (path, *companions):
-                _prepare(new / target.name, target)
-            if companions:
-                _exchange([*companions, path], new, old)
-            else:
-                os.replace(new / path.name, path)
+        yield
     except OSError as error:
         cause = (error.strerror or str(error)).lower()
         raise NormfuseError(f"Cannot write {path}: {cause}, so mend that or choose another place.") from error
@@ -49,18 +104,30 @@ def _prepare(file: Path, target: Path) -> None:
         shutil.copymode(target, file)
 
 
-def _exchange(targets: list[Path], new: Path, old: Path) -> None:
-    """The last target leaves first and arrives last, so it never stands beside the wrong companions."""
+def _exchange(drafts: dict[Path, Path]) -> None:
+    """A file leaves before its companions and arrives after them, so it never stands beside wrong ones."""
+    old = {target: draft.parent.with_name("old") / draft.name for target, draft in drafts.items()}
+    if len(drafts) == 1:
+        for target, draft in drafts.items():
+            with _writing(target):
+                os.replace(draft, target)
+        return
     try:
-        for target in reversed(targets):
-            if os.path.lexists(target):
-                os.replace(target, old / target.name)
-        for target in targets:
-            os.replace(new / target.name, target)
+        for target in filter(os.path.lexists, reversed(drafts)):
+            with _writing(target):
+                os.replace(target, old[target])
+        for target, draft in drafts.items():
+            with _writing(target):
+                os.replace(draft, target)
     except BaseException:
-        for target in targets:
-            if os.path.lexists(old / target.name):
-                os.rename(old / target.name, target)
-            elif not (new / target.name).exists():
+        for target, draft in drafts.items():
+            if os.path.lexists(old[target]):
+                os.rename(old[target], target)
+            elif not draft.exists():
                 target.unlink()
         raise
+
+
+def _remove(folders: list[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,20 +1,21 @@
 """The command line. Commands import what they need when they run, so that `--help` answers at once."""
 
 import io
-import signal
 import sys
 import traceback
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
 
 import normfuse
-from normfuse.atomic import check_destination
+from normfuse import paths
 from normfuse.errors import NormfuseError
+from normfuse.signals import exit_on_signals
+from normfuse.trust import trusting
 
 
 class ExitStatus(IntEnum):
@@ -28,6 +29,10 @@ class Target(StrEnum):
     PORTABLE = "portable"
     CPU = "cpu"
     CUDA = "cuda"
+
+
+# A plain string, because click 8.2 and later reject the member as the default of typer 0.15's choice.
+_PORTABLE = cast(Target, "portable")
 
 
 class LaterStep(StrEnum):
@@ -62,14 +67,13 @@ Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1,3,224,224", help="A generated input's shape. Repeatable."),
 ]
+Trust = Annotated[bool, Option("--trust", help="Load a .pt2 file even if that runs code which it holds.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"normfuse {version('normfuse')}")
+        typer.echo(f"normfuse {normfuse.__version__}")
         raise typer.Exit
 
 
@@ -87,7 +91,7 @@ def options(
 def optimize(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT", help="Where to write the result.")],
-    target: TargetChoice = Target.PORTABLE,
+    target: TargetChoice = _PORTABLE,
     opset: Opset = None,
     freeze_initializers: Freeze = False,
     ready_for: ReadyFor = None,
@@ -98,20 +102,18 @@ def optimize(
         list[Path] | None, Option("--report", metavar="R.json|R.html", help="Write the report. Repeatable.")
     ] = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Do not check the result.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Fold, bake and fuse norms, then check and write the result."""
     from normfuse import console
+    from normfuse.pipeline import check_save
     from normfuse.report import progress, terminal
-    from normfuse.report.report import check_report_path
-    from normfuse.verification import load_inputs
 
-    check_destination(output)
-    for path in reports or ():
-        check_report_path(path)
+    check_save(model, inputs, output, reports or ())
     with console.working(f"Optimizing {model.name}"):
         result = normfuse.optimize(
             model,
-            inputs and load_inputs(inputs),
+            inputs,
             target=target.value,
             opset=opset,
             freeze_initializers=freeze_initializers,
@@ -119,23 +121,26 @@ def optimize(
             skip=skip or (),
             shapes=_parse_shapes(shapes),
             verify=not no_verify,
+            trust=trust,
         )
         with progress.stage(f"Writing {output.name}"):
-            written = result.save(output)
-    for path in reports or ():
-        result.report.save(path)
-    console.show(terminal.in_brief(result.report, console.width()))
-    console.show([terminal.line("Wrote ", ", ".join(map(str, [*written, *(reports or ())])))])
+            written = result.save(output, reports=reports or ())
+    wrote = f"Wrote {', '.join(map(str, written))}"
+    try:
+        console.show([*terminal.in_brief(result.report, console.width()), terminal.line(wrote)])
+    except NormfuseError as error:  # The files are in place, which a failing status would deny.
+        console.aside(f"{error} {wrote}")
 
 
 @app.command()
 def inspect(
     model: Model,
-    target: TargetChoice = Target.PORTABLE,
+    target: TargetChoice = _PORTABLE,
     opset: Opset = None,
     freeze_initializers: Freeze = False,
     ready_for: ReadyFor = None,
     skip: Skip = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Say what optimize would do to every norm. Writes nothing."""
@@ -150,15 +155,17 @@ def inspect(
             freeze_initializers=freeze_initializers,
             ready_for=ready_for and ready_for.value,
             skip=skip or (),
+            trust=trust,
         )
     if as_json:
-        sys.stdout.write(report.to_json())
+        console.write(report.to_json())
     else:
         console.show(terminal.in_full(report))
 
 
 @app.command()
 def verify(
+    context: typer.Context,
     a: First,
     b: Second,
     inputs: Inputs = None,
@@ -173,6 +180,7 @@ def verify(
     save_failing: Annotated[
         Path | None, Option(metavar="X.npz", help="Save an input on which they differ, for --inputs.")
     ] = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Check that any two models compute the same function."""
@@ -180,11 +188,14 @@ def verify(
     from normfuse.report import document, terminal
 
     if save_failing is not None:
-        check_destination(save_failing)
+        paths.check(
+            paths.read_by(a, b, example_inputs=inputs), [paths.Use(save_failing, "the failing input")]
+        )
+    chosen: dict[str, Any] = {"rtol": rtol, "atol": atol, "shapes": _parse_shapes(shapes), "seed": seed}
     with console.working(f"Comparing {a.name} and {b.name}"):
-        verdict = normfuse.verify(a, b, inputs, rtol=rtol, atol=atol, shapes=_parse_shapes(shapes), seed=seed)
+        verdict = normfuse.verify(a, b, inputs, trust=trust, **chosen)
     if as_json:
-        sys.stdout.write(document.to_json(document.of_verdict(verdict)))
+        _print_json(document.of_verdict(verdict), a, b, inputs, **chosen, trust=trust)
     else:
         console.show(terminal.of_verdict(verdict))
     status = ExitStatus[verdict.status.name]
@@ -194,7 +205,7 @@ def verify(
         else:
             verdict.save_failing_input(save_failing)
             console.aside(f"Wrote {save_failing}")
-    raise typer.Exit(status)
+    context.obj.status = status
 
 
 @app.command()
@@ -204,17 +215,18 @@ def bench(
     inputs: Inputs = None,
     shapes: Shapes = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to time for.")] = 3.0,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Time two models in turns, and their norms' share of that time."""
     from normfuse import console
     from normfuse.bench import measure
-    from normfuse.report import document
 
-    with console.working(f"Timing {a.name} and {b.name}"):
-        measured = measure(a, b, inputs, shapes=_parse_shapes(shapes), seconds=seconds)
+    chosen: dict[str, Any] = {"shapes": _parse_shapes(shapes), "seconds": seconds}
+    with console.working(f"Timing {a.name} and {b.name}"), trusting(trust):
+        measured = measure(a, b, inputs, **chosen)
     if as_json:
-        sys.stdout.write(document.to_json(measured.to_dict()))
+        _print_json(measured.to_dict(), a, b, inputs, **chosen, trust=trust)
     else:
         console.show(measured.lines(str(a), str(b)))
 
@@ -232,12 +244,14 @@ def demo(
     from normfuse.frontends.onnx import files
     from normfuse.report import terminal
 
+    if save is not None:
+        paths.check_result([], save, [], onnx=True)
     with console.working("Optimizing a small image classifier"):
         model = demo_model()
-        if save is not None:
-            files.save(files.load(model), save)
         result = normfuse.optimize(model)
         measured = measure(model, result.model, seconds=1.0)
+        if save is not None:
+            files.save(files.load(model), save)
     console.show([*terminal.in_full(result.report), terminal.line(), *measured.lines("before", "after")])
 
 
@@ -249,6 +263,7 @@ def kernels(
     benchmark: Annotated[
         bool, Option("--benchmark", help="The kernels of the GPU tests and benchmark.")
     ] = False,
+    trust: Trust = False,
 ) -> None:
     """Build CUDA kernels ahead of time, on a machine with no GPU."""
     from normfuse import console
@@ -261,14 +276,22 @@ def kernels(
         raise NormfuseError(
             f"{model} is no .pt2 file, and an ONNX model needs no bundle, so use `optimize --target cuda`."
         )
-    check_destination(output)
+    paths.check(paths.read_by(model), [paths.Use(output, "the bundle")])
     with console.working(f"Building kernels for {arch}"):
         variants = list(catalogue.VARIANTS) if benchmark else []
         if model is not None:
-            program = normfuse.optimize(model, target="cuda", verify=False).model
+            program = normfuse.optimize(model, target="cuda", verify=False, trust=trust).model
             variants += bundle.variants_for(bundle.specs_in(program))
         count = bundle.write(variants, arch, output)
     console.show([terminal.line(f"Wrote {output}: {wording.counted(count, 'kernel')} for {arch}")])
+
+
+def _print_json(found: dict[str, Any], a: Path, b: Path, inputs: Path | None, **chosen: Any) -> None:
+    from normfuse import console
+    from normfuse.report import document
+
+    named = document.of_pair(found, str(a), str(b), {"inputs": inputs and str(inputs), **chosen})
+    console.write(document.to_json(named))
 
 
 def _parse_shapes(specs: list[str] | None) -> dict[str, tuple[int, ...]] | None:
@@ -284,18 +307,22 @@ def _parse_shapes(specs: list[str] | None) -> dict[str, tuple[int, ...]] | None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Any failure ends in one sentence and status 2: Python's own status 1 would read as "different"."""
-    settings = SimpleNamespace(debug=False)
-    # An exit unwinds the stack, which removes half-written files. Being killed would not.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    settings = SimpleNamespace(debug=False, status=ExitStatus.EQUIVALENT)
+    exit_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names come in any script.
     try:
         app(arguments, prog_name="normfuse", obj=settings)
-    except Exception as error:
+    except SystemExit as ending:
+        # Libraries exit with 1 too, as click does when the help meets a closed pipe.
+        if ending.code == ExitStatus.DIFFERENT or isinstance(ending.code, str):
+            sys.exit(ExitStatus.REFUSED)
+        sys.exit(ending.code or settings.status)
+    except BaseException as error:
         from normfuse import console
 
         if settings.debug:
-            traceback.print_exc()
+            console.write_aside(traceback.format_exc())
         unforeseen = f"normfuse failed with {error!r:.300}, so please report what `normfuse --debug` shows."
         console.refuse(str(error) if isinstance(error, NormfuseError) else unforeseen)
         sys.exit(ExitStatus.REFUSED)

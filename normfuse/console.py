@@ -1,13 +1,18 @@
 """How the command line talks: results on standard output, progress and refusals on standard error."""
 
+import io
+import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from normfuse.errors import NormfuseError
 from normfuse.report import progress
 from normfuse.report.terminal import INDENT, line
 from normfuse.report.wording import printable
@@ -23,15 +28,47 @@ def show(lines: Iterable[Text]) -> None:
     for text in lines:
         if console.is_terminal and text.cell_len > console.width > 2 * len(INDENT):
             text = Text(f"\n{INDENT}").join(text.wrap(console, console.width - len(INDENT)))
-        console.print(text, soft_wrap=True)
+        write(_rendered(console, text))
 
 
-def aside(text: str) -> None:
-    Console(stderr=True).print(line(text), soft_wrap=True)
+def write(text: str) -> None:
+    """A reader that has left, as `head` does, is no failure."""
+    try:
+        _send(text, sys.stdout)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        cause = str(error.strerror).lower()
+        raise NormfuseError(f"Cannot print the result: {cause}, so send it to another place.") from error
+
+
+def aside(*parts: str | tuple[str, str]) -> None:
+    write_aside(_rendered(Console(stderr=True), line(*parts)))
+
+
+def write_aside(text: str) -> None:
+    with suppress(OSError):
+        _send(text, sys.stderr)
 
 
 def refuse(sentence: str) -> None:
-    Console(stderr=True).print(line(("error: ", "bold red"), " ".join(sentence.splitlines())), soft_wrap=True)
+    aside(("error: ", "bold red"), " ".join(sentence.splitlines()))
+
+
+def _rendered(console: Console, text: Text) -> str:
+    """Rich does not get to write it, because it answers a closed pipe by exiting with status 1."""
+    drawing = Console(file=(drawn := io.StringIO()), force_terminal=console.is_terminal)
+    drawing.print(text, soft_wrap=True)
+    return drawn.getvalue()
+
+
+def _send(text: str, stream: TextIO) -> None:
+    try:
+        print(text, end="", file=stream or io.StringIO(), flush=True)
+    except OSError:
+        # Python flushes once more at exit, and would change the status if that failed too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from normfuse import verification
-from normfuse.atomic import check_destination
+from normfuse import paths, verification
+from normfuse.atomic import together
 from normfuse.bisection import Bisection
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt, Job
@@ -18,6 +18,8 @@ from normfuse.passes.graph import Graph
 from normfuse.passes.target import Target
 from normfuse.report import Report
 from normfuse.report.progress import stage
+from normfuse.report.report import check_report_format
+from normfuse.trust import trusting
 
 TARGETS = ("portable", "cpu", "cuda")
 LATER_STEPS = ("int8",)
@@ -28,17 +30,38 @@ class Result:
     report: Report
     _job: Job = field(repr=False)
     _rewritten: Any = field(repr=False)
+    _reads: Sequence[paths.Use] = field(repr=False)
 
     @cached_property
     def model(self) -> Any:
         """The optimized model, of the kind that came in."""
         return self._job.deliver(self._rewritten)
 
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Write the model, all or nothing, and return the files written. A torch model is written as .pt2."""
-        check_destination(Path(path))
-        # An ONNX model that nobody has asked for yet goes to disk one weight at a time.
-        return self._job.save(vars(self).get("model", self._rewritten), Path(path))
+    def save(
+        self, path: str | os.PathLike[str], *, reports: Iterable[str | os.PathLike[str]] = ()
+    ) -> list[Path]:
+        """Write the model and any reports, all or nothing, and return the files written.
+
+        A torch model is written as .pt2. No file of the input is replaced, unless `path` is the input's own.
+        """
+        report_paths = [Path(report) for report in reports]
+        spared = paths.check_result(
+            self._reads, Path(path), report_paths, onnx=paths.is_onnx(self._job.original)
+        )
+        with together(sparing=spared):
+            for report in report_paths:
+                self.report.save(report)
+            # An ONNX model that nobody has asked for yet goes to disk one weight at a time.
+            written = self._job.save(vars(self).get("model", self._rewritten), Path(path))
+        return [*written, *report_paths]
+
+
+def check_save(model: Any, example_inputs: Any, path: Path, reports: Sequence[Path] = ()) -> None:
+    """Refuse before the work what `Result.save` would refuse after it."""
+    for report in reports:
+        check_report_format(report)
+    reads = paths.read_by(model, example_inputs=example_inputs)
+    paths.check_result(reads, path, reports, onnx=paths.is_onnx(model))
 
 
 def optimize(
@@ -52,13 +75,15 @@ def optimize(
     skip: str | Iterable[str] = (),
     verify: bool = True,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    trust: bool = False,
 ) -> Result:
     """A model that computes the same function with as little normalization work as algebra allows.
 
     Args:
         model: an `nn.Module`, `fx.GraphModule`, `ExportedProgram`, `onnx.ModelProto` or `onnx_ir.Model`,
             or the path of an .onnx or .pt2 file. It is not changed.
-        example_inputs: a tensor, a tuple or a dict by name. Optional where the model declares its inputs.
+        example_inputs: a tensor, a tuple, a dict by name or the path of an .npz file. Optional where the
+            model declares its inputs.
         target: "portable" for standard operators only; "cpu" or "cuda" for generated kernels too. A live
             module defaults to its device, and anything else to "portable".
         opset: convert an ONNX model to this opset first.
@@ -67,12 +92,17 @@ def optimize(
         skip: globs of passes ("bake", "fold", "merge", "fuse") or layers to leave alone.
         verify: check the result, and do without any rewrite that fails.
         shapes: by input name, the shapes of the inputs that are generated for that check.
+        trust: load a .pt2 file even if that runs code which it holds.
     """
     if ready_for not in (None, *LATER_STEPS):
         raise NormfuseError(
             f"A model cannot be made ready for {ready_for!r}, so choose {', '.join(LATER_STEPS)}."
         )
-    with stage("Reading the model"):
+    reads = paths.read_by(model, example_inputs=example_inputs)
+    inputs_file = os.fspath(example_inputs) if paths.is_path(example_inputs) else None
+    if inputs_file is not None:
+        example_inputs = verification.load_inputs(inputs_file)
+    with stage("Reading the model"), trusting(trust):
         job = _open(model, example_inputs, target, opset, freeze_initializers)
     globs = [skip] if isinstance(skip, str) else list(skip)
 
@@ -87,14 +117,38 @@ def optimize(
         attempt, verdict = Bisection(attempt_without, compare, shapes).first_sound_attempt()
     else:
         attempt, verdict = attempt_without(()), None
-    return Result(
-        Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict), job, attempt.model
-    )
+    options = {
+        "target": job.target,
+        "opset": opset,
+        "freeze_initializers": freeze_initializers,
+        "ready_for": ready_for,
+        "skip": globs,
+        "verify": verify,
+        "inputs": inputs_file,
+        "shapes": shapes and {name: list(map(int, shape)) for name, shape in shapes.items()},
+        "trust": trust,
+    }
+    name = os.fspath(model) if paths.is_path(model) else type(model).__name__
+    report = Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict, name, options)
+    return Result(report, job, attempt.model, reads)
 
 
 def inspect(model: Any, example_inputs: Any = None, **options: Any) -> Report:
     """What `optimize` would do with the same arguments. Nothing is checked, and no kernel is built."""
     return optimize(model, example_inputs, **{**options, "verify": False}).report
+
+
+def verify(
+    a: Any, b: Any, example_inputs: Any = None, *, trust: bool = False, **options: Any
+) -> verification.Verdict:
+    """Check that `b` computes what `a` does, at the outputs and wherever the two differ in form.
+
+    Args:
+        trust: load a .pt2 file even if that runs code which it holds.
+        options: `rtol`, `atol`, `shapes` and `seed`, as for `normfuse.verification.verify`.
+    """
+    with trusting(trust):
+        return verification.verify(a, b, example_inputs, **options)
 
 
 def _attempt(job: Job, skip: Collection[str], dropped: Collection[str], ready_for: str | None) -> Attempt:
@@ -114,13 +168,11 @@ def _open(model: Any, inputs: Any, target: str | None, opset: int | None, freeze
     """Each framework is imported only for a model of its own."""
     if target not in (None, *TARGETS):
         raise NormfuseError(f"There is no target {target!r}, so choose one of {', '.join(TARGETS)}.")
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    is_path = isinstance(model, str | os.PathLike)
-    if packages & {"onnx", "onnx_ir"} or (is_path and Path(model).suffix != ".pt2"):
+    if paths.is_onnx(model):
         from normfuse.frontends.onnx.job import OnnxJob
 
         return OnnxJob(model, inputs, target, opset, freeze_initializers)
-    if not is_path and "torch" not in packages:
+    if not paths.is_path(model) and not paths.comes_from(model, "torch"):
         raise NormfuseError(
             f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
         )

@@ -6,6 +6,7 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
+from normfuse import __version__
 from normfuse.passes.remarks import Remark
 from normfuse.verification.verdict import Comparison, RegionCheck, Verdict
 
@@ -25,6 +26,9 @@ def to_json(document: Document) -> str:
 def of_report(report: Report) -> Document:
     return {
         "schema_version": SCHEMA_VERSION,
+        "normfuse_version": __version__,
+        "model": report.model,
+        "options": dict(report.options),
         "target": report.target,
         "counts": {outcome.value: count for outcome, count in report.counts.items()},
         "remarks": [_remark(remark) for remark in report.remarks],
@@ -45,6 +49,11 @@ def of_verdict(verdict: Verdict) -> Document:
         "unpaired": list(verdict.unpaired),
         "notes": list(verdict.notes),
     }
+
+
+def of_pair(found: Document, a: str, b: str, options: Document) -> Document:
+    """A verdict or a latency, with what it was found for."""
+    return {**found, "normfuse_version": __version__, "models": [a, b], "options": options}
 
 
 def _remark(remark: Remark) -> Document:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
+from normfuse import __version__
 from normfuse.report import wording
 from normfuse.report.markup import Markup, element
 from normfuse.report.plot import Point, errors_against_noise
@@ -29,13 +31,17 @@ _CAPTION = (
 
 def render(report: Report) -> str:
     style = Markup(files("normfuse.report").joinpath("page.css").read_text(encoding="utf-8"))
-    head = element("head", _META, element("title", "normfuse report"), element("style", style))
+    head = element("head", _META, element("title", _title(report)), element("style", style))
     body = element("body", *_overview(report), *_norms(report), *_verification(report.verdict))
     return f"<!doctype html>\n{element('html', head, body, lang='en')}\n"
 
 
+def _title(report: Report) -> str:
+    return f"normfuse {__version__} report" + (report.model and f" on {report.model}")
+
+
 def _overview(report: Report) -> Iterator[Markup]:
-    yield element("h1", "normfuse report")
+    yield element("h1", _title(report))
     yield element("p", wording.headline(report), class_="headline")
     shares = [element("span", class_=name, style=f"flex: {n}") for name, n in report.counts.items() if n]
     yield element("div", *shares, class_="shares")
@@ -44,6 +50,11 @@ def _overview(report: Report) -> Iterator[Markup]:
     else:
         yield element("p", _badge(report.verdict.status), " ", wording.evidence(report.verdict))
     yield _bullets(report.notes)
+    if report.options:
+        options = (
+            f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in report.options.items()
+        )
+        yield element("small", "Options: ", element("code", ", ".join(options)))
 
 
 def _norms(report: Report) -> Iterator[Markup]:

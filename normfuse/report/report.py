@@ -1,11 +1,12 @@
 """The report that `optimize` and `inspect` return."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from normfuse.atomic import all_or_nothing, check_destination
+from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.passes.remarks import Outcome, Remark
 from normfuse.report import document, page, terminal, wording
@@ -21,6 +22,10 @@ class Report:
     notes: tuple[str, ...] = ()
     verdict: Verdict | None = None
     """None when nothing was checked."""
+    model: str = ""
+    """Its path as given, or else its class."""
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """What `optimize` was called with, as plain data."""
 
     @property
     def counts(self) -> dict[Outcome, int]:
@@ -44,14 +49,13 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON or as one self-contained page, by the suffix of `path`."""
         path = Path(path)
-        check_report_path(path)
+        check_report_format(path)
         with all_or_nothing(path) as staged:
             staged.write_text(self.to_json() if path.suffix == ".json" else self.to_html(), encoding="utf-8")
 
 
-def check_report_path(path: Path) -> None:
+def check_report_format(path: Path) -> None:
     if path.suffix not in (".json", ".html"):
         raise NormfuseError(
             f"Cannot tell the format of the report {path}, so end its name in .json or .html."
         )
-    check_destination(path)

@@ -1,7 +1,9 @@
 import json
 import math
+import tomllib
 from contextlib import nullcontext
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -10,7 +12,7 @@ from rich.console import Console
 from normfuse.errors import NormfuseError
 from normfuse.passes.regions import Region
 from normfuse.passes.remarks import Outcome, Reason, Remark
-from normfuse.report import Report, plot, progress, terminal
+from normfuse.report import Report, plot, progress, terminal, wording
 from normfuse.verification.verdict import Comparison, RegionCheck, Status, Verdict
 
 AWKWARD = "[/bold]<script>alert('x')</script>\"&\x1b[2J\n:smile:"
@@ -127,3 +129,14 @@ def test_stages_are_heard_only_while_somebody_listens(capsys):
         pass
     assert heard == ["inside"]
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("plural", ["2 biases", "2 layer norms", "2 branches", "2 entries", "2 arrays"])
+def test_plurals(plural):
+    nouns = ("bias", "layer norm", "branch", "entry", "array")
+    assert plural in [wording.counted(2, noun) for noun in nouns]
+
+
+def test_the_version_is_the_packages():
+    project = tomllib.loads(Path(__file__).parents[2].joinpath("pyproject.toml").read_text())["project"]
+    assert large_report().to_dict()["normfuse_version"] == project["version"]

@@ -1,8 +1,6 @@
 """Loading ONNX models into private copies, and saving them all or nothing."""
 
 import functools
-import itertools
-import mmap
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
+from normfuse.frontends.onnx.companions import data_name, library_path
 from normfuse.frontends.onnx.protos import deserialize, serialize
 from normfuse.frontends.onnx.tensors import (
     Change,
@@ -64,16 +63,16 @@ def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = N
     external = model.graph.meta.get(_CAME_WITH_DATA) or any(isinstance(t, ir.ExternalTensor) for t in tensors)
     with all_or_nothing(path) as staged:
         if external or sum(tensor.nbytes for tensor in tensors) > _ROOM_FOR_WEIGHTS:
-            data_name = _data_name(path)
-            with staged.with_name(data_name).open("wb") as data:
-                with _replaced(model, lambda tensor: _move_out(tensor, data, data_name)):
+            location = data_name(path)
+            with staged.with_name(location).open("wb") as data:
+                with _replaced(model, lambda tensor: _move_out(tensor, data, location)):
                     staged.write_bytes(serialize(model).SerializeToString())
                 if not data.tell():
-                    staged.with_name(data_name).unlink()
+                    staged.with_name(location).unlink()
         else:
             staged.write_bytes(serialize(model).SerializeToString())
         if library is not None:
-            shutil.copy(library, library_path(staged))
+            shutil.copyfile(library, library_path(staged))
         load(staged)
         return sorted(path.with_name(file.name) for file in staged.parent.iterdir())
 
@@ -82,11 +81,6 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside."""
     with _replaced(model, _move_in):
         return serialize(model)
-
-
-def library_path(model_path: str | os.PathLike[str]) -> Path:
-    """Where the operator library of a model with kernels lies."""
-    return Path(model_path).with_suffix(".ops.so")
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -197,20 +191,3 @@ def _move_out(tensor: ir.TensorProtocol, data: BinaryIO, location: str) -> ir.Te
     return ir.ExternalTensor(
         location, offset, data.tell() - offset, tensor.dtype, shape=shape, **labels(tensor)
     )
-
-
-def _data_name(path: Path) -> str:
-    """`path` + ".data", unless another model reads that file, as a renamed copy of an earlier `path` does."""
-    names = itertools.chain([f"{path.name}.data"], (f"{path.name}.{n}.data" for n in itertools.count(1)))
-    others = [file for file in path.parent.glob("*.onnx*") if file != path and not file.name.endswith("data")]
-    return next(
-        name for name in names if not (path.with_name(name).exists() and any(_reads(o, name) for o in others))
-    )
-
-
-def _reads(model_path: Path, location: str) -> bool:
-    if not model_path.is_file() or not model_path.stat().st_size:
-        return False
-    entry = onnx.StringStringEntryProto(key="location", value=location).SerializeToString()
-    with model_path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(entry) >= 0

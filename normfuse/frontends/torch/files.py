@@ -17,15 +17,26 @@ from normfuse.frontends.torch.exported import stand_in
 from normfuse.frontends.torch.graph_module import GATE
 from normfuse.frontends.torch.module import OptimizedModule
 from normfuse.frontends.torch.probing import neutral_modes
+from normfuse.frontends.torch.screening import code_in
 from normfuse.frontends.torch.tracing import export, exporting
 from normfuse.frontends.torch.trees import Branch, Template
+from normfuse.trust import is_trusted
 
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:
+    """Runs none of the file's code, unless the user trusts it."""
     _check_archive(Path(path))
     try:
         with exporting(), open(path, "rb") as stream:
+            if not is_trusted() and (code := code_in(stream)):
+                raise NormfuseError(
+                    f"Loading {path} could run code, as it holds {code}, "
+                    "so give --trust (trust=True in Python) only if you trust where it came from."
+                )
+            stream.seek(0)
             return torch.export.load(stream)
+    except NormfuseError:
+        raise
     except Exception as error:
         raise NormfuseError(
             f"Cannot load {path} ({first_line(error)}); export it again with this version of torch, "

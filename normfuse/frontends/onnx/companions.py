@@ -1,0 +1,86 @@
+"""The files that belong to an ONNX file: its external data and its operator library.
+
+Files are searched, not parsed, so that it is quick to ask of any file, however large or broken.
+"""
+
+import itertools
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from normfuse.atomic import is_spared, same_file
+from normfuse.frontends.onnx.tensors import all_tensors
+from normfuse.runtime.ort import DOMAIN
+
+# Protobuf's encodings of ModelProto.ir_version, which comes first, of NodeProto.domain, and of an entry of
+# TensorProto.external_data up to the length of its value.
+_FIRST_BYTE = b"\x08"
+_OUR_DOMAIN = re.compile(b":%c%s" % (len(DOMAIN), DOMAIN.encode()))
+_LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+
+
+def library_path(model_path: str | os.PathLike[str]) -> Path:
+    """Where the operator library of a model with kernels lies."""
+    return Path(model_path).with_suffix(".ops.so")
+
+
+def has_kernels(path: Path) -> bool:
+    return _OUR_DOMAIN.search(_content(path)) is not None
+
+
+def data_of(model: Any) -> set[Path]:
+    """The external data files of a path or of a model in memory."""
+    if isinstance(model, ir.Model):
+        return {Path(t.path).absolute() for t in all_tensors(model) if isinstance(t, ir.ExternalTensor)}
+    if isinstance(model, str | os.PathLike):
+        return {Path(model).absolute().parent / location for location in _locations(Path(model))}
+    return set()
+
+
+def data_name(path: Path) -> str:
+    """`path` + ".data", unless that file is in use, as by a renamed copy of an earlier `path`."""
+    names = itertools.chain([f"{path.name}.data"], (f"{path.name}.{n}.data" for n in itertools.count(1)))
+    return next(name for name in names if not _in_use(path.with_name(name), replaced=path))
+
+
+def _in_use(data: Path, replaced: Path) -> bool:
+    if is_spared(data):
+        return True
+    if not data.exists():
+        return False
+    # A link to the replaced model will lead to the new one.
+    entry = replaced.parent.resolve() / replaced.name
+    others = (
+        file
+        for file in data.parent.iterdir()
+        if file.name != replaced.name and Path(os.path.realpath(file)) != entry and _looks_like_onnx(file)
+    )
+    return any(same_file(data, read) for other in others for read in data_of(other))
+
+
+def _looks_like_onnx(path: Path) -> bool:
+    return ".onnx" in path.suffixes[-1:] or _content(path)[:1] == _FIRST_BYTE
+
+
+def _locations(path: Path) -> Iterator[str]:
+    content = _content(path)
+    for found in _LOCATION.finditer(content):
+        length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
+        location = content[found.end() : found.end() + length]
+        if b"\0" not in location:
+            yield os.fsdecode(location)
+
+
+def _content(path: Path) -> mmap.mmap | bytes:
+    """Empty for what is no readable file: whoever loads it says why."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return b""

@@ -1,0 +1,91 @@
+"""Every file that a command reads and writes, and the one rule for them: no two may be the same file.
+
+The exception is an output that is given by the input's own name, which replaces that input.
+"""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from normfuse.atomic import check_destination, same_file
+from normfuse.errors import NormfuseError
+
+
+@dataclass(frozen=True)
+class Use:
+    path: Path
+    role: str
+    """What a refusal calls the file."""
+    model: Path | None = None
+    """The input that it is, or is a part of."""
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def comes_from(model: Any, *packages: str) -> bool:
+    """Asked without importing those packages."""
+    return any(kind.__module__.partition(".")[0] in packages for kind in type(model).__mro__)
+
+
+def is_onnx(model: Any) -> bool:
+    return Path(model).suffix != ".pt2" if is_path(model) else comes_from(model, "onnx", "onnx_ir")
+
+
+def read_by(*models: Any, example_inputs: Any = None) -> list[Use]:
+    """The files behind models and example inputs. The paths are absolute, to outlast a change of folder."""
+    uses = [Use(_entry(example_inputs), "the example inputs")] if is_path(example_inputs) else []
+    for model in models:
+        path = _entry(model) if is_path(model) else None
+        if path is not None:
+            uses.append(Use(path, "the input", path))
+        if is_onnx(model):
+            from normfuse.frontends.onnx import companions
+
+            uses += [Use(file, "the input's external data", path) for file in companions.data_of(model)]
+            if path is not None and companions.has_kernels(path):
+                uses.append(Use(companions.library_path(path), "the input's operator library", path))
+    return uses
+
+
+def check(reads: Iterable[Use], writes: Iterable[Use]) -> None:
+    """Refuse a file that cannot be written, or that would take the place of another of the command's."""
+    taken = list(reads)
+    for use in writes:
+        check_destination(use.path)
+        for other in taken:
+            if same_file(use.path, other.path):
+                raise NormfuseError(
+                    f"Cannot write {use.role} to {use.path}: that file is {other.role}, "
+                    "so choose another name."
+                )
+        taken.append(use)
+
+
+def check_result(reads: Iterable[Use], output: Path, reports: Iterable[Path], *, onnx: bool) -> list[Path]:
+    """`check` for a model and its reports. Returns the files that the model's new data has to spare."""
+    check_destination(output)
+    writes = [Use(output, "the output")]
+    if onnx:
+        from normfuse.frontends.onnx.companions import library_path
+
+        if output.suffix == ".pt2":
+            raise NormfuseError(f"An ONNX model cannot be written as {output}, so end the name in .onnx.")
+        writes.append(Use(library_path(output), "the output's operator library"))
+    elif output.suffix == ".onnx":
+        raise NormfuseError(f"A torch model is written as .pt2, so for {output} use torch.onnx.export on it.")
+    writes += [Use(report, "a report") for report in reports]
+    reads = list(reads)
+    staying = [use for use in reads if use.model != _entry(output)]
+    check(staying, writes)
+    # Another model may share the data of one that is replaced, so nothing but new data takes its place.
+    check(reads, writes[2 if onnx else 1 :])
+    return [use.path for use in (*staying, *writes)]
+
+
+def _entry(path: str | os.PathLike[str]) -> Path:
+    """One spelling for a name in a folder. A link is not its target: writing replaces the link itself."""
+    return Path(os.path.realpath(Path(path).parent), Path(path).name)
