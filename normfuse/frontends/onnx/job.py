@@ -1,5 +1,6 @@
 """An ONNX model on its way through the pipeline."""
 
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,38 +11,71 @@ from normfuse import kernels
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt, Change, Compile
 from normfuse.frontends.onnx import files, prepare
+from normfuse.frontends.onnx.blame import blaming_if_invalid
+from normfuse.frontends.onnx.opset import upgrade
+from normfuse.frontends.onnx.protos import with_default_domain
 from normfuse.frontends.onnx.read import read
 from normfuse.frontends.onnx.write import Writer
 from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.kernels.ort_library import library_for
+from normfuse.passes.compiler import Compiled
+from normfuse.passes.graph import Graph
+from normfuse.passes.remarks import Outcome
 
 
 class OnnxJob:
     def __init__(
         self, model: Any, inputs: Any, target: str | None, opset: int | None, freeze_initializers: bool
     ) -> None:
-        self.original, self.target = files.load(model), target or "portable"
+        self.original, self.target = with_default_domain(files.load(model)), target or "portable"
         self._inputs, self._wants_ir = inputs, isinstance(model, ir.Model)
-        self._unchanged = self.original if opset is None else prepare.upgrade(self.original, opset)
-        self._prepared = prepare.for_reading(self._unchanged)
+        if freeze_initializers and prepare.listed_initializers(self.original):
+            prepare.unlist_initializers(self.original)
+        with blaming_if_invalid(self.original):
+            conversion = None if opset is None else upgrade(self.original, opset)
+            converted = conversion.after if conversion else self.original
+            self._unchanged, self._prepared = (
+                prepare.with_port_names(converted),
+                prepare.for_reading(converted),
+            )
+        self._converting = (
+            [Change(conversion.before, conversion.after, conversion.regions, inputs)] if conversion else []
+        )
 
     def attempt(self, compile_: Compile) -> Attempt:
+        with blaming_if_invalid(self.original):
+            return self._attempt(compile_)
+
+    def _attempt(self, compile_: Compile) -> Attempt:
         model = self._prepared.clone()
         has_kernel = (
             None if self.target == "portable" else partial(kernels.supports, device=self.target, host="onnx")
         )
         target = OnnxTarget(has_kernel, model.opset_imports.get("", 1))
+
+        def compile_all(graphs: dict[ir.Graph, Graph]) -> list[Compiled]:
+            return [compile_(graph, target, f"{index}/") for index, graph in enumerate(graphs.values())]
+
         graphs = read(model)
-        compiled = [compile_(graph, target, f"{index}/") for index, graph in enumerate(graphs.values())]
+        compiled = compile_all(graphs)
         remarks = [remark for result in reversed(compiled) for remark in result.remarks]
         notes = [note for result in compiled for note in result.notes]
+        if listed := prepare.listed_initializers(model):
+            frozen = self._prepared.clone()
+            prepare.unlist_initializers(frozen)
+            if _progress(compile_all(read(frozen))) > _progress(compiled):
+                notes.append(
+                    f"The model lists {len(listed)} of its weights as inputs, which a caller may override. "
+                    "If none does, --freeze-initializers takes out more normalization."
+                )
         if not (regions := [region for result in compiled for region in result.regions]):
-            return Attempt(self._unchanged, remarks, notes, [])
+            return Attempt(self._unchanged, remarks, notes, self._converting)
         writer = Writer(model, target, self.target)
         for (host, graph), result in zip(graphs.items(), compiled, strict=True):
             writer.write(host, graph, result.nodes)
         writer.finish()
-        return Attempt(model, remarks, notes, [Change(self._prepared, model, regions, self._inputs)])
+        change = Change(self._prepared, model, regions, self._inputs)
+        return Attempt(prepare.with_port_names(model), remarks, notes, [*self._converting, change])
 
     def deliver(self, model: ir.Model) -> Any:
         return model if self._wants_ir else files.to_proto(model)
@@ -51,3 +85,9 @@ class OnnxJob:
             raise NormfuseError(f"An ONNX model cannot be written as {path}, so end the name in .onnx.")
         model = model if isinstance(model, ir.Model) else files.load(model)
         return files.save(model, path, library_for(model))
+
+
+def _progress(compiled: list[Compiled]) -> tuple[int, int]:
+    """How many norms are gone, and how many are fused."""
+    outcomes = Counter(remark.outcome for result in compiled for remark in result.remarks)
+    return outcomes[Outcome.FOLDED] + outcomes[Outcome.BAKED], outcomes[Outcome.FUSED]

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
+from normfuse.errors import NormfuseError
+
 _TYPE_KEY = "normfuse.type"
 
 
@@ -17,11 +19,29 @@ def deserialize(proto: onnx.ModelProto) -> ir.Model:
         if _holds_map(value.type):
             value.metadata_props.add(key=_TYPE_KEY, value=value.type.SerializeToString().hex())
             value.ClearField("type")
-    return ir.from_proto(proto)
+    return with_default_domain(ir.from_proto(proto))
+
+
+def with_default_domain(model: ir.Model) -> ir.Model:
+    """ONNX's domain has two names. `onnx_ir` gives nodes the empty one, but not the imports."""
+    for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
+        named = {"" if domain == "ai.onnx" else domain: version for domain, version in imports.items()}
+        imports.clear()
+        imports.update(named)
+    return model
 
 
 def serialize(model: ir.Model) -> onnx.ModelProto:
-    proto = ir.to_proto(model)
+    try:
+        proto = ir.to_proto(model)
+    except ir.serde.SerdeError as error:
+        # New weights are computed only now, and `onnx_ir` wraps what that raises once for each level.
+        cause: BaseException | None = error
+        while isinstance(cause, ir.serde.SerdeError):
+            cause = cause.__cause__
+        if isinstance(cause, NormfuseError):
+            raise cause from None
+        raise
     for value in _described_values(proto):
         for entry in [entry for entry in value.metadata_props if entry.key == _TYPE_KEY]:
             value.type.ParseFromString(bytes.fromhex(entry.value))

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from normfuse.errors import NormfuseError
 from normfuse.frontends.constants import Constants
 from normfuse.frontends.lifted import Lifted
 from normfuse.frontends.onnx import read_contents
+from normfuse.frontends.onnx.read_faults import fault
 from normfuse.frontends.onnx.read_norms import lift_norm
 from normfuse.frontends.onnx.read_ops import RANKED, SHAPELESS
 from normfuse.frontends.onnx.read_shapes import Shapes, Type
@@ -20,12 +22,30 @@ from normfuse.passes.shapes import Shape
 
 
 def read(model: ir.Model) -> dict[ir.Graph, Graph]:
-    reader = _Reader(model)
+    """Also takes stale shapes off the model's inner values."""
+    reader = _read(model, trusting=True)
+    if reader.faults or reader.stale():
+        reader = _read(model, trusting=False)
+    # A body may be written for shapes with which it is never run.
+    for node, why in reader.faults.items():
+        if node.graph is model.graph:
+            raise NormfuseError(
+                f"The model cannot run, because the {node.op_type} {layer_name(node)!r} {why}, "
+                "so export it again."
+            )
+    for host in reader.stale():
+        if host not in model.graph.outputs:
+            host.shape = None
+    return reader.graphs
+
+
+def _read(model: ir.Model, trusting: bool) -> "_Reader":
+    reader = _Reader(model, trusting)
     fed = [host for host in model.graph.inputs if model.ir_version >= 4 or not host.is_initializer()]
     inputs = [reader.shapes.model_input(host) for host in fed]
     with np.errstate(all="ignore"):
         reader.read_graph(model.graph, inputs, is_main=True)
-    return reader.graphs
+    return reader
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -38,13 +58,18 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 class _Reader:
-    def __init__(self, model: ir.Model) -> None:
-        self.opset = model.opset_imports.get("", 1)
+    def __init__(self, model: ir.Model, trusting: bool) -> None:
+        self.opset, self.versions = model.opset_imports.get("", 1), model.opset_imports
         self.functions = model.functions
-        self.shapes, self.constants = Shapes(model), Constants(np.asarray)
+        self.shapes, self.constants = Shapes(model, trusting), Constants(np.asarray)
         self.values: dict[ir.Value, Value] = {}
         self.contents: dict[Value, np.ndarray] = {}
         self.graphs: dict[ir.Graph, Graph] = {}
+        self.faults: dict[ir.Node, str] = {}
+
+    def stale(self) -> list[ir.Value]:
+        computed = (host for graph in self.graphs for node in graph for host in node.outputs)
+        return [host for host in computed if self.shapes.is_stale(self.values[host])]
 
     def read_graph(self, host: ir.Graph, inputs: Sequence[Value], *, is_main: bool = False) -> list[Value]:
         """Read a graph whose inputs are these, and return its outputs."""
@@ -68,15 +93,21 @@ class _Reader:
             host, self.opset, [self.values[value] if value else None for value in host.inputs], self.contents
         )
         bodies = subgraphs(host)
-        if function := self.functions.get(host.op_identifier()):
+        types: list[Type] = []
+        if found := fault(site, self.versions.get(host.domain, 1)):
+            self.faults[host] = found
+            for body in bodies:
+                self.read_graph(body, [self.shapes.value(value) for value in body.inputs])
+        elif function := self.functions.get(host.op_identifier()):
             types = self._read_call(site, function)
         else:
             types = self._read_bodies(site, bodies) if bodies else self.shapes.infer(site)
         types += [(None, None)] * (len(host.outputs) - len(types))
         site.outputs = [self.shapes.value(*pair) for pair in zip(host.outputs, types, strict=False)]
         self.values.update(zip(host.outputs, site.outputs, strict=True))
-        read_contents.fill(site, self.constants)
-        lifted = _lift(site)
+        if not found:
+            read_contents.fill(site, self.constants)
+        lifted = ops.Opaque() if found else _lift(site)
         if not isinstance(lifted, Lifted):
             lifted = Lifted(lifted, (*site.inputs, *self._captured(bodies)))
         outputs = lifted.outputs or tuple(site.outputs) or (Value("", None, None),)

@@ -18,12 +18,16 @@ from normfuse.runtime import ort
 
 # Attributes are float32, and so are their defaults.
 _EPSILON = float(np.float32(1e-5))
+# Their first input is token numbers, not what they normalize.
+_EMBEDDINGS = ("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
 
 
 def lift_norm(site: Site) -> ops.Op | Lifted | None:
     """A norm that cannot be lifted is opaque, but is still reported, with the reason."""
     if site.node.domain == ort.DOMAIN:
         return ops.Opaque(Reason.ALREADY_FUSED, "kernel")
+    if site.operator in _EMBEDDINGS:
+        return ops.Opaque(Reason.ALREADY_FUSED, "layer norm")
     if site.operator not in _NORMS:
         return None
     kind, lift = _NORMS[site.operator]
@@ -169,8 +173,7 @@ _NORMS: dict[str, tuple[str, Callable[[Site], Lifted | Reason]]] = {
     "ai.onnx.ml.Scaler": ("input scaling", _scaler),
     "com.microsoft.SkipLayerNormalization": ("layer norm", _skip_norm("variance", has_bias=True)),
     "com.microsoft.SkipSimplifiedLayerNormalization": ("RMS norm", _skip_norm("mean_square", has_bias=False)),
-    "com.microsoft.EmbedLayerNormalization": ("layer norm", lambda _: Reason.ALREADY_FUSED),
     "com.microsoft.GroupNorm": ("group norm", lambda _: Reason.ALREADY_FUSED),
     "com.microsoft.SkipGroupNorm": ("group norm", lambda _: Reason.ALREADY_FUSED),
 }
-NORM_OPERATORS = frozenset(name.rpartition(".")[2] for name in _NORMS)
+NORM_OPERATORS = frozenset(name.rpartition(".")[2] for name in (*_NORMS, *_EMBEDDINGS))

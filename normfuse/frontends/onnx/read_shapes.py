@@ -1,7 +1,7 @@
 """Types and shapes of an ONNX node's outputs, with run-time sizes followed through reshapes.
 
 They are derived from the model's inputs. What a model declares about its inner values goes stale when
-somebody edits it, so that is believed only where nothing can be derived.
+somebody edits it, so that is believed only where nothing can be derived, and only if none of it is stale.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from normfuse.frontends.onnx import runtime_inference
 from normfuse.frontends.onnx.read_contents import constant_tensor
 from normfuse.frontends.onnx.read_site import DTYPE_NAMES, DTYPES, LARGEST_SHAPE_TENSOR, Site, positions
 from normfuse.passes.graph import Value
@@ -30,14 +31,18 @@ _LIKE_INPUT = (
     *(f"com.microsoft.{name}" for name in _CONTRIB_LIKE_INPUT.split()),
     "ai.onnx.ml.Imputer",
     "BatchNormalization",
-    "LayerNormalization",
-    "SimplifiedLayerNormalization",
+    # Experimental operators of early opsets, for some of which the runtime infers nothing.
+    *"Affine ImageScaler ParametricSoftplus Scale ScaledTanh ThresholdedRelu".split(),  # noqa: SIM905
 )
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+# Before it, ONNX counts a `ceil_mode` window that starts in the padding, and runtimes do not.
+_POOLS_MENDED_IN = 22
 
 
 class Shapes:
-    def __init__(self, model: ir.Model) -> None:
-        self._opsets = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
+    def __init__(self, model: ir.Model, trusting: bool) -> None:
+        self._trusting = trusting
+        self._free: set[Dim] = set()
         self._versions = model.opset_imports
         self._serial = count()
         self._broadcasts: dict[frozenset[Dim], Size] = {}
@@ -51,7 +56,8 @@ class Shapes:
         dtype, shape = derived
         if isinstance(host.type, ir.TensorType):
             dtype = dtype or DTYPE_NAMES.get(host.type.dtype)
-            shape = host.shape.dims if shape is None and host.shape is not None else shape
+            if shape is None and host.shape is not None and (self._trusting or host.producer() is None):
+                shape = host.shape.dims
         dims = None if shape is None else tuple(dim if _is_size(dim) else self.unknown() for dim in shape)
         return Value(host.name or "", dtype, dims, host=host)
 
@@ -63,7 +69,15 @@ class Shapes:
             else dim
             for axis, dim in enumerate(host.shape or ())
         ]
-        return self.value(host, (None, None if host.shape is None else dims))
+        value = self.value(host, (None, None if host.shape is None else dims))
+        self._free.update(dim for dim in value.shape or () if isinstance(dim, Size))
+        return value
+
+    def is_stale(self, value: Value) -> bool:
+        """Whether the model declares another shape, or fixes a size that its inputs leave free."""
+        pairs = zip(value.host.shape or (), value.shape or (), strict=False)
+        fixes = any(_is_size(declared) and dim in self._free for declared, dim in pairs)
+        return fixes or contradicts(value.host.shape, value.shape)
 
     def infer(self, site: Site) -> list[Type]:
         """The types of a node's first outputs."""
@@ -76,11 +90,18 @@ class Shapes:
             return [(site.x.dtype, site.x.shape)]
         if site.operator in ("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer"):
             return [("float32", site.x.shape)]
+        if site.operator in ("LayerNormalization", "SimplifiedLayerNormalization"):
+            # In ONNX Runtime's forms of these, the gain may have another type, and the result has that one.
+            return [((site.input(1) or site.x).dtype or site.x.dtype, site.x.shape)]
+        if site.operator == "Crop" and site.x.shape:
+            return [(site.x.dtype, (*site.x.shape[:2], None, None))]
         if site.operator in _ARITHMETIC and site.opset >= 7:
             return [(site.x.dtype, self.broadcast_inputs(site))]
         if site.operator == "com.microsoft.FusedMatMul":
             return [(site.x.dtype, _fused_matmul(self, site))]
         types = self._ask_onnx(_without_activation(site))
+        if _has_disputed_windows(site):
+            return [(dtype, shape and [shape[0], *[None] * (len(shape) - 1)]) for dtype, shape in types]
         if rule := _BETTER_SHAPES.get(site.operator):
             dtype, shape = types[0] if types else (None, None)
             better = rule(self, site)
@@ -125,7 +146,7 @@ class Shapes:
             ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()
         )
         held = tuple(None if array is None else array.tobytes() for array in data.values())
-        key = node.domain, node.op_type, attributes, types, held, len(node.outputs)
+        key = node.domain, node.op_type, attributes, types, held, tuple(not v.name for v in node.outputs)
         if key not in self._inferred:
             self._inferred[key] = self._run_inference(node, attributes, types, data)
         return [
@@ -142,20 +163,53 @@ class Shapes:
         proto.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
         pairs = zip(names, types, strict=True)
         inputs = {name: onnx.helper.make_tensor_type_proto(DTYPES[t[0]], t[1]) for name, t in pairs if t}
-        tensors = {names[i]: onnx.numpy_helper.from_array(a) for i, a in data.items() if a is not None}
+        constants = ((names[index], array) for index, array in data.items() if array is not None)
+        tensors = {name: onnx.numpy_helper.from_array(array, name) for name, array in constants}
+        version = self._versions.get(node.domain, 1)
         try:
-            schema = onnx.defs.get_schema(node.op_type, self._versions.get(node.domain, 1), node.domain)
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, proto, {"": onnx.TypeProto(), **inputs}, tensors, opset_imports=self._opsets
-            )
+            if onnx.defs.has(node.op_type, version, node.domain):
+                found = self._infer_standard(proto, version, inputs, tensors)
+            elif (node.domain, node.op_type) in runtime_inference.operators():
+                proto.output[:] = [
+                    name if v.name else "" for name, v in zip(outputs, node.outputs, strict=True)
+                ]
+                found = runtime_inference.infer_node_outputs(proto, inputs, tensors, self._versions)
+            else:
+                return []
         except (
-            onnx.defs.SchemaError,
+            runtime_inference.Refused,
             onnx.shape_inference.InferenceError,
             onnx.checker.ValidationError,
             ValueError,
         ):
             return []
         return [_from_proto(found.get(name, onnx.TypeProto()).tensor_type) for name in outputs]
+
+    def _infer_standard(self, node: onnx.NodeProto, version: int, inputs: dict, tensors: dict) -> dict:
+        version = max(version, _POOLS_MENDED_IN) if node.op_type in _POOLS else version
+        return onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, version, node.domain),
+            node,
+            {"": onnx.TypeProto(), **inputs},
+            tensors,
+            opset_imports=[onnx.helper.make_opsetid(*entry) for entry in self._versions.items()],
+        )
+
+
+def contradicts(a: Any, b: Any) -> bool:
+    """Whether two shapes, of the model or of the passes, cannot both be true."""
+    if a is None or b is None:
+        return False
+    pairs = (pair for pair in zip(a, b, strict=False) if all(isinstance(n, int) and n >= 0 for n in pair))
+    return len(a) != len(b) or any(left != right for left, right in pairs)
+
+
+def _has_disputed_windows(site: Site) -> bool:
+    """Pools for which ONNX Runtime computes other sizes than it infers."""
+    if site.operator not in _POOLS:
+        return bool(site.attribute("ceil_mode"))
+    dilated = any(step != 1 for step in site.attribute("dilations", ()))
+    return dilated and site.attribute("auto_pad", "").startswith("SAME")
 
 
 def _without_activation(site: Site) -> Site:

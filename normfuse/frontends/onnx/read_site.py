@@ -27,7 +27,7 @@ class Site:
     @property
     def operator(self) -> str:
         domain = self.node.domain
-        return self.node.op_type if domain in ("", "ai.onnx") else f"{domain}.{self.node.op_type}"
+        return self.node.op_type if not domain else f"{domain}.{self.node.op_type}"
 
     @property
     def x(self) -> Value:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfuse.frontends.job import KERNEL_SITE
+from normfuse.frontends.onnx.read_shapes import contradicts
 from normfuse.frontends.onnx.read_site import DTYPES
 from normfuse.frontends.onnx.write_target import OnnxTarget, is_gemm
 from normfuse.passes import norms, ops
@@ -29,8 +30,11 @@ class Writer:
         self._fresh: dict[ir.Value | ir.Node, str] = {}
         self._maybe_dead: set[ir.Value] = set()
         self._pending: list[ir.Node] = []
+        self._home = model.graph
 
     def write(self, host: ir.Graph, graph: Graph, nodes: Sequence[Node]) -> None:
+        # Before IR version 4 an initializer must be an input too, and a body's inputs are fixed.
+        self._home = host if self._model.ir_version >= 4 else self._model.graph
         read_as, original = {node.host: node for node in graph.original}, set(graph.original)
         for node in nodes:
             if node not in original:
@@ -53,7 +57,10 @@ class Writer:
     def _emit(self, node: Node, source: Node | None) -> Sequence[ir.Value]:
         op = node.op
         if isinstance(op, ops.Constant):
-            return [self._store(node.y)]
+            stored, old = self._store(node.y), node.y.host
+            # What a body returns must be computed in it.
+            is_returned = old is not None and old.is_graph_output() and old.graph is not self._model.graph
+            return self._add(node, "Identity", [stored]) if is_returned else [stored]
         if isinstance(op, ops.Linear):
             return self._layer(node)
         if isinstance(op, ops.Affine):
@@ -193,7 +200,7 @@ class Writer:
         return self._written.get(value, value.host)
 
     def _store(self, value: Value) -> ir.Value:
-        """A constant as an initializer of the main graph, which every body can read."""
+        """A constant as an initializer of the graph that is being written."""
         dtype, load, shape = DTYPES[str(value.dtype)], value.load, ir.Shape(static(value.shape) or ())
         assert load is not None
         tensor = ir.LazyTensor(
@@ -201,7 +208,7 @@ class Writer:
         )
         name = self._unique("normfuse.constant", self._value_names)
         stored = ir.Value(name=name, type=ir.TensorType(dtype), shape=shape, const_value=tensor)
-        self._model.graph.register_initializer(stored)
+        self._home.register_initializer(stored)
         if self._model.ir_version < 4:
             self._model.graph.inputs.append(stored)
         self._fresh[stored] = value.name
@@ -212,7 +219,10 @@ class Writer:
         self._written[value] = result
         if (old := value.host) is not None:
             if not result.is_initializer():
-                result.type, result.shape = old.type or result.type, old.shape or result.shape
+                result.type = old.type or result.type
+                # The runtime takes a kernel's shape on trust, so a stale one would break its readers.
+                if not contradicts(old.shape, result.shape):
+                    result.shape = old.shape or result.shape
             result.metadata_props.update(old.metadata_props)
             result.doc_string = old.doc_string
             old.replace_all_uses_with(result, replace_graph_outputs=True)

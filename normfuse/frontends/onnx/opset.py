@@ -1,0 +1,205 @@
+"""Convert a model to a later opset with ONNX's converter, around that converter's faults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from normfuse.errors import NormfuseError
+from normfuse.frontends.onnx import prepare
+from normfuse.frontends.onnx.protos import deserialize, serialize
+from normfuse.frontends.onnx.read import layer_name, read, subgraphs
+from normfuse.frontends.onnx.read_contents import constant_tensor
+from normfuse.frontends.onnx.tensors import all_tensors, labels, replace_tensors
+from normfuse.frontends.onnx.write import all_values
+from normfuse.passes.graph import Value
+from normfuse.passes.regions import Port, Region
+from normfuse.passes.shapes import elements
+
+_LARGEST_CONVERTED_TENSOR = 1024
+_LONGEST_SETTING = 8
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+# ONNX Runtime defines these in ONNX's domain at every opset. The converter passes over other domains.
+_RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_HIDDEN = "normfuse.hidden"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Two models that share their weights and the names of their values, and where to compare them."""
+
+    before: ir.Model
+    after: ir.Model
+    regions: list[Region]
+
+
+def upgrade(model: ir.Model, opset: int) -> Conversion | None:
+    """None if the model has that opset already."""
+    current, newest = model.opset_imports.get("", opset), onnx.defs.onnx_opset_version()
+    if not current <= opset <= newest:
+        raise NormfuseError(
+            f"The model cannot go from opset {current} to {opset}, so choose {current} to {newest}."
+        )
+    if current == opset:
+        return None
+    source = model.clone()
+    if source.functions:
+        prepare.inline(source, InlinePass())
+    source = prepare.for_reading(source)
+    if current < 21 <= opset and any(
+        node.op_type == "GroupNormalization" for node in source.graph.all_nodes()
+    ):
+        raise NormfuseError(
+            "GroupNormalization takes another gain from opset 21 on, so choose an opset below 21."
+        )
+    nodes = [node for graph in read(source).values() for node in graph.original]
+    values = {v.name: v for node in nodes for v in (*node.operands, *node.outputs) if v.host is not None}
+    converted = _convert(source.clone(), opset, values)
+    _restore_descriptions(source, converted)
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    if model.ir_version < 4 <= needed:
+        # Left among the inputs, its weights would turn from constants into defaults.
+        prepare.unlist_initializers(converted)
+    converted.ir_version = max(model.ir_version, needed)
+    if converted.ir_version >= 4:
+        _store_new_constants(converted, {value.name for value in all_values(source)})
+    return Conversion(source, converted, _regions(source, opset, values))
+
+
+def _convert(model: ir.Model, opset: int, values: Mapping[str, Value]) -> ir.Model:
+    """The converter gets the graph alone: each weight is replaced by a reference to its place in a list."""
+    weights, places = all_tensors(model), count()
+
+    def reference(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        place = str(next(places))
+        if tensor.size <= _LARGEST_CONVERTED_TENSOR and not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        return ir.ExternalTensor(
+            place, 0, 0, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), **labels(tensor)
+        )
+
+    replace_tensors(model, reference)
+    wanted = {
+        node.outputs[0].name: attribute
+        for node in model.graph.all_nodes()
+        if (attribute := _prepare_node(node, model.opset_imports[""], opset, values))
+    }
+    # ONNX Runtime does without the imports of its own domains, and its tools leave them out.
+    for domain in (_HIDDEN, *(node.domain for node in model.graph.all_nodes())):
+        model.opset_imports.setdefault(domain, 1)
+    try:
+        converted = deserialize(onnx.version_converter.convert_version(serialize(model), opset))
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        cause = str(error).rpartition("failed: ")[2].partition("\n")[0].rstrip(". ")
+        raise NormfuseError(
+            f"The model cannot be converted to opset {opset} ({cause}), so export it there."
+        ) from error
+    del converted.opset_imports[_HIDDEN]
+    for node in converted.graph.all_nodes():
+        node.domain = "" if node.domain == _HIDDEN else node.domain
+        if node.outputs and (attribute := wanted.get(node.outputs[0].name)):
+            node.attributes.add(attribute)
+    replace_tensors(
+        converted, lambda t: weights[int(str(t.location))] if isinstance(t, ir.ExternalTensor) else t
+    )
+    return converted
+
+
+def _prepare_node(node: ir.Node, current: int, opset: int, values: Mapping[str, Value]) -> ir.Attr | None:
+    """Make a node ready for the converter, and return an attribute that it must get afterwards."""
+    if current >= 9:
+        # Only older adapters need shapes, and a declared one that ONNX would not infer stops the converter.
+        for output in node.outputs:
+            output.shape = None
+    if node.domain:
+        return None
+    inputs = [values.get(str(value.name)) if value else None for value in node.inputs]
+    if node.op_type in _RUNTIME_NORMS:
+        node.domain = _HIDDEN
+    elif not onnx.defs.has(node.op_type, current):
+        raise NormfuseError(
+            f"ONNX does not define {node.op_type} and so cannot convert it, so leave the opset as it is."
+        )
+    elif node.op_type in _SOFTMAXES and current < 13 <= opset and inputs[0] and inputs[0].shape:
+        # It ran over all axes from `axis` on. The converter flattens those, unless told that it is the last.
+        shape = inputs[0].shape
+        axes = range(len(shape))[node.attributes.get_int("axis", 1) :]
+        if len(long := [axis for axis in axes if shape[axis] != 1] or axes[-1:]) == 1:
+            node.attributes.add(ir.AttrInt64("axis", -1))
+            return ir.AttrInt64("axis", long[0])
+    elif node.op_type == "Resize" and current == 10 and node.attributes.get_string("mode") != "linear":
+        # ONNX Runtime rounded up along an axis that shrinks. The converter always rounds down.
+        scales = inputs[1].array() if inputs[1] and inputs[1].is_constant else None
+        if scales is None or scales.min() < 1 < scales.max():
+            raise NormfuseError(
+                f"No later Resize is sure to pick the elements that {layer_name(node)} does, "
+                f"so export the model at opset {opset}."
+            )
+        return ir.AttrString("nearest_mode", "ceil" if scales.min() < 1 else "floor")
+    return None
+
+
+def _restore_descriptions(source: ir.Model, converted: ir.Model) -> None:
+    """The converter drops metadata, and adds shapes that can lead ONNX Runtime to slower fusions."""
+    converted.metadata_props.update(source.metadata_props)
+    converted.graph.metadata_props.update(source.graph.metadata_props)
+    before = {value.name: value for value in all_values(source)}
+    for value in all_values(converted):
+        old, node = before.get(value.name), value.producer()
+        if node is not None and not value.is_graph_output():
+            value.type, value.shape = (old.type, old.shape) if old else (None, None)
+        if old is not None:
+            value.metadata_props.update(old.metadata_props)
+            if value.is_graph_output():
+                value.shape = old.shape
+            if node is not None and (old_node := old.producer()) is not None:
+                node.metadata_props.update(old_node.metadata_props)
+                node.meta.update(old_node.meta)
+
+
+def _store_new_constants(model: ir.Model, old_names: set[str | None]) -> None:
+    """The converter makes a Constant node of each attribute that became an input. Equal ones can share."""
+    for graph in model.graphs():
+        stored: dict[tuple, ir.Value] = {}
+        for node in [n for n in graph if n.op_type == "Constant" and n.outputs[0].name not in old_names]:
+            (value,), tensor = node.outputs, constant_tensor(node)
+            assert tensor is not None
+            if (key := (tensor.dtype, tensor.shape.numpy(), tensor.tobytes())) not in stored:
+                stored[key] = ir.val(value.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+                graph.register_initializer(stored[key])
+            value.replace_all_uses_with(stored[key])
+            graph.remove(node, safe=True)
+
+
+def _regions(model: ir.Model, opset: int, values: Mapping[str, Value]) -> list[Region]:
+    """One node of each form whose operator has a new definition. Probes are floats, so it must read some."""
+    forms: dict[tuple, Region] = {}
+    for node in model.graph.all_nodes():
+        if node.domain or node.op_type in _RUNTIME_NORMS or subgraphs(node):
+            continue
+        inputs = [values.get(str(value.name)) for value in node.inputs if value]
+        fed = [value for value in dict.fromkeys(inputs) if value and not value.is_constant]
+        is_new = onnx.defs.get_schema(node.op_type, opset).since_version > model.opset_imports[""]
+        if is_new and any(value.is_float for value in fed):
+            attributes = (
+                ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()
+            )
+            outputs = tuple(Port(value.name, None, None) for value in node.outputs if value.name)
+            form = (node.op_type, *attributes, *(value and _form(value) for value in inputs))
+            forms.setdefault(form, Region(tuple(map(_port, fed)), outputs, ()))
+    return list(forms.values())
+
+
+def _form(value: Value) -> tuple:
+    """A short constant, such as scales or pads, is a setting of its node."""
+    rank, size = value.shape and len(value.shape), elements(value.shape) or 0
+    is_setting = value.load and rank == 1 and 0 < size <= _LONGEST_SETTING
+    return value.dtype, rank, value.load and is_setting and value.load().tobytes()
+
+
+def _port(value: Value) -> Port:
+    shape = None if value.shape is None else tuple(d if isinstance(d, int) else str(d) for d in value.shape)
+    return Port(value.name, value.dtype, shape)
