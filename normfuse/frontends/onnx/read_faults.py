@@ -16,6 +16,7 @@ _SKIP_NORMS = ("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimpli
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Where")
 _WITH_AXIS = (*_OVER_LAST_AXES, "Concat", "Split", "Gather", "LpNormalization")
 _POOLS = ("MaxPool", "AveragePool")
+_GEMM_OF_ANY_RANK = 29
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
@@ -59,7 +60,7 @@ def _against_schema(site: Site, version: int) -> str | None:
         given = node.attributes.get(name)
         if given is None and wanted.required:
             return f"lacks its attribute {name}"
-        if given is not None and given.type != wanted.type.value:
+        if given is not None and given.type != wanted.type.value:  # type: ignore[attr-defined]
             return f"has an attribute {name} of the wrong type"
     if node.op_type == "Constant" and len(node.attributes) != 1:
         return "does not have exactly one value"
@@ -141,9 +142,10 @@ def _product_fits(site: Site) -> bool:
         return True
     if site.operator == "MatMul":
         return _same(x[-1], w[-2:][0]) and _broadcast(x[:-2], w[:-2])
-    if len(x) > 2 or len(w) != 2:
-        return False
-    a, b = (align(s, 2)[:: -1 if site.attribute(t) else 1] for s, t in ((x, "transA"), (w, "transB")))
+    if len(x) != 2 or len(w) != 2:
+        # ONNX Runtime has always taken a vector.
+        return len(w) == 2 and (len(x) == 1 or site.opset >= _GEMM_OF_ANY_RANK)
+    a, b = (s[:: -1 if site.attribute(t) else 1] for s, t in ((x, "transA"), (w, "transB")))
     c = align(bias.shape or () if bias else (), 2)
     return (
         _same(a[1], b[0])

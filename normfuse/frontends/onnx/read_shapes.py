@@ -93,8 +93,8 @@ class Shapes:
         if site.operator in ("LayerNormalization", "SimplifiedLayerNormalization"):
             # In ONNX Runtime's forms of these, the gain may have another type, and the result has that one.
             return [((site.input(1) or site.x).dtype or site.x.dtype, site.x.shape)]
-        if site.operator == "Crop" and site.x.shape:
-            return [(site.x.dtype, (*site.x.shape[:2], None, None))]
+        if site.operator == "Crop":
+            return [(site.x.dtype, _crop(site))]
         if site.operator in _ARITHMETIC and site.opset >= 7:
             return [(site.x.dtype, self.broadcast_inputs(site))]
         if site.operator == "com.microsoft.FusedMatMul":
@@ -303,6 +303,15 @@ def _resize(shapes: Shapes, site: Site) -> list | None:
             for dim, scale in zip(site.x.shape, scales, strict=False)
         ]
     return _sizes(site, 3) if plain else None
+
+
+def _crop(site: Site) -> tuple | None:
+    if not site.x.shape or site.rank != 4:
+        return None
+    left, top, right, bottom = site.attribute("border")
+    cuts = zip(site.x.shape[2:], (top + bottom, left + right), strict=True)
+    inside = [size - cut if isinstance(size, int) else None for size, cut in cuts]
+    return (*site.x.shape[:2], *(site.attribute("scale") or inside))
 
 
 def _fused_matmul(shapes: Shapes, site: Site) -> tuple | None:

@@ -41,6 +41,11 @@ def test_the_node_that_cannot_run_is_named(node, words):
         normfuse.inspect(model)
 
 
+def test_gemm_takes_any_rank_from_opset_29():
+    model = parse("g (float[n,3,5] x) => (float[] y) { y = Gemm(x, matrix) }", 29, **ARRAYS)
+    assert not normfuse.inspect(model).remarks
+
+
 def test_a_branch_for_other_shapes_is_left_alone():
     text = f"""g (float[n,5] x, bool c) => (float[] y) {{
         y = If(c) <then_branch = a () => (float[] p) {{ p = {bn("x")} }},

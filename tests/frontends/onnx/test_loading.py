@@ -34,7 +34,7 @@ def test_a_search_finds_the_inputs_of_its_body_by_name(options):
                 t = Transpose<perm=[0,2,1]>(n)  c = {bn("t")}  u = Transpose<perm=[0,2,1]>(c)
                 logits = MatMul(u, head)
                 k = Unsqueeze(e, axes)  kv = Tile(k, twice)  present_0 = Concat<axis=3>(past_0, kv)
-            }}> (input_ids, most) }}"""
+            }}> (input_ids, most, most) }}"""
     arrays = weights(table=(10, 4), w=(4, 4), head=(4, 10))
     model = parse(text, axes=np.array([0, 2]), twice=np.array([2, 1, 1, 1, 1]), **arrays)
     result = same_after(model, {"input_ids": np.int32([[1, 2, 3]]), "most": np.int32([8])}, **options)
@@ -106,7 +106,7 @@ def test_a_branch_that_returns_a_baked_weight(condition):
         "h = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x)",
         "h = com.microsoft.MatMulNBits<K=16, N=16, bits=4, block_size=16>(x, packed, scales)",
         "h = com.microsoft.DynamicQuantizeMatMul(x, bytes, scales)",
-        "u = Unsqueeze<axes=[0]>(x)  h = Crop<border=[0,0,0,0]>(u)",
+        "u = Unsqueeze<axes=[0]>(x)  h = Crop<border=[1,0,3,1]>(u)",
         "h = ScaledTanh<alpha=2.0, beta=1.0>(x)",
     ],
 )
