@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-hub lint field
+.PHONY: demo test test-gpu test-hub lint field
 
 demo: .venv/base.installed
 	$(BIN)/normfuse demo
 
 test: .venv/dev.installed
 	$(BIN)/pytest
+	$(BIN)/python -m tests.emulator $(BIN)/pytest tests/gpu
+
+test-gpu: .venv/dev.installed
+	$(BIN)/pytest tests/gpu
 
 test-hub: .venv/dev.installed
 	$(BIN)/pytest -m hub

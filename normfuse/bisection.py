@@ -9,6 +9,7 @@ from normfuse import verification
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt
 from normfuse.report.progress import stage
+from normfuse.verification.obstacles import unfinished
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
 # After so many rounds, suspects are no longer told apart: all of them go.
@@ -26,22 +27,32 @@ class Bisection:
     shapes: Any
     dropped: set[str] = field(default_factory=set)
 
-    def first_sound_attempt(self) -> tuple[Attempt, Verdict]:
-        for round_ in count():
+    def first_sound_attempt(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
+        """`attempt` has all the rewrites."""
+        rounds = count()
+        while True:
+            try:
+                verdict = self._judge(attempt, patient=next(rounds) < _PATIENT_ROUNDS)
+            except Exception as error:
+                verdict = unfinished(error)
+            if verdict is not None:
+                return attempt, verdict
             attempt = self.attempt_without(self.dropped)
-            with stage("Checking each rewritten region"):
-                checks = _check_regions(attempt, self.shapes)
-            suspects = [check.region.rewrites for check in checks if check.status == Status.DIFFERENT]
-            if suspects:
-                self._drop_guilty(suspects, self._regions_fail, patient=round_ < _PATIENT_ROUNDS)
-                continue
-            with stage("Checking the whole model"):
-                whole = self.compare(attempt.model)
-            if whole.status != Status.DIFFERENT:
-                break
-            everything = tuple(dict.fromkeys(key for check in checks for key in check.region.rewrites))
-            self._drop_guilty([everything], self._whole_fails, patient=round_ < _PATIENT_ROUNDS)
-        return attempt, verification.conclude(whole, checks)
+
+    def _judge(self, attempt: Attempt, *, patient: bool) -> Verdict | None:
+        """None if it failed, and some rewrite has been dropped for that."""
+        with stage("Checking each rewritten region"):
+            checks = _check_regions(attempt, self.shapes)
+        if suspects := [check.region.rewrites for check in checks if check.status == Status.DIFFERENT]:
+            self._drop_guilty(suspects, self._regions_fail, patient=patient)
+            return None
+        with stage("Checking the whole model"):
+            whole = self.compare(attempt.model)
+        if whole.status != Status.DIFFERENT:
+            return verification.conclude(whole, checks)
+        everything = tuple(dict.fromkeys(key for check in checks for key in check.region.rewrites))
+        self._drop_guilty([everything], self._whole_fails, patient=patient)
+        return None
 
     def _drop_guilty(self, suspects: list[tuple[str, ...]], fails: Test, *, patient: bool) -> None:
         groups = [left for keys in suspects if (left := [key for key in keys if key not in self.dropped])]

@@ -261,13 +261,14 @@ def kernels(
     arch: Annotated[str, Option(metavar="sm_NN", help="The GPU's architecture, such as sm_90.")],
     model: Annotated[Path | None, Argument(metavar="[IN]", help="A .pt2 file, optimized or not.")] = None,
     benchmark: Annotated[
-        bool, Option("--benchmark", help="The kernels of the GPU tests and benchmark.")
+        bool, Option("--benchmark", help="The kernels that `doctor --benchmark` launches.")
     ] = False,
     trust: Trust = False,
 ) -> None:
     """Build CUDA kernels ahead of time, on a machine with no GPU."""
     from normfuse import console
-    from normfuse.kernels.cuda import bundle, catalogue
+    from normfuse.kernels.cuda import bundle
+    from normfuse.pipeline import rewrite
     from normfuse.report import terminal, wording
 
     if model is None and not benchmark:
@@ -278,12 +279,51 @@ def kernels(
         )
     paths.check(paths.read_by(model), [paths.Use(output, "the bundle")])
     with console.working(f"Building kernels for {arch}"):
-        variants = list(catalogue.VARIANTS) if benchmark else []
+        variants: list[Any] = []
+        if benchmark:
+            from normfuse.doctor.benchmark import gpu_variants
+
+            variants += gpu_variants()
         if model is not None:
-            program = normfuse.optimize(model, target="cuda", verify=False, trust=trust).model
+            program = rewrite(model, target="cuda", trust=trust).model
             variants += bundle.variants_for(bundle.specs_in(program))
         count = bundle.write(variants, arch, output)
     console.show([terminal.line(f"Wrote {output}: {wording.counted(count, 'kernel')} for {arch}")])
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    benchmark: Annotated[
+        bool, Option("--benchmark", help="Also time kernels against eager, torch.compile and a copy.")
+    ] = False,
+    bundle: Annotated[
+        Path | None, Option(metavar="B.zip", help="GPU kernels from `kernels --benchmark`, instead of TVM.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the main job on each device and runtime, and say how to mend the rest."""
+    from normfuse import console
+    from normfuse.doctor import examine, findings, versions
+    from normfuse.kernels.cuda.bundle import load
+    from normfuse.report import document, terminal
+
+    if bundle is not None:
+        load(bundle)
+    installed, found = versions(), []
+    if not as_json:
+        console.show([terminal.line(", ".join(f"{name} {v}" for name, v in installed.items() if v))])
+    pending = examine(benchmark=benchmark)
+    while True:
+        with console.working("Examining this machine"):  # Lines printed meanwhile would garble it.
+            if (finding := next(pending, None)) is None:
+                break
+        found.append(finding)
+        console.show([] if as_json else finding.lines())
+    if as_json:
+        console.write(document.to_json(findings.document(installed, found)))
+    if any(finding.failed for finding in found):
+        context.obj.status = ExitStatus.REFUSED
 
 
 def _print_json(found: dict[str, Any], a: Path, b: Path, inputs: Path | None, **chosen: Any) -> None:

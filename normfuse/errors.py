@@ -1,5 +1,23 @@
-"""The one exception that users need to catch."""
+"""`NormfuseError` is the one exception that users need to catch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class NormfuseError(Exception):
     """A refusal. Its message is one sentence that names the cause and the way out."""
+
+
+class KernelError(NormfuseError):
+    """A kernel cannot be built, loaded or launched here, which says nothing about the model."""
+
+
+@contextmanager
+def as_kernel_error() -> Iterator[None]:
+    """TVM, NVRTC, LLVM and the loader each fail in their own way, and none of it is the model's doing."""
+    try:
+        yield
+    except NormfuseError as error:
+        raise KernelError(*error.args) from error
+    except Exception as error:
+        raise KernelError(f"{type(error).__name__}: {' '.join(str(error).split()):.300}") from error

@@ -1,4 +1,4 @@
-"""read -> passes -> write -> verify"""
+"""read -> passes -> write -> tune -> verify"""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,17 +12,17 @@ from normfuse.atomic import together
 from normfuse.bisection import Bisection
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt, Job
+from normfuse.options import Options
 from normfuse.passes.committer import skips
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
 from normfuse.passes.graph import Graph
 from normfuse.passes.target import Target
+from normfuse.passes.trials import KernelTrial
 from normfuse.report import Report
 from normfuse.report.progress import stage
 from normfuse.report.report import check_report_format
 from normfuse.trust import trusting
-
-TARGETS = ("portable", "cpu", "cuda")
-LATER_STEPS = ("int8",)
+from normfuse.tuning import Tuner
 
 
 @dataclass(frozen=True)
@@ -94,48 +94,18 @@ def optimize(
         shapes: by input name, the shapes of the inputs that are generated for that check.
         trust: load a .pt2 file even if that runs code which it holds.
     """
-    if ready_for not in (None, *LATER_STEPS):
-        raise NormfuseError(
-            f"A model cannot be made ready for {ready_for!r}, so choose {', '.join(LATER_STEPS)}."
-        )
-    reads = paths.read_by(model, example_inputs=example_inputs)
-    inputs_file = os.fspath(example_inputs) if paths.is_path(example_inputs) else None
-    if inputs_file is not None:
-        example_inputs = verification.load_inputs(inputs_file)
-    with stage("Reading the model"), trusting(trust):
-        job = _open(model, example_inputs, target, opset, freeze_initializers)
-    globs = [skip] if isinstance(skip, str) else list(skip)
+    options = Options(target, opset, freeze_initializers, ready_for, skip, verify, shapes, trust)
+    return _run(model, example_inputs, options, tries_kernels=True)
 
-    def attempt_without(dropped: Collection[str]) -> Attempt:
-        with stage("Rewriting"):
-            return _attempt(job, globs, dropped, ready_for)
 
-    if verify:
-        compare = partial(
-            verification.compare_outputs, job.original, example_inputs=example_inputs, shapes=shapes
-        )
-        attempt, verdict = Bisection(attempt_without, compare, shapes).first_sound_attempt()
-    else:
-        attempt, verdict = attempt_without(()), None
-    options = {
-        "target": job.target,
-        "opset": opset,
-        "freeze_initializers": freeze_initializers,
-        "ready_for": ready_for,
-        "skip": globs,
-        "verify": verify,
-        "inputs": inputs_file,
-        "shapes": shapes and {name: list(map(int, shape)) for name, shape in shapes.items()},
-        "trust": trust,
-    }
-    name = os.fspath(model) if paths.is_path(model) else type(model).__name__
-    report = Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict, name, options)
-    return Result(report, job, attempt.model, reads)
+def rewrite(model: Any, example_inputs: Any = None, **options: Any) -> Result:
+    """`optimize`, whatever this machine is: nothing is checked, and no kernel is built or timed."""
+    return _run(model, example_inputs, Options(**{**options, "verify": False}), tries_kernels=False)
 
 
 def inspect(model: Any, example_inputs: Any = None, **options: Any) -> Report:
     """What `optimize` would do with the same arguments. Nothing is checked, and no kernel is built."""
-    return optimize(model, example_inputs, **{**options, "verify": False}).report
+    return rewrite(model, example_inputs, **options).report
 
 
 def verify(
@@ -151,37 +121,68 @@ def verify(
         return verification.verify(a, b, example_inputs, **options)
 
 
-def _attempt(job: Job, skip: Collection[str], dropped: Collection[str], ready_for: str | None) -> Attempt:
-    names = set(PASSES)
+def _run(model: Any, example_inputs: Any, options: Options, *, tries_kernels: bool) -> Result:
+    reads = paths.read_by(model, example_inputs=example_inputs)
+    inputs_file = os.fspath(example_inputs) if paths.is_path(example_inputs) else None
+    if inputs_file is not None:
+        example_inputs = verification.load_inputs(inputs_file)
+    with stage("Reading the model"), trusting(options.trust):
+        job = _open(model, example_inputs, options)
+
+    attempt, tuner, verdict = _attempt(job, options), Tuner(job.target), None
+    # With no check, a CPU's kernels can wait for their first call.
+    if tries_kernels and (job.target == "cuda" or (job.target == "cpu" and options.verify)):
+        tuner.try_kernels(attempt, partial(_attempt, job, options, ()), options.shapes)
+        if any(trial != KernelTrial() for trial in tuner.trials.values()):
+            attempt = _attempt(job, options, (), tuner.trials)
+    if options.verify:
+        compare = partial(
+            verification.compare_outputs, job.original, example_inputs=example_inputs, shapes=options.shapes
+        )
+        attempt_without = partial(_attempt, job, options, trials=tuner.trials)
+        attempt, verdict = Bisection(attempt_without, compare, options.shapes).first_sound_attempt(attempt)
+        verdict = tuner.qualified(verdict)
+
+    name = os.fspath(model) if paths.is_path(model) else type(model).__name__
+    stated = options.to_dict() | {"target": job.target, "inputs": inputs_file}
+    report = Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict, name, stated)
+    return Result(report, job, attempt.model, reads)
+
+
+def _attempt(
+    job: Job, options: Options, dropped: Collection[str] = (), trials: Mapping[str, KernelTrial] | None = None
+) -> Attempt:
+    names, skip = set(PASSES), options.globs
 
     def compile_(graph: Graph, target: Target, label: str) -> Compiled:
         names.update(node.name for node in graph.original)
-        return compile_graph(graph, target, label, skip=skip, dropped=dropped, ready_for=ready_for)
+        return compile_graph(
+            graph, target, label, skip=skip, dropped=dropped, ready_for=options.ready_for, trials=trials
+        )
 
-    attempt = job.attempt(compile_)
+    with stage("Rewriting"):
+        attempt = job.attempt(compile_)
     idle = [glob for glob in skip if not any(skips(glob, name) for name in names)]
     notes = [f"Nothing was skipped for {glob!r}, which names no pass and no layer." for glob in idle]
     return replace(attempt, notes=[*notes, *attempt.notes])
 
 
-def _open(model: Any, inputs: Any, target: str | None, opset: int | None, freeze_initializers: bool) -> Job:
+def _open(model: Any, inputs: Any, options: Options) -> Job:
     """Each framework is imported only for a model of its own."""
-    if target not in (None, *TARGETS):
-        raise NormfuseError(f"There is no target {target!r}, so choose one of {', '.join(TARGETS)}.")
     if paths.is_onnx(model):
         from normfuse.frontends.onnx.job import OnnxJob
 
-        return OnnxJob(model, inputs, target, opset, freeze_initializers)
+        return OnnxJob(model, inputs, options.target, options.opset, options.freeze_initializers)
     if not paths.is_path(model) and not paths.comes_from(model, "torch"):
         raise NormfuseError(
             f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
         )
-    if opset is not None:
+    if options.opset is not None:
         raise NormfuseError("Only an ONNX model has an opset, so leave that option out.")
-    if freeze_initializers:
+    if options.freeze_initializers:
         raise NormfuseError("Only an ONNX model has initializers to freeze, so leave that option out.")
     try:
         from normfuse.frontends.torch.job import TorchJob
     except ModuleNotFoundError as error:
         raise NormfuseError("A .pt2 file needs torch, so install normfuse with its [torch] extra.") from error
-    return TorchJob(model, inputs, target)
+    return TorchJob(model, inputs, options.target)

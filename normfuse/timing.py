@@ -8,6 +8,8 @@ from dataclasses import dataclass
 _SHORTEST_SAMPLE = 1e-3
 _WARM_UP_CALLS = 3
 
+clock = time.perf_counter
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -51,8 +53,8 @@ def compare(
     sides = (baseline, candidate)
     calls = [_calls_per_sample(side) for side in sides]
     samples: tuple[list[float], list[float]] = ([], [])
-    deadline = time.perf_counter() + seconds
-    while len(samples[0]) < min_pairs or time.perf_counter() < deadline:
+    deadline = clock() + seconds
+    while len(samples[0]) < min_pairs or clock() < deadline:
         for side in (0, 1, 1, 0):
             samples[side].append(_sample(sides[side], calls[side]))
     return Comparison(tuple(samples[0]), tuple(samples[1]))
@@ -64,7 +66,7 @@ def _calls_per_sample(function: Callable[[], object]) -> int:
 
 
 def _sample(function: Callable[[], object], calls: int) -> float:
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         function()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls

@@ -85,8 +85,8 @@ def test_sound_rewrites_in_the_same_region_are_kept(optimize, monkeypatch):
 def test_a_dropped_epsilon_that_the_outputs_hide(optimize, monkeypatch):
     fuse = compiler.fuse
 
-    def drops_epsilon(graph, node, target):
-        plan = fuse(graph, node, target)
+    def drops_epsilon(graph, node, **context):
+        plan = fuse(graph, node, **context)
         if isinstance(plan, Plan):
             (call,) = plan.added
             return replace(plan, added=(replace(call, op=ops.Kernel(replace(call.op.spec, eps=0.0))),))

@@ -11,8 +11,9 @@ import onnxruntime as ort
 import torch
 
 import normfuse
-from benchmarks.cpu_kernels.grid import GRID, Eager
+from benchmarks.cpu_kernels.grid import GRID
 from benchmarks.cpu_kernels.hosts import bare_kernel, onnx_calls
+from normfuse.doctor.cases import Eager
 from normfuse.timing import compare
 
 PEERS = ("eager", "torch.compile", "ONNX Runtime")

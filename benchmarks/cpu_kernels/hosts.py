@@ -6,7 +6,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
-from benchmarks.cpu_kernels.grid import EPS
+from normfuse.doctor.cases import EPS
 from normfuse.kernels.ort_library import library_for
 from normfuse.runtime.cpu import launcher
 from normfuse.runtime.ort import DOMAIN, VERSION, node_for

@@ -9,14 +9,14 @@ from normfuse.report.latency import Latency
 from normfuse.report.progress import stage
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.inputs import Inputs, Shapes
-from normfuse.verification.runner import Runner, first_run, open_runner
+from normfuse.verification.runner import Runner, first_run, open_pair
 
 
 def measure(
     a: Any, b: Any, example_inputs: Any = None, *, shapes: Shapes | None = None, seconds: float = 3.0
 ) -> Latency:
     """`a` and `b` are ONNX models, or paths to .onnx or .pt2 files."""
-    with open_runner(a) as first, open_runner(b) as second:
+    with open_pair(a, b) as (first, second):
         try:
             with first.loaded() as run:
                 case, _ = first_run(first, run, *first.candidates(example_inputs, shapes, seed=0))
@@ -39,4 +39,4 @@ def _norm_share(model: Any, runner: Runner, inputs: Inputs) -> float:
         return torch_profile.norm_share(model, runner, inputs)
     from normfuse.bench import onnx_profile
 
-    return onnx_profile.norm_share(model, inputs)
+    return onnx_profile.norm_share(model, inputs, on_gpu=runner.on_gpu)

@@ -26,11 +26,11 @@ _CONTROL_FLOW = ("If", "Loop", "Scan")
 _ERRORS_ONLY = 3
 
 
-def norm_share(source: Any, inputs: Inputs) -> float:
-    model = prepare.for_reading(files.load(source))
+def norm_share(source: Any, inputs: Inputs, *, on_gpu: bool) -> float:
+    model = prepare.with_port_names(prepare.for_reading(files.load(source)))
     _name_by_role(model)
     durations, norms = defaultdict(list), set()
-    for event in _profile(model, inputs):
+    for event in _profile(model, inputs, on_gpu):
         name, operator = event["name"], event.get("args", {}).get("op_name")
         if event["cat"] == "Node" and operator not in _CONTROL_FLOW:
             durations[name].append(event["dur"])
@@ -46,14 +46,14 @@ def _name_by_role(model: ir.Model) -> None:
         node.name = f"{'norm' if node in norms or node.domain == DOMAIN else 'other'} {number}"
 
 
-def _profile(model: ir.Model, inputs: Inputs) -> list[dict[str, Any]]:
+def _profile(model: ir.Model, inputs: Inputs, on_gpu: bool) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
         path = Path(folder, "model.onnx")
         files.save(model, path)
         options = ort.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        providers = Kernels(model).register(options)
+        providers = Kernels(model, on_gpu=on_gpu).register(options)
         session = ort.InferenceSession(path, options, providers)
         for _ in range(RUNS):
             session.run(None, inputs)

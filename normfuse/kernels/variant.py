@@ -35,7 +35,12 @@ class Variant:
     uniform: tuple[str, ...] = ()
     """The strided operands that hold one element a line, as (N, C, 1, 1) does. Only in the layout "first"."""
     transposes: bool = False
-    """`x` has the layout "first" and `y` the layout "last". Only on the CPU, with no strided operands."""
+    """`y` has the other layout: "last" for a CPU's layer norm, and "first" for a GPU's group norm."""
+    dtypes: tuple[tuple[str, str], ...] = ()
+    """By name, the tensors that have another dtype than the spec gives them, as under a GPU's autocast."""
+
+    def dtype_of(self, tensor: str) -> str:
+        return dict(self.dtypes).get(tensor, dtype_of(self.spec, tensor))
 
     @property
     def symbol(self) -> str:

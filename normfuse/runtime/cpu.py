@@ -11,7 +11,6 @@ from uuid import uuid4
 import llvmlite.binding as llvm
 import torch
 
-from normfuse.kernels.compiler import building
 from normfuse.kernels.cpu import ELEMENTS_A_TASK, object_code
 from normfuse.kernels.cpu.processor import host_processor
 from normfuse.kernels.variant import DTYPES, Variant
@@ -48,13 +47,9 @@ def load(variant: Variant) -> Kernel:
     return Kernel(variant.symbol, object_code(variant, host_processor()))
 
 
-def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Callable[..., None] | None:
-    """A function of the addresses of `variant.pointers` that runs the kernel. None if it finds no room."""
-    try:
-        with building:
-            kernel = load(variant)
-    except OSError:
-        return None
+def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Callable[..., None]:
+    """A function of the addresses of `variant.pointers` that runs the kernel."""
+    kernel = load(variant)
     pack = struct.Struct(f"{len(variant.pointers)}Q").pack
 
     def tail(workspace: int, stage: int) -> bytes:

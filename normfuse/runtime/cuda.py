@@ -3,32 +3,32 @@
 A call allocates only through torch and never waits for the GPU, so a CUDA graph can capture it.
 """
 
-import warnings
+import struct
 from collections.abc import Callable
-from functools import reduce
-from operator import or_
+from dataclasses import replace
 
 import torch
 
-from normfuse.errors import NormfuseError
+from normfuse.errors import KernelError
 from normfuse.kernels.cuda import bundle, nvrtc
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.cuda.program import RECORD_BYTES, VECTOR_BYTES, Program
+from normfuse.kernels.cuda.program import RECORD_BYTES, Program
 from normfuse.kernels.variant import Variant
 from normfuse.runtime.cuda_driver import Grid, system_driver
+from normfuse.runtime.memory import allocator
 
 
-def launcher(variant: Variant, sizes: tuple[int, ...], device: torch.device) -> Callable[..., None] | None:
-    """A function of the addresses of `variant.pointers`, or None if this GPU can have no kernel."""
-    program = _program(variant, device)
-    if program is None:
-        return None
-    driver, index, (batch, positions) = system_driver(), device.index, sizes[:2]
-    context = driver.context(index)
-
-    def prepare(aligned: bool) -> tuple[list[Grid], int]:
-        plan = program.plan_for(sizes, aligned)
-        grids = [
+def launcher(variant: Variant, sizes: tuple[int, ...], device: torch.device) -> Callable[..., None]:
+    """A function of the addresses of `variant.pointers`."""
+    program, driver, index, (batch, positions) = (
+        _program(variant, device),
+        system_driver(),
+        device.index,
+        sizes[:2],
+    )
+    plans = [program.plan_for(sizes, aligned) for aligned in (True, False)]
+    if_aligned, otherwise = (
+        [
             Grid(
                 driver.kernel(program.image, step.kernel),
                 step.blocks.at(batch, positions),
@@ -36,31 +36,35 @@ def launcher(variant: Variant, sizes: tuple[int, ...], device: torch.device) -> 
             )
             for step in plan.launches
         ]
-        return grids, plan.records.at(batch, positions) * RECORD_BYTES
-
-    if_aligned, otherwise = prepare(True), prepare(False)
+        for plan in plans
+    )
+    run = driver.prepare(index, len(variant.pointers), if_aligned, otherwise, sizes)
+    pack, stream, check = (
+        struct.Struct(f"{len(variant.pointers) + 2}Q").pack,
+        torch._C._cuda_getCurrentRawStream,
+        driver.check,
+    )
+    scratch_bytes = [plan.records.at(batch, positions) * RECORD_BYTES for plan in plans]
+    new_scratch = allocator((max(scratch_bytes),), (1,), torch.uint8, device)
 
     def launch(*addresses: int) -> None:
-        grids, scratch_bytes = otherwise if reduce(or_, addresses) % VECTOR_BYTES else if_aligned
-        # Torch's allocator hands the scratch memory out again only to later work on the same stream.
-        scratch = _scratch(scratch_bytes, device) if scratch_bytes else None
-        arguments = (*addresses, 0 if scratch is None else scratch.data_ptr(), *sizes)
-        driver.launch(grids, arguments, context, torch._C._cuda_getCurrentRawStream(index))
+        if status := run(pack(stream(index), *addresses, 0)):
+            check(status)
 
-    return launch
+    def launch_with_scratch(*addresses: int) -> None:
+        scratch = new_scratch()  # Torch's allocator hands it out again only to later work on the same stream.
+        if status := run(pack(stream(index), *addresses, scratch.data_ptr())):
+            check(status)
+
+    return launch_with_scratch if any(scratch_bytes) else launch
 
 
-def _program(variant: Variant, device: torch.device) -> Program | None:
+def _program(variant: Variant, device: torch.device) -> Program:
     major, minor = torch.cuda.get_device_capability(device)
     capability = 10 * major + minor
     if torch.version.hip or capability < nvrtc.OLDEST:
-        return None
-    try:
-        return bundle.find(variant, capability) or program_for(variant, f"sm_{capability}")
-    except NormfuseError as error:
-        warnings.warn(f"{error} Meanwhile the standard operators run.", stacklevel=1)
-        return None
-
-
-def _scratch(size: int, device: torch.device) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=device)
+        raise KernelError(f"Kernels need an NVIDIA GPU of compute capability {nvrtc.OLDEST / 10} or later.")
+    # A bundle of version 1 has only the default schedule, which computes the same as any other.
+    untuned = replace(variant, spec=replace(variant.spec, schedule=0))
+    bundled = bundle.find(variant, capability) or bundle.find(untuned, capability)
+    return bundled or program_for(variant, f"sm_{capability}")

@@ -2,73 +2,111 @@
 
 import ctypes
 import struct
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import byref, c_void_p
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
-_MOST_ARGUMENTS = 32
+from normfuse.errors import KernelError, NormfuseError
+from normfuse.kernels import c_compiler
+from normfuse.kernels.cuda.program import VECTOR_BYTES
+
+_MOST_LAUNCHES, _MOST_SIZES = 3, 8  # As in cuda_launch.c.
 
 
 class Grid(NamedTuple):
-    kernel: c_void_p
+    kernel: int
     blocks: int
     threads: int
 
 
-class _Arguments(threading.local):
-    """The pointers to arguments that a launch reads. All are 8 bytes, and copied before it returns."""
-
-    def __init__(self) -> None:
-        self.values = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
-        first = ctypes.addressof(self.values)
-        self.table = (c_void_p * _MOST_ARGUMENTS)(*range(first, first + ctypes.sizeof(self.values), 8))
-
-
 class Driver:
-    """Expects torch to have initialized CUDA, as it has once a tensor is on a GPU."""
-
-    def __init__(self, path: str) -> None:
-        self._api = ctypes.CDLL(path)
-        self._arguments = _Arguments()
+    def __init__(self) -> None:
+        self._api = ctypes.CDLL("libcuda.so.1")
+        self.check(self._api.cuInit(0))
         self._libraries: dict[bytes, c_void_p] = {}
+        self._launch = None
+        source = Path(__file__).with_name("cuda_launch.c")
+        with suppress(NormfuseError):  # No compiler works, which costs a few microseconds a call.
+            self._launch = ctypes.CDLL(str(c_compiler.library({source.name: source.read_bytes()}))).launch
 
-    def context(self, device_index: int) -> c_void_p:
-        """A device's primary context, which is the one that torch uses."""
-        device, context = ctypes.c_int(), c_void_p()
-        self._check(self._api.cuDeviceGet(byref(device), device_index))
-        self._check(self._api.cuDevicePrimaryCtxRetain(byref(context), device))
-        return context
-
-    def kernel(self, image: bytes, name: str) -> c_void_p:
+    def kernel(self, image: bytes, name: str) -> int:
         """From a library, which unlike a module serves every device."""
         library, kernel = c_void_p(), c_void_p()
         if image not in self._libraries:
-            self._check(self._api.cuLibraryLoadData(byref(library), image, None, None, 0, None, None, 0))
+            self.check(self._api.cuLibraryLoadData(byref(library), image, None, None, 0, None, None, 0))
             self._libraries[image] = library
-        self._check(self._api.cuLibraryGetKernel(byref(kernel), self._libraries[image], name.encode()))
-        return kernel
+        self.check(self._api.cuLibraryGetKernel(byref(kernel), self._libraries[image], name.encode()))
+        return kernel.value or 0
 
-    def launch(self, grids: Sequence[Grid], arguments: Sequence[int], context: c_void_p, stream: int) -> None:
-        api, table, handle = self._api, self._arguments.table, c_void_p(stream)
-        struct.pack_into(f"{len(arguments)}Q", self._arguments.values, 0, *arguments)
-        # The default stream means the current context's. This thread may have another device's, or none yet.
-        self._check(api.cuCtxPushCurrent_v2(context))
-        try:
-            for kernel, blocks, threads in grids:
-                blocks = min(blocks, 2**31)  # Which the driver refuses, where ctypes would wrap around.
-                self._check(api.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, handle, table, None))
-        finally:
-            api.cuCtxPopCurrent_v2(byref(c_void_p()))
+    def prepare(
+        self,
+        device: int,
+        pointers: int,
+        if_aligned: Sequence[Grid],
+        otherwise: Sequence[Grid],
+        sizes: Sequence[int],
+    ) -> Callable[[bytes], int]:
+        """A function of the packed stream, tensor addresses and scratch address, which gives a status."""
+        if any(grid.blocks >= 2**31 for grid in (*if_aligned, *otherwise)):
+            raise KernelError("The input needs more blocks than a GPU can launch.")
+        api, context = self._api, self._context(device)
+        if self._launch is None:
+            return partial(self._launch_from_python, context, if_aligned, otherwise, sizes)
+        entries = (api.cuCtxPushCurrent_v2, api.cuCtxPopCurrent_v2, api.cuLaunchKernel)
+        fields = [*(ctypes.cast(entry, c_void_p).value for entry in entries), context.value, pointers]
+        for grids in (if_aligned, otherwise):
+            fields += [field for grid in grids for field in grid] + [0, 0, 0] * (_MOST_LAUNCHES - len(grids))
+        fields += [*sizes, *[0] * (_MOST_SIZES - len(sizes))]
+        return partial(self._launch, struct.pack(f"{len(fields)}Q", *fields))
 
-    def _check(self, status: int) -> None:
+    def device_name(self, index: int) -> str:
+        name = ctypes.create_string_buffer(256)
+        self.check(self._api.cuDeviceGetName(name, len(name), self._device(index)))
+        return name.value.decode()
+
+    def check(self, status: int) -> None:
         if status:
             text = ctypes.c_char_p()
             self._api.cuGetErrorString(status, byref(text))
-            raise RuntimeError(f"CUDA error {status} in a normfuse kernel: {(text.value or b'?').decode()}")
+            raise KernelError(f"CUDA error {status} in a normfuse kernel: {(text.value or b'?').decode()}.")
+
+    def _context(self, index: int) -> c_void_p:
+        """A device's primary context, which is the one that torch uses."""
+        context = c_void_p()
+        self.check(self._api.cuDevicePrimaryCtxRetain(byref(context), self._device(index)))
+        return context
+
+    def _device(self, index: int) -> ctypes.c_int:
+        device = ctypes.c_int()
+        self.check(self._api.cuDeviceGet(byref(device), index))
+        return device
+
+    def _launch_from_python(
+        self,
+        context: c_void_p,
+        if_aligned: Sequence[Grid],
+        otherwise: Sequence[Grid],
+        sizes: Sequence[int],
+        call: bytes,
+    ) -> int:
+        """What cuda_launch.c does, for torch's runtime images and other machines that have no C compiler."""
+        stream, *addresses = memoryview(call).cast("Q")
+        values = (ctypes.c_uint64 * (len(addresses) + len(sizes)))(*addresses, *sizes)
+        first = ctypes.addressof(values)
+        table = (c_void_p * len(values))(*range(first, first + ctypes.sizeof(values), 8))
+        if status := self._api.cuCtxPushCurrent_v2(context):
+            return status
+        for kernel, blocks, threads in otherwise if any(a % VECTOR_BYTES for a in addresses) else if_aligned:
+            status = status or self._api.cuLaunchKernel(
+                c_void_p(kernel), blocks, 1, 1, threads, 1, 1, 0, c_void_p(stream), table, None
+            )
+        self._api.cuCtxPopCurrent_v2(byref(c_void_p()))
+        return status
 
 
 @cache
 def system_driver() -> Driver:
-    return Driver("libcuda.so.1")
+    return Driver()

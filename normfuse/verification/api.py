@@ -11,9 +11,10 @@ from normfuse.verification import regions as changed_regions
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.inputs import CannotGuess, Inputs, Shapes, with_two_rows
 from normfuse.verification.inside import Inside, look_inside
+from normfuse.verification.obstacles import unfinished
 from normfuse.verification.outputs import OutputCheck
 from normfuse.verification.pairing import Trace
-from normfuse.verification.runner import Runner, first_run, is_torch, open_runner
+from normfuse.verification.runner import Runner, first_run, is_torch, open_pair
 from normfuse.verification.standard import Tolerance
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
@@ -36,7 +37,16 @@ def verify(
     tolerance = _tolerance(rtol, atol)
     if seed < 0:
         raise NormfuseError(f"The seed is {seed}, so give one that is not negative.")
-    with open_runner(a) as first, open_runner(b) as second:
+    try:
+        return _verify(a, b, example_inputs, tolerance, shapes, seed)
+    except Exception as error:
+        return unfinished(error)
+
+
+def _verify(
+    a: Any, b: Any, example_inputs: Any, tolerance: Tolerance | None, shapes: Shapes | None, seed: int
+) -> Verdict:
+    with open_pair(a, b) as (first, second):
         if example_inputs is None and second.declares_inputs and not first.declares_inputs:
             example_inputs = _borrowed_example(first, second, shapes, seed)
         outputs = OutputCheck(first, second, tolerance)
@@ -59,7 +69,7 @@ def verify(
 
 def compare_outputs(a: Any, b: Any, example_inputs: Any = None, *, shapes: Shapes | None = None) -> Verdict:
     """The whole model only. `b` is made from `a`, so it has to load wherever `a` does."""
-    with open_runner(a) as first, open_runner(b) as second:
+    with open_pair(a, b) as (first, second):
         return OutputCheck(first, second, second_must_load=True).run(example_inputs, shapes, seed=0)
 
 

@@ -256,7 +256,12 @@ def _padded(mask: np.ndarray) -> np.ndarray:
 
 def _shuffle(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
     if not is_float(value):
-        return random.permuted(value, axis=-1)
+        shuffled = random.permuted(value, axis=-1)
+        if value.dtype.kind not in "iu":
+            return shuffled
+        # Each column may index a table of its own, and a GPU does not survive an index past its end.
+        columns = value.reshape(-1, value.shape[-1])
+        return np.clip(shuffled, np.minimum(columns.min(axis=0), max(value.min(), 0)), columns.max(axis=0))
     numbers = for_arithmetic(value)
     if numbers.min() == numbers.max():
         return random.standard_normal(value.shape).astype(value.dtype)

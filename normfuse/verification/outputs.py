@@ -40,17 +40,33 @@ class OutputCheck:
             self.inputs = candidates[0].inputs
             runs, random = self._run_first(candidates, generated, seed)
         except CannotGuess as refusal:
-            return Verdict(Status.INCONCLUSIVE, str(refusal))
+            return self._without_running(str(refusal))
         except CannotRun as failure:
-            return Verdict(Status.INCONCLUSIVE, f"The first model cannot be run: {failure}.")
+            return self._without_running(f"The first model cannot be run: {failure}.")
         try:
             pairs = self._run_second(runs)
         except CannotRun as failure:
-            excused = isinstance(failure, NoDevice if self.second_must_load else Unsupported)
+            excused = self._is_excused(failure)
             status = Status.INCONCLUSIVE if excused else Status.DIFFERENT
             cause = f"The second model cannot be run: {failure}."
             return Verdict(status, cause, failing_input=None if excused else self.inputs)
         return self._judge(pairs, random, generated)
+
+    def _without_running(self, cause: str) -> Verdict:
+        """With no input to run on, it can still show that only the first model loads."""
+        with suppress(CannotRun):
+            with self.first.loaded():
+                pass
+            try:
+                with self.second.loaded():
+                    pass
+            except CannotRun as failure:
+                if not self._is_excused(failure):
+                    return Verdict(Status.DIFFERENT, f"The second model cannot be loaded: {failure}.")
+        return Verdict(Status.INCONCLUSIVE, cause)
+
+    def _is_excused(self, failure: CannotRun) -> bool:
+        return isinstance(failure, NoDevice if self.second_must_load else Unsupported)
 
     def _run_first(
         self, candidates: list[Case], generated: bool, seed: int

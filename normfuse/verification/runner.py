@@ -35,6 +35,7 @@ class Runner(ABC):
     """The model holds float16 or bfloat16 values."""
     declares_inputs: bool
     """The signature is a promise, not a guess from an example."""
+    on_gpu: bool
 
     @abstractmethod
     def accept(self, example_inputs: Any) -> Inputs:
@@ -59,6 +60,9 @@ class Runner(ABC):
     @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         """One inference as users would deploy it, with nothing left to convert."""
+
+    def join(self, other: "Runner") -> None:  # noqa: B027
+        """Run on the other's device, if that one needs it and this one may choose."""
 
     def default_example(self) -> Any:
         """Inputs that the model carries with it. None if they can be generated instead."""
@@ -92,6 +96,15 @@ def first_run(runner: Runner, run: Run, candidates: list[Case], generated: bool)
             f"No generated input fits the model ({failures[0]}), so {advice(runner.signature)}."
         )
     raise NormfuseError(f"The example inputs do not fit the model ({failures[0]}), so give inputs that do.")
+
+
+@contextmanager
+def open_pair(a: Any, b: Any) -> Iterator[tuple[Runner, Runner]]:
+    """On one device where they can be: across two, errors and times would be the devices' too."""
+    with open_runner(a) as first, open_runner(b) as second:
+        first.join(second)
+        second.join(first)
+        yield first, second
 
 
 @contextmanager

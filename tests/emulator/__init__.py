@@ -1,18 +1,31 @@
-"""Runs CUDA source on the CPU, behind the CUDA driver's own interface.
+"""A GPU machine, on a machine with no GPU: `python -m tests.emulator COMMAND...` runs a command there.
 
-It finds wrong results, races on shared memory, divergent barriers and shuffles, and accesses that are
-misaligned or out of bounds. It knows nothing of time, of races between blocks, or of NVRTC's machine code.
+Stand-ins for CUDA's driver and runtime are on the loader's path, so TVM, NVRTC, torch's CUDA tensors and
+normfuse run unchanged. Kernels run from the PTX that NVRTC made. The emulator finds wrong results, races on
+shared memory, divergent barriers and shuffles, and accesses that are misaligned or out of bounds. It knows
+nothing of time, of races between blocks, or of the machine code that is made from the PTX.
 """
 
 import ctypes
-import re
+import hashlib
+import os
+import struct
 import subprocess
+from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
+import numpy as np
+
+from tests.emulator import ptx
+
 HERE = Path(__file__).parent
-_COMPILE = ["g++", "-std=c++17", "-fPIC", "-fno-strict-aliasing", f"-I{HERE}"]
-_INSTRUMENT = ["-fsanitize=thread,bounds", "--param=tsan-instrument-func-entry-exit=0"]
+FOLDER = Path(os.environ["EMULATOR_FOLDER"]) if "EMULATOR_FOLDER" in os.environ else None
+"""Holds the stand-ins, and what has been compiled for them. None outside the emulated machine."""
+
+ACCESS = np.dtype(
+    [(name, np.int64) for name in ("block", "thread", "site", "address", "bytes", "writes", "phase")]
+)
 
 
 def packaged_file(package, name):
@@ -20,52 +33,73 @@ def packaged_file(package, name):
 
 
 class Launch(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_uint64) for name in ("device", "stream", "blocks", "threads")]
+    _fields_ = [(name, ctypes.c_uint64) for name in ("device", "stream", "blocks", "threads", "trace_end")]
 
 
 class Emulator:
-    def __init__(self, folder):
-        self.folder, self.path = folder, folder / "driver.so"
-        headers = packaged_file("nvidia-cuda-runtime", "cuda.h").parent
-        sources = [HERE / "driver.cpp", HERE / "machine.cpp"]
-        subprocess.run([*_COMPILE, "-O2", "-shared", f"-I{headers}", *sources, "-o", self.path], check=True)
-        self.driver = ctypes.CDLL(self.path)
+    """Steers and observes the driver of this process."""
+
+    def __init__(self):
+        self.driver = ctypes.CDLL("libcuda.so.1")
         self.driver.emulator_launches.restype = ctypes.POINTER(Launch)
-        self._built, self._images = {}, set()
-
-    def install(self, image, source):
-        """Run `source` whenever a kernel of `image` is launched."""
-        if source not in self._built:
-            self._built[source] = self._build(source)
-        if image not in self._images:
-            self._images.add(image)
-            handle = ctypes.c_void_p(self._built[source]._handle)
-            self.driver.emulator_add_library(image, ctypes.c_size_t(len(image)), handle)
-
-    def allow_only(self, spans):
-        """The (address, bytes) that this thread's launches may touch."""
-        self.driver.emulator_forbid_all()
-        for span in spans:
-            self.allow(*span)
+        self.driver.emulator_trace.restype = ctypes.c_void_p
+        self._build = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_module_for)
+        self.driver.emulator_build_with(self._build)
 
     def allow(self, address, size):
+        """After `emulator_forbid_all`, this thread's launches may touch only what is allowed."""
         self.driver.emulator_allow(ctypes.c_uint64(address), ctypes.c_size_t(size))
 
     def skip(self, share):
-        """Leave out that share of each grid, from its first block on."""
+        """Run only the blocks that are within `1 - share` of a grid's start or end."""
         self.driver.emulator_skip(ctypes.c_double(share))
+
+    def sample(self, blocks):
+        """Run only so many blocks from all over each grid, and trace their accesses to global memory."""
+        self.driver.emulator_sample(blocks)
 
     @property
     def launches(self):
         return self.driver.emulator_launches()[: self.driver.emulator_launch_count()]
 
-    def _build(self, source):
-        kernels = set(re.findall(r"__launch_bounds__\((\d+)(?:, 1)?\) (\w+)\(", source))
-        exports = "".join(f"EXPORT({name}, {threads})\n" for threads, name in kernels)
-        stem = self.folder / f"kernels{len(self._built)}"
-        code, library = stem.with_suffix(".o"), stem.with_suffix(".so")
-        # Linked in a step of its own, to the driver's hooks and not to the sanitizers' runtimes.
-        command = [*_COMPILE, *_INSTRUMENT, "-xc++", "-c", "-", "-o", code]
-        subprocess.run(command, input=source + exports, text=True, check=True)
-        subprocess.run(["g++", "-shared", code, self.path, "-o", library], check=True)
-        return ctypes.CDLL(library)
+    @property
+    def traces(self):
+        """For each launch, an array of `ACCESS`."""
+        ends = [launch.trace_end for launch in self.launches]
+        content = ctypes.string_at(self.driver.emulator_trace(), ends[-1] * ACCESS.itemsize)
+        return np.split(np.frombuffer(content, ACCESS), ends[:-1])
+
+
+@cache
+def emulator():
+    return Emulator()
+
+
+def remember(cubin, text):
+    """A cubin cannot run here, so the PTX that it was made from runs in its place."""
+    _ptx_path(cubin).write_bytes(text.rstrip(b"\0"))
+
+
+def _ptx_path(cubin):
+    return FOLDER / f"{hashlib.sha256(cubin[: _elf_size(cubin)]).hexdigest()}.ptx"
+
+
+def _elf_size(header):
+    program_headers, section_headers = struct.unpack_from("QQ", header, 32)
+    program_size, programs, section_size, sections = struct.unpack_from("4H", header, 54)
+    return max(program_headers + program_size * programs, section_headers + section_size * sections)
+
+
+def _module_for(image):
+    text = ctypes.string_at(image)
+    if text.startswith(b"\x7fELF"):
+        path = _ptx_path(ctypes.string_at(image, _elf_size(ctypes.string_at(image, 64))))
+        text = path.read_bytes() if path.exists() else b""
+    if b".entry" not in text:
+        return None
+    source = ptx.translate(text.decode())
+    library = FOLDER / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
+    if not library.exists():
+        flags = ["-shared", "-fPIC", "-fwrapv", "-mfma", "-mf16c", "-ffp-contract=off", f"-I{HERE}"]
+        subprocess.run(["gcc", *flags, "-xc", "-", "-o", library], input=source, text=True, check=True)
+    return ctypes.CDLL(library)._handle

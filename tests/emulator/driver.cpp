@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -13,20 +14,28 @@
 
 namespace {
 
-constexpr int kDevices = 2;
+constexpr int kDevices = 2, kVersion = 13000;
 
 struct Launch {
   uint64_t device, stream, blocks, threads;
+  uint64_t trace_end;  // How many accesses had been traced once it had run.
 };
 
 std::mutex mutex;
-std::vector<std::pair<std::string, void*>> libraries;  // a real image, and the same source built for the CPU
+void* (*build_module)(const void* image);  // Gives the handle of a shared library, or null.
 std::vector<Launch> launches;
+std::vector<machine::Access> trace;
 std::map<CUdeviceptr, CUstream> allocations;
+std::vector<uint64_t> release_thresholds;  // A pool's handle is its place here, plus one.
+uint64_t fresh_allocations;
 double skipped_share;
+unsigned sampled_blocks;
+const bool dry = getenv("EMULATOR_DRY");
 int contexts[kDevices];
 thread_local std::vector<CUcontext> context_stack;
 thread_local std::string last_error;
+
+int current_device() { return context_stack.empty() ? 0 : reinterpret_cast<int*>(context_stack.back()) - contexts; }
 
 CUresult fail(CUresult code, std::string message) { return last_error = message, code; }
 
@@ -38,6 +47,10 @@ CUresult cuGetErrorString(CUresult, const char** text) { return *text = last_err
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 
+CUresult cuDriverGetVersion(int* version) { return *version = kVersion, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice) { return strncpy(name, "Emulated GPU", length), CUDA_SUCCESS; }
+
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   if (ordinal < 0 || ordinal >= kDevices) return fail(CUDA_ERROR_INVALID_DEVICE, "no such device");
   return *device = ordinal, CUDA_SUCCESS;
@@ -46,6 +59,21 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return *context = reinterpret_cast<CUcontext>(&contexts[device]), CUDA_SUCCESS;
 }
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
+  return *flags = 0, *active = 1, CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return *context = context_stack.empty() ? nullptr : context_stack.back(), CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (!context_stack.empty()) context_stack.pop_back();
+  return cuCtxPushCurrent(context);
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) { return *device = current_device(), CUDA_SUCCESS; }
 
 CUresult cuCtxPushCurrent(CUcontext context) { return context_stack.push_back(context), CUDA_SUCCESS; }
 
@@ -57,12 +85,11 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, void**, unsigned, CUlibraryOption*,
                            void**, unsigned) {
-  std::lock_guard lock(mutex);
-  const char* given = static_cast<const char*>(code);
-  for (auto& [image, handle] : libraries)
-    if (std::mismatch(image.begin(), image.end(), given).first == image.end())
-      return *library = static_cast<CUlibrary>(handle), CUDA_SUCCESS;
-  return fail(CUDA_ERROR_INVALID_IMAGE, "unknown image");
+  const char* text = static_cast<const char*>(code);
+  if (const char* version = strncmp(text, "\177ELF", 4) ? strstr(text, ".version ") : nullptr)
+    if (atof(version + 9) > 9.0) return fail(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "PTX newer than the driver");
+  *library = static_cast<CUlibrary>(build_module(code));
+  return *library ? CUDA_SUCCESS : fail(CUDA_ERROR_INVALID_IMAGE, "device kernel image is invalid");
 }
 
 CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
@@ -70,8 +97,24 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* nam
   return *kernel ? CUDA_SUCCESS : fail(CUDA_ERROR_NOT_FOUND, std::string("no kernel ") + name);
 }
 
-CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t bytes, CUstream stream) {
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  if (properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
+      properties->location.id != current_device() || properties->handleTypes || properties->maxSize)
+    return fail(CUDA_ERROR_INVALID_VALUE, "bad pool");
   std::lock_guard lock(mutex);
+  release_thresholds.push_back(0);
+  return *pool = reinterpret_cast<CUmemoryPool>(release_thresholds.size()), CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
+  if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return fail(CUDA_ERROR_NOT_SUPPORTED, "not emulated");
+  return release_thresholds[reinterpret_cast<size_t>(pool) - 1] = *static_cast<uint64_t*>(value), CUDA_SUCCESS;
+}
+
+// A pool gives what exceeds its threshold back to the system at each synchronization, and must then ask again.
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* pointer, size_t bytes, CUmemoryPool pool, CUstream stream) {
+  std::lock_guard lock(mutex);
+  fresh_allocations += bytes > release_thresholds[reinterpret_cast<size_t>(pool) - 1];
   void* memory = memset(malloc(bytes), 0xff, bytes);
   allocations[*pointer = reinterpret_cast<CUdeviceptr>(memory)] = stream;
   machine::allow(*pointer, bytes);
@@ -94,32 +137,40 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream,
                         void** arguments, void** extra) {
+  if (dry) return CUDA_SUCCESS;
   if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes || extra)
     return fail(CUDA_ERROR_NOT_SUPPORTED, "a kind of launch that is not emulated");
   if (!blocks || blocks > INT32_MAX) return fail(CUDA_ERROR_INVALID_VALUE, "grid size out of range");
   if (!stream && context_stack.empty()) return fail(CUDA_ERROR_INVALID_CONTEXT, "no stream and no context");
   std::lock_guard lock(mutex);
-  const uint64_t device = context_stack.empty() ? 0 : reinterpret_cast<int*>(context_stack.back()) - contexts;
-  launches.push_back({device, reinterpret_cast<uint64_t>(stream), blocks, threads});
   // Last block first: CUDA promises no order, and a kernel that relies on one would rely on the other.
-  for (unsigned block = blocks; block-- > unsigned(blocks * skipped_share);)
-    if (auto fault = machine::run_block(*reinterpret_cast<machine::Entry*>(kernel), arguments, block, threads))
+  const unsigned at_an_end = blocks - unsigned(blocks * skipped_share);
+  for (uint64_t i = 0; i < (sampled_blocks ? std::min(sampled_blocks, blocks) : blocks); i++) {
+    if (i >= at_an_end && i < blocks - at_an_end) continue;
+    const unsigned block = blocks - 1 - (sampled_blocks ? i * 2654435761u % blocks : i);  // That is a prime.
+    const Entry& entry = *reinterpret_cast<Entry*>(kernel);
+    if (auto fault = machine::run_block(entry, arguments, {0, threads, block, blocks}, sampled_blocks ? &trace : nullptr))
       return fail(CUDA_ERROR_LAUNCH_FAILED, fault);
+  }
+  launches.push_back({uint64_t(current_device()), reinterpret_cast<uint64_t>(stream), blocks, threads, trace.size()});
   return CUDA_SUCCESS;
 }
 
 // What tests steer and observe.
 
-void emulator_add_library(const char* image, size_t bytes, void* handle) {
-  std::lock_guard lock(mutex);
-  libraries.emplace(libraries.begin(), std::string(image, bytes), handle);
-}
-
+void emulator_build_with(void* (*build)(const void*)) { build_module = build; }
 void emulator_allow(uintptr_t begin, size_t bytes) { machine::allow(begin, bytes); }
 void emulator_forbid_all() { machine::forbid_all(); }
-void emulator_reset() { launches.clear(), skipped_share = 0; }
 void emulator_skip(double share) { skipped_share = share; }
+void emulator_sample(unsigned blocks) { sampled_blocks = blocks; }
 size_t emulator_launch_count() { return launches.size(); }
 const Launch* emulator_launches() { return launches.data(); }
-size_t emulator_unreleased() { return allocations.size() + context_stack.size(); }
+const machine::Access* emulator_trace() { return trace.data(); }
+size_t emulator_unreleased() { return allocations.size(); }
+size_t emulator_fresh_allocations() { return fresh_allocations; }
+
+void emulator_reset() {
+  launches.clear(), trace.clear(), machine::allow_all();
+  skipped_share = sampled_blocks = fresh_allocations = 0;
+}
 }

@@ -4,60 +4,67 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstdio>
-#include <vector>
+
+Position position;
 
 namespace machine {
 namespace {
 
-constexpr unsigned kWarp = 32, kMaxThreads = 1024, kStackBytes = 128 << 10;
+constexpr unsigned kWarp = 32, kMaxThreads = 1024, kStackBytes = 256 << 10;
 constexpr int kNobody = -1, kSeveral = -2;
 
-enum State { kRunning, kAtShuffle, kAtBarrier, kDone };
+enum State { kAtShuffle, kAtBarrier, kDone };
 
 struct Fiber {
   jmp_buf resume;
   bool started;
   State state;
-  const void* waits_at;
-  float sent, received;
-  unsigned partner;
+  int waits_at;
+  uint32_t sent, received;
+  unsigned partner, phase;
 };
 
-// Who has used a word of shared memory since the last barrier.
+// A word of shared memory, and who has used it since the last barrier.
 struct Word {
   bool written = false;
   int writer = kNobody, reader = kNobody;
 };
 
 alignas(64) char stacks[kMaxThreads][kStackBytes];
+alignas(64) char shared[MOST_SHARED_ARRAYS][SHARED_SPACING];
+std::vector<Word> words[MOST_SHARED_ARRAYS];
 Fiber fibers[kMaxThreads];
 jmp_buf scheduler;
+thread_local bool confined;
 thread_local std::vector<std::pair<uintptr_t, uintptr_t>> allowed;
-std::vector<Word> shared;
 const Entry* entry;
 void** arguments;
-unsigned block, threads, thread;
+std::vector<Access>* trace;
+unsigned& thread = position.tid;
 char fault[200];
 
-void describe(const char* what) { snprintf(fault, sizeof fault, "%s (block %u, thread %u)", what, block, thread); }
+void describe(const char* what) {
+  snprintf(fault, sizeof fault, "%s (block %u, thread %u)", what, position.ctaid, thread);
+}
 
 [[noreturn]] void fail(const char* what) {
   describe(what);
-  fibers[thread].started = false;
   _longjmp(scheduler, 1);
 }
 
-void wait(State state, const void* where) {
-  fibers[thread].state = state;
-  fibers[thread].waits_at = where;
-  if (!_setjmp(fibers[thread].resume)) _longjmp(scheduler, 1);
+void wait(State state, int site) {
+  Fiber& fiber = fibers[thread];
+  fiber.state = state, fiber.waits_at = site;
+  fiber.phase = state == kDone ? 0 : fiber.phase + 1;
+  if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
 }
 
 void serve() {
   for (;;) {
     entry->call(arguments);
-    wait(kDone, nullptr);
+    wait(kDone, -1);
   }
 }
 
@@ -65,7 +72,7 @@ void serve() {
 void step() {
   if (_setjmp(scheduler)) return;
   if (fibers[thread].started) _longjmp(fibers[thread].resume, 1);
-  fibers[thread].started = true;
+  fibers[thread].started = true, fibers[thread].phase = 0;
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {stacks[thread], 0, kStackBytes};
@@ -92,10 +99,11 @@ bool run_warp(unsigned first) {
 
 bool run_threads() {
   do {
-    for (unsigned first = 0; first < threads; first += kWarp)
+    for (unsigned first = 0; first < position.ntid; first += kWarp)
       if (!run_warp(first)) return false;
-    if (!together(0, threads, "a block diverges at a barrier")) return false;
-    for (Word& word : shared) word.writer = word.reader = kNobody;
+    if (!together(0, position.ntid, "a block diverges at a barrier")) return false;
+    for (auto& array : words)
+      for (Word& word : array) word.writer = word.reader = kNobody;
   } while (fibers[0].state == kAtBarrier);
   return true;
 }
@@ -111,43 +119,17 @@ void use_shared(Word& word, bool writes) {
     word.reader = other(word.reader) ? kSeveral : me;
 }
 
-void access(const char* address, size_t bytes, bool writes) {
-  if (address >= stacks[thread] && address < stacks[thread] + kStackBytes) return;
-  const uintptr_t at = reinterpret_cast<uintptr_t>(address);
-  if (at % bytes) fail("misaligned access");
-  if (address >= entry->shared_begin && address < entry->shared_end) {
-    for (size_t i = 0; i < bytes; i += 4) use_shared(shared[(address + i - entry->shared_begin) / 4], writes);
-    return;
-  }
-  for (auto [begin, end] : allowed)
-    if (at >= begin && at + bytes <= end) return;
-  fail(writes ? "write out of bounds" : "read out of bounds");
-}
-
 }  // namespace
 
-Index thread_index() { return {thread}; }
-Index block_index() { return {block}; }
-Index block_size() { return {threads}; }
-
-void barrier() { wait(kAtBarrier, __builtin_return_address(0)); }
-
-float exchange(float value, unsigned with_lane_xor) {
-  if (with_lane_xor >= kWarp) fail("a shuffle leaves its warp");
-  fibers[thread].sent = value;
-  fibers[thread].partner = thread ^ with_lane_xor;
-  wait(kAtShuffle, __builtin_return_address(0));
-  return fibers[thread].received;
-}
-
 void allow(uintptr_t begin, size_t bytes) { allowed.emplace_back(begin, begin + bytes); }
-void forbid_all() { allowed.clear(); }
+void forbid_all() { allowed.clear(), confined = true; }
+void allow_all() { allowed.clear(), confined = false; }
 
-const char* run_block(const Entry& kernel, void** values, unsigned index, unsigned size) {
-  if (!size || size > kMaxThreads || size % kWarp) return "a block is not 1 to 32 whole warps";
-  if (size > kernel.most_threads) return "a block exceeds the kernel's launch bounds";
-  entry = &kernel, arguments = values, block = index, threads = size, *fault = 0;
-  shared.assign((kernel.shared_end - kernel.shared_begin) / 4, Word());
+const char* run_block(const Entry& kernel, void** values, Position where, std::vector<Access>* accesses) {
+  if (!where.ntid || where.ntid > kMaxThreads || where.ntid % kWarp) return "a block is not 1 to 32 whole warps";
+  if (where.ntid > kernel.most_threads) return "a block exceeds the kernel's launch bounds";
+  entry = &kernel, arguments = values, position = where, trace = accesses, *fault = 0;
+  for (int i = 0; i < MOST_SHARED_ARRAYS; i++) words[i].assign(kernel.shared_bytes[i] / 4, Word());
   if (run_threads()) return nullptr;
   for (Fiber& fiber : fibers) fiber.started = false;
   return fault;
@@ -155,14 +137,43 @@ const char* run_block(const Entry& kernel, void** values, unsigned index, unsign
 
 }  // namespace machine
 
-// Kernels are compiled with -fsanitize=thread,bounds and linked to these instead of the sanitizers' runtimes.
-extern "C" {
-#define HOOKS(bytes)                                                         \
-  void __tsan_read##bytes(char* at) { machine::access(at, bytes, false); }   \
-  void __tsan_write##bytes(char* at) { machine::access(at, bytes, true); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __tsan_read_range(char* at, size_t bytes) { machine::access(at, bytes, false); }
-void __tsan_write_range(char* at, size_t bytes) { machine::access(at, bytes, true); }
-void __tsan_init() {}
-void __ubsan_handle_out_of_bounds(void*, void*) { machine::fail("array index out of bounds"); }
+using namespace machine;
+
+void barrier(int site) { wait(kAtBarrier, site); }
+
+uint32_t exchange(int site, uint32_t value, unsigned with_lane_xor) {
+  if (with_lane_xor >= kWarp) fail("a shuffle leaves its warp");
+  fibers[thread].sent = value;
+  fibers[thread].partner = thread ^ with_lane_xor;
+  wait(kAtShuffle, site);
+  return fibers[thread].received;
+}
+
+void* global_memory(int site, uint64_t at, unsigned bytes, int writes) {
+  if (at % bytes) fail("misaligned access");
+  bool inside = !confined;
+  for (auto [begin, end] : allowed) inside |= at >= begin && at + bytes <= end;
+  if (!inside) fail(writes ? "write out of bounds" : "read out of bounds");
+  if (trace) trace->push_back({position.ctaid, thread, uint64_t(site), at, bytes, uint64_t(writes), fibers[thread].phase});
+  return reinterpret_cast<void*>(at);
+}
+
+void* shared_memory(int, uint32_t at, unsigned bytes, int writes) {
+  const unsigned array = at / SHARED_SPACING - 1, offset = at % SHARED_SPACING;
+  if (at % bytes) fail("misaligned access");
+  // NVRTC rounds a load of three words up to four.
+  if (array >= MOST_SHARED_ARRAYS || offset + (writes ? bytes : bytes * 3 / 4) > entry->shared_bytes[array])
+    fail("shared access out of bounds");
+  for (unsigned i = offset; i < offset + bytes && i < entry->shared_bytes[array]; i += 4) use_shared(words[array][i / 4], writes);
+  return shared[array] + offset;
+}
+
+// One ulp off and flushed to zero, as a GPU's approximations may be.
+float approximate(float exact) { return std::fabs(exact) < 0x1p-126f ? 0.f : exact * (1 - 0x1p-24f); }
+
+uint32_t float16_bits(float x) { return __builtin_bit_cast(uint16_t, _Float16(x)); }
+
+uint32_t bfloat16_bits(float x) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }

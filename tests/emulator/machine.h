@@ -1,32 +1,64 @@
 // A GPU made of fibers: one runs each thread of a block, and every memory access is checked.
+// This header is C, as translated kernels are.
 #pragma once
-#include <cstddef>
-#include <cstdint>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef union {
+  uint64_t u64, b64;
+  int64_t s64;
+  uint32_t u32, b32;
+  int32_t s32;
+  uint16_t u16, b16;
+  int16_t s16;
+  uint8_t pred;
+  float f32;
+  _Float16 f16;
+} Register;
+
+// Shared array number k starts at (k + 1) * SHARED_SPACING, so an index past its end is in no other.
+enum { SHARED_SPACING = 1 << 16, MOST_SHARED_ARRAYS = 8 };
+
+// What a translated module exports for each of its kernels.
+typedef struct {
+  void (*call)(void** arguments);
+  unsigned most_threads;
+  unsigned shared_bytes[MOST_SHARED_ARRAYS];
+} Entry;
+
+typedef struct {
+  unsigned tid, ntid, ctaid, nctaid;
+} Position;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+// For kernels. A site is a line of PTX.
+extern Position position;
+void barrier(int site);
+uint32_t exchange(int site, uint32_t value, unsigned with_lane_xor);
+void* global_memory(int site, uint64_t address, unsigned bytes, int writes);
+void* shared_memory(int site, uint32_t address, unsigned bytes, int writes);
+float approximate(float exact);
+uint32_t float16_bits(float), bfloat16_bits(float);
+#ifdef __cplusplus
+}
+
+#include <vector>
 
 namespace machine {
 
-struct Index {
-  unsigned x;
+struct Access {
+  uint64_t block, thread, site, address, bytes, writes;
+  uint64_t phase;  // How many barriers and shuffles the thread has passed.
 };
 
-// What a kernel library exports for each of its kernels.
-struct Entry {
-  void (*call)(void** arguments);
-  unsigned most_threads;
-  char *shared_begin, *shared_end;
-};
-
-// For kernels.
-Index thread_index();
-Index block_index();
-Index block_size();
-void barrier();
-float exchange(float value, unsigned with_lane_xor);
-
-// For the driver. What is allowed holds for launches from the calling thread.
+// For the driver. What is allowed holds for launches from the calling thread; until then all memory is.
 void allow(uintptr_t begin, size_t bytes);
 void forbid_all();
-// Returns what went wrong, or null.
-const char* run_block(const Entry& entry, void** arguments, unsigned block, unsigned threads);
+void allow_all();
+// Returns what went wrong, or null. Accesses to global memory are appended to `trace`, if there is one.
+const char* run_block(const Entry&, void** arguments, Position, std::vector<Access>* trace);
 
 }  // namespace machine
+#endif

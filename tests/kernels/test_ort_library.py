@@ -20,7 +20,7 @@ from tests.kernels.cases import BLOCK, CASES, GROUP, LAYER, T5, Case, assert_rig
 SOURCES = Path(ort_library.__file__).parent
 
 
-def model_of(case, *, declare_ranks=True):
+def model_of(case, *, declare_ranks=True, device="cpu"):
     def value(name, array):
         shape = ir.Shape([1 if size == 1 else None for size in array.shape]) if declare_ranks else None
         return ir.val(name, ir.DataType.from_numpy(array.dtype), shape)
@@ -29,7 +29,7 @@ def model_of(case, *, declare_ranks=True):
     inputs = list(map(value, case.spec.operands, operands))
     names = ["y", "sum"][: 1 + case.spec.gives_sum]
     outputs = [value(name, np.empty(case.shape, operands[0].dtype)) for name in names]
-    op_type, attributes = node_for(case.spec, "cpu")
+    op_type, attributes = node_for(case.spec, device)
     node = ir.node(op_type, inputs, attributes, domain=DOMAIN, outputs=outputs)
     graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports={"": 17, DOMAIN: VERSION}, name="g")
     return ir.Model(graph, ir_version=10)

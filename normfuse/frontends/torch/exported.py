@@ -16,7 +16,6 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils import _pytree as pytree
 
 from normfuse.errors import NormfuseError
@@ -70,10 +69,10 @@ def example_call(program: ExportedProgram) -> Call:
 
 def _example_like(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return stand_in(
-            [optimization_hint(size, fallback=2) for size in value.shape], value.dtype, value.device
-        )
-    return optimization_hint(value, fallback=2) if isinstance(value, torch.SymInt) else value
+        return stand_in(list(map(_example_like, value.shape)), value.dtype, value.device)
+    if isinstance(value, torch.SymInt):
+        return 2 if value.node.hint is None else value.node.hint
+    return value
 
 
 def stand_in(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -51,7 +51,10 @@ def probe(model: nn.Module, call: Call) -> Probe:
 def _after_other_values(model: nn.Module, call: Call) -> Any:
     """The outcome of `call` as a second call, where the first had other values of the same shapes."""
     tensors, template = trees.flatten(call)
-    others = [0.75 * t + 0.125 if t.is_floating_point() else t.flip(list(range(t.ndim))) for t in tensors]
+    # No index grows, as a GPU does not survive one that is out of range.
+    others = [
+        0.75 * t + 0.125 if t.is_floating_point() else t.flip(list(range(t.ndim))).minimum(t) for t in tensors
+    ]
     scratch = private_copy(model)
     outcome(scratch, trees.unflatten(others, template))
     return outcome(scratch, call)
@@ -119,6 +122,10 @@ def outcome(model: Callable[..., Any], call: Call) -> Any:
     with untouched_generators(), torch.no_grad():
         try:
             return model(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            raise NormfuseError(
+                "The GPU ran out of memory for a copy of the model, so free some, or give smaller inputs."
+            ) from error
         except Exception as error:
             return error
 

@@ -27,6 +27,8 @@ aten = torch.ops.aten
 
 _MAX_TERMS = 40
 _RECURRENT = {aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input}
+# On a GPU these ask whether cuDNN takes the batch, which they do again when they run.
+_CHOOSE_A_BACKEND = {aten.batch_norm.default, aten.instance_norm.default}
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -70,6 +72,11 @@ def _supervised(fake: Any) -> Iterator[None]:
             return _record_recurrent(recorder, op, args)
         if getattr(op, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):
             _settle_rank(*args, **(kwargs or {}))
+        if op in _CHOOSE_A_BACKEND and args[0].is_cuda:
+            for vector in (each for each in args[1:5] if each is not None):
+                torch._check(args[0].shape[1] == vector.shape[0])
+            with off_the_record():
+                return record(op, types, args, kwargs)
         dense = _on_dense_operands(op, args, kwargs or {})
         with nullcontext() if dense is None else off_the_record():
             result = record(op, types, args, kwargs)

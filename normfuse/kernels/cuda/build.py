@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from normfuse.errors import NormfuseError
 from normfuse.kernels.cache import cached
-from normfuse.kernels.compiler import import_generator
+from normfuse.kernels.compiler import building, import_generator
 from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.program import Program
 from normfuse.kernels.variant import Variant
@@ -27,11 +27,18 @@ def program_for(variant: Variant, architecture: str) -> Program:
 
 
 def _build(variant: Variant, architecture: str) -> Program:
-    source, plans = import_generator("normfuse.kernels.cuda.schedules").generate(variant)
+    with building:
+        source, plans = import_generator("normfuse.kernels.cuda.schedules").generate(variant)
+    # Candidate schedules often differ only in how they launch the same source.
+    image = cached((source, architecture, nvrtc.version()), ".image", lambda: _compile(source, architecture))
+    return Program(source, image, plans)
+
+
+def _compile(source: str, architecture: str) -> bytes:
     image, spilling = nvrtc.compile_source(source, architecture)
     if spilling:
         # The assembler spills to fit one more block on a multiprocessor, unless the bounds ask for one.
         for kernel in spilling:
             source = source.replace(f") {kernel}(", f", 1) {kernel}(")
         image, _ = nvrtc.compile_source(source, architecture)
-    return Program(source, image, plans)
+    return image

@@ -5,7 +5,8 @@ import json
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations
+from dataclasses import replace
+from itertools import chain, combinations
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import program_for
+from normfuse.kernels.cuda.candidates import candidates
 from normfuse.kernels.cuda.program import Program
 from normfuse.kernels.variant import Variant
 from normfuse.passes.spec import KernelSpec
@@ -30,9 +32,11 @@ _loaded: dict[tuple[Variant, int], Program] = {}
 
 
 def variants_for(specs: Iterable[KernelSpec]) -> Iterator[Variant]:
-    """Each variant that a call may turn out to need, whatever the strides of its tensors."""
-    for spec in specs:
+    """Each variant that a call may turn out to need, whatever its strides and whichever schedule wins."""
+    for spec in chain.from_iterable(map(candidates, specs)):
         yield (rows := Variant(spec, "last"))
+        if spec.kind == "group" and spec.axis == 1:
+            yield replace(rows, transposes=True)
         for count in range(len(rows.strided) + 1):
             yield from (Variant(spec, "first", uniform) for uniform in combinations(rows.strided, count))
 
@@ -116,6 +120,10 @@ def _read_version_1(stated: str) -> Variant:
 
 
 _READERS: dict[int, Callable[[Any], Variant]] = {1: _read_version_1, 2: _read_variant}
+
+
+def is_loaded() -> bool:
+    return bool(_loaded)
 
 
 def find(variant: Variant, capability: int) -> Program | None:

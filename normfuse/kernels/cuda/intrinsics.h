@@ -6,6 +6,7 @@ typedef unsigned uint;
 #define INTRINSIC static __device__ __forceinline__
 
 INTRINSIC uint block_size() { return blockDim.x; }
+INTRINSIC uint grid_size() { return gridDim.x; }
 
 // One instruction each, good to an ulp or two. Unlike exp2f and division, they spend none on subnormal results.
 INTRINSIC float fast_exp2(float x) {

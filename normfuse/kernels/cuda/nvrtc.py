@@ -10,6 +10,9 @@ from normfuse.errors import NormfuseError
 OLDEST = 80
 """The compute capability that first converts to bfloat16."""
 
+PTX_VERSION, OLDEST_DRIVER = "8.0", 12
+"""CUDA 12.0 has that version, and the first driver that loads libraries."""
+
 
 def version() -> tuple[int, int]:
     return tuple(_checked(_bindings().nvrtcVersion()))
@@ -41,10 +44,15 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, list[str]]:
         log = fetch("ProgramLog").decode()
         if failed:
             raise RuntimeError(f"NVRTC rejected a generated kernel:\n{log}")
-        image = fetch("CUBIN" if architecture.startswith("sm_") else "PTX")
+        image = fetch("CUBIN") if architecture.startswith("sm_") else _for_any_driver(fetch("PTX"))
         return image, re.findall(r"spilled to local memory in function '(\w+)'", log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _for_any_driver(ptx: bytes) -> bytes:
+    """NVRTC declares its own version of PTX, and an older driver refuses that. Kernels use nothing new."""
+    return re.sub(rb"\.version \S+", b".version " + PTX_VERSION.encode(), ptx, count=1)
 
 
 def _bindings() -> ModuleType:
@@ -54,7 +62,7 @@ def _bindings() -> ModuleType:
         nvrtc.nvrtcVersion()  # The library itself loads on first use.
     except (ImportError, RuntimeError) as error:
         raise NormfuseError(
-            "CUDA kernels need the NVRTC compiler, which is missing; run `pip install 'normfuse[cuda]'`."
+            "CUDA kernels need the NVRTC compiler, which is missing; install normfuse with its [cuda] extra."
         ) from error
     return nvrtc
 

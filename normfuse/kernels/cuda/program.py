@@ -6,13 +6,16 @@ know nothing of any schedule. Every kernel takes the variant's pointers, a scrat
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 WARP = 32
 VECTOR_BYTES = 16
 RECORD_BYTES = 16
 """The size of a partial statistic in the scratch memory."""
+
+MULTIPROCESSORS = 132
+"""Those of an H100, which the default schedules are laid out for."""
 
 UNLIMITED = 2**63 - 1
 
@@ -23,15 +26,20 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True)
 class Count:
-    """ceil(batch * times * tiles / over), where tiles is ceil(positions * per / tile) and at least one."""
+    """ceil(batch * times * tiles / over), where tiles is ceil(positions * per / tile) and at least one.
+
+    There are only as many tiles as keep batch * times * tiles within `most`.
+    """
 
     times: int = 1
     per: int = 0
     tile: int = 1
     over: int = 1
+    most: int = UNLIMITED
 
     def at(self, batch: int, positions: int) -> int:
-        return ceil_div(batch * self.times * max(1, ceil_div(positions * self.per, self.tile)), self.over)
+        tiles = min(ceil_div(positions * self.per, self.tile), self.most // (batch * self.times or 1))
+        return ceil_div(batch * self.times * max(1, tiles), self.over)
 
 
 @dataclass(frozen=True)
@@ -40,15 +48,19 @@ class Launch:
     blocks: Count
     most_warps: int
     warps: Count
-    """For a batch of one, and capped at `most_warps`."""
+    """For a batch of one. More than `most_warps` are divided into equal turns."""
 
     def threads(self, positions: int) -> int:
-        return WARP * min(self.most_warps, self.warps.at(1, positions))
+        warps = self.warps.at(1, positions)
+        return WARP * ceil_div(warps, ceil_div(warps, self.most_warps))
+
+    def resized(self, blocks: Count, threads: int) -> "Launch":
+        return replace(self, blocks=blocks, warps=Count(threads // WARP))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Up to three launches that together compute the variant, for the calls that the plan admits."""
+    """The launches that together compute the variant, for the calls that the plan admits."""
 
     launches: tuple[Launch, ...]
     records: Count = field(default=Count(times=0))
@@ -59,13 +71,17 @@ class Plan:
     """Which of the sizes must be multiples of `lanes`."""
     most_batch: int = UNLIMITED
     most_positions: int = UNLIMITED
+    least_batch: int = 0
+    most_rows: int = UNLIMITED
+    """Of batch * positions."""
 
     def admits(self, sizes: Sequence[int], aligned: bool) -> bool:
         return (
             (aligned or self.lanes == 1)
             and all(sizes[index] % self.lanes == 0 for index in self.whole_vectors)
-            and sizes[0] <= self.most_batch
+            and self.least_batch <= sizes[0] <= self.most_batch
             and sizes[1] <= self.most_positions
+            and sizes[0] * sizes[1] <= self.most_rows
         )
 
 
@@ -93,7 +109,5 @@ class Program:
 
 def _revive(fields: dict[str, Any]) -> Any:
     fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-    for kind in (Count, Launch, Plan):
-        if fields.keys() == kind.__dataclass_fields__.keys():
-            return kind(**fields)
-    return fields
+    kinds = {"times": Count, "kernel": Launch, "launches": Plan}  # By their first fields.
+    return kinds.get(next(iter(fields)), dict)(**fields)

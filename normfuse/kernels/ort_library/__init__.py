@@ -4,12 +4,6 @@ It has three parts: glue.c, a generated table of operators, and one device. A de
 package whose `files(variants)` returns the sources and objects that implement the device's half of library.h.
 """
 
-import hashlib
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from itertools import chain, combinations
@@ -18,14 +12,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
-from normfuse.kernels.cache import cached_file, directory
+from normfuse.kernels import c_compiler
 from normfuse.kernels.ort_library.table import table_source
 from normfuse.kernels.variant import Variant
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.ort import DOMAIN, spec_of
-
-_FLAGS = ("-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-pthread", "-s")
-_ROOM_TO_LINK = 64 << 20
 
 
 def library_for(model: ir.Model) -> Path | None:
@@ -59,8 +50,7 @@ def build_library(operators: Mapping[str, set[Variant]], device: str) -> Path:
     files |= import_module(f"{__name__}.{device}").files(
         [v for variants in ranked.values() for v in variants]
     )
-    key = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    return cached_file(key, ".so", lambda: _link(files))
+    return c_compiler.library(files)
 
 
 def _preference(variant: Variant) -> tuple[object, ...]:
@@ -85,35 +75,3 @@ def _variants(spec: KernelSpec, node: ir.Node) -> Iterator[Variant]:
     candidates = tuple(filter(may_be_uniform, Variant(spec).strided))
     for count in range(len(candidates) + 1):
         yield from (Variant(spec, "first", uniform) for uniform in combinations(candidates, count))
-
-
-def _link(files: Mapping[str, bytes]) -> bytes:
-    compiler = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    if not shutil.which(compiler[0]):
-        raise NormfuseError(
-            f"The operator library needs a C compiler and there is no {compiler[0]}, "
-            "so install gcc or clang, or use the portable target."
-        )
-    with tempfile.TemporaryDirectory(prefix="normfuse-", dir=_folder_with_room()) as scratch:
-        for name, content in files.items():
-            Path(scratch, name).write_bytes(content)
-        inputs = [name for name in files if not name.endswith(".h")]
-        command = [*compiler, *_FLAGS, *inputs, "-ldl", "-o", "library.so"]
-        environment = {**os.environ, "TMPDIR": os.path.abspath(scratch)}
-        run = subprocess.run(
-            command, cwd=scratch, env=environment, capture_output=True, text=True, errors="replace"
-        )
-        if run.returncode:
-            cause = next((line for line in run.stderr.splitlines() if "error" in line), "no message")
-            raise NormfuseError(
-                f"{compiler[0]} could not build the operator library ({cause}), "
-                "so set CC to a working C compiler, or use the portable target."
-            )
-        return Path(scratch, "library.so").read_bytes()
-
-
-def _folder_with_room() -> str:
-    """The compiler needs files, and the temporary folder may be full."""
-    folders = [os.environ.get("TMPDIR", ""), "/tmp", str(directory()), "/dev/shm"]
-    writable = (folder for folder in folders if os.access(folder, os.W_OK))
-    return max(writable, key=lambda folder: min(shutil.disk_usage(folder).free, _ROOM_TO_LINK), default=".")

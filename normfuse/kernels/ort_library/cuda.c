@@ -5,9 +5,11 @@
 
 #include "library.h"
 
+enum { MOST_LAUNCHES = 2, MOST_DEVICES = 64 };
+
 // These mirror kernels/cuda/program.py.
 typedef struct {
-  int64_t times, per, tile, over;
+  int64_t times, per, tile, over, most;
 } Count;
 
 typedef struct {
@@ -18,11 +20,11 @@ typedef struct {
 } Launch;
 
 typedef struct {
-  Launch launches[3];  // Up to the first with no kernel.
+  Launch launches[MOST_LAUNCHES];  // Up to the first with no kernel.
   Count records;
   int64_t lanes;
   bool whole_vectors[MAX_SIZES];
-  int64_t most_batch, most_positions;
+  int64_t most_batch, most_positions, least_batch, most_rows;
 } Plan;
 
 struct DeviceKernel {
@@ -44,7 +46,10 @@ static int (*cuLibraryLoadData)(void** library, const void* code, void* jit_opti
 static int (*cuLibraryGetKernel)(void** kernel, void* library, const char* name);
 static int (*cuLaunchKernel)(void* kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                              unsigned shared_bytes, void* stream, void** arguments, void** extra);
-static int (*cuMemAllocAsync)(void** memory, size_t bytes, void* stream);
+static int (*cuCtxGetDevice)(int* device);
+static int (*cuMemPoolCreate)(void** pool, const void* properties);
+static int (*cuMemPoolSetAttribute)(void* pool, int attribute, void* value);
+static int (*cuMemAllocFromPoolAsync)(void** memory, size_t bytes, void* pool, void* stream);
 static int (*cuMemFreeAsync)(void* memory, void* stream);
 static int (*cuMemcpyDtoDAsync_v2)(void* to, const void* from, size_t bytes, void* stream);
 
@@ -67,7 +72,8 @@ static void load_kernels(void) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
 #define FIND(name) (name = dlsym(driver, #name))
   if (!(driver && FIND(cuInit) && FIND(cuGetErrorString) && FIND(cuLibraryLoadData) && FIND(cuLibraryGetKernel) &&
-        FIND(cuLaunchKernel) && FIND(cuMemAllocAsync) && FIND(cuMemFreeAsync) && FIND(cuMemcpyDtoDAsync_v2))) {
+        FIND(cuLaunchKernel) && FIND(cuCtxGetDevice) && FIND(cuMemPoolCreate) && FIND(cuMemPoolSetAttribute) &&
+        FIND(cuMemAllocFromPoolAsync) && FIND(cuMemFreeAsync) && FIND(cuMemcpyDtoDAsync_v2))) {
     snprintf(obstacle, sizeof obstacle,
              "This normfuse library needs an NVIDIA driver for CUDA %d or newer, so install one, or optimize the "
              "model for the cpu or portable target.",
@@ -96,8 +102,9 @@ static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 static int64_t count_at(Count count, int64_t batch, int64_t positions) {
-  int64_t tiles = count.per ? ceil_div(positions * count.per, count.tile) : 1;
-  return ceil_div(batch * count.times * tiles, count.over);
+  if (!count.times) return 0;
+  int64_t tiles = smaller(ceil_div(positions * count.per, count.tile), count.most / (batch * count.times));
+  return ceil_div(batch * count.times * (tiles ? tiles : 1), count.over);
 }
 
 static bool admits(const Plan* plan, const Arguments* arguments) {
@@ -105,7 +112,9 @@ static bool admits(const Plan* plan, const Arguments* arguments) {
     if (plan->lanes > 1 && (uintptr_t)arguments->pointers[i] % VECTOR_BYTES) return false;
   for (size_t i = 0; i < arguments->size_count; i++)
     if (plan->whole_vectors[i] && arguments->sizes[i] % plan->lanes) return false;
-  return arguments->sizes[0] <= plan->most_batch && arguments->sizes[1] <= plan->most_positions;
+  const int64_t batch = arguments->sizes[0], positions = arguments->sizes[1];
+  return plan->least_batch <= batch && batch <= plan->most_batch && positions <= plan->most_positions &&
+         batch * positions <= plan->most_rows;
 }
 
 static int launch_all(void* library, const Plan* plan, const Arguments* arguments, void* scratch, void* stream) {
@@ -116,10 +125,11 @@ static int launch_all(void* library, const Plan* plan, const Arguments* argument
 
   const int64_t batch = arguments->sizes[0], positions = arguments->sizes[1];
   int status = 0;
-  for (const Launch* launch = plan->launches; launch < plan->launches + 3 && launch->kernel && !status; launch++) {
+  for (const Launch* launch = plan->launches; launch < plan->launches + MOST_LAUNCHES && launch->kernel && !status; launch++) {
     // A huge grid must not wrap around to a small one. The driver refuses 2^31 blocks.
     unsigned blocks = smaller(count_at(launch->blocks, batch, positions), 1u << 31);
-    unsigned threads = WARP * smaller(launch->most_warps, count_at(launch->warps, 1, positions));
+    int64_t warps = count_at(launch->warps, 1, positions);
+    unsigned threads = WARP * ceil_div(warps, ceil_div(warps, launch->most_warps));
     void* kernel;
     status = cuLibraryGetKernel(&kernel, library, launch->kernel);
     if (!status) status = cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, table, NULL);
@@ -138,9 +148,29 @@ OrtStatus* device_launch(OrtKernelContext* context, const DeviceKernel* kernel, 
   return checked(status);
 }
 
+// The current device's pool. The driver's own would give its memory back at the end of every run.
+static int find_pool(void** pool) {
+  enum { PINNED = 1, ON_A_DEVICE = 1, RELEASE_THRESHOLD = 4, INVALID_DEVICE = 101 };
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static void* pools[MOST_DEVICES];
+  int device, status = cuCtxGetDevice(&device);
+  if (status || device >= MOST_DEVICES) return status ? status : INVALID_DEVICE;
+  pthread_mutex_lock(&lock);
+  if (!pools[device]) {
+    _Alignas(8) int properties[22] = {PINNED, 0, ON_A_DEVICE, device};  // A CUmemPoolProps.
+    status = cuMemPoolCreate(&pools[device], properties);
+    if (!status) status = cuMemPoolSetAttribute(pools[device], RELEASE_THRESHOLD, &(uint64_t){UINT64_MAX});
+  }
+  *pool = pools[device];
+  pthread_mutex_unlock(&lock);
+  return status;
+}
+
 // Stream-ordered, so that a CUDA graph can capture it and runs on other streams never share it.
 OrtStatus* device_allocate(OrtKernelContext* context, size_t bytes, void** memory) {
-  return checked(cuMemAllocAsync(memory, bytes, stream_of(context)));
+  void* pool;
+  TRY(checked(find_pool(&pool)));
+  return checked(cuMemAllocFromPoolAsync(memory, bytes, pool, stream_of(context)));
 }
 
 OrtStatus* device_copy(OrtKernelContext* context, void* to, const void* from, size_t bytes) {

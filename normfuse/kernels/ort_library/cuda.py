@@ -13,7 +13,7 @@ from normfuse.kernels.variant import Variant
 
 def files(variants: Sequence[Variant]) -> dict[str, bytes]:
     header = [
-        f"enum {{ {WARP=}, {VECTOR_BYTES=}, {RECORD_BYTES=}, CUDA_MAJOR={nvrtc.version()[0]} }};",
+        f"enum {{ {WARP=}, {VECTOR_BYTES=}, {RECORD_BYTES=}, CUDA_MAJOR={nvrtc.OLDEST_DRIVER} }};",
         *map(_definition, variants),
         "static const DeviceKernel* const KERNELS[] = {",
         *(f"&{variant.symbol}_kernel," for variant in variants),

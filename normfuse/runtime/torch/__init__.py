@@ -4,6 +4,7 @@ They are composite: to autograd, fake tensors, compilers and exporters they are 
 `torch.export` keeps them whole. On plain tensors they run a kernel.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
+from normfuse.errors import KernelError
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.encoding import decode, encode
 from normfuse.runtime.torch.launch import Function, Outputs, kernel_call
@@ -75,7 +77,13 @@ def _compute(text: str, operands: Sequence[Tensor]) -> Outputs:
 
 def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _Plan:
     fallback = partial(_standard, spec)
-    fastest = kernel_call(spec, operands) or fallback
+    try:
+        fastest = kernel_call(spec, operands) or fallback
+    except KernelError as error:
+        warnings.warn(
+            f"A normfuse kernel cannot run here, so the standard operators do. {error}", stacklevel=1
+        )
+        fastest = fallback
     # The check that guards torch.compile's graphs: one native call for all the operands.
     guards = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return _Plan(guards.check, fallback if any(t.requires_grad for t in operands) else fastest, fastest)

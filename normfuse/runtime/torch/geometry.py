@@ -26,7 +26,8 @@ class Geometry:
     """The values of `variant.sizes`."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """Of the kernel's outputs."""
+    """Of the block that the kernel reads, and of the sum."""
+    y_strides: tuple[int, ...]
     repacked: frozenset[str]
     """The operands that the kernel cannot read in place, so that they need a dense copy."""
 
@@ -42,12 +43,15 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
     if not _fits(spec, shape, addends) or any(v.numel() != spec.channels for v in vectors.values()):
         return None
 
-    if (strides := _output_strides(spec, shape, addends)) is None:
+    y_strides = strides = _output_strides(spec, shape, addends)
+    if transposes := _turns_group(spec, named["x"], shape):
+        strides, y_strides = named["x"].stride(), torch.empty(shape, device="meta").stride()
+    if strides is None or y_strides is None:
         return None
     repacked = {name for name, vector in vectors.items() if not vector.is_contiguous()}
     if len(full) == 1 and (turned := _transposing_sizes(spec, full["x"])):
         variant = Variant(spec, "first", transposes=True)
-        return Geometry(variant, turned, tuple(shape), strides, frozenset(repacked))
+        return Geometry(variant, turned, tuple(shape), strides, y_strides, frozenset(repacked))
     layout, blocks = _blocks(spec, shape, strides)
     strided = {name: tensor for name, tensor in full.items() if name != "x"}
     block = min(blocks, key=lambda b: sum(_walk(t, b, layout) is None for t in strided.values()))
@@ -62,7 +66,14 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
     for walk in walks.values():
         sizes += walk[:2] if walk else (lines * length, length)
     uniform = tuple(name for name, walk in walks.items() if walk and walk[2] == 0 and layout == "first")
-    return Geometry(Variant(spec, layout, uniform), tuple(sizes), tuple(shape), strides, frozenset(repacked))
+    variant = Variant(spec, layout, uniform, transposes)
+    return Geometry(variant, tuple(sizes), tuple(shape), strides, y_strides, frozenset(repacked))
+
+
+def _turns_group(spec: KernelSpec, x: Tensor, shape: torch.Size) -> bool:
+    """On a GPU, torch's group norm makes a channels-last tensor contiguous. The kernel does as it writes."""
+    is_group = x.is_cuda and (spec.kind, spec.axis) == ("group", 1) and x.shape == shape
+    return is_group and not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
 
 
 def _transposing_sizes(spec: KernelSpec, x: Tensor) -> tuple[int, int] | None:

@@ -2,73 +2,89 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import reduce
 from importlib import import_module
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
+from normfuse.errors import as_kernel_error
 from normfuse.kernels import supports
-from normfuse.kernels.variant import STRIDED, dtype_of
+from normfuse.kernels.compiler import building
+from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
 from normfuse.passes.spec import KernelSpec
+from normfuse.runtime.memory import allocator
 from normfuse.runtime.torch.geometry import Geometry, geometry_of
+from normfuse.runtime.torch.standard import autocast_widens
 
 Outputs = Tensor | tuple[Tensor, Tensor]
 Function = Callable[[Sequence[Tensor]], Outputs]
 
 _DEVICES = {"cpu": "normfuse.runtime.cpu", "cuda": "normfuse.runtime.cuda"}
-"""Each has `launcher(variant, sizes, device)`: a function of the tensors' addresses, or None if it cannot."""
+"""Each has `launcher(variant, sizes, device)`: a function of the tensors' addresses."""
 
 _address = Tensor.data_ptr
 
 
 def kernel_call(spec: KernelSpec, operands: Sequence[Tensor]) -> Function | None:
-    """A function of operands like these, or None where only the standard operators will do."""
+    """A function of operands like these, or None where only the standard operators will do.
+
+    Raises a `KernelError` if there should be a kernel, and it cannot be built or loaded.
+    """
     x = operands[0]
-    names = (str(operand.dtype).removeprefix("torch.") for operand in operands)
-    dtypes = dict(zip(spec.operands, names, strict=True))
-    # The module may have been cast since it was optimized.
-    wide = dtypes.get("gain", dtypes.get("bias", dtypes["x"])) != dtypes["x"]
-    spec = replace(spec, dtype=dtypes["x"], wide_parameters=wide)
-    if not supports(spec, x.device.type, "torch") or any(dtype_of(spec, n) != d for n, d in dtypes.items()):
+    if any(operand.device != x.device for operand in operands) or not (typed := _typed(spec, operands)):
         return None
-    if x.is_cuda and x.dtype != torch.float32 and torch.is_autocast_enabled("cuda"):
-        return None  # There autocast widens a norm's result.
-    if any(operand.device != x.device for operand in operands) or not (
-        geometry := geometry_of(spec, operands)
+    if not supports(typed.spec, x.device.type, "torch") or not (
+        geometry := geometry_of(typed.spec, operands)
     ):
         return None
-    launch = import_module(_DEVICES[x.device.type]).launcher(geometry.variant, geometry.sizes, x.device)
-    return launch and _bind(geometry, launch, _allocator(geometry, x))
+    geometry = replace(geometry, variant=replace(geometry.variant, dtypes=typed.dtypes))
+    with building, as_kernel_error():
+        launch = import_module(_DEVICES[x.device.type]).launcher(geometry.variant, geometry.sizes, x.device)
+    return _bind(geometry, launch, x.device)
 
 
-def _allocator(geometry: Geometry, like: Tensor) -> Callable[[], Tensor]:
-    if like.is_cpu:  # What torch.compile's graphs allocate with, as it skips the dispatcher.
-        return partial(_empty_strided_cpu, geometry.shape, geometry.strides, like.dtype)
-    return partial(
-        torch.empty_strided, geometry.shape, geometry.strides, dtype=like.dtype, device=like.device
+def _typed(spec: KernelSpec, operands: Sequence[Tensor]) -> Variant | None:
+    """With the call's dtypes: the module may have been cast since it was optimized, or run under autocast."""
+    x, found = operands[0], {name: t.dtype for name, t in zip(spec.operands, operands, strict=True)}
+    total = reduce(
+        torch.promote_types, (found[name] for name in ("x", "pre_bias", "residual") if name in found)
+    )
+    found["y"] = torch.float32 if (widens := autocast_widens(spec, x)) else total
+    dtypes = {name: str(dtype).removeprefix("torch.") for name, dtype in (*found.items(), ("sum", total))}
+    wide = found.get("gain", found.get("bias", total)) != total
+    spec = replace(spec, dtype=dtypes["sum"], wide_parameters=wide)
+    others = tuple((name, dtype) for name, dtype in dtypes.items() if dtype != dtype_of(spec, name))
+    return (
+        Variant(spec, dtypes=others)
+        if not others or (widens and DTYPES.keys() >= {*dtypes.values()})
+        else None
     )
 
 
-def _bind(geometry: Geometry, launch: Callable[..., None], new: Callable[[], Tensor]) -> Function:
-    spec = geometry.variant.spec
+def _bind(geometry: Geometry, launch: Callable[..., None], device: torch.device) -> Function:
+    variant, spec = geometry.variant, geometry.variant.spec
     contiguous_y = spec.kind == "layer" and spec.axis == -1
 
+    def new(name: str, strides: tuple[int, ...] = geometry.strides) -> Callable[[], Tensor]:
+        return allocator(geometry.shape, strides, getattr(torch, variant.dtype_of(name)), device)
+
+    new_y, new_sum = new("y", geometry.y_strides), new("sum")
+
     def one_output(operands: Sequence[Tensor]) -> Tensor:
-        y = new()
+        y = new_y()
         launch(*map(_address, operands), _address(y))
         return y
 
     def two_outputs(operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        y, total = new(), new()
+        y, total = new_y(), new_sum()
         launch(*map(_address, operands), _address(y), _address(total))
         return (y.contiguous() if contiguous_y else y), total
 
     def readable(name: str, operand: Tensor) -> Tensor:
         if name not in geometry.repacked:
             return operand
-        return new().copy_(operand) if name == "x" or name in STRIDED else operand.contiguous()
+        return new(name)().copy_(operand) if name == "x" or name in STRIDED else operand.contiguous()
 
     run: Function = two_outputs if spec.gives_sum else one_output
     names = spec.operands

@@ -15,6 +15,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+_AUTOCASTS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 
 
 def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -26,9 +27,13 @@ def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> tuple[Tensor, Tens
     if spec.residual:
         total = total + named["residual"]
     gain, bias = named.get("gain"), named.get("bias")
-    y = _native(spec, total, gain, bias)
+    x = total
+    if autocast_widens(spec, x):
+        x = x if x.dtype == torch.float64 else x.float()
+        gain, bias = (None if p is None else p.to(x.dtype) for p in (gain, bias))
+    y = _native(spec, x, gain, bias)
     if y is None:
-        y = _primitive(spec, total, gain, bias)
+        y = _primitive(spec, x, gain, bias)
     if spec.scale:
         y = y * named["scale"]
     if spec.shift:
@@ -39,9 +44,23 @@ def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> tuple[Tensor, Tens
     return (y if memory_format is None else y.contiguous(memory_format=memory_format)), total
 
 
+def autocast_widens(spec: KernelSpec, x: Tensor) -> bool:
+    """Whether the norm gives float32 whatever it reads, as torch's own do under a GPU's autocast.
+
+    Batch norm does not, and neither does a norm whose source casts by itself.
+    """
+    if (
+        not (x.is_cuda and torch.is_autocast_enabled("cuda"))
+        or spec.rounds_before_gain
+        or spec.wide_parameters
+    ):
+        return False
+    return _AUTOCASTS_RMS_NORM if spec.kind == "rms" else spec.kind != "affine"
+
+
 def fixed_format(spec: KernelSpec, x: Tensor) -> torch.memory_format | None:
     """How torch's own operator lays out y, or None where y simply follows x."""
-    if spec.kind == "group" and spec.axis == 1 and x.dim() in (4, 5) and not x.is_contiguous():
+    if spec.kind == "group" and spec.axis == 1 and x.dim() in (4, 5) and not (x.is_cuda or x.is_contiguous()):
         channels_last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         if x.is_contiguous(memory_format=channels_last):
             return channels_last

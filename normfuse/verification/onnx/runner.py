@@ -18,6 +18,7 @@ from normfuse.frontends.onnx.tensors import all_tensors
 from normfuse.verification.arrays import NARROW, Arrays, named_leaves
 from normfuse.verification.dataflow import CannotRun, Dataflow, Piece
 from normfuse.verification.inputs import Inputs, check_fit
+from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.dataflow import OnnxDataflow
 from normfuse.verification.onnx.session import Kernels, Session
 from normfuse.verification.onnx.signature import read_signature
@@ -37,8 +38,12 @@ class OnnxRunner(Runner):
             )
         self._model = model if isinstance(model, ir.Model) else files.load(model)
         self.signature = read_signature(self._model)
+        self.on_gpu = Kernels(self._model).on_gpu
         types = {tensor.dtype.numpy() for tensor in all_tensors(self._model)}
         self.is_narrow = any(dtype in NARROW for dtype in (*types, *(spec.dtype for spec in self.signature)))
+
+    def join(self, other: Runner) -> None:
+        self.on_gpu |= isinstance(other, OnnxRunner) and other.on_gpu and not gpu.obstacle()
 
     def accept(self, example_inputs: Any) -> Inputs:
         names = [spec.name for spec in self.signature]
@@ -86,7 +91,7 @@ class OnnxRunner(Runner):
         return OnnxDataflow(self._model)
 
     def _session(self, deployed: bool) -> Session:
-        model, kernels = self._model, Kernels(self._model)
+        model, kernels = self._model, Kernels(self._model, on_gpu=self.on_gpu)
         if sum(tensor.nbytes for tensor in all_tensors(model)) <= _LARGEST_IN_MEMORY:
             return Session(files.to_proto(model).SerializeToString(), kernels, deployed=deployed)
         # The runtime maps the weights from the file, which outlives its name.

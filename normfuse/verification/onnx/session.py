@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from normfuse.errors import KernelError, as_kernel_error
 from normfuse.runtime.ort import DOMAIN
 from normfuse.verification.arrays import BFLOAT16
 from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
+from normfuse.verification.obstacles import is_obstacle
+from normfuse.verification.onnx import gpu
 
-_FATAL_ONLY = 4
 _LACKING = re.compile(
     "NOT_IMPLEMENTED|is not a registered function/op|No Op registered|Unsupported model IR|official support"
 )
@@ -24,23 +26,25 @@ _LACKING = re.compile(
 class Kernels:
     """What a session needs for the normfuse nodes of one model."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, on_gpu: bool = False) -> None:
         bodies = (model.graph, *(function.graph for function in model.functions.values()))
         nodes = [node for body in bodies for node in body.all_nodes() if node.domain == DOMAIN]
         self._model = model if nodes else None
-        self._on_gpu = any(node.attributes.get_string("device") == "cuda" for node in nodes)
         self._library: Path | None = None
+        self.on_gpu = on_gpu or any(node.attributes.get_string("device") == "cuda" for node in nodes)
 
-    def register(self, options: ort.SessionOptions) -> list[str]:
+    def register(self, options: ort.SessionOptions, *, tf32: bool = True) -> list[Any]:
         """Returns the providers to run on."""
-        if self._on_gpu and "CUDAExecutionProvider" not in ort.get_available_providers():
-            raise NoDevice("its kernels need a GPU and ONNX Runtime's CUDA provider")
+        if self.on_gpu and (obstacle := gpu.obstacle()):
+            raise NoDevice(f"its kernels need a GPU, and {obstacle}")
         if self._model is not None:
             from normfuse.kernels.ort_library import library_for
 
-            self._library = self._library or library_for(self._model)
-            options.register_custom_ops_library(str(self._library))
-        return ["CUDAExecutionProvider"] * self._on_gpu + ["CPUExecutionProvider"]
+            with as_kernel_error():
+                if self._library is None or not self._library.exists():
+                    self._library = library_for(self._model)
+                options.register_custom_ops_library(str(self._library))
+        return [(gpu.PROVIDER, {"use_tf32": str(int(tf32))})] * self.on_gpu + ["CPUExecutionProvider"]
 
 
 class Session:
@@ -48,7 +52,7 @@ class Session:
         self, model: bytes | Path, kernels: Kernels | None, *, threads: int = 0, deployed: bool = False
     ) -> None:
         options = ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = gpu.FATAL_ONLY
         options.intra_op_num_threads = threads
         if not deployed:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -56,7 +60,7 @@ class Session:
             options.add_session_config_entry("session.disable_prepacking", "1")
         # Idle threads that spin would slow down whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        providers = kernels.register(options) if kernels else ["CPUExecutionProvider"]
+        providers = kernels.register(options, tf32=deployed) if kernels else ["CPUExecutionProvider"]
         with _host_errors():
             self._session = ort.InferenceSession(model, options, providers, enable_fallback=False)
         ports = (*self._session.get_inputs(), *self._session.get_outputs())
@@ -69,6 +73,22 @@ class Session:
             values = {name: _to_value(array) for name, array in feeds.items()}
             return [_from_value(value) for value in self._session.run_with_ort_values(None, values)]
 
+    def on_the_gpu(self, feeds: dict[str, Any]) -> Callable[[], None]:
+        """A run whose inputs and outputs stay there, so that timing it times no copies."""
+        binding = self._session.io_binding()
+        values = {name: _to_value(array) for name, array in feeds.items()}
+        with _host_errors():
+            for output in self._session.get_outputs():
+                binding.bind_output(output.name, "cuda")
+            for name, value in values.items():
+                binding.bind_ortvalue_input(name, value)
+
+        def run(_alive: object = values) -> None:
+            with _host_errors():
+                self._session.run_with_iobinding(binding)
+
+        return run
+
 
 @contextmanager
 def _host_errors() -> Iterator[None]:
@@ -77,6 +97,10 @@ def _host_errors() -> Iterator[None]:
         yield
     except Exception as error:
         text = " ".join(str(error).split())
+        if is_obstacle(error):
+            raise
+        if ours := re.search(r"CUDA error \d+ in a normfuse kernel.*", text):
+            raise KernelError(ours[0]) from error
         kind = Unsupported if _LACKING.search(text) else CannotRun
         text = re.sub(r"^.*?\d+ : [A-Z_]+ : (Load model from .*? failed:)?", "", text)
         text = re.sub(r"/\S+\.(cc|h):\d+ (.*?\(.*?\)( const)? (\[with .*?\] )?)?", "", text)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from statistics import mode
 from typing import Any
@@ -13,6 +13,8 @@ from torch import fx
 from normfuse.frontends.torch.copying import first_line
 from normfuse.verification.dataflow import CannotRun, Dataflow, Step, constant_step
 from normfuse.verification.inputs import Dim, InputSpec
+from normfuse.verification.obstacles import is_obstacle
+from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
 from normfuse.verification.torch.tensors import to_array, to_tensor
 from normfuse.verification.torch.widening import call_wide
 
@@ -62,6 +64,8 @@ def host_errors() -> Iterator[None]:
         with torch.no_grad():
             yield
     except Exception as error:
+        if is_obstacle(error):
+            raise
         raise CannotRun(first_line(error)) from error
 
 
@@ -95,7 +99,10 @@ def _compute(node: fx.Node, operands: list[Any], wide: bool) -> list[Any]:
     values = dict(zip(node.all_input_nodes, operands, strict=True))
     target: Any = node.target
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-    with host_errors():
+    has_indices = any(
+        t.is_cuda and not t.is_floating_point() for t in operands if isinstance(t, torch.Tensor)
+    )
+    with host_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
         if not wide or target is operator.getitem:
             return [target(*args, **kwargs)]
         if target is aten.rms_norm.default and _epsilon_is_unset(node):

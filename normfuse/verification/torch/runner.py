@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -25,6 +25,7 @@ from normfuse.verification.inputs import Inputs, InputSpec, Signature
 from normfuse.verification.rounding import Disturbance
 from normfuse.verification.runner import Run, Runner
 from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec
+from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
 from normfuse.verification.torch.tensors import to_array, to_tensor
 from normfuse.verification.torch.widening import Widening
 
@@ -38,7 +39,9 @@ class TorchRunner(Runner):
         self._module = private_copy(self._program.module() if self._program else accept_module(self._model))
         self._parameters = inspect.signature(self._module.forward)
         weights = [*self._module.parameters(), *self._module.buffers()]
+        self._has_weights = bool(weights)
         self._device = weights[0].device if weights else torch.device("cpu")
+        self.on_gpu = self._device.type == "cuda"
         self.is_narrow = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
         self.declares_inputs = self._program is not None
         self.signature = ()
@@ -65,14 +68,21 @@ class TorchRunner(Runner):
     def translate(self, other: Runner, inputs: Inputs) -> Inputs:
         try:
             if isinstance(other, TorchRunner):
-                return self._adopt(other._call(inputs))
+                call = other._call(inputs)
+                if other._device != self._device and self._has_weights:
+                    call = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), call)
+                return self._adopt(call)
             is_named = inputs.keys() <= self._parameters.parameters.keys()
             return self.accept(inputs if is_named else tuple(inputs.values()))
         except NormfuseError as refusal:
             raise CannotRun(f"it takes the arguments {list(self._parameters.parameters)}") from refusal
 
     def loaded(self) -> AbstractContextManager[Run]:
-        return nullcontext(self._run)
+        def run(inputs: Inputs) -> Arrays:
+            self._check_indices(inputs)
+            return self._run(inputs)
+
+        return nullcontext(run)
 
     def run_disturbed(self, inputs: Inputs, disturbance: Disturbance) -> Arrays:
         try:
@@ -82,6 +92,7 @@ class TorchRunner(Runner):
             return self._run(inputs, partial(Widening, disturbance=disturbance, widens=False))
 
     def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
+        self._check_indices(inputs)
         args, kwargs = self._call(inputs)
         example = dict(zip(self._parameters.parameters, args, strict=False)) | kwargs if kwargs else args
         flows = [(part, FxDataflow(part.graph)) for part in capture(self._model, example).parts]
@@ -97,6 +108,15 @@ class TorchRunner(Runner):
                 torch.cuda.synchronize(self._device)
 
         return call
+
+    @property
+    def _uses_gpu(self) -> bool:
+        return self.on_gpu or any(device.type == "cuda" for device in self._devices)
+
+    def _check_indices(self, inputs: Inputs) -> None:
+        """In a run of its own, because no kernel runs under a dispatch mode."""
+        if self._uses_gpu:
+            self._run(inputs, nullcontext)
 
     def _adopt(self, call: Call) -> Inputs:
         """Makes `call` the pattern of all later calls."""
@@ -130,12 +150,15 @@ class TorchRunner(Runner):
         return exported.arrange(self._program, call) if self._program else call
 
     def _run(
-        self, inputs: Inputs, mode: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+        self, inputs: Inputs, mode: Callable[[Any], AbstractContextManager[Any]] | None = None
     ) -> Arrays:
         """Each run starts from the model's state as it was given."""
         module, (args, kwargs) = sharing_copy(self._module), self._call(inputs)
         sources = [*trees.flatten((args, kwargs))[0], *module.parameters(), *module.buffers()]
-        with host_errors(), mode(sources):
+        with host_errors(), without_tf32(), ExitStack() as modes:
+            if mode is not None:
+                modes.enter_context(CheckedIndices() if self._uses_gpu else nullcontext())
+                modes.enter_context(mode(sources))
             result = module(*args, **kwargs)
         kinds = (torch.Tensor, np.ndarray, int, float, str)
         leaves = _leaves("output", result)

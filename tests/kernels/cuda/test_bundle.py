@@ -7,9 +7,9 @@ import torch
 from normfuse.errors import NormfuseError
 from normfuse.kernels.cuda import bundle
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.cuda.catalogue import TESTED
 from normfuse.kernels.variant import Variant
 from normfuse.runtime.torch import operator_call
+from tests.gpu.catalogue import TESTED
 
 ROWS = TESTED["rows"]
 

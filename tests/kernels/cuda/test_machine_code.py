@@ -5,12 +5,15 @@ import subprocess
 
 import pytest
 
+from normfuse.doctor.cases import CASES
+from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.cuda.catalogue import VARIANTS
 from normfuse.kernels.variant import DTYPES
 from tests.emulator import packaged_file
+from tests.gpu.catalogue import TESTED
 
 REGISTERS_A_BLOCK = 65536
+VARIANTS = [*TESTED.values(), *(case.gpu_variant for case in CASES["cuda"])]
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +38,8 @@ def name_of(variant):
     return f"{variant.spec.kind}-{variant.spec.channels}-{variant.spec.dtype}-{variant.layout}"
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("variant", dict.fromkeys(VARIANTS), ids=name_of)
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nothing_spills_and_accesses_are_as_wide_as_alignment_allows(tools, tmp_path, variant, architecture):
     spec, program = variant.spec, program_for(variant, architecture)
     resources, code = disassemble(tools, program.image, tmp_path / "kernels.cubin")
@@ -46,13 +49,25 @@ def test_nothing_spills_and_accesses_are_as_wide_as_alignment_allows(tools, tmp_
             assert used["STACK"] == used["LOCAL"] == 0
             assert used["REG"] * 32 * launch.most_warps <= REGISTERS_A_BLOCK
 
+    is_in_strips = variant in (TESTED["strips"], TESTED["turned-strips"])
     whole_vectors = variant.layout == "first" or spec.channels * DTYPES[spec.dtype] % 16 == 0
     wide_plans = [plan for plan in program.plans if plan.lanes * DTYPES[spec.dtype] == 16]
     assert bool(wide_plans) == whole_vectors
     for launch in (launch for plan in wide_plans for launch in plan.launches):
         loads, stores = (re.findall(rf"\b{op}\.\S+", code[launch.kernel]) for op in ("LDG", "STG"))
-        assert stores and all(".128" in store for store in stores)
-        # The others are of single values: a pivot, a statistic, or a plane's gain. A merge reads no tensor.
-        assert any(".128" in load for load in loads) or launch.kernel.startswith("merge")
+        # A turned tile is written four elements at a time, and a turned strip one.
+        least = "" if is_in_strips else ".64" if variant.transposes else ".128"
+        assert stores and all(least in store or ".128" in store for store in stores)
+        # The others are of single values: a pivot, or a plane's gain.
+        assert any(".128" in load for load in loads)
     if spec.kind != "affine" and variant.layout == "last":
         assert any("SHFL" in text for text in code.values())
+
+
+@pytest.mark.parametrize("name", ["rows-with-all", "turned-slabs", "planes-with-all"])
+def test_the_ptx_is_that_of_the_oldest_driver(tools, tmp_path, name):
+    """The assembler refuses what the declared version lacks."""
+    text = program_for(TESTED[name], "compute_80").image.rstrip(b"\0")
+    assert re.findall(rb"\.version (\S+)", text) == [nvrtc.PTX_VERSION.encode()] == [b"8.0"]
+    (tmp_path / "kernels.ptx").write_bytes(text)
+    subprocess.run([tools / "ptxas", "-arch=sm_90", "-O0", "kernels.ptx"], cwd=tmp_path, check=True)

@@ -7,26 +7,26 @@ own. The block's other dimension shares out the channels.
 from tvm.script.ir_builder import tirx as T
 
 from normfuse.kernels.cuda.program import Count, Plan, ceil_div
-from normfuse.kernels.cuda.schedules import streaming
 from normfuse.kernels.cuda.schedules.kernel import Kernel, Module, Place, divide, wide
 from normfuse.kernels.cuda.schedules.statistics import merge_across, power_of_two
-from normfuse.kernels.cuda.schedules.streaming import BLOCK, Sweep
+from normfuse.kernels.cuda.schedules.streaming import Sweep
 from normfuse.kernels.formula import Expr
 
-_CHANNELS_A_THREAD = 16
-"""Fewer would spend more on merging statistics than on gathering them."""
+_BLOCK = 256
 
 
 def plans(module: Module, lanes: int) -> list[Plan]:
     channels = module.variant.spec.channels
     least_width = 8 if lanes > 1 else 32
-    height = min(BLOCK // least_width, power_of_two(ceil_div(channels, _CHANNELS_A_THREAD)))
-    width = max(least_width, BLOCK // 2 // height)
+    # A thread takes more than of a row, or it would spend more on merging statistics than on gathering them.
+    channels_a_thread = 4 * module.schedule.vectors_a_thread
+    height = min(_BLOCK // least_width, power_of_two(ceil_div(channels, channels_a_thread)))
+    width = max(least_width, _BLOCK // 2 // height)
     blocks = Count(per=1, tile=width * lanes)
 
     def columns(k: Kernel) -> None:
         plane = T.Bind(k.in_vectors(k.positions))
-        batch, tile = divide(k.block, streaming.records_of(k, blocks))
+        batch, tile = divide(k.block, T.Bind(T.truncdiv(plane + (width - 1), width)))
         first_channel, across = divide(k.thread, width)
         wanted = T.Bind(tile * width + wide(across))
         index = T.Bind(T.min(wanted, plane - 1))

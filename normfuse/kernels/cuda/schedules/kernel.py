@@ -10,9 +10,10 @@ import tvm
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from normfuse.kernels.cuda.candidates import schedule_of
 from normfuse.kernels.cuda.program import VECTOR_BYTES, WARP, Count, Launch, Plan
 from normfuse.kernels.formula import Expr, Formula, Operands, vector
-from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
+from normfuse.kernels.variant import DTYPES, STRIDED, Variant
 
 TARGET = tvm.target.Target(
     {"kind": "cuda", "arch": "sm_80"}
@@ -22,6 +23,9 @@ _KERNEL_ATTRIBUTES = {
     "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH,
     "tirx.noalias": True,
 }
+
+IN_FLIGHT = 4
+"""Vectors that a streaming thread loads before it uses any."""
 
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -40,15 +44,16 @@ def when(condition: Expr) -> Iterator[None]:
         yield
 
 
+def _pack(dtype: str, low: Expr, high: Expr) -> Expr:
+    return T.call_pure_extern("uint32", f"pack_{dtype}", low, high)
+
+
 class GpuFormula(Formula):
     def widen(self, stored: Expr, dtype: str) -> Expr:
         return stored if dtype == "float32" else T.call_pure_extern("float32", f"unpack_{dtype}", stored)
 
     def narrow(self, value: Expr) -> Expr:
-        return value if self.spec.dtype == "float32" else self.pack(value, T.float32(0))
-
-    def pack(self, low: Expr, high: Expr) -> Expr:
-        return T.call_pure_extern("uint32", f"pack_{self.spec.dtype}", low, high)
+        return value if self.spec.dtype == "float32" else _pack(self.spec.dtype, value, T.float32(0))
 
     def exp2(self, x: Expr) -> Expr:
         return T.call_pure_extern("float32", "fast_exp2", x)
@@ -105,9 +110,9 @@ class Tensor:
 
     def store(self, offset: Expr, values: Sequence[Expr]) -> None:
         if not self.words:
-            values = [T.cast(self.formula.narrow(values[0]), "uint16")]
+            values = [T.cast(_pack(self.dtype, values[0], T.float32(0)), "uint16")]
         elif self.dtype != "float32":
-            values = [self.formula.pack(*pair) for pair in zip(values[::2], values[1::2], strict=True)]
+            values = [_pack(self.dtype, *pair) for pair in zip(values[::2], values[1::2], strict=True)]
         T.buffer_store(self.buffer, _join(values), [offset])
 
 
@@ -125,12 +130,16 @@ class Kernel:
     block: Expr
     thread: Expr
 
-    def __init__(self, variant: Variant, lanes: int) -> None:
+    def __init__(self, variant: Variant, lanes: int, turns_tiles: bool) -> None:
         self.variant, self.spec, self.lanes = variant, variant.spec, lanes
         self.formula = GpuFormula(self.spec)
+        self.turns_tiles = variant.transposes and turns_tiles
+        """`write` takes `IN_FLIGHT` consecutive lines, and writes each of their channels as one vector."""
+        widths = {name: 1 if self._uniform(name) else lanes for name in variant.pointers}
+        if variant.transposes:
+            widths["y"] = IN_FLIGHT if self.turns_tiles else 1
         self._tensors = {
-            name: Tensor(name, dtype_of(self.spec, name), 1 if self._uniform(name) else lanes, self.formula)
-            for name in variant.pointers
+            name: Tensor(name, variant.dtype_of(name), width, self.formula) for name, width in widths.items()
         }
         self.scratch = Tensor("scratch", "float32", 4, self.formula)
         self._sizes = {name: T.arg(name, T.int64()) for name in variant.sizes}
@@ -151,16 +160,26 @@ class Kernel:
         """The values that the norm reads."""
         return [self.formula.sum(operand) for operand in self._operands(place)]
 
-    def write(self, place: Place, values: Sequence[Expr], normalizers: Sequence[Normalizer]) -> None:
-        """Finish what was read at `place`. The normalizers share the lanes evenly; an affine map has none."""
-        if self.spec.gives_sum:
-            self._tensors["sum"].store(place.offset, values)
-        if normalizers:
-            values = [
-                normalizers[i * len(normalizers) // self.lanes](value) for i, value in enumerate(values)
-            ]
-        outputs = map(self.formula.output, values, self._operands(place))
-        self._tensors["y"].store(place.offset, [T.Bind(output) for output in outputs])
+    def write(self, read: Sequence[tuple[Place, Sequence[Expr]]], normalizers: Sequence[Normalizer]) -> None:
+        """Finish what was read. The normalizers share the lanes evenly; an affine map has none."""
+        y, tile = self._tensors["y"], []
+        for place, values in read:
+            if self.spec.gives_sum:
+                self._tensors["sum"].store(place.offset, values)
+            if normalizers:
+                values = [normalizers[i * len(normalizers) // self.lanes](v) for i, v in enumerate(values)]
+            tile.append([T.Bind(each) for each in map(self.formula.output, values, self._operands(place))])
+            if not self.variant.transposes:
+                y.store(place.offset, tile[-1])
+            elif not self.turns_tiles:
+                for lane, value in enumerate(tile[-1]):
+                    y.store(self._transposed(place, lane), [value])
+        for lane, column in enumerate(zip(*tile, strict=True)) if self.turns_tiles else ():
+            y.store(T.truncdiv(self._transposed(read[0][0], lane), IN_FLIGHT), column)
+
+    def _transposed(self, place: Place, lane: int) -> Expr:
+        channel = place.index * self.lanes + lane
+        return (place.batch * self.spec.channels + channel) * self.positions + place.line
 
     def _operands(self, place: Place) -> list[Operands]:
         loaded = dict(self._held)
@@ -194,7 +213,7 @@ class Module:
     """The kernels of one variant."""
 
     def __init__(self, variant: Variant) -> None:
-        self.variant = variant
+        self.variant, self.schedule = variant, schedule_of(variant.spec)
         self.functions: dict[str, tvm.tirx.PrimFunc] = {}
 
     def launch(
@@ -204,12 +223,14 @@ class Module:
         blocks: Count,
         threads: int,
         warps: Count | None = None,
+        *,
+        turns_tiles: bool = False,
     ) -> Launch:
         """Add a kernel. With `warps`, blocks have that many, up to `threads` in all."""
-        name = f"{body.__name__.strip('_')}_x{lanes}"
+        name = f"{body.__name__}_x{lanes}_{len(self.functions)}"
         with IRBuilder() as builder, T.prim_func(s_tir=True):
             T.func_attr({"global_symbol": name, **_KERNEL_ATTRIBUTES})
-            kernel = Kernel(self.variant, lanes)
+            kernel = Kernel(self.variant, lanes, turns_tiles)
             with (
                 T.launch_thread("blockIdx.x", 2**31 - 1) as block,
                 T.launch_thread("threadIdx.x", threads) as thread,
@@ -227,6 +248,6 @@ class Module:
             if name not in variant.uniform
             for axis in ("batch", "line")
         ]
-        if variant.layout == "first":
+        if variant.layout == "first" or variant.transposes:
             steps.append("positions")
         return Plan(launches, lanes=lanes, whole_vectors=tuple(map(variant.sizes.index, steps)), **terms)

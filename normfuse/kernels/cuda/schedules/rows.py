@@ -19,7 +19,7 @@ _LEAST_CONTIGUOUS_BYTES = 64
 def plans(module: Module, lanes: int) -> list[Plan]:
     spec = module.variant.spec
     vectors = spec.channels // lanes
-    team = _threads_a_row(vectors, lanes * DTYPES[spec.dtype])
+    team = _threads_a_row(vectors, lanes * DTYPES[spec.dtype], module.schedule.vectors_a_thread)
     rows_a_block = _BLOCK // team if team <= WARP else 1
 
     def rows(k: Kernel) -> None:
@@ -44,15 +44,15 @@ def plans(module: Module, lanes: int) -> list[Plan]:
         with when(wanted == row):
             for at, value, valid in zip(places, values, inside, strict=True):
                 with when(valid):
-                    k.write(at, value, normalizers)
+                    k.write([(at, value)], normalizers)
 
     blocks = Count(per=1, over=rows_a_block)
     return [module.plan(lanes, module.launch(rows, lanes, blocks, team * rows_a_block))]
 
 
-def _threads_a_row(vectors: int, vector_bytes: int) -> int:
+def _threads_a_row(vectors: int, vector_bytes: int, vectors_a_thread: int) -> int:
     """Few enough that each has several loads in flight, and enough that together they read whole sectors."""
-    threads = ceil_div(vectors, 4 if vector_bytes == VECTOR_BYTES else 8)
+    threads = ceil_div(vectors, vectors_a_thread if vector_bytes == VECTOR_BYTES else 2 * vectors_a_thread)
     if threads > WARP:
         return min(_MOST_THREADS, WARP * ceil_div(threads, WARP))
     return power_of_two(max(threads, min(vectors, _LEAST_CONTIGUOUS_BYTES // vector_bytes)))
@@ -70,7 +70,7 @@ def _normalizer(
     if not k.formula.centred:
         return Normalizer(zero, zero, k.formula.inverse_root(*means(lambda v: v * v)))
     # Summing around an element makes a constant row exact. The second pass finds what the first rounded away.
-    pivot = k.read(first)[0]
+    pivot = exchange(values[0][0], k.thread & (team - 1)) if team <= WARP else k.read(first)[0]
     high = T.Bind(pivot + means(lambda v: v - pivot)[0])
     low, square = means(lambda v: v - high, lambda v: (v - high) * (v - high))
     return Normalizer(high, low, k.formula.inverse_root(square - low * low))

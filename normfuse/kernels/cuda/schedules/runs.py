@@ -1,26 +1,30 @@
-"""Statistics whose data a block walks in memory order: groups, and rows too wide for registers.
-
-A run of up to `LONGEST_WHOLE` elements takes one block, sized to it, and one launch. A longer one is cut
-into chunks.
-"""
+"""Statistics whose data a block walks in memory order: groups, and rows too wide for registers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from math import gcd
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import UNLIMITED, WARP, Count, Plan, ceil_div
-from normfuse.kernels.cuda.schedules import streaming
-from normfuse.kernels.cuda.schedules.kernel import Kernel, Module, Place, divide, when, wide
-from normfuse.kernels.cuda.schedules.statistics import block_size, merge_across
-from normfuse.kernels.cuda.schedules.streaming import BLOCK, DEPTH, IN_FLIGHT, Sweep
+from normfuse.kernels.cuda.program import MULTIPROCESSORS, WARP, Count, Launch, Plan, ceil_div
+from normfuse.kernels.cuda.schedules.kernel import (
+    IN_FLIGHT,
+    Kernel,
+    Module,
+    Normalizer,
+    Place,
+    divide,
+    when,
+    wide,
+)
+from normfuse.kernels.cuda.schedules.statistics import Moments, block_size, merge_across
+from normfuse.kernels.cuda.schedules.streaming import LONGEST_WHOLE, Chunk, Sweep, whole_plans
 from normfuse.kernels.formula import Expr
-from normfuse.kernels.variant import DTYPES
 
-LONGEST_WHOLE = 48 * 1024
-"""Short enough that the runs in flight on a whole GPU are still in its L2 cache for the second sweep."""
-
-_CHUNK = BLOCK * DEPTH
+_SMALL_BLOCK, _LARGE_BLOCK = 128, 512
+_LEAST_LARGE_TILES = 10
+"""With so many tiles in a run, the idle part of its last one is a tenth at most."""
 
 
 class Runs(ABC):
@@ -31,65 +35,100 @@ class Runs(ABC):
         self.channels = self.spec.channels // self.spec.groups
 
     @abstractmethod
-    def sweep(self, k: Kernel, run: Expr, start: Expr, most: int) -> Sweep:
-        """Up to `most` vectors of a run, from its vector `start` on."""
+    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
+        """Where a run's vectors lie, counted from its vector `start` on."""
 
     @property
     def runs(self) -> Count:
         return Count(self.spec.groups)
 
-    def tiles(self, vectors: int) -> Count:
-        """How many tiles of that many vectors cover a run."""
-        return Count(per=self.channels, tile=vectors * self.lanes)
+    def length(self, k: Kernel) -> Expr:
+        """Of a run, in vectors."""
+        return T.Bind(k.in_vectors(k.positions * self.channels))
 
-    def whole_plan(self, **limits: int) -> Plan:
+    def tiles(self, threads: int) -> Count:
+        """How often that many threads must load to cover a run."""
+        return Count(per=self.channels, tile=threads * IN_FLIGHT * self.lanes)
+
+    def plans(self) -> list[Plan]:
+        if self.spec.kind == "affine":
+            return self.split_plans()
+        return (
+            whole_plans(self.module, self.lanes, self.whole(), LONGEST_WHOLE // self.channels)
+            + self.split_plans()
+        )
+
+    def sweep(self, k: Kernel, run: Expr, start: Expr, count: Expr) -> Sweep:
+        return Sweep(k, self.place(k, run, start), k.thread, block_size(), count)
+
+    def whole(self) -> Launch:
         # 1,024 threads get 64 registers each, too few to address and hold operands that broadcast.
         threads = 512 if self.module.variant.strided else 1024
 
         def whole(k: Kernel) -> None:
-            sweep = self.sweep(k, k.block, T.int64(0), LONGEST_WHOLE)
-            moments = sweep.moments()
-            merge_across(k, moments, 1, threads)
-            sweep.write([moments[0].normalizer()])
+            sweep = self.sweep(k, k.block, T.int64(0), T.Bind(T.cast(self.length(k), "int32")))
+            sweep.write([_total(k, sweep.moments()[0], threads).normalizer()])
 
-        launch = self.module.launch(whole, self.lanes, self.runs, threads, self.tiles(WARP * IN_FLIGHT))
-        return self.module.plan(self.lanes, launch, **limits)
+        return self.module.launch(whole, self.lanes, self.runs, threads, self.tiles(WARP))
 
-    def chunked_plan(self) -> Plan:
-        module, lanes, chunks = self.module, self.lanes, self.tiles(_CHUNK)
-        # Positions multiply either the runs or their length, never both.
-        blocks = Count(self.runs.times * chunks.times, self.runs.per + chunks.per, chunks.tile)
+    def split_plans(self) -> list[Plan]:
+        """Large blocks leave fewer records to merge, and small ones divide little data better."""
+        module, lanes = self.module, self.lanes
 
-        def chunk_of(k: Kernel) -> tuple[Expr, Sweep]:
-            run, chunk = divide(k.block, streaming.records_of(k, chunks))
-            return k.block - chunk, self.sweep(k, run, T.Bind(chunk * _CHUNK), _CHUNK)
+        def sweep_of(k: Kernel, chunk: Chunk) -> Sweep:
+            return self.sweep(k, chunk.run, *chunk.span(self.length(k), block_size() * IN_FLIGHT))
 
         def gather(k: Kernel) -> None:
-            moments = chunk_of(k)[1].moments()
-            merge_across(k, moments, 1, BLOCK)
+            total = _total(k, sweep_of(k, Chunk.of(k, self.runs)).moments()[0], _LARGE_BLOCK)
             with when(k.thread == 0):
-                streaming.save(k, k.block, moments[0])
+                k.scratch.store(k.block, total.fields)
 
         def apply(k: Kernel) -> None:
-            first_record, sweep = chunk_of(k)
-            sweep.write([] if self.spec.kind == "affine" else [streaming.merged(k, first_record)])
+            chunk = Chunk.of(k, self.runs, backward=True)
+            normalizers = [] if self.spec.kind == "affine" else [_merged(k, chunk)]
+            sweep_of(k, chunk).write(normalizers)
 
-        last = module.launch(apply, lanes, blocks, BLOCK)
-        if self.spec.kind == "affine":
-            return module.plan(lanes, last)
-        merge = streaming.merge_launch(module, lanes, self.runs, chunks)
-        return module.plan(lanes, module.launch(gather, lanes, blocks, BLOCK), merge, last, records=blocks)
+        bodies = (apply,) if self.spec.kind == "affine" else (gather, apply)
+        kernels = [module.launch(body, lanes, self.runs, _LARGE_BLOCK) for body in bodies]
+
+        def plan(threads: int, **limits: int) -> Plan:
+            tiles = self.tiles(threads)
+            # Positions multiply either the runs or their length, never both.
+            blocks = Count(self.runs.times * tiles.times, self.runs.per + tiles.per, tiles.tile)
+            blocks = replace(blocks, most=module.schedule.threads // threads) if tiles.per else blocks
+            launches = (kernel.resized(blocks, threads) for kernel in kernels)
+            return module.plan(lanes, *launches, records=blocks if len(kernels) > 1 else Count(0), **limits)
+
+        if self.runs.per:
+            return [plan(_LARGE_BLOCK)]
+        tile = _LARGE_BLOCK * IN_FLIGHT * lanes
+        return [
+            plan(_SMALL_BLOCK, most_positions=_LEAST_LARGE_TILES * tile // self.channels),
+            plan(_SMALL_BLOCK, most_rows=2 * MULTIPROCESSORS * tile // self.spec.channels),
+            plan(_LARGE_BLOCK),
+        ]
+
+
+def _total(k: Kernel, moments: Moments, most_threads: int) -> Moments:
+    merge_across(k, [moments], 1, most_threads)
+    return moments
+
+
+def _merged(k: Kernel, chunk: Chunk) -> Normalizer:
+    moments, first = Moments(k), T.Bind(chunk.run * chunk.count)
+    moments.merge_share(lambda i: k.scratch.load(first + wide(i)), k.thread, block_size(), chunk.count)
+    return _total(k, moments, _LARGE_BLOCK).normalizer()
 
 
 class Planes(Runs):
     """Channels first: a group is contiguous. An affine map treats each sample as one group."""
 
-    def sweep(self, k: Kernel, run: Expr, start: Expr, most: int) -> Sweep:
+    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
         plane = T.Bind(k.in_vectors(k.positions))
         batch, group = divide(run, self.spec.groups)
         planes_before, into_plane = divide(start, plane)
         # A block is shorter than 2^30 vectors, so capping planes there lets it divide in 32 bits.
-        capped, left = (streaming.part(plane, done, 2**30) for done in (0, into_plane))
+        capped, left = (T.Bind(T.cast(T.min(plane - done, 2**30), "int32")) for done in (0, into_plane))
 
         def place(i: Expr) -> Place:
             crossed = T.Bind(
@@ -99,7 +138,7 @@ class Planes(Runs):
             offset = run * self.channels * plane + start + wide(i)
             return Place(batch, line, into_plane + wide(i) - crossed * plane, offset)
 
-        return Sweep(k, place, k.thread, block_size(), streaming.part(plane * self.channels, start, most))
+        return place
 
 
 class WideRows(Runs):
@@ -107,54 +146,37 @@ class WideRows(Runs):
     def runs(self) -> Count:
         return Count(per=1)
 
-    def tiles(self, vectors: int) -> Count:
-        return Count(ceil_div(self.channels, vectors * self.lanes))
+    def length(self, k: Kernel) -> Expr:
+        return T.int64(self.channels // self.lanes)
 
-    def sweep(self, k: Kernel, run: Expr, start: Expr, most: int) -> Sweep:
-        vectors = T.int64(self.channels // self.lanes)
+    def tiles(self, threads: int) -> Count:
+        return Count(min(ceil_div(self.channels, threads * IN_FLIGHT * self.lanes), _LARGE_BLOCK))
+
+    def plans(self) -> list[Plan]:
+        is_whole = self.channels <= LONGEST_WHOLE and self.spec.kind != "affine"
+        return [self.module.plan(self.lanes, self.whole())] if is_whole else self.split_plans()
+
+    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
         batch, line = divide(run, k.positions)
-
-        def place(i: Expr) -> Place:
-            return Place(batch, line, start + wide(i), run * vectors + start + wide(i))
-
-        return Sweep(k, place, k.thread, block_size(), streaming.part(vectors, start, most))
+        return lambda i: Place(batch, line, start + wide(i), run * self.length(k) + start + wide(i))
 
 
 class Strips(Runs):
-    """Channels last: a group is a strip, a few channels wide, through all positions. It is never cut."""
+    """Channels last, where groups are too wide for slabs: a group is a strip through all positions."""
 
-    def sweep(self, k: Kernel, run: Expr, start: Expr, most: int) -> Sweep:
+    def __init__(self, module: Module, lanes: int) -> None:
+        super().__init__(module, gcd(lanes, module.variant.spec.channels // module.variant.spec.groups))
+
+    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
         width = self.channels // self.lanes
         batch, group = divide(run, self.spec.groups)
+        lines_before, into_line = divide(start, width)
 
         def place(i: Expr) -> Place:
-            line, across = map(wide, divide(i, width))
-            index = T.Bind(group * width + across)
+            crossed, across = map(wide, divide(i + T.cast(into_line, "int32"), width))
+            line, index = T.Bind(lines_before + crossed), T.Bind(group * width + across)
             return Place(
                 batch, line, index, (batch * k.positions + line) * (width * self.spec.groups) + index
             )
 
-        return Sweep(k, place, k.thread, block_size(), streaming.part(k.positions * width, start, most))
-
-
-def plane_plans(module: Module, lanes: int) -> list[Plan]:
-    planes = Planes(module, lanes)
-    if planes.spec.kind == "affine":
-        return [planes.chunked_plan()]
-    return [planes.whole_plan(most_positions=LONGEST_WHOLE // planes.channels), planes.chunked_plan()]
-
-
-def wide_row_plans(module: Module, lanes: int) -> list[Plan]:
-    rows = WideRows(module, lanes)
-    whole = rows.channels <= LONGEST_WHOLE and rows.spec.kind != "affine"
-    return [rows.whole_plan() if whole else rows.chunked_plan()]
-
-
-def strip_plans(module: Module, lanes: int) -> list[Plan]:
-    """Narrow strips waste much of each sector, which saving two launches only repays on a small batch."""
-    strips = Strips(module, gcd(lanes, module.variant.spec.channels // module.variant.spec.groups))
-    strip_bytes = strips.channels * DTYPES[strips.spec.dtype]
-    if strip_bytes < 16 or strips.lanes == 1:
-        return []
-    most_batch = UNLIMITED if strip_bytes >= 64 else 4
-    return [strips.whole_plan(most_positions=LONGEST_WHOLE // strips.channels, most_batch=most_batch)]
+        return place

@@ -1,71 +1,188 @@
 """Groups of a channels-last tensor.
 
-A block takes a slab, some channels by many positions, whatever groups that cuts. Each thread stays on one
-vector of channels, so it loads gains and statistics once.
+A run is a slab: a few whole groups, wide enough to read whole cache lines, through all positions. Each thread
+stays on one vector of channels, so it loads gains and statistics once.
 """
 
-from math import gcd
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import gcd, lcm
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import Count, Plan, ceil_div
-from normfuse.kernels.cuda.schedules import streaming
-from normfuse.kernels.cuda.schedules.kernel import Kernel, Module, Place, divide, when, wide
-from normfuse.kernels.cuda.schedules.statistics import merge_across, power_of_two
-from normfuse.kernels.cuda.schedules.streaming import BLOCK, DEPTH, Sweep
+from normfuse.kernels.cuda.program import MULTIPROCESSORS, RECORD_BYTES, WARP, Count, Plan
+from normfuse.kernels.cuda.schedules import runs
+from normfuse.kernels.cuda.schedules.kernel import (
+    IN_FLIGHT,
+    Kernel,
+    Module,
+    Normalizer,
+    Place,
+    divide,
+    when,
+    wide,
+)
+from normfuse.kernels.cuda.schedules.statistics import (
+    Moments,
+    barrier,
+    block_size,
+    merge_by_shuffles,
+    power_of_two,
+)
+from normfuse.kernels.cuda.schedules.streaming import LONGEST_WHOLE, Chunk, Sweep, whole_plans
 from normfuse.kernels.formula import Expr
 from normfuse.kernels.variant import DTYPES
 
+_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_LEAST_THREADS, _MOST_THREADS = 128, 512
+_MOST_SHARED_BYTES = 40 << 10
+_NEIGHBOURS = 8
+"""Where lines are written as columns, so many neighbouring threads go down before the next go across."""
+
+
+Load = Callable[[Expr, Expr], list[Expr]]
+"""Gives the fields of a statistic, from its group in the slab and its number in that group."""
+
 
 def plans(module: Module, lanes: int) -> list[Plan]:
-    spec = module.variant.spec
-    vectors, group_size = spec.channels // lanes, spec.channels // spec.groups
-    width = _slab_width(vectors, lanes * DTYPES[spec.dtype])
-    slabs, length = ceil_div(vectors, width), BLOCK // width * DEPTH
-    piece = gcd(lanes, group_size)  # So many neighbouring lanes are always of one group.
-    pieces = lanes // piece
-    records = Count(group_size // piece, per=1, tile=length)  # A group's, by piece and then by chunk.
+    slabs = Slabs(module, lanes)
+    return slabs.plans() if slabs.width else runs.Strips(module, lanes).plans()
 
-    def locate(k: Kernel) -> tuple[Sweep, Expr, Expr, Expr, Expr]:
-        """The thread's sweep, whether its channels exist, its first piece, its chunk, and the chunk count."""
-        chunks = streaming.records_of(k, Count(per=1, tile=length))
-        rest, slab = divide(k.block, slabs)
-        batch, chunk = divide(rest, chunks)
-        height, across = divide(k.thread, width)
-        wanted = T.Bind(slab * width + wide(across))
-        index = T.Bind(T.min(wanted, vectors - 1))
+
+class Slabs:
+    """A block is `width` vectors across, and as many threads high as it has."""
+
+    def __init__(self, module: Module, lanes: int) -> None:
+        self.module, self.lanes, self.spec = module, lanes, module.variant.spec
+        self.vectors, self.group_size = self.spec.channels // lanes, self.spec.channels // self.spec.groups
+        self.piece = gcd(lanes, self.group_size)  # So many neighbouring lanes are always of one group.
+        self.pieces = lanes // self.piece
+        self.neighbours = _NEIGHBOURS if module.variant.transposes else 1
+        self.width = self._best_width()
+        self.groups = self.width * lanes // self.group_size
+
+    def _block_sizes(self, width: int) -> list[int]:
+        """Those that are whole warps, and whose statistics fit the shared memory."""
+        most = min(_MOST_THREADS, _MOST_SHARED_BYTES // (RECORD_BYTES * self.pieces))
+        sizes = (width * self.neighbours << power for power in range(10))
+        return [size for size in sizes if size % WARP == 0 and _LEAST_THREADS <= size <= most]
+
+    def _best_width(self) -> int:
+        """The narrowest that comes closest to whole sectors and a cache line's worth. 0 if none fits."""
+        unit, size = lcm(self.group_size, self.lanes) // self.lanes, self.lanes * DTYPES[self.spec.dtype]
+        widths = [
+            w for w in range(unit, _MOST_THREADS + 1, unit) if self.vectors % w == 0 and self._block_sizes(w)
+        ]
+        return max(
+            widths, key=lambda w: (w * size % _SECTOR_BYTES == 0, min(w * size, _LINE_BYTES), -w), default=0
+        )
+
+    def plans(self) -> list[Plan]:
+        module, lanes, slabs = self.module, self.lanes, Count(self.vectors // self.width)
+        sizes = self._block_sizes(self.width)
+        small, large = sizes[0], sizes[-1]
+
+        def whole(k: Kernel) -> None:
+            sweep = self._sweep(k, k.block, T.int64(0), T.Bind(T.cast(k.positions, "int32")))
+            sweep.write(self._normalizers(k, *self._share(k, sweep, large)))
+
+        def sweep_of(k: Kernel, chunk: Chunk) -> Sweep:
+            return self._sweep(k, chunk.run, *chunk.span(k.positions, self._height() * IN_FLIGHT))
+
+        def record(chunk: Chunk, group: Expr, index: Expr) -> Expr:
+            return (chunk.run * self.groups + wide(group)) * chunk.count + wide(index)
+
+        def gather(k: Kernel) -> None:
+            chunk = Chunk.of(k, slabs)
+            with self._each_group(k, *self._share(k, sweep_of(k, chunk), large)) as (group, total):
+                k.scratch.store(record(chunk, group, chunk.index), total.fields)
+
+        def apply(k: Kernel) -> None:
+            chunk = Chunk.of(k, slabs, backward=True)
+            normalizers = self._normalizers(k, lambda *at: k.scratch.load(record(chunk, *at)), chunk.count)
+            sweep_of(k, chunk).write(normalizers)
+
+        once, *twice = (
+            module.launch(body, lanes, slabs, large, turns_tiles=lanes >= IN_FLIGHT)
+            for body in (whole, gather, apply)
+        )
+
+        def tile(threads: int) -> int:
+            return threads // self.width * IN_FLIGHT
+
+        def split(threads: int, **limits: int) -> Plan:
+            # A block merges a record for each of its groups and chunks, so fewer chunks pay here.
+            most = module.schedule.threads // 4 // threads
+            blocks = Count(slabs.times, per=1, tile=tile(threads), most=most)
+            records = Count(self.spec.groups, per=1, tile=tile(threads), most=most * self.groups)
+            return module.plan(lanes, *(k.resized(blocks, threads) for k in twice), records=records, **limits)
+
+        longest = LONGEST_WHOLE // (self.width * lanes)
+        return [
+            *whole_plans(module, lanes, once.resized(slabs, small), min(longest, 2 * tile(small))),
+            *whole_plans(module, lanes, once, longest),
+            split(small, most_rows=2 * MULTIPROCESSORS * tile(large) // slabs.times),
+            split(large),
+        ]
+
+    def _height(self) -> Expr:
+        return T.Bind(T.truncdiv(block_size(), self.width))
+
+    def _position(self, k: Kernel) -> tuple[Expr, Expr]:
+        """How far down and across its block the thread is."""
+        rest, neighbour = divide(k.thread, self.neighbours)
+        band, across = divide(rest, self.width)
+        return T.Bind(band * self.neighbours + neighbour), across
+
+    def _sweep(self, k: Kernel, run: Expr, start: Expr, count: Expr) -> Sweep:
+        (batch, slab), (down, across) = divide(run, self.vectors // self.width), self._position(k)
+        index = T.Bind(slab * self.width + wide(across))
 
         def place(i: Expr) -> Place:
-            line = T.Bind(chunk * length + wide(i))
-            return Place(batch, line, index, (batch * k.positions + line) * vectors + index)
+            line = T.Bind(start + wide(i))
+            return Place(batch, line, index, (batch * k.positions + line) * self.vectors + index)
 
         k.hold_parameters(place(T.int32(0)))
-        sweep = Sweep(k, place, height, BLOCK // width, streaming.part(k.positions, chunk * length, length))
-        return sweep, wanted == index, T.Bind((batch * vectors + index) * pieces), chunk, chunks
+        return Sweep(k, place, down, self._height(), count, consecutive=k.turns_tiles)
 
-    def gather(k: Kernel) -> None:
-        sweep, wanted, first_piece, chunk, chunks = locate(k)
-        moments = sweep.moments(pieces)
-        merge_across(k, moments, width, BLOCK)
-        with when(T.And(wanted, k.thread < width)):
-            for i, statistic in enumerate(moments):
-                streaming.save(k, (first_piece + i) * chunks + chunk, statistic)
+    def _share(self, k: Kernel, sweep: Sweep, most_threads: int) -> tuple[Load, Expr]:
+        """Leave each thread's statistics in shared memory. Gives how to load a group's, and their number."""
+        across_group = self.group_size // self.piece
+        shared = T.alloc_buffer(
+            (4, most_threads // self.width, self.width * self.pieces), "float32", scope="shared"
+        )
+        down, across = self._position(k)
+        for piece, statistic in enumerate(sweep.moments(self.pieces)):
+            for field, value in enumerate(statistic.fields):
+                T.buffer_store(shared, value, [field, down, across * self.pieces + piece])
+        barrier()
 
-    def apply(k: Kernel) -> None:
-        sweep, wanted, first_piece, _, chunks = locate(k)
-        groups = [T.truncdiv(first_piece + i, records.times) for i in range(pieces)]
-        sweep.write([streaming.merged(k, group * records.times * chunks) for group in groups], wanted)
+        def load(group: Expr, i: Expr) -> list[Expr]:
+            row, piece = divide(i, across_group)
+            return [T.Bind(shared[field, row, group * across_group + piece]) for field in range(4)]
 
-    blocks = Count(slabs, per=1, tile=length)
-    launches = (
-        module.launch(gather, lanes, blocks, BLOCK),
-        streaming.merge_launch(module, lanes, Count(spec.groups), records),
-        module.launch(apply, lanes, blocks, BLOCK),
-    )
-    return [module.plan(lanes, *launches, records=Count(spec.channels // piece, per=1, tile=length))]
+        return load, self._height() * across_group
 
+    @contextmanager
+    def _each_group(self, k: Kernel, load: Load, count: Expr) -> Iterator[tuple[Expr, Moments]]:
+        """A team of threads merges each group's `count` statistics, and its first member runs the body."""
+        team = max(1, min(WARP, _MOST_THREADS // power_of_two(self.groups)))
+        (own, member), teams = divide(k.thread, team), T.Bind(T.truncdiv(block_size(), team))
+        with T.serial(T.truncdiv(self.groups + teams - 1, teams)) as turn:
+            wanted = T.Bind(turn * teams + own)
+            group, total = T.Bind(T.min(wanted, self.groups - 1)), Moments(k)  # Shuffles need every thread.
+            total.merge_share(lambda i: load(group, i), member, team, count)
+            merge_by_shuffles([total], 1, team)
+            with when(T.And(wanted == group, member == 0)):
+                yield group, total
 
-def _slab_width(vectors: int, vector_bytes: int) -> int:
-    """The power of two that leaves the fewest threads idle, of those that read 64 bytes or more in a row."""
-    widths = [w for w in (32, 16, 8, 4) if w * vector_bytes >= 64]
-    return min(power_of_two(vectors), min(widths, key=lambda w: ceil_div(vectors, w) * w))
+    def _normalizers(self, k: Kernel, load: Load, count: Expr) -> list[Normalizer]:
+        """One for each of the thread's pieces."""
+        shared = T.alloc_buffer((3, self.groups), "float32", scope="shared")
+        with self._each_group(k, load, count) as (group, total):
+            for field, value in enumerate(vars(total.normalizer()).values()):
+                T.buffer_store(shared, value, [field, group])
+        barrier()
+        first = T.Bind(self._position(k)[1] * self.lanes)
+        groups = [T.Bind(T.truncdiv(first + i * self.piece, self.group_size)) for i in range(self.pieces)]
+        return [Normalizer(*(T.Bind(shared[field, group]) for field in range(3))) for group in groups]

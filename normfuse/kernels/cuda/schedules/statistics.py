@@ -22,12 +22,16 @@ def barrier() -> None:
     T.evaluate(T.tvm_storage_sync("shared"))
 
 
-def exchange(value: Expr, lane_xor: int) -> Expr:
+def exchange(value: Expr, lane_xor: Expr) -> Expr:
     return T.Bind(T.tvm_warp_shuffle_xor(T.uint32(0xFFFFFFFF), value, lane_xor, WARP, WARP))
 
 
 def block_size() -> Expr:
     return T.cast(T.call_pure_extern("uint32", "block_size"), "int32")
+
+
+def grid_size() -> Expr:
+    return T.call_pure_extern("uint32", "grid_size")
 
 
 def tree_sum(values: Sequence[Expr]) -> Expr:
@@ -80,6 +84,13 @@ class Moments:
         mean = T.Bind(base + rest)
         self._assign([total, mean, rest - (mean - base), squares + other_squares + count * step * gap])
 
+    def merge_share(
+        self, load: Callable[[Expr], Sequence[Expr]], own: Expr, sharers: Expr, count: Expr
+    ) -> None:
+        """Merge statistics number `own`, `own + sharers` and so on, out of `count`."""
+        with T.serial(T.truncdiv(T.cast(count, "int32") - own + sharers - 1, sharers)) as turn:
+            self.merge(load(T.Bind(turn * sharers + own)))
+
     def normalizer(self) -> Normalizer:
         count, high, low, squares = self.fields
         return Normalizer(high, low, self._formula.inverse_root(squares / count))
@@ -96,7 +107,7 @@ class Moments:
 def merge_across(k: Kernel, moments: Sequence[Moments], width: int, most_threads: int) -> None:
     """Leave in each thread the totals over the block's threads whose number is the same modulo `width`."""
     band = max(width, WARP)  # Threads that shuffles alone can serve.
-    _merge_by_shuffles(moments, width, band // width)
+    merge_by_shuffles(moments, width, band // width)
     most_bands = most_threads // band
     if most_bands == 1:
         return
@@ -117,10 +128,10 @@ def merge_across(k: Kernel, moments: Sequence[Moments], width: int, most_threads
                 source = T.Bind(turn * readers + T.truncmod(height, readers))
                 with when(source < bands):
                     statistic.merge([T.Bind(shared[m, i, source, column]) for i in range(4)])
-        _merge_by_shuffles(moments, width, readers)
+        merge_by_shuffles(moments, width, readers)
 
 
-def _merge_by_shuffles(moments: Sequence[Moments], width: int, height: int) -> None:
+def merge_by_shuffles(moments: Sequence[Moments], width: int, height: int) -> None:
     with T.serial(height.bit_length() - 1) as step:
         for statistic in moments:
             statistic.merge([exchange(value, width << step) for value in statistic.fields])

@@ -1,39 +1,50 @@
 """The steps of every schedule whose data does not stay in registers.
 
-A block that sees all of a statistic's data sweeps it twice, the second time from cache. Where many blocks
-share a statistic it takes three kernels: each block leaves records of its part in the scratch memory, `merge`
-turns a statistic's records into one normalizer, and the blocks sweep again. Nothing is atomic, and no block
-waits for another.
+Such data is cut into runs, each of which holds all that its statistics need. A block that takes a whole run
+sweeps it twice, the second time from cache. Where that would leave multiprocessors idle, or a run is long,
+several blocks share it, in two kernels: `gather` leaves each block's statistics in the scratch memory, and
+`apply` merges those of its run and sweeps again. Nothing is atomic, and no block waits for another.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import WARP, Count, Launch
-from normfuse.kernels.cuda.schedules.kernel import Kernel, Module, Normalizer, Place, when, wide
-from normfuse.kernels.cuda.schedules.statistics import Moments, block_size, merge_across
+from normfuse.kernels.cuda.program import Count, Launch, Plan, ceil_div
+from normfuse.kernels.cuda.schedules.kernel import (
+    IN_FLIGHT,
+    Kernel,
+    Module,
+    Normalizer,
+    Place,
+    divide,
+    when,
+    wide,
+)
+from normfuse.kernels.cuda.schedules.statistics import Moments, grid_size
 from normfuse.kernels.formula import Expr
+from normfuse.kernels.variant import DTYPES
 
-IN_FLIGHT = 4
-"""Vectors that a thread loads before it uses any."""
+LONGEST_WHOLE = 48 * 1024
+"""Short enough that the runs in flight on a whole GPU are still in its L2 cache for the second sweep."""
 
-BLOCK = 256
-DEPTH = 2 * IN_FLIGHT
-"""Vectors a thread, where blocks share a statistic."""
+_SMALL_BYTES = 2**19
+"""A GPU reads this much in less time than a second launch takes."""
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """A thread's share of its block's `count` vectors: `first`, `first + step` and so on."""
+    """A thread's share of its block's `count` items. It is one of `sharers`, and `own` is its number."""
 
     kernel: Kernel
     place: Callable[[Expr], Place]
-    first: Expr
-    step: Expr
+    own: Expr
+    sharers: Expr
     count: Expr
+    consecutive: bool = False
+    """The items that a thread has in flight are neighbours, instead of `sharers` apart."""
 
     def moments(self, pieces: int = 1) -> list[Moments]:
         """One statistic for each of `pieces` equal runs of lanes."""
@@ -45,18 +56,18 @@ class Sweep:
 
     def write(self, normalizers: Sequence[Normalizer], wanted: Expr = True) -> None:
         with when(wanted), self._tiles() as tile:
-            for _, place, values in tile:
-                self.kernel.write(place, values, normalizers)
+            self.kernel.write([(place, values) for _, place, values in tile], normalizers)
 
     @contextmanager
     def _tiles(self) -> Iterator[list[tuple[Expr, Place, list[Expr]]]]:
-        start, count = _variable(self.first), _variable(self.count)
+        first, gap = (self.own * IN_FLIGHT, 1) if self.consecutive else (self.own, self.sharers)
+        start, count = _variable(first), _variable(self.count)
         with T.While(start[0] < count[0]):
-            indices = [T.Bind(start[0] + i * self.step) for i in range(IN_FLIGHT)]
+            indices = [T.Bind(start[0] + i * gap) for i in range(IN_FLIGHT)]
             # Past the end a thread redoes its first vector. Under a branch, each load would wait its turn.
             places = [self.place(T.Bind(T.Select(i < count[0], i, indices[0]))) for i in indices]
             yield [(i < count[0], at, self.kernel.read(at)) for i, at in zip(indices, places, strict=True)]
-            T.buffer_store(start, start[0] + IN_FLIGHT * self.step, [0])
+            T.buffer_store(start, start[0] + IN_FLIGHT * self.sharers, [0])
 
 
 def _variable(value: Expr) -> Expr:
@@ -66,41 +77,35 @@ def _variable(value: Expr) -> Expr:
     return register
 
 
-def part(total: Expr, done: Expr, most: int) -> Expr:
-    """How many of `total` a block takes that starts at `done`."""
-    return T.Bind(T.cast(T.min(total - done, most), "int32"))
+@dataclass(frozen=True)
+class Chunk:
+    """A block's part of a run: number `index` of `count`. The parts are whole tiles, shared out evenly."""
+
+    run: Expr
+    index: Expr
+    count: Expr
+
+    @staticmethod
+    def of(k: Kernel, runs: Count, *, backward: bool = False) -> "Chunk":
+        """A second sweep goes backward, so that it starts with what the first has left in the L2 cache."""
+        blocks = wide(grid_size())
+        count = T.Bind(T.truncdiv(blocks, k.batch * runs.times * (k.positions if runs.per else 1)))
+        return Chunk(*divide(blocks - 1 - k.block if backward else k.block, count), count)
+
+    def span(self, length: Expr, tile: Expr) -> tuple[Expr, Expr]:
+        """Where it starts in a run of that length, and how long it is."""
+        tile = T.Bind(wide(tile))
+        tiles = T.Bind(T.truncdiv(length + tile - 1, tile))
+        start, end = (T.Bind(T.truncdiv((self.index + i) * tiles, self.count) * tile) for i in (0, 1))
+        return start, T.Bind(T.cast(T.min(end, length) - start, "int32"))
 
 
-def records_of(k: Kernel, records: Count) -> Expr:
-    """How many records a statistic has."""
-    tiles = (
-        T.truncdiv(k.positions * records.per + (records.tile - 1), records.tile)
-        if records.per
-        else T.int64(1)
-    )
-    return T.Bind(tiles * records.times)
-
-
-def save(k: Kernel, record: Expr, moments: Moments) -> None:
-    k.scratch.store(record, moments.fields)
-
-
-def merged(k: Kernel, first_record: Expr) -> Normalizer:
-    """What `merge` left in place of a statistic's first record."""
-    return Normalizer(*k.scratch.load(first_record)[:3])
-
-
-def merge_launch(module: Module, lanes: int, statistics: Count, records: Count) -> Launch:
-    """One block a statistic. `records` counts one statistic's, which lie together."""
-
-    def merge(k: Kernel) -> None:
-        count, total = records_of(k, records), Moments(k)
-        first, threads = T.Bind(k.block * count), wide(block_size())
-        with T.serial(T.truncdiv(count - wide(k.thread) + threads - 1, threads)) as turn:
-            total.merge(k.scratch.load(first + turn * threads + wide(k.thread)))
-        merge_across(k, [total], 1, BLOCK)
-        with when(k.thread == 0):
-            result = total.normalizer()
-            k.scratch.store(first, [result.high, result.low, result.factor, T.float32(0)])
-
-    return module.launch(merge, lanes, statistics, BLOCK, warps=replace(records, over=WARP))
+def whole_plans(module: Module, lanes: int, launch: Launch, most_positions: int) -> list[Plan]:
+    """One launch with a block for each run: where there is a run for each multiprocessor, or little data."""
+    spec = module.variant.spec
+    least_batch = ceil_div(module.schedule.least_whole_runs, launch.blocks.times)
+    most_rows = _SMALL_BYTES // (spec.channels * DTYPES[spec.dtype])
+    return [
+        module.plan(lanes, launch, most_positions=most_positions, least_batch=least_batch),
+        module.plan(lanes, launch, most_positions=most_positions, most_rows=most_rows),
+    ]

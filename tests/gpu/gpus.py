@@ -1,20 +1,15 @@
-"""The torch operator on a GPU, or on CPU tensors through the same launch code and the emulator."""
+"""The torch operator on a GPU. In the emulator a kernel may touch nothing but its own tensors."""
 
 import ctypes
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 import normfuse.runtime.torch as operators
-from normfuse.kernels import supports
-from normfuse.kernels.cuda import bundle
-from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.variant import DTYPES, STRIDED, dtype_of
+from normfuse.kernels.variant import DTYPES, STRIDED
 from normfuse.runtime import cuda
-from normfuse.runtime.cuda_driver import Driver
-from normfuse.runtime.torch import launch as torch_launch
+from tests import emulator as machine
 from tests.kernels import cases
 
 _MARGIN = 64  # So that an access out of one tensor's bounds cannot be in another's.
@@ -31,22 +26,52 @@ class Gpu:
     def __init__(self, monkeypatch):
         self.calls = []
         """The variant, the sizes and the addresses of each launch."""
-        self._launcher = cuda.launcher
+        self._monkeypatch, self._launcher, self._program, self._poisons = (
+            monkeypatch,
+            cuda.launcher,
+            cuda._program,
+            True,
+        )
         monkeypatch.setattr(operators, "_plans", {})
         monkeypatch.setattr(cuda, "launcher", self.launcher)
+        if machine.FOLDER:
+            monkeypatch.setattr(cuda, "allocator", self._scratch_allocator)
 
     def launcher(self, variant, sizes, device):
         launch = self._launcher(variant, sizes, device)
+        extents = [_extent(variant, sizes, name) for name in variant.pointers]
 
         def recorded(*addresses):
             self.calls.append((variant, sizes, addresses))
+            if machine.FOLDER:
+                spans = list(zip(addresses, extents, strict=True))
+                machine.emulator().driver.emulator_forbid_all()
+                for position, span in enumerate(spans):
+                    self._allow(*span, is_output=position >= len(variant.spec.operands))
             launch(*addresses)
 
-        return launch and recorded
+        return recorded
+
+    def _scratch_allocator(self, shape, strides, dtype, device):
+        def new():
+            scratch = torch.empty(shape, dtype=dtype, device=device)
+            self._allow(scratch.data_ptr(), scratch.nbytes, is_output=True)
+            return scratch
+
+        return new
+
+    def _allow(self, address, size, is_output):
+        machine.emulator().allow(address, size)
+        if is_output and self._poisons:
+            ctypes.memset(address, 0xFF, size)  # NaN, wherever the kernel fails to write.
 
     def program(self, variant):
-        major, minor = torch.cuda.get_device_capability()
-        return bundle.find(variant, 10 * major + minor) or program_for(variant, f"sm_{major}{minor}")
+        return self._program(variant, torch.device(self.device))
+
+    def substitute(self, program):
+        """Launches run this program from now on."""
+        self._monkeypatch.setattr(operators, "_plans", {})
+        self._monkeypatch.setattr(cuda, "_program", lambda *_: program)
 
     def empty(self, variant, shape, dtype, offset=0):
         """In the variant's layout, and `offset` elements past an aligned address."""
@@ -77,52 +102,9 @@ class Gpu:
 
     def only_last(self, share):
         """Says that the test reads no more than that share of the work, at its end."""
-
-
-class EmulatedGpu(Gpu):
-    device = "cpu"
-
-    def __init__(self, monkeypatch, emulator):
-        super().__init__(monkeypatch)
-        self.emulator, self.index, self.capability, self._poisons = emulator, 1, (9, 0), True
-        self.streams = {0: 0, 1: 0}
-        monkeypatch.setitem(torch_launch._DEVICES, "cpu", cuda.__name__)
-        monkeypatch.setattr(torch_launch, "supports", lambda spec, _, host: supports(spec, "cuda", host))
-        monkeypatch.setattr(cuda, "system_driver", lambda: Driver(str(emulator.path)))
-        monkeypatch.setattr(cuda, "_scratch", self._scratch)
-        monkeypatch.setattr(cuda, "program_for", lambda *key: self._installed(program_for(*key)))
-        monkeypatch.setattr(
-            cuda, "bundle", SimpleNamespace(find=lambda *key: self._installed(bundle.find(*key)))
-        )
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: self.capability)
-        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", self.streams.get, raising=False)
-
-    def launcher(self, variant, sizes, device):
-        launch = super().launcher(variant, sizes, torch.device("cuda", self.index))
-        extents = [_extent(variant, sizes, name) for name in variant.pointers]
-
-        def guarded(*addresses):
-            spans = list(zip(addresses, extents, strict=True))
-            self.emulator.allow_only(spans)
-            for address, size in spans[len(variant.spec.operands) :] if self._poisons else ():
-                ctypes.memset(address, 0xFF, size)  # NaN, wherever the kernel fails to write.
-            launch(*addresses)
-
-        return launch and guarded
-
-    def only_last(self, share):
-        self._poisons = False  # Untouched pages cost no memory.
-        self.emulator.skip(1 - share)
-
-    def _installed(self, program):
-        if program:
-            self.emulator.install(program.image, program.source)
-        return program
-
-    def _scratch(self, size, device):
-        scratch = torch.empty(size, dtype=torch.uint8)
-        self.emulator.allow(scratch.data_ptr(), size)
-        return scratch.fill_(0xFF) if self._poisons else scratch
+        if machine.FOLDER:
+            self._poisons = False  # Untouched pages cost no memory.
+            machine.emulator().skip(1 - share)
 
 
 def _extent(variant, sizes, name):
@@ -136,4 +118,4 @@ def _extent(variant, sizes, name):
         elements = last_line + (1 if name in variant.uniform else length)
     else:
         elements = size["batch"] * lines * length if name in ("x", "y", "sum") else spec.channels
-    return elements * DTYPES[dtype_of(spec, name)]
+    return elements * DTYPES[variant.dtype_of(name)]

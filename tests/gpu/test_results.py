@@ -1,16 +1,17 @@
-"""These run on a GPU where there is one, and else in the emulator. The benchmark bundle has their kernels."""
-
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from normfuse.kernels.cuda.catalogue import TESTED
+from normfuse.kernels.cuda.program import UNLIMITED
 from normfuse.runtime.torch import operator_call
 from normfuse.runtime.torch.standard import standard
+from tests.emulator import FOLDER as EMULATED
+from tests.gpu.catalogue import TESTED
+from tests.gpu.gpus import array_of
 from tests.kernels.cases import Case, assert_right
-from tests.kernels.cuda.gpus import array_of
 
 SHAPES = {
     "narrow-rows": [(1, 64), (3, 23, 64)],
@@ -28,16 +29,20 @@ SHAPES = {
     "planes-with-all": [(2, 8, 8, 8), (2, 8, 3, 5), (2, 8, 120, 104)],
     "instance-planes": [(3, 3, 24), (1, 3, 50000)],
     "affine-planes": [(3, 5, 1, 4), (2, 5, 3, 3), (2, 5, 50, 50)],
-    "slabs": [(2, 40, 9, 7), (5, 40, 17, 17)],
-    "slabs-with-all": [(2, 44, 5, 3), (1, 44, 50, 47)],
-    "instance-slabs": [(2, 16, 3, 2), (2, 16, 35, 35)],
-    "columns": [(2, 96, 12, 14), (1, 96, 5, 7)],
-    "deep-columns": [(2, 300, 6, 6), (2, 300, 3, 1)],
+    "slabs": [(2, 9, 7, 40), (3, 37, 37, 40)],
+    "slabs-with-all": [(2, 5, 3, 44), (1, 50, 47, 44)],
+    "instance-slabs": [(2, 3, 2, 16), (2, 35, 35, 16)],
+    "strips": [(2, 1, 3, 1052), (1, 10, 11, 1052)],
+    "turned-slabs": [(2, 160, 3, 5), (1, 160, 2, 4), (2, 160, 26, 28)],
+    "turned-slabs-with-all": [(2, 24, 3, 3), (2, 24, 30, 34)],
+    "turned-strips": [(2, 520, 1, 3), (1, 520, 10, 12)],
+    "rows-with-more-threads": [(3, 768)],
+    "rows-with-fewer-threads": [(3, 4096)],
+    "columns": [(1, 96, 5, 7), (2, 96, 12, 14)],
+    "deep-columns": [(2, 300, 3, 1), (2, 300, 6, 6)],
     "odd-columns": [(2, 33, 8, 35)],
     "l2-columns": [(2, 3, 40, 28)],
 }
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def case_of(name, shape):
@@ -46,6 +51,8 @@ def case_of(name, shape):
     if variant.layout == "first":
         per_channel = (*shape[:2], *[1] * (len(shape) - 2))
         shapes = {"scale": (1, *shape[1:]), **dict.fromkeys(variant.uniform, per_channel)}
+    elif variant.spec.kind == "group" and variant.spec.axis == -1:
+        shapes = {"scale": (shape[0], 1, 1, shape[-1]), "shift": (1, *shape[1:])}
     elif variant.spec.axis == 1:
         shapes = {"scale": (*shape[:2], 1, 1), "shift": (1, *shape[1:])}
     else:
@@ -54,15 +61,24 @@ def case_of(name, shape):
 
 
 @pytest.mark.parametrize("name", TESTED)
-def test_every_plan_gives_the_formula(gpu, name):
+def test_gives_the_formula_at_any_alignment(gpu, name):
     variant = TESTED[name]
     for i, shape in enumerate(SHAPES[name]):
         operands = case_of(name, shape).operands(seed=i)
         for misaligned in (None, variant.spec.operands[-i % len(operands)]):
             assert_right(variant.spec, operands, gpu.run(variant, operands, [misaligned]))
-    program = gpu.program(variant)
-    used = {program.plan_for(sizes, not any(a % 16 for a in addresses)) for _, sizes, addresses in gpu.calls}
-    assert used == set(program.plans)
+
+
+@pytest.mark.parametrize("name", TESTED)
+def test_every_plan_gives_the_formula(gpu, name):
+    """A plan's limits mostly say when it is the fastest, so small inputs can try those for large ones."""
+    variant, program = TESTED[name], gpu.program(TESTED[name])
+    limits = {"least_batch": 0, "most_rows": UNLIMITED, "most_positions": UNLIMITED}
+    operands = case_of(name, SHAPES[name][-1]).operands()
+    for plan in dict.fromkeys(replace(plan, **limits) for plan in program.plans):
+        gpu.substitute(replace(program, plans=(plan, program.plans[-1])))
+        assert_right(variant.spec, operands, gpu.run(variant, operands))
+        assert plan.admits(gpu.calls[-1][1], aligned=True)
 
 
 def _outliers(x):
@@ -85,8 +101,9 @@ ONE_OF_EACH = [
     ("planes", 3),
     ("slabs", 0),
     ("slabs", 1),
-    ("columns", 0),
-    ("deep-columns", 0),
+    ("turned-slabs", 2),
+    ("columns", 1),
+    ("deep-columns", 1),
 ]
 
 
@@ -136,7 +153,9 @@ def test_a_group_of_millions_fills_a_gpu(gpu):
         ("chunked-rows", (50000,)),
         ("instance-planes", (3, 24)),
         ("instance-planes", (3, 50000)),
-        ("slabs", (40, 17, 17)),
+        ("slabs", (17, 17, 40)),
+        ("slabs", (40, 40, 40)),
+        ("turned-slabs", (160, 4, 4)),
         ("columns", (96, 8)),
     ],
 )
@@ -160,14 +179,14 @@ def test_zero_rows_launch_nothing(gpu):
 
 def test_threads_get_their_own_results_and_the_same_bits(gpu):
     variant = TESTED["slabs"]
-    inputs = [case_of("slabs", (5, 40, 4, 4)).operands(seed) for seed in range(4)]
+    inputs = [case_of("slabs", (5, 4, 4, 40)).operands(seed) for seed in range(4)]
     alone = [gpu.run(variant, operands)[0] for operands in inputs]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda operands: gpu.run(variant, operands)[0], inputs * 3))
     np.testing.assert_array_equal(together, alone * 3)
 
 
-@needs_gpu
+@pytest.mark.skipif(EMULATED, reason="the emulator has no graphs")
 @pytest.mark.parametrize("name", ["rows", "planes"])
 def test_a_cuda_graph_replays_the_kernels(gpu, name):
     """Capture records only the current stream's work, so this also shows that they run there."""

@@ -1,7 +1,11 @@
-"""The kernels of the GPU tests and the GPU benchmark, which `normfuse kernels --benchmark` bundles."""
+"""The kernels of these tests. `python -m tests.gpu.catalogue sm_90 OUT.zip` bundles them, for `--bundle`."""
 
+import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from normfuse.kernels.cuda import bundle
 from normfuse.kernels.variant import Layout, Variant
 from normfuse.passes.spec import KernelSpec, Kind
 
@@ -10,9 +14,13 @@ def _variant(
     kind: Kind, channels: int, dtype: str, parts: str, layout: Layout = "last", uniform: str = "", **more: Any
 ) -> Variant:
     """`parts` names the spec's flags that are set."""
-    fields = {"eps": 1e-5, "axis": 1 if layout == "first" or kind == "group" else -1, **more}
+    fields = {"eps": 1e-5, "axis": 1 if layout == "first" else -1, **more}
     flags: dict[str, Any] = dict.fromkeys(parts.split(), True)
     return Variant(KernelSpec(kind, channels, dtype=dtype, **flags, **fields), layout, tuple(uniform.split()))
+
+
+def _turned(variant: Variant) -> Variant:
+    return replace(variant, transposes=True)
 
 
 _ALL = "pre_bias residual gives_sum gain bias scale shift"
@@ -40,6 +48,14 @@ TESTED = {
     "slabs": _variant("group", 40, "float16", "gain bias", groups=4, activation="silu"),
     "slabs-with-all": _variant("group", 44, "float32", _ALL, groups=2, activation="gelu"),
     "instance-slabs": _variant("group", 16, "bfloat16", "gain bias", groups=16),
+    "strips": _variant("group", 1052, "float16", "gain bias", groups=2),
+    "turned-slabs": _turned(
+        _variant("group", 160, "float16", "gain bias", axis=1, groups=16, activation="silu")
+    ),
+    "turned-slabs-with-all": _turned(_variant("group", 24, "float32", _ALL, axis=1, groups=2)),
+    "turned-strips": _turned(_variant("group", 520, "float32", "gain", axis=1)),
+    "rows-with-more-threads": _variant("layer", 768, "float16", "gain bias", schedule=1),
+    "rows-with-fewer-threads": _variant("layer", 4096, "float16", "residual gain bias", schedule=2),
     "columns": _variant("layer", 96, "float16", "gain bias", "first", activation="gelu"),
     "deep-columns": _variant("layer", 300, "float32", _ALL, "first", "shift", eps=1e-12),
     "odd-columns": _variant("layer", 33, "float16", "scale", "first", eps_place="outside", activation="silu"),
@@ -47,35 +63,5 @@ TESTED = {
 }
 """Every schedule, and between them every kind, dtype, operand and activation."""
 
-_ROWS = [
-    (1, 4096),
-    (128, 768),
-    (16384, 64),
-    (16384, 768),
-    (524288, 64),
-    (65536, 768),
-    (16384, 4096),
-    (4096, 16384),
-]
-_MAPS = [(2, 320, 64, 64), (2, 640, 32, 32), (2, 1280, 8, 8), (16, 320, 64, 64), (1, 128, 512, 512)]
-_LAYOUTS: tuple[Layout, ...] = ("first", "last")
-
-BENCHMARKED: list[tuple[Variant, tuple[int, ...]]] = [
-    *((_variant("layer", shape[1], "float16", "gain bias"), shape) for shape in _ROWS),
-    *((_variant("layer", shape[1], "float32", "gain bias"), shape) for shape in _ROWS[-3:-1]),
-    *(
-        (_variant("layer", shape[1], "float16", "residual gain bias"), shape)
-        for shape in (_ROWS[1], _ROWS[5])
-    ),
-    *((_variant("rms", shape[1], "bfloat16", "gain"), shape) for shape in _ROWS[-2:]),
-    (_variant("rms", 4096, "bfloat16", "residual gives_sum gain"), (16384, 4096)),
-    *(
-        (_variant("group", shape[1], "float16", "gain bias", layout, groups=32, activation="silu"), shape)
-        for layout in _LAYOUTS
-        for shape in _MAPS
-    ),
-    (_variant("layer", 96, "float16", "gain bias", "first"), (64, 96, 56, 56)),
-]
-"""With input shapes: transformers' rows, Stable Diffusion's U-Net and decoder, and ConvNeXt's stem."""
-
-VARIANTS = [*TESTED.values(), *(variant for variant, _ in BENCHMARKED)]
+if __name__ == "__main__":
+    print(bundle.write(TESTED.values(), sys.argv[1], Path(sys.argv[2])), "kernels")

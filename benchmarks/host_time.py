@@ -1,0 +1,46 @@
+"""The host's time to call a GPU kernel, beside eager's: python -m benchmarks.host_time
+
+With no GPU, `EMULATOR_DRY=1 python -m tests.emulator python -m benchmarks.host_time` times both against a
+driver whose launches do nothing. On a GPU the inputs are so small that the host sets the pace.
+"""
+
+from functools import partial
+
+import torch
+
+from normfuse.doctor.cases import Eager, maps, rows
+from normfuse.runtime.torch import operator_call
+from normfuse.timing import compare
+
+CASES = [
+    *rows("LayerNorm", "layer", [(1, 768)], dtype="float16"),
+    *rows("RMSNorm", "rms", [(1, 4096)], dtype="float16"),
+    *rows("Add+LayerNorm", "layer", [(1, 768)], dtype="float16", residual=True),
+    *maps("GroupNorm, one launch", "group", [(1, 64, 8, 8)], dtype="float16", groups=32),
+    *maps("GroupNorm, two launches", "group", [(1, 128, 64, 64)], dtype="float16", groups=32),
+]
+
+
+def eager_call(case, norm, x, residual=None):
+    """The operators alone, with no module around them, as in an optimized graph."""
+    weights = norm.parameters()
+    if case.spec.kind == "group":
+        return partial(torch.group_norm, x, case.spec.groups, *weights)
+    function = partial(getattr(torch, f"{case.spec.kind}_norm"), normalized_shape=x.shape[-1:])
+    function = partial(function, **dict(zip(("weight", "bias"), weights, strict=False)))
+    return partial(function, x) if residual is None else lambda: function(x + residual)
+
+
+@torch.no_grad()
+def main():
+    print("| case | µs a call | eager's time over ours |\n|---|--:|--:|")
+    for case in CASES:
+        with torch.device("cuda"):
+            norm, inputs = Eager(case).norm, case.inputs()
+        operator, arguments = operator_call(case.spec, [*inputs, *norm.parameters()])
+        measured = compare(eager_call(case, norm, *inputs), partial(operator, *arguments))
+        print(f"| {case} | {measured.candidate_seconds * 1e6:.1f} | {measured.speedup:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

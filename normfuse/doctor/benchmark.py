@@ -1,0 +1,128 @@
+"""Whole models against eager, and kernels against eager, torch.compile and a copy of as many bytes."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from normfuse import pipeline, timing
+from normfuse.doctor.cases import CASES, Case, Eager
+from normfuse.doctor.findings import Timing, cause_of
+from normfuse.doctor.models import MODELS, SMALL, Model
+from normfuse.errors import KernelError
+from normfuse.kernels.cuda import bundle
+from normfuse.kernels.cuda.candidates import candidates
+from normfuse.kernels.variant import Variant
+from normfuse.passes.remarks import Reason
+from normfuse.report.progress import stage
+from normfuse.runtime.torch import operator_call
+from normfuse.runtime.torch.launch import kernel_call
+from normfuse.tuning.torch import CALLS, in_a_row
+
+LAST_START = 7 * 60
+"""No case starts later than so many seconds in, which keeps the whole run under eight minutes."""
+
+SECONDS = 0.3
+_TOLERANCES = {
+    torch.float32: 1e-4,
+    torch.float16: 1e-2,
+    torch.bfloat16: 8e-2,
+}  # Eager rounds between operators.
+
+
+def timings(device: str, started: float) -> Iterator[Timing]:
+    """Whole models and group norms come first. One case's failure does not cost the others' figures."""
+    work = [(model.name, partial(_time_model, model, device)) for model in MODELS[device]]
+    work += [(str(case), partial(_time_case, case, device)) for case in CASES[device]]
+    for name, measure in work:
+        if time.monotonic() - started > LAST_START:
+            yield Timing(name, device, note="no time was left")
+            continue
+        try:
+            with stage(f"Timing {name}"), torch.no_grad():
+                result = measure()
+        except Exception as error:
+            result = Timing(name, device, failure=cause_of(error))
+        yield result
+
+
+def gpu_variants() -> Iterator[Variant]:
+    """All that the doctor launches on a GPU."""
+    for case in CASES["cuda"]:
+        yield from (replace(case.gpu_variant, spec=spec) for spec in candidates(case.spec))
+    for model in (SMALL, *MODELS["cuda"]):
+        # Kernels serve every size but the channels', and small ones trace quickly.
+        least = (1, 2, model.shape[2]) if len(model.shape) == 3 else (1, model.shape[1], 2, 2)
+        module, x = model.on("cpu", model.shape if model is SMALL else least)
+        program = pipeline.rewrite(torch.export.export(module, (x,)), target="cuda").model
+        for spec in dict.fromkeys(bundle.specs_in(program)):
+            yield from (Variant(each, "first" if spec.axis == 1 else "last") for each in candidates(spec))
+
+
+def _time_model(model: Model, device: str) -> Timing:
+    module, x = model.on(device)
+    result = pipeline.optimize(module, x, verify=False)
+    if failed := [remark for remark in result.report.remarks if remark.reason is Reason.KERNEL_FAILED]:
+        raise KernelError(failed[0].detail)
+    expected = module(x)
+    bound = 2 * _TOLERANCES[x.dtype] * float(expected.abs().max())
+    torch.testing.assert_close(result.model(x), expected, rtol=0, atol=bound)
+    measured = timing.compare(
+        *(in_a_row(partial(m, x), x.device) for m in (module, result.model)), seconds=SECONDS
+    )
+    slower = sum(remark.reason is Reason.SLOWER for remark in result.report.remarks)
+    note = f"{slower} of {len(result.report.remarks)} norms are faster without a kernel" if slower else ""
+    return Timing(model.name, device, _a_call(measured, x), {"eager": measured.speedup}, note=note)
+
+
+class _Fused(nn.Module):
+    def __init__(self, eager: Eager, schedule: int) -> None:
+        super().__init__()
+        self.spec, self.weights = candidates(eager.spec)[schedule], list(eager.norm.parameters())
+        self.operator, (self.text, _) = operator_call(self.spec, [])
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.operator(self.text, [*inputs, *self.weights])
+
+
+def _time_case(case: Case, device: str) -> Timing:
+    with torch.device(device):
+        eager, inputs = Eager(case), case.inputs()
+        # As many bytes as a kernel must move, half of them read and half written.
+        source = torch.zeros(
+            inputs[0].numel() * (len(inputs) + 1 + case.spec.gives_sum) // 2, dtype=case.dtype
+        )
+    torch.compiler.reset()
+    peers: dict[str, Callable[[], object]] = {
+        "eager": partial(eager, *inputs),
+        "torch.compile": partial(torch.compile(eager, dynamic=False), *inputs),
+        "copy": partial(torch.empty_like(source).copy_, source),
+    }
+    note = ""
+    try:
+        peers["torch.compile"]()
+    except Exception as error:  # It needs compilers of its own.
+        note = f"torch.compile does not work here ({cause_of(error):.100})"
+        del peers["torch.compile"]
+
+    def compare(peer: Callable[[], object], kernel: nn.Module) -> timing.Comparison:
+        sides = (in_a_row(side, source.device) for side in (peer, partial(kernel, *inputs)))
+        return timing.compare(*sides, seconds=SECONDS, min_pairs=2)
+
+    kernels = [_Fused(eager, index) for index in range(len(candidates(case.spec)) if device == "cuda" else 1)]
+    for kernel in kernels:
+        kernel_call(kernel.spec, [*inputs, *kernel.weights])  # Or the standard operators might be timed.
+        tolerance = _TOLERANCES[case.dtype]
+        torch.testing.assert_close(kernel(*inputs), eager(*inputs), rtol=tolerance, atol=tolerance)
+    # The winner is timed afresh, so that its figures do not keep the luck that made it win.
+    best = max(kernels, key=lambda kernel: compare(peers["copy"], kernel).speedup)
+    measured = {name: compare(peer, best) for name, peer in peers.items()}
+    speedups = {name: each.speedup for name, each in measured.items()}
+    return Timing(str(case), device, _a_call(measured["copy"], source), speedups, best.spec.schedule, note)
+
+
+def _a_call(measured: timing.Comparison, like: Tensor) -> float:
+    return measured.candidate_seconds / (CALLS if like.is_cuda else 1)

@@ -1,0 +1,43 @@
+"""The options of `optimize`, which documents them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from normfuse.errors import NormfuseError
+
+TARGETS = ("portable", "cpu", "cuda")
+LATER_STEPS = ("int8",)
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    opset: int | None = None
+    freeze_initializers: bool = False
+    ready_for: str | None = None
+    skip: str | Iterable[str] = ()
+    verify: bool = True
+    shapes: Mapping[str, Sequence[int]] | None = None
+    trust: bool = False
+
+    def __post_init__(self) -> None:
+        if self.target not in (None, *TARGETS):
+            raise NormfuseError(f"There is no target {self.target!r}, so choose one of {', '.join(TARGETS)}.")
+        if self.ready_for not in (None, *LATER_STEPS):
+            raise NormfuseError(
+                f"A model cannot be made ready for {self.ready_for!r}, so choose {', '.join(LATER_STEPS)}."
+            )
+
+    @cached_property
+    def globs(self) -> list[str]:
+        return [self.skip] if isinstance(self.skip, str) else list(self.skip)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As a JSON report states them."""
+        shapes = self.shapes and {name: list(map(int, shape)) for name, shape in self.shapes.items()}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {
+            "skip": self.globs,
+            "shapes": shapes,
+        }

@@ -1,0 +1,20 @@
+"""New tensors, at the least cost a call."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """Uses what torch.compile's graphs allocate with, as that skips the dispatcher."""
+    on_current_device = partial(getattr(guards, f"_empty_strided_{device.type}"), shape, strides, dtype)
+    if device.type == "cpu":
+        return on_current_device
+    anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    index, current_device = device.index, torch._C._cuda_getDevice
+    return lambda: on_current_device() if current_device() == index else anywhere()

@@ -1,0 +1,59 @@
+"""The choice between a kernel's candidate schedules and the standard operators."""
+
+import json
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from normfuse import timing
+from normfuse.errors import KernelError
+from normfuse.kernels.cache import cached
+from normfuse.kernels.cuda.candidates import candidates
+from normfuse.passes.spec import KernelSpec
+from normfuse.passes.trials import KernelTrial
+from normfuse.report.progress import stage
+
+_SECONDS_A_KERNEL = 1.2
+_LEAST_GAIN = 1.03
+"""Over the default schedule. Less is within the noise, and the default suits other shapes better."""
+
+Timed = Callable[[], object]
+"""Does the work, and returns once the device has finished it."""
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """One place where a model calls a kernel, with the operands that the example gives it."""
+
+    site: str
+    spec: KernelSpec
+    device: str
+    conditions: Hashable
+    """All else that its speed depends on: the GPU, the runtime and the operands. Its repr is stable."""
+    kernel: Callable[[KernelSpec], Timed]
+    """Builds and loads one candidate. Raises a `KernelError`, as its result may."""
+    standard: Callable[[], Timed]
+
+
+def trial_of(call: KernelCall) -> KernelTrial:
+    try:
+        with stage(f"Trying a kernel for {call.spec.channels} channels"):
+            trial = KernelTrial()
+            if call.device == "cuda":
+                stored = cached(
+                    (call.spec, call.conditions), ".json", lambda: json.dumps(_race(call)).encode()
+                )
+                trial = KernelTrial(*json.loads(stored))
+            call.kernel(candidates(call.spec)[trial.schedule])()
+            return trial
+    except KernelError as error:
+        return KernelTrial(failure=str(error).rstrip("."))
+
+
+def _race(call: KernelCall) -> tuple[int, float]:
+    """The best schedule, and its speed-up over the standard operators."""
+    standard, kernels = call.standard(), [call.kernel(spec) for spec in candidates(call.spec)]
+    seconds = _SECONDS_A_KERNEL / len(kernels)
+    speedups = [timing.compare(standard, kernel, seconds=seconds, min_pairs=2).speedup for kernel in kernels]
+    best = speedups.index(max(speedups))
+    best = best if speedups[best] > _LEAST_GAIN * speedups[0] or speedups[0] < 1 else 0
+    return best, speedups[best]

@@ -1,0 +1,44 @@
+"""`normfuse doctor --benchmark` from a bundle, with no compiler. Its models and cases are made small."""
+
+import json
+import subprocess
+import sys
+
+import torch
+
+SMALLER = """
+from dataclasses import replace
+import sys, torch
+from normfuse import timing
+from normfuse.cli import main
+from normfuse.doctor import cases, models
+
+cases.CASES["cuda"][:] = [replace(cases.CASES["cuda"][5], shape=(1, 320, 2, 4))]
+models.MODELS["cuda"][:] = [models.Model("encoder", lambda: models.encoder(64, 1), (1, 3, 64), torch.float16)]
+models.SMALL = replace(models.SMALL, shape=(1, 4, 2, 32))
+timing.compare = lambda a, b, **_: (a(), b(), timing.Comparison((2.0, 2.0), (1.0, 1.0)))[2]
+torch.compile = lambda module, dynamic: module  # Triton has no stand-in.
+if "doctor" in sys.argv:
+    sys.modules.update(dict.fromkeys("tvm tvm_ffi llvmlite cuda.bindings".split()))
+main()
+"""
+
+
+def normfuse(*arguments):
+    run = subprocess.run([sys.executable, "-c", SMALLER, *arguments], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def test_runs_from_a_bundle_alone(tmp_path, monkeypatch):
+    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    normfuse("kernels", "--benchmark", "--arch", architecture, "-o", tmp_path / "kernels.zip")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    found = json.loads(normfuse("doctor", "--benchmark", "--json", "--bundle", tmp_path / "kernels.zip"))
+    checks = {check["name"]: check for check in found["checks"]}
+    assert checks["PyTorch on the CPU"]["remedy"].startswith("pip install 'apache-tvm")
+    assert "2 fused" in checks[f"PyTorch on cuda:0, {torch.cuda.get_device_name(0)}"]["detail"]
+    assert [(each["name"][:9], list(each["speedups"])) for each in found["benchmark"]] == [
+        ("encoder", ["eager"]),
+        ("GroupNorm", ["eager", "torch.compile", "copy"]),
+    ]

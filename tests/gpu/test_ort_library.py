@@ -1,0 +1,65 @@
+"""The operator library on ONNX Runtime's CUDA provider."""
+
+import onnx_ir as ir
+import pytest
+
+from normfuse.errors import KernelError
+from normfuse.kernels.cuda.build import program_for
+from normfuse.kernels.variant import Variant
+from normfuse.verification.onnx import gpu
+from normfuse.verification.onnx.session import Kernels, Session
+from tests.kernels.cases import BLOCK, GROUP, LAYER, Case, assert_right
+from tests.kernels.test_ort_library import model_of
+
+pytestmark = pytest.mark.skipif(gpu.obstacle() is not None, reason="needs the CUDA provider")
+SPLIT = Case(GROUP, (1, 30, 100, 90))
+
+
+def run(case):
+    model = model_of(case, device="cuda")
+    session = Session(ir.to_proto(model).SerializeToString(), Kernels(model))
+    return session.run(dict(zip(case.spec.operands, case.operands(), strict=True)))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(LAYER, (3, 5, 768)),
+        Case(BLOCK, (3, 5, 77), {"residual": (1, 5, 77), "scale": (3, 1, 77), "shift": (77,)}),
+        Case(BLOCK, (5, 5, 77), {"x": (5, 77), "scale": (5, 5, 1), "shift": ()}),
+        Case(GROUP, (2, 30, 4, 6)),
+        Case(GROUP, (2, 30, 3, 5), {"residual": (3, 1)}),
+        SPLIT,
+    ],
+    ids=str,
+)
+def test_gives_the_formula(case):
+    assert_right(case.spec, case.operands(), run(case))
+
+
+def test_zero_rows_launch_nothing(emulator):
+    assert run(Case(LAYER, (3, 0, 768)))[0].shape == (3, 0, 768) and not emulator.launches
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 30, 40, 60), (2, 30, 41, 61), (44, 30, 60, 60), (1, 30, 101, 91), (2, 30, 300, 300)]
+)
+def test_chooses_the_launches_that_torch_does(emulator, shape):
+    emulator.sample(1)
+    run(Case(GROUP, shape, {"residual": (1, 1, *shape[2:])}))
+    batch, positions = shape[0], shape[2] * shape[3]
+    plan = program_for(Variant(GROUP, "first"), "compute_80").plan_for((batch, positions, 0, 0), aligned=True)
+    assert [(launch.blocks, launch.threads) for launch in emulator.launches] == [
+        (launch.blocks.at(batch, positions), launch.threads(positions)) for launch in plan.launches
+    ]
+
+
+def test_scratch_memory_is_kept_from_run_to_run(emulator):
+    run(SPLIT)
+    assert len(emulator.launches) == 2 and emulator.driver.emulator_fresh_allocations() == 0
+
+
+def test_a_failed_launch_is_our_error(emulator):
+    emulator.driver.emulator_forbid_all()
+    with pytest.raises(KernelError, match=r"CUDA error 719 in a normfuse kernel: read out of bounds"):
+        run(SPLIT)
