@@ -1,12 +1,12 @@
 """The one place where a graph changes: plans are applied whole, logged, and turned into remarks."""
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from normfuse.passes import ops
 from normfuse.passes.graph import Graph, Node, Subject, Value
+from normfuse.passes.notes import LATER_STEPS, Note, Topic
 from normfuse.passes.plans import Answer, Decline, Plan
 from normfuse.passes.remarks import Outcome, Reason, Remark
 
@@ -39,11 +39,14 @@ class _Fate:
 
 
 class Committer:
-    def __init__(self, graph: Graph, label: str, skip: Collection[str], dropped: Collection[str]) -> None:
+    def __init__(
+        self, graph: Graph, label: str, skip: Collection[str], dropped: Collection[str], ready_for: str | None
+    ) -> None:
         """`skip` holds globs of passes and layers, and `dropped` the keys of rewrites that failed a check."""
         self.graph, self._label, self._skip, self._dropped = graph, label, skip, dropped
+        self._ready_for = ready_for
         self.made_by: dict[Node, Rewrite] = {}
-        self.notes: Counter[str] = Counter()
+        self.notes: list[Note] = []
         self._fates: dict[Subject, _Fate] = {}
 
     def sweep(self, name: str, rule: Rule, *, reverse: bool = False) -> bool:
@@ -66,7 +69,7 @@ class Committer:
         earlier = tuple({self.made_by[node]: None for node in plan.removed if node in self.made_by})
         key = f"{self._label}{name}:{anchor.position}"
         is_view = all(node.parts for node in plan.added)
-        if not is_view and (refusal := self._refusal(name, key, plan)):
+        if not is_view and (refusal := self._refusal(name, key, anchor, plan)):
             # A weight that was not to be baked must not be baked by a fold either.
             for node in plan.added:
                 node.y.load = None if isinstance(node.op, ops.Constant) else node.y.load
@@ -76,7 +79,7 @@ class Committer:
             rewrite = Rewrite(key, earlier)
             added = (*plan.added, *(() if is_view else self._redirect_shape_readers(plan)))
             self.made_by.update(dict.fromkeys(added, rewrite))
-        self.notes.update([plan.note] if plan.note else [])
+        self.notes += plan.notes
         for subject in plan.subjects:
             fate = self._fate(subject)
             fate.outcome = plan.outcome or fate.outcome
@@ -88,12 +91,17 @@ class Committer:
             )
         return None
 
-    def _refusal(self, name: str, key: str, plan: Plan) -> Decline | None:
+    def _refusal(self, name: str, key: str, anchor: Node, plan: Plan) -> Decline | None:
         if key in self._dropped:
-            self.notes.update([] if plan.subjects else ["a rewrite was dropped because it failed its check"])
+            self.notes += [] if plan.subjects else [Note(Topic.DROPPED, anchor.name)]
             return Decline(
                 plan.subjects, Reason.FAILED_CHECK, f"the rewrite did not pass its check ({plan.detail})"
             )
+        for note in plan.notes:
+            if self._ready_for and note.topic is LATER_STEPS[self._ready_for]:
+                blocker = next((node for node in plan.removed if node.name == note.name), None)
+                detail = f"folding it would widen the {self._ready_for} ranges of {note.name}"
+                return Decline(plan.subjects, Reason.READY_FOR, detail, blocker)
         if not self._skip:
             return None
         touched = [part for node in plan.removed for part in (node, *node.parts)]

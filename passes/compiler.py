@@ -13,11 +13,13 @@ from normfuse.passes.fold.spread import Allowance
 from normfuse.passes.fuse import drop_unread_sum, fuse
 from normfuse.passes.graph import Graph, Node
 from normfuse.passes.merge import merge_branches
-from normfuse.passes.recognize import activations, affines, norms, surroundings
+from normfuse.passes.notes import sentences
+from normfuse.passes.recognize import activations, affines, norms, resemblance, surroundings
 from normfuse.passes.regions import Region, changed_regions
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
 from normfuse.passes.trials import KernelTrial
+from normfuse.passes.unbiased import correct_outside
 
 PASSES = ("bake", "fold", "merge", "fuse")
 _MOST_ROUNDS = 8
@@ -44,14 +46,16 @@ def compile_graph(
 ) -> Compiled:
     """Run all passes, without the rewrites whose keys are `dropped`. `label` tells a model's graphs apart.
 
+    `ready_for` names a later step that no rewrite may harm.
     `trials` holds what is known of the kernels, by their sites.
     """
-    committer = Committer(graph, label, skip, dropped)
+    committer = Committer(graph, label, skip, dropped, ready_for)
     # Guards look at the results of arithmetic that may overflow or divide by zero.
     with np.errstate(all="ignore"):
         committer.sweep("bake", bake)
         _recognize(committer, target)
         _fold_and_merge(committer, target)
+        committer.sweep("fuse", partial(correct_outside, target=target))
         _widen_norms(committer, target)
         if (
             committer.sweep("fuse", partial(fuse, target=target, label=label, trials=trials or {}))
@@ -61,8 +65,7 @@ def compile_graph(
             committer.sweep("fuse", drop_unread_sum)
     nodes = graph.settle() if committer.made_by else list(graph.original)
     regions = changed_regions(graph.original, nodes, committer.made_by)
-    notes = [f"In {times} place{'s' * (times > 1)}, {note}." for note, times in committer.notes.items()]
-    return Compiled(nodes, committer.remarks(), regions, notes)
+    return Compiled(nodes, committer.remarks(), regions, list(sentences(committer.notes)))
 
 
 def _recognize(committer: Committer, target: Target) -> None:
@@ -71,6 +74,7 @@ def _recognize(committer: Committer, target: Target) -> None:
     for rule in (
         activations.spelled_activation,
         norms.spelled_norm,
+        resemblance.other_norm,
         affines.layer_bias,
         affines.affine_chain,
     ):

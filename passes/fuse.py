@@ -53,6 +53,7 @@ def drop_unread_sum(graph: Graph, node: Node) -> Answer:
 
 _OPAQUE_NORMS = {
     Reason.NOT_CONSTANT: "its parameters or statistics are not constants",
+    Reason.QUANTIZED: "its parameters are quantized",
     Reason.BATCH_STATISTICS: "it takes its statistics from the batch",
     Reason.READ_ELSEWHERE: "its statistics are read elsewhere",
     Reason.UNKNOWN_SHAPE: "the shape or dtype of its input is unknown",
@@ -98,7 +99,8 @@ def _use_standard_operator(node: Node, target: Target) -> Answer:
     try:
         operator = target.standard_operator(node)
     except Veto as veto:
-        if target.has_kernel and veto.reason is Reason.NO_OPERATOR:
+        # The advice to try a kernel is only for a norm that may have one.
+        if veto.reason is Reason.NO_OPERATOR and (target.has_kernel or not norms.kernel_spec(node)):
             return Decline(node.subjects, Reason.NO_KERNEL, f"{veto.detail}, and {_why_no_kernel(node)}")
         return veto.decline(node.subjects)
     return Plan((node,), (replace(node, parts=()),), node.subjects, Outcome.FUSED, f"into {operator}")

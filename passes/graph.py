@@ -4,7 +4,7 @@ A value never changes its meaning, and a node never changes at all. A rewrite gi
 producers, with fresh values in between, so any earlier producer of a value stays a valid way to compute it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -134,7 +134,7 @@ class Graph:
     def producer(self, value: Value) -> Node | None:
         return self._producer.get(value)
 
-    def readers(self, value: Value) -> Iterable[Node]:
+    def readers(self, value: Value) -> Collection[Node]:
         return self._readers.get(value, {}).keys()
 
     def is_used(self, value: Value) -> bool:

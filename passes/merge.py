@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfuse.passes import ops
+from normfuse.passes import int8, ops
 from normfuse.passes.fold.absorbing import Weights
+from normfuse.passes.fold.sharing import copy_notes
 from normfuse.passes.graph import Graph, Node, Value, constant
 from normfuse.passes.maps import ChannelMap
+from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Answer, Plan, Veto
-from normfuse.passes.precision import check_mean, check_storable
+from normfuse.passes.precision import check_flushing, check_mean, check_storable, flushed
 from normfuse.passes.recognize.affines import as_affine
 from normfuse.passes.remarks import Outcome
 
@@ -40,7 +42,7 @@ def merge_branches(graph: Graph, node: Node) -> Answer:
         by_source.setdefault(addend.maker.x if addend.maker and through else addend.value, []).append(addend)
     for x, candidates in by_source.items():
         try:
-            if merged := _merge(x, candidates, node):
+            if merged := _merge(graph, x, candidates, node):
                 return _plan(node, sums, addends, *merged)
         except Veto:
             continue
@@ -90,7 +92,9 @@ class Window:
         return Window(tuple(-before for before, _ in op.pads), sizes, tuple(growth))
 
 
-def _merge(x: Value, candidates: list[Addend], root: Node) -> tuple[Node, list[Addend]] | None:
+def _merge(
+    graph: Graph, x: Value, candidates: list[Addend], root: Node
+) -> tuple[Node, list[Addend], list[Note]] | None:
     """The convolution with the most taps, and every branch that fits inside it: so none gets more work."""
     convs = [
         (addend, window) for addend in candidates if addend.maker and (window := Window.of(addend.maker))
@@ -100,20 +104,29 @@ def _merge(x: Value, candidates: list[Addend], root: Node) -> tuple[Node, list[A
     main, window = max(convs, key=lambda conv: math.prod(Weights(_maker(conv[0])).shape[1:]))
     conv, own = _maker(main), Weights(_maker(main))
     kernel, bias, taken = np.zeros(own.shape), np.zeros(own.outputs), []
+    weights = []
     for addend in candidates:
         if found := _branch(addend, x, conv, window):
             weight, offsets, taps = found
             kernel[(..., *np.ix_(*taps))] += addend.coefficient * weight
             bias += addend.coefficient * offsets
             taken.append(addend)
+            if addend.value is not x and isinstance(_maker(addend).op, ops.Conv):
+                weights.append(addend.coefficient * weight)
     if len(taken) < 2:
         return None
     check_storable(kernel, own.weight, conv)
-    check_storable(bias, own.weight, conv, rows=0)
-    name, dtype = own.weight.name, own.weight.dtype
-    stored_bias = constant(own.bias.name if own.bias else f"{conv.name}.bias", bias, dtype)
-    inputs = x, constant(name, kernel, dtype), stored_bias if bias.any() else None
-    return replace(conv, inputs=inputs, outputs=(conv.y.fresh(),), position=root.position), taken
+    check_flushing(kernel, own.weight, conv, rows=1)
+    stored = flushed(kernel, own.weight.dtype)
+    inputs = x, constant(own.weight.name, stored, own.weight.dtype), own.new_bias(bias)
+    merged = replace(conv, inputs=inputs, outputs=(conv.y.fresh(),), position=root.position)
+    topics = {
+        Topic.MERGED: True,
+        Topic.FLUSHED: not np.array_equal(stored, kernel),
+        Topic.INT8: int8.merge_widens(weights, kernel),
+    }
+    notes = [Note(topic, conv.name) for topic, applies in topics.items() if applies]
+    return merged, taken, notes + copy_notes(graph, conv, merged, may_copy=True)
 
 
 def _maker(addend: Addend) -> Node:
@@ -176,7 +189,9 @@ def _regroup(weight: np.ndarray, groups: int, fewer: int) -> np.ndarray:
     return blocks.reshape(outputs, merged * inputs, *weight.shape[2:])
 
 
-def _plan(root: Node, sums: list[Node], addends: list[Addend], conv: Node, taken: list[Addend]) -> Plan:
+def _plan(
+    root: Node, sums: list[Node], addends: list[Addend], conv: Node, taken: list[Addend], notes: list[Note]
+) -> Plan:
     makers = [addend.maker for addend in taken if addend.maker and addend.value is not conv.x]
     added, merged = [conv], set(map(id, taken))
     for addend in (addend for addend in addends if id(addend) not in merged):
@@ -188,11 +203,4 @@ def _plan(root: Node, sums: list[Node], addends: list[Addend], conv: Node, taken
     added[-1] = replace(added[-1], outputs=root.outputs)
     subjects = tuple(subject for maker in makers for subject in maker.subjects)
     detail = f"into {conv.name}, with its branch"
-    return Plan(
-        (*sums, *makers),
-        tuple(added),
-        subjects,
-        Outcome.FOLDED,
-        detail,
-        note="parallel branches merged into one convolution",
-    )
+    return Plan((*sums, *makers), tuple(added), subjects, Outcome.FOLDED, detail, notes=tuple(notes))

@@ -152,7 +152,7 @@ def kernel_spec(norm: Node) -> KernelSpec | None:
     present = {name: value for name, value in zip(OPERANDS, norm.inputs, strict=True) if value}
     wide = parameter_dtype(norm) == "float32" != norm.y.dtype
     expected = {"gain": "float32", "bias": "float32"} if wide else {}
-    if norm.y.dtype not in KERNEL_DTYPES or (geometry := _geometry(norm)) is None:
+    if norm.y.dtype not in KERNEL_DTYPES or op.correction or (geometry := _geometry(norm)) is None:
         return None
     if any(value.dtype != expected.get(name, norm.y.dtype) for name, value in present.items()):
         return None
@@ -214,6 +214,8 @@ def check_as_group_norm(norm: Node) -> None:
 def check_plain(norm: Node) -> None:
     """Veto what no format's standard operators can say."""
     op = norm_of(norm)
+    if op.correction:
+        raise Veto(Reason.UNKNOWN_SHAPE, None, "its unbiased variance divides by a run-time size")
     if op.eps_place != "inside" and (op.eps or op.eps_place == "none"):
         raise Veto(Reason.NO_OPERATOR, None, "no standard operator has its epsilon in that place")
     if has_prologue(norm) or op.activation:

@@ -4,6 +4,7 @@ Axes are never negative. An op reads its data from its first input, or from all 
 Any further inputs, such as a run-time shape, are the host's business and travel along unchanged.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,11 +47,13 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class Dense(Linear):
-    """Maps the last axis. The weight is (out, in), or (in, out) if `inputs_first`; the bias broadcasts."""
+    """Maps one axis. The weight is (out, in), or (in, out) if `inputs_first`; the bias broadcasts."""
 
     inputs_first: bool = False
     reads_axis: int = -1
-    """Negative. Only a Gemm with a transposed input reads another axis than it writes."""
+    """Negative. Only a Gemm that transposes its input reads another axis than it writes."""
+    writes_axis: int = -1
+    """-2 where the weight is the left operand of the product."""
     sealed: bool = False
     """The operator goes on to labels or probabilities, so only its input side is linear."""
 
@@ -67,6 +70,13 @@ class Conv(Linear):
     transposed: bool = False
 
 
+@dataclass(frozen=True)
+class Dequantize(Op):
+    """Whole numbers times their scales, which are the second input. A vector of them runs along `axis`."""
+
+    axis: int
+
+
 # Elementwise arithmetic. Every input is data, and they broadcast.
 
 
@@ -80,6 +90,13 @@ class Product(Op):
     """Each input raised to its exponent, multiplied: also quotients, powers and roots."""
 
     exponents: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class MultiplyAdd(Op):
+    """a + factor * b * c"""
+
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -149,10 +166,10 @@ class Concat(Op):
 
 @dataclass(frozen=True)
 class Split(Op):
-    """Each output takes the given positions along `axis`; a slice has one output."""
+    """Each output takes the given positions along `axis`; a slice or a gather has one output."""
 
     axis: int
-    positions: tuple[range, ...] | None
+    positions: tuple[Sequence[int], ...] | None
     """None: the outputs are consecutive pieces of run-time sizes that cover the input."""
 
 
@@ -190,6 +207,12 @@ class Affine(Op):
         standard = ChannelMap.of(gain, bias, rank) if is_measured else None
         return Affine(ChannelMap.of(scale, bias - mean * scale, rank), standard, "batch norm")
 
+    @property
+    def typical_size(self) -> float:
+        """Of the output. Without stored statistics, assume that the map was written to standardize."""
+        typical = self.standard or ChannelMap.identity(0)
+        return float(np.sqrt(np.mean(typical.scale**2 + typical.shift**2)))
+
     def then(self, after: "Affine") -> "Affine":
         standard = after.standard or (self.standard and self.standard.then(after.map))
         return Affine(self.map.then(after.map), standard)
@@ -215,6 +238,16 @@ class Norm(Op):
     scales_first: bool = False
     """The source computes x * k + (b - mean * k), as the operators for group and instance norm do."""
     activation: ActivationName | None = None
+    correction: float = 0.0
+    """What the variance takes off a run-time number of elements. A fixed one is in gain and epsilon."""
+
+
+@dataclass(frozen=True)
+class Correction(Op):
+    """The number sqrt(n / (n - correction)), where its input has `n` elements along `axes`."""
+
+    axes: tuple[int, ...]
+    correction: float
 
 
 @dataclass(frozen=True)

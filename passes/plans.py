@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from normfuse.passes.graph import Node, Subject
+from normfuse.passes.notes import Note
 from normfuse.passes.remarks import Outcome, Reason
 
 
@@ -19,8 +20,7 @@ class Plan:
     detail: str = ""
     otherwise: "Decline | None" = None
     """Why the subjects stay."""
-    note: str = ""
-    """A change that the user should hear of, and that may concern no norm."""
+    notes: tuple[Note, ...] = ()
 
 
 @dataclass(frozen=True)

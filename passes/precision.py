@@ -1,6 +1,7 @@
 """Guards against rewrites that are exact over the reals but not in floating point."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from normfuse.passes import ops
 from normfuse.passes.graph import Node, Value
@@ -10,27 +11,59 @@ from normfuse.passes.remarks import Reason
 
 BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 LARGEST = {"bfloat16": 3.38e38, "float16": 65504.0, "float32": 3.4e38, "float64": 1.7e308}
+SMALLEST = {"bfloat16": 2.0**-126, "float16": 2.0**-14, "float32": 2.0**-126, "float64": 2.0**-1022}
+"""The smallest normal numbers."""
 
 # How many times larger than its result a rewrite may make the terms of a sum. Moving a map toward the output
 # adds such terms to a sum that had none; toward the input, the layer already rounded terms of that size.
 _NEW_CANCELLATION = {"bfloat16": 8.0, "float16": 16.0, "float32": 512.0, "float64": 2.0**24}
-_OLD_CANCELLATION = {"bfloat16": 256.0, "float16": 256.0, "float32": 4096.0, "float64": 2.0**32}
+_OLD_CANCELLATION = {"bfloat16": 64.0, "float16": 256.0, "float32": 4096.0, "float64": 2.0**32}
 # How many times larger than its spread a shift may be that is added to a value and later taken off again.
 _LOST_TO_SHIFT = {"bfloat16": 4.0, "float16": 4.0, "float32": 16.0, "float64": 16.0}
+# How large a constant may be that is added and taken off again, before that is taken for a way to round.
+_ROUNDING_SHIFT = {"bfloat16": 16.0, "float16": 64.0, "float32": 512.0, "float64": 2.0**24}
 # How far an inverted scale may move the values in between, whose range we cannot see.
 _RESCALING = {"bfloat16": 2.0**20, "float16": 64.0, "float32": 2.0**20, "float64": 2.0**100}
 
 
+def mean_cancels(op: ops.Affine, dtype: str | None, *, already_rounded: bool) -> bool:
+    """Whether the mean dwarfs the result, so that the scale must not be distributed over `x - mean`."""
+    limit = (_OLD_CANCELLATION if already_rounded else _NEW_CANCELLATION)[str(dtype)]
+    bias = op.standard.shift if op.standard else 0.0
+    return not np.abs(op.map.shift - bias).max() <= limit * op.typical_size
+
+
 def check_mean(affine: Node, *, already_rounded: bool) -> None:
-    """Veto distributing the scale over `x - mean` where the mean dwarfs the result."""
-    op = affine.op
-    assert isinstance(op, ops.Affine)
-    # Without stored statistics, assume that the map was written to standardize.
-    typical = op.standard or ChannelMap.identity(0)
-    size = np.sqrt(np.mean(typical.scale**2 + typical.shift**2))
-    limit = (_OLD_CANCELLATION if already_rounded else _NEW_CANCELLATION)[str(affine.y.dtype)]
-    if not np.abs(op.map.shift - typical.shift).max() <= limit * size:
+    assert isinstance(affine.op, ops.Affine)
+    if mean_cancels(affine.op, affine.y.dtype, already_rounded=already_rounded):
         raise Veto(Reason.PRECISION, affine, f"its mean is so large that it would cancel in {affine.y.dtype}")
+
+
+def rounds(added: ArrayLike, scale: ArrayLike, shift: ArrayLike, dtype: str | None) -> bool:
+    """Whether `(x + added) * scale + shift` has to be computed as it is written.
+
+    `(x + 1.5 * 2**23) - 1.5 * 2**23` is a way to round in float32, although over the reals it does nothing.
+    """
+    added, scale, shift = np.broadcast_arrays(added, scale, shift)
+    cancels = (abs(added) > _ROUNDING_SHIFT[str(dtype)]) & (
+        abs(added * scale + shift) < abs(added * scale) / 2
+    )
+    # A constant that leaves no bits for a fraction rounds by itself, wherever it is taken off again.
+    whole = 2.0 ** (BITS[str(dtype)] - 2)
+    first, second = (
+        (abs(added) >= whole) & ((scale != 1) | (shift != 0)),
+        (abs(shift) >= whole) & (added != 0),
+    )
+    return bool((cancels | first | second).any())
+
+
+def check_join(added: ArrayLike, scale: ArrayLike, shift: ArrayLike, node: Node) -> None:
+    """Veto making one shift of the two in `(x + added) * scale + shift`."""
+    sizes = zip(np.shape(added)[::-1], np.shape(scale)[::-1], strict=False)
+    if any(a != b and 1 not in (a, b) for a, b in sizes):
+        raise Veto(Reason.MISMATCH, node, f"it has another number of channels than {node.name}")
+    if rounds(added, scale, shift, node.y.dtype):
+        raise Veto(Reason.PRECISION, node, f"it would change the rounding by a large constant at {node.name}")
 
 
 def check_inverse(inverse: ChannelMap, affine: Node) -> None:
@@ -55,6 +88,24 @@ def check_storable(exact: np.ndarray, like: Value, layer: Node, *, rows: int = 1
         lost = np.linalg.norm((exact.astype(np.float16) - exact).reshape(rows, -1), axis=1)
         if (lost > 2.0**-9 * np.linalg.norm(exact.reshape(rows, -1), axis=1)).any():
             raise Veto(Reason.PRECISION, layer, f"the new weights of {layer.name} would underflow float16")
+
+
+def subnormal(weights: np.ndarray, dtype: str | None) -> np.ndarray:
+    """Which weights lie below the normal numbers, where processors are many times slower."""
+    smallest = SMALLEST[str(dtype)]
+    return (weights < smallest) & (weights > -smallest) & (weights != 0)
+
+
+def flushed(weights: np.ndarray, dtype: str | None) -> np.ndarray:
+    """With zeros for subnormal numbers. Those of float16 are needed, and are widened before they are used."""
+    return weights if dtype == "float16" else np.where(subnormal(weights, dtype), 0.0, weights)
+
+
+def check_flushing(exact: np.ndarray, like: Value, layer: Node, *, rows: int) -> None:
+    """Veto zeros for subnormal weights, unless each of `rows` loses less by that than by rounding."""
+    lost = np.abs(exact - flushed(exact, like.dtype)).reshape(rows, -1).max(axis=1)
+    if (lost > 2.0 ** -BITS[str(like.dtype)] * np.abs(exact).reshape(rows, -1).max(axis=1)).any():
+        raise Veto(Reason.PRECISION, layer, f"the new weights of {layer.name} would underflow {like.dtype}")
 
 
 def rounded(exact: np.ndarray, dtype: str | None) -> np.ndarray:

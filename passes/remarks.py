@@ -28,15 +28,21 @@ class Reason(StrEnum):
     ZERO_PADDING = "zero-padding", "Only a layer with no padding, or reflect or edge padding, takes a shift."
     OTHER_AXIS = "other-axis", "Nothing to do: its channels do not line up with those of a layer."
     READ_ELSEWHERE = "read-elsewhere", "Remove the other reader or output if it is not needed."
-    NOT_CONSTANT = "not-constant", "Export the weights as constants, not as inputs."
+    SHARED_WEIGHT = "shared-weight", "Give the layer a weight of its own if the model may grow."
+    NOT_CONSTANT = (
+        "not-constant",
+        "Pass --freeze-initializers if ONNX inputs hold the weights, or else export them as constants.",
+    )
     QUANTIZED = "quantized", "Optimize the model before quantizing it."
     BATCH_STATISTICS = "batch-statistics", "Export in eval mode, with running statistics."
     UNKNOWN_SHAPE = "unknown-shape", "Declare the shapes of the model's inputs."
-    PRECISION = "precision", "Optimize the model in a wider type."
+    PRECISION = "precision", "Nothing to do: in this type the rewrite would lose accuracy."
+    READY_FOR = "ready-for", "Leave out --ready-for if the model will not be quantized."
+    MISMATCH = "mismatch", "Export the model again: it cannot run with parameters of these sizes."
     TOO_FAR = "too-far", "Nothing to do: the search for layers to take it is bounded."
     LOOK_ALIKE = "look-alike", "Check the formula if a standard norm was meant."
     OPSET = "opset", "Convert the model with --opset."
-    ALREADY_FUSED = "already-fused", "Use the cpu or cuda target to fuse it with its neighbours."
+    ALREADY_FUSED = "already-fused", "With the cpu or cuda target, a plain norm also takes in its neighbours."
     NO_OPERATOR = "no-operator", "Use the cpu or cuda target to fuse it into a kernel."
     NO_KERNEL = "no-kernel", "Nothing to do: no kernel covers this form."
     KERNEL_FAILED = "kernel-failed", "Run `normfuse doctor`, which names what this machine lacks."

@@ -30,9 +30,9 @@ class Target(ABC):
     def bias_cost(self, layer: Node) -> int:
         """How many operators the frontend adds to a layer for its bias."""
 
-    @abstractmethod
-    def saves_work(self, norm: Node, bare: Node) -> bool:
-        """Whether the standard operator is faster for `bare`, which is `norm` without gain and bias."""
+    def gain_cost(self, norm: Node) -> int:
+        """How many passes over a tensor the standard operator spends on a norm's gain."""
+        return 0
 
     @property
     @abstractmethod

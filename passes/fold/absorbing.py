@@ -4,11 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Node, Value, constant
+from normfuse.passes import int8, norms, ops
+from normfuse.passes.fold.quantized import rescale
+from normfuse.passes.graph import Graph, Node, Value, constant
 from normfuse.passes.maps import ChannelMap
+from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import check_mean, check_storable, rounded
+from normfuse.passes.precision import (
+    check_flushing,
+    check_join,
+    check_mean,
+    check_storable,
+    flushed,
+    rounded,
+    subnormal,
+)
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import static
 from normfuse.passes.target import Target
@@ -16,10 +26,12 @@ from normfuse.passes.target import Target
 ABSORBERS = (ops.Linear, ops.Affine, ops.Norm)
 
 
-def absorb(node: Node, before: ChannelMap | None, after: ChannelMap | None, target: Target) -> Node:
+def absorb(
+    node: Node, before: ChannelMap | None, after: ChannelMap | None, target: Target, notes: list[Note]
+) -> Node:
     """A node that computes `after(node(before(x)))` on its own. Raises a `Veto` if there is none."""
     if isinstance(node.op, ops.Linear):
-        node = _into_layer(node, before, after)
+        node = _into_layer(node, before, after, notes)
     elif isinstance(node.op, ops.Affine):
         node = _into_affine(node, node.op, before, after)
     else:
@@ -32,21 +44,22 @@ def absorb(node: Node, before: ChannelMap | None, after: ChannelMap | None, targ
 class Weights:
     """A layer's constants, with the weight seen as (groups, outputs, inputs, taps) whatever its layout."""
 
-    def __init__(self, layer: Node) -> None:
+    def __init__(self, layer: Node, *, quantized: bool = False) -> None:
         _, weight, self.bias = layer.inputs
         assert weight is not None
         shape = static(weight.shape)
-        if not shape or 0 in shape or not all(value.is_constant for value in layer.operands[1:]):
+        if not shape or 0 in shape or not all(v.is_constant for v in layer.operands[1 + quantized :]):
             raise Veto(Reason.NOT_CONSTANT, layer, f"the weights of {layer.name} are not constants")
         op = layer.op
         assert isinstance(op, ops.Conv | ops.Dense)
-        self.weight, self.shape = weight, shape
+        self.layer, self.weight, self.shape = layer, weight, shape
         self.groups = op.groups if isinstance(op, ops.Conv) else 1
         self.inputs_first = op.transposed if isinstance(op, ops.Conv) else op.inputs_first
-        self.writes_axis = 1 - len(shape) if isinstance(op, ops.Conv) else -1
+        self.writes_axis = 1 - len(shape) if isinstance(op, ops.Conv) else op.writes_axis
         self.reads_axis = self.writes_axis if isinstance(op, ops.Conv) else op.reads_axis
         sizes = shape[0], shape[1] * self.groups
         self.outputs, self.inputs = reversed(sizes) if self.inputs_first else sizes
+        self._is_left_operand = isinstance(op, ops.Dense) and op.writes_axis == -2
 
     def grouped(self, array: np.ndarray) -> np.ndarray:
         array = array.reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
@@ -56,9 +69,17 @@ class Weights:
         return (grouped.swapaxes(1, 2) if self.inputs_first else grouped).reshape(self.shape)
 
     def offsets(self) -> np.ndarray:
-        """A vector, unless the bias differs from row to row, as a Gemm's may."""
-        offsets = (self.bias.array() if self.bias else 0.0) + np.zeros(self.outputs)
+        """A vector, unless the bias differs from row to row, as a Gemm's may. Outputs are the last axis."""
+        bias = self.bias.array() if self.bias else np.zeros(())
+        bias = np.atleast_2d(bias).T if self._is_left_operand else bias
+        offsets = bias + np.zeros(self.outputs)
         return offsets.ravel() if offsets.size == self.outputs else offsets
+
+    def new_bias(self, offsets: np.ndarray) -> Value | None:
+        check_storable(offsets, self.weight, self.layer, rows=0)
+        offsets = flushed(np.atleast_2d(offsets).T if self._is_left_operand else offsets, self.weight.dtype)
+        name = self.bias.name if self.bias else f"{self.layer.name}.bias"
+        return constant(name, offsets, self.weight.dtype) if offsets.any() else None
 
 
 def _channel_vectors(
@@ -67,10 +88,12 @@ def _channel_vectors(
     crossing = crossing or ChannelMap.identity(0)
     if set(crossing.axes) - {crossing.rank + axis}:
         raise Veto(Reason.OTHER_AXIS, layer, f"it runs along another axis than the channels of {layer.name}")
+    if crossing.scale.size not in (1, size):
+        raise Veto(Reason.MISMATCH, layer, f"it has {crossing.scale.size} channels, and {layer.name} {size}")
     return crossing.vectors(size)
 
 
-def _into_layer(layer: Node, before: ChannelMap | None, after: ChannelMap | None) -> Node:
+def _into_layer(layer: Node, before: ChannelMap | None, after: ChannelMap | None, notes: list[Note]) -> Node:
     """s2 * (W (s1 * x + t1) + b) + t2 = (s2 W s1) x + s2 * (W t1 + b) + t2"""
     own = Weights(layer)
     if after and isinstance(layer.op, ops.Dense) and layer.op.sealed:
@@ -78,6 +101,8 @@ def _into_layer(layer: Node, before: ChannelMap | None, after: ChannelMap | None
     s1, t1 = _channel_vectors(layer, before, own.reads_axis, own.inputs)
     s2, t2 = _channel_vectors(layer, after, own.writes_axis, own.outputs)
     weight, offsets = own.weight, own.offsets()
+    if after:
+        check_join(offsets, s2, t2, layer)
     if t1.any():
         op = layer.op
         if isinstance(op, ops.Conv) and (op.transposed or op.pads is None or np.any(op.pads)):
@@ -87,29 +112,60 @@ def _into_layer(layer: Node, before: ChannelMap | None, after: ChannelMap | None
         taps = own.grouped(weight.array()).sum(axis=3)
         offsets = offsets + np.einsum("goi,gi->go", taps, t1.reshape(own.groups, -1)).ravel()
     if (s1 != 1).any() or (s2 != 1).any():
+        weight = _scaled_weight(own, s1 if before else None, s2, notes)
+    return replace(layer, inputs=(layer.x, weight, own.new_bias(offsets * s2 + t2)))
 
-        def scaled() -> np.ndarray:
-            assert own.weight.load is not None
-            grouped = own.grouped(own.weight.load()) * s2.reshape(own.groups, -1, 1, 1)
-            if before:
-                grouped *= s1.reshape(own.groups, 1, -1, 1)
-            return grouped
 
-        # A faint input channel may carry large values, so each one counts; a faint output channel is faint.
-        by_input = scaled().swapaxes(1, 2) if before else scaled()
-        check_storable(by_input, weight, layer, rows=own.inputs if before else 1)
-        # Computed again when written, so that a large model's new weights are never all in memory.
-        weight = Value(weight.name, weight.dtype, weight.shape, lambda: own.stored(scaled()))
-    offsets = offsets * s2 + t2
-    check_storable(offsets, weight, layer, rows=0)
-    bias = constant(own.bias.name if own.bias else f"{layer.name}.bias", offsets, weight.dtype)
-    return replace(layer, inputs=(layer.x, weight, bias if offsets.any() else None))
+def _scaled_weight(own: Weights, s1: np.ndarray | None, s2: np.ndarray, notes: list[Note]) -> Value:
+    layer, weight, load = own.layer, own.weight, own.weight.load
+    assert load is not None
+
+    def scale(array: np.ndarray) -> np.ndarray:
+        grouped = own.grouped(array) * s2.reshape(own.groups, -1, 1, 1)
+        if s1 is not None:
+            grouped *= s1.reshape(own.groups, 1, -1, 1)
+        return grouped
+
+    old = load()
+    # A faint input channel may carry large values, so each one counts; a faint output channel is faint.
+    new, rows = (scale(old), 1) if s1 is None else (scale(old).swapaxes(1, 2), own.inputs)
+    check_storable(new, weight, layer, rows=rows)
+    faint = np.count_nonzero(subnormal(new, weight.dtype))
+    flushes = faint and weight.dtype != "float16"
+    if flushes:
+        check_flushing(new, weight, layer, rows=rows)
+        notes.append(Note(Topic.FLUSHED, layer.name))
+    elif faint and faint > np.count_nonzero(subnormal(old, weight.dtype)):
+        notes.append(Note(Topic.SUBNORMAL, layer.name))
+    if int8.output_widens(s2, np.abs(own.grouped(old)).max(axis=(2, 3)).ravel().astype(np.float64)):
+        notes.append(Note(Topic.INT8, layer.name))
+
+    def compute() -> np.ndarray:
+        """Again when it is written, so that a large model's new weights are never all in memory."""
+        exact = own.stored(scale(load()))
+        return flushed(exact, weight.dtype) if flushes else exact
+
+    return Value(weight.name, weight.dtype, weight.shape, compute)
+
+
+def into_quantized_layer(graph: Graph, layer: Node, after: ChannelMap) -> tuple[dict[Node, Node], Node]:
+    """s * (W x + b) + t, with `s` in the scales of `W`: the nodes that then dequantize it, and the layer."""
+    own = Weights(layer, quantized=True)
+    scale, shift = _channel_vectors(layer, after, own.writes_axis, own.outputs)
+    if own.inputs_first and own.groups > 1:
+        raise Veto(Reason.QUANTIZED, layer, f"the groups of {layer.name} share the scales of its weights")
+    layout = [-1 if axis == own.inputs_first else 1 for axis in range(len(own.shape))]
+    changes = rescale(graph, own.weight, ChannelMap.of(scale.reshape(layout), 0.0), layer)
+    inputs = layer.x, [*changes.values()][-1].y, own.new_bias(own.offsets() * scale + shift)
+    return changes, replace(layer, inputs=inputs, parts=())
 
 
 def _into_affine(node: Node, op: ops.Affine, before: ChannelMap | None, after: ChannelMap | None) -> Node:
     if before:
+        check_join(before.shift, op.map.scale, op.map.shift, node)
         op = ops.Affine(before).then(op)
     if after:
+        check_join(op.map.shift, after.scale, after.shift, node)
         op = op.then(ops.Affine(after))
     return rewritten_affine(node, op)
 
@@ -137,6 +193,7 @@ def _into_norm(node: Node, before: ChannelMap | None, after: ChannelMap | None) 
         raise Veto(Reason.NONLINEAR, node, f"nothing crosses the norm {node.name}")
     if not after:
         return node
+    check_join(own.shift, after.scale, after.shift, node)
     own = own.then(after)
     node = norms.with_own_map(node, own, norms.parameter_dtype(node))
     check_storable(np.stack([own.scale, own.shift]), node.y, node)

@@ -3,7 +3,7 @@
 Each rule states `op(before(x)) = after(op(x))`, and gives either map from the other or raises a `Veto`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,7 +120,7 @@ TRANSFERS: dict[type[ops.Op], Transfer] = {
 }
 
 
-def piece(whole: ChannelMap, axis: int, positions: range) -> ChannelMap:
+def piece(whole: ChannelMap, axis: int, positions: Sequence[int]) -> ChannelMap:
     """The map of some positions along an axis."""
     return (
         whole.moved(lambda array: array.take(_indices(positions), axis))
@@ -129,7 +129,7 @@ def piece(whole: ChannelMap, axis: int, positions: range) -> ChannelMap:
     )
 
 
-def assemble(pieces: list[tuple[range, ChannelMap]], axis: int, size: int) -> ChannelMap:
+def assemble(pieces: Sequence[tuple[Sequence[int], ChannelMap]], axis: int, size: int) -> ChannelMap:
     """The map that is each piece's at its positions, and the identity elsewhere."""
     pieces = [(positions, part) for positions, part in pieces if not part.is_identity] or pieces[:1]
     others = [tuple(1 if a == axis else n for a, n in enumerate(part.scale.shape)) for _, part in pieces]
@@ -142,5 +142,5 @@ def assemble(pieces: list[tuple[range, ChannelMap]], axis: int, size: int) -> Ch
     return ChannelMap.of(scale, shift)
 
 
-def _indices(positions: range) -> np.ndarray:
-    return np.arange(positions.start, positions.stop, positions.step)
+def _indices(positions: Sequence[int]) -> np.ndarray:
+    return np.asarray(positions, dtype=np.intp)

@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from normfuse.passes import norms, ops
-from normfuse.passes.fold.absorbing import rewritten_affine
+from normfuse.passes.fold.absorbing import ABSORBERS, rewritten_affine
+from normfuse.passes.fold.sharing import copy_notes
 from normfuse.passes.fold.spread import Allowance, Spread
 from normfuse.passes.graph import Graph, Node, Subject, Value
 from normfuse.passes.maps import ChannelMap
+from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
-from normfuse.passes.precision import check_mean, rounded
+from normfuse.passes.precision import BITS, check_mean, rounded
 from normfuse.passes.recognize.affines import is_input, norm_behind
 from normfuse.passes.recognize.resemblance import takes_root
 from normfuse.passes.recognize.surroundings import is_bare
@@ -26,18 +28,42 @@ def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) 
         return None
     if not node.subjects and (norm := norm_behind(graph, node.x)):
         return _fold_distant_gain(graph, node, norm, target, allowance)
-    if not (subjects := node.subjects or _incidental(graph, node, node.op.map)):
+    if (subjects := node.subjects or _incidental(graph, node, node.op.map)) is None:
         return None
+    affine, whole, rest = _between_casts(graph, node)
     vetoes = []
-    for backward in (True, False):
+    for backward in (True,) if rest else (True, False):
         try:
-            changes = _absorb(graph, node, target, allowance, backward=backward, may_copy=_is_norm(node))
+            plan = _absorb(
+                graph, affine, whole, target, allowance, backward=backward, may_copy=_is_norm(node)
+            )
         except Veto as veto:
             vetoes.append(veto)
         else:
-            return Plan((node, *changes), (*changes.values(),), subjects, Outcome.FOLDED, _into(changes))
-    decline = _explain(node, *vetoes)
+            plan = replace(plan, added=(*plan.added, *rest))
+            return replace(plan, subjects=subjects, outcome=Outcome.FOLDED) if subjects else _noted(plan)
+    decline = _explain(node, vetoes[0], vetoes[-1])
     return _lighten(graph, node, subjects, decline, target, allowance) or decline
+
+
+def _between_casts(graph: Graph, node: Node) -> tuple[Node, tuple[Node, ...], tuple[Node, ...]]:
+    """narrow(A(wide(x))) = A(x): the map as a fold should see it, the nodes that go with it, and any to add.
+
+    The layers around it compute in the narrow type, so the limits of that type apply.
+    """
+    widen, reader = graph.private_producer(node.x), graph.sole_reader(node.y)
+    narrow = graph.sole_reader(reader.y) if reader and reader.op == ops.Function("relu") else reader
+    if not (widen and narrow and isinstance(widen.op, ops.Cast) and isinstance(narrow.op, ops.Cast)):
+        return node, (node,), ()
+    x = widen.x
+    if x.dtype != narrow.y.dtype or not x.is_float or BITS[str(x.dtype)] >= BITS[str(node.y.dtype)]:
+        return node, (node,), ()
+    if reader is None or reader is narrow:
+        return replace(node, inputs=(x,), outputs=narrow.outputs), (widen, node, narrow), ()
+    # A ReLU commutes with rounding, so it can do without the casts too.
+    y = x.fresh()
+    relu = replace(reader, inputs=(y,), outputs=narrow.outputs, position=narrow.position)
+    return replace(node, inputs=(x,), outputs=(y,)), (widen, node, reader, narrow), (relu,)
 
 
 def _is_norm(node: Node) -> bool:
@@ -55,61 +81,74 @@ def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, all
     transposed = sorted(map(str, norm.y.dims)) == sorted(map(str, node.x.dims))
     for backward in (True, False) if transposed else (False,):
         with suppress(Veto):
-            changes = _absorb(graph, node, target, allowance, backward=backward)
-            detail = f"its gain went {_into(changes)}"
-            return Plan((node, *changes), (*changes.values(),), norm.subjects, None, detail)
+            plan = _absorb(graph, node, (node,), target, allowance, backward=backward)
+            return _noted(replace(plan, subjects=norm.subjects, detail=f"its gain went {plan.detail}"))
     return None
 
 
-def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...]:
-    """Arithmetic that is not reported as a norm when it stays, and is folded where that plainly helps."""
+def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...] | None:
+    """Arithmetic that is folded where that plainly helps, and else None. A bias or one factor is no norm."""
     constants = (value for part in node.parts for value in part.operands if value.is_constant)
     is_bookkeeping = found.is_identity and all(elements(value.shape) == 1 for value in constants)
     # After a root it is the gain of a look-alike, which the host runtime may know better as it is.
     if is_bookkeeping or takes_root(graph, node.x):
-        return ()
+        return None
     if is_input(graph, node.x):
         return (Subject(node.position, node.name, "input scaling"),)
+    if found.scales and found.axes:
+        return (Subject(node.position, node.name, "scale"),)
     neighbours = graph.producer(node.x), graph.sole_reader(node.y)
     beside_layer = any(neighbour and isinstance(neighbour.op, ops.Linear) for neighbour in neighbours)
-    worthwhile = beside_layer or len(node.parts) > 1 or found.axes or found.scales == found.shifts
-    return (Subject(node.position, node.name, "scale" if found.scales else "bias"),) if worthwhile else ()
+    return () if beside_layer or len(node.parts) > 1 or found.axes or found.scales == found.shifts else None
 
 
 def _absorb(
-    graph: Graph, node: Node, target: Target, allowance: Allowance, *, backward: bool, may_copy: bool = False
-) -> dict[Node, Node]:
-    assert isinstance(node.op, ops.Affine)
-    changes = Spread(graph, node, backward=backward, whole=graph.producer(node.y)).plan(allowance, target)
-    check_mean(node, already_rounded=backward)
+    graph: Graph,
+    affine: Node,
+    whole: tuple[Node, ...],
+    target: Target,
+    allowance: Allowance,
+    *,
+    backward: bool,
+    may_copy: bool = False,
+) -> Plan:
+    """Plan to remove the graph's nodes `whole`, and to have the map `affine` absorbed."""
+    assert isinstance(affine.op, ops.Affine)
+    spread = Spread(graph, affine, backward=backward, whole=whole)
+    changes = spread.plan(allowance, target)
+    check_mean(affine, already_rounded=backward)
     # A scale may be traded for a bias, which is cheaper; a bias only for nothing.
-    saved = target.cost(node) + sum(target.cost(old) - target.cost(new) for old, new in changes.items())
-    if saved < 0 or (saved == 0 and not node.op.map.scales):
+    saved = target.cost(affine) + sum(target.cost(old) - target.cost(new) for old, new in changes.items())
+    if saved < 0 or (saved == 0 and not affine.op.map.scales):
         raise Veto(
             Reason.SLOWER, None, "the layers that could take it would each need an operator for a bias"
         )
-    for old, new in changes.items():
-        if not may_copy and _copies_shared_weight(graph, old, new):
-            raise Veto(Reason.READ_ELSEWHERE, old, f"the weight of {old.name} is shared, and would be copied")
-    return changes
+    return _plan(spread, whole, changes, may_copy=may_copy)
 
 
-def _copies_shared_weight(graph: Graph, old: Node, new: Node) -> bool:
-    weight = old.inputs[1] if isinstance(old.op, ops.Linear) and old.inputs[1] is not new.inputs[1] else None
-    while weight is not None and weight.host is not None:
-        if graph.sole_reader(weight) is None:
-            return True
-        producer = graph.producer(weight)
-        weight = producer.x if producer and isinstance(producer.op, ops.Transpose | ops.Reshape) else None
-    return False
+def _plan(spread: Spread, whole: tuple[Node, ...], changes: dict[Node, Node], *, may_copy: bool) -> Plan:
+    copies = (
+        n for old, new in changes.items() for n in copy_notes(spread.graph, old, new, may_copy=may_copy)
+    )
+    plan = Plan((*whole, *changes), (*changes.values(),), notes=(*spread.notes, *copies))
+    return replace(plan, detail=f"into {', '.join(_takers(plan)) or 'constants'}")
 
 
-def _into(changes: dict[Node, Node]) -> str:
-    takers = [node.name for node in changes if isinstance(node.op, ops.Linear | ops.Affine | ops.Norm)]
-    names = list(dict.fromkeys(takers))
-    if not names:
-        return "into constants"
-    return "into " + ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+def _takers(plan: Plan) -> list[str]:
+    """The layers whose constants a plan changes, and any other node that it gives a new one."""
+    known = {value for node in plan.removed for value in node.operands}
+    return list(
+        {
+            node.name: None
+            for node in plan.added
+            if isinstance(node.op, ABSORBERS) or any(v.is_constant and v not in known for v in node.operands)
+        }
+    )
+
+
+def _noted(plan: Plan) -> Plan:
+    """For a plan that changes weights although it folds no norm."""
+    return replace(plan, notes=(*plan.notes, *(Note(Topic.CHANGED, name) for name in _takers(plan))))
 
 
 def _explain(node: Node, backward: Veto, forward: Veto) -> Decline:
@@ -138,10 +177,15 @@ def _lighten(
     for backward in (False, True) if whole.scales else ():
         with suppress(Veto):
             scale, shift = _separated(node, whole, scale_first=backward)
-            changes = Spread(graph, scale, backward=backward, whole=node).plan(allowance, target)
+            spread = Spread(graph, scale, backward=backward, whole=(node,))
+            changes = spread.plan(allowance, target)
             if sum(target.cost(new) - target.cost(old) for old, new in changes.items()) <= 0:
-                added = replace(shift, subjects=subjects), *changes.values()
-                return Plan((node, *changes), added, subjects, None, f"its scale went {_into(changes)}", why)
+                plan = _noted(_plan(spread, (node,), changes, may_copy=True))
+                added, detail = (
+                    (replace(shift, subjects=subjects), *plan.added),
+                    f"its scale went {plan.detail}",
+                )
+                return replace(plan, added=added, subjects=subjects, detail=detail, otherwise=why)
     try:
         single = rewritten_affine(node, node.op)
     except Veto:
@@ -165,25 +209,33 @@ def _separated(node: Node, whole: ChannelMap, *, scale_first: bool) -> tuple[Nod
 
 
 def fold_own_map(graph: Graph, node: Node, target: Target, allowance: Allowance) -> Answer:
-    """W (g * n + b) = (W g) n + W b, where only layers read a norm and that leaves it less to do."""
+    """W (g * n + b) = (W g) n + W b, where only layers read a norm and that saves it an operator."""
     if not is_bare(node) or (own := norms.own_map(node)) is None or own.is_identity:
         return None
     bare = replace(norms.with_operands(node, gain=None, bias=None), outputs=(node.y.fresh(),), parts=())
     bare = replace(bare, op=replace(norms.norm_of(node), along=(), rounds_before_gain=False))
-    if not target.has_operator(bare) or not (target.kernel_for(bare) or target.saves_work(node, bare)):
+    if not target.has_operator(bare) or not _gain_costs(node, target):
         return None
     affine = Node(ops.Affine(own, own), bare.outputs, node.outputs, node.name, node.position, parts=(node,))
     try:
-        changes = _absorb(graph, affine, target, allowance, backward=False)
+        plan = _absorb(graph, affine, (node,), target, allowance, backward=False)
     except Veto:
         return None
     # Another map may take only a bias that would be an operator of its own.
     unfit = (ops.Norm, ops.Sum) if target.cost(node) else (ops.Norm, ops.Sum, ops.Affine)
-    if any(target.cost(new) > target.cost(old) or isinstance(old.op, unfit) for old, new in changes.items()):
+    changes = zip(plan.removed[1:], plan.added, strict=True)
+    if any(target.cost(new) > target.cost(old) or isinstance(old.op, unfit) for old, new in changes):
         return None
-    return Plan(
-        (node, *changes), (bare, *changes.values()), node.subjects, None, f"its gain went {_into(changes)}"
-    )
+    detail = f"its gain went {plan.detail}"
+    return replace(_noted(plan), added=(bare, *plan.added), subjects=node.subjects, detail=detail)
+
+
+def _gain_costs(norm: Node, target: Target) -> bool:
+    """Whether gain and bias take operators of their own. Inside a kernel or an operator they are free."""
+    if target.kernel_for(norm):
+        return False
+    stays_spelled = norm.host is None and not target.has_operator(norm)
+    return stays_spelled or target.cost(norm) + target.gain_cost(norm) > 0
 
 
 def drop_cancelled_bias(graph: Graph, node: Node, target: Target) -> Answer:
@@ -204,7 +256,8 @@ def drop_cancelled_bias(graph: Graph, node: Node, target: Target) -> Answer:
     added = [replace(layer, inputs=(*layer.inputs[:2], None), outputs=(x,))]
     added += [_reading(reader, node.x, x) for reader in (node, *shapes)]
     detail = f"it cancels the bias of {layer.name}, which is gone"
-    return Plan((layer, node, *shapes), tuple(added), node.subjects, None, detail)
+    notes = (Note(Topic.CHANGED, layer.name),)
+    return Plan((layer, node, *shapes), tuple(added), node.subjects, None, detail, notes=notes)
 
 
 def _reading(node: Node, old: Value, new: Value) -> Node:

@@ -6,18 +6,21 @@ owes its other readers the inverse. Nothing is built until every debt has found 
 """
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 
-from normfuse.passes import ops
-from normfuse.passes.fold.absorbing import ABSORBERS, absorb
+from normfuse.passes import int8, ops
+from normfuse.passes.fold.absorbing import ABSORBERS, absorb, into_quantized_layer
 from normfuse.passes.fold.crossing import TRANSFERS, assemble, other_axis, piece
 from normfuse.passes.graph import Graph, Node, Value, constant
 from normfuse.passes.maps import ChannelMap
+from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import check_inverse, check_storable
+from normfuse.passes.precision import check_inverse, check_join, check_storable, mean_cancels
+from normfuse.passes.recognize.quantization import dequantizer, is_quantized_weight
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import align, elements, spans, static
 from normfuse.passes.target import Target
@@ -41,21 +44,21 @@ class Allowance:
 class Spread:
     """One attempt to be rid of `affine`, backward or forward. Every method may raise a `Veto`."""
 
-    def __init__(self, graph: Graph, affine: Node, *, backward: bool, whole: Node | None) -> None:
-        """`whole` is the graph's node that computes `affine`, or that `affine` is a part of."""
+    def __init__(self, graph: Graph, affine: Node, *, backward: bool, whole: Sequence[Node]) -> None:
+        """`whole` holds the graph's nodes that compute `affine`, or that `affine` is a part of."""
         assert isinstance(affine.op, ops.Affine)
         self.graph, self.affine, self.backward = graph, affine, backward
         self.made: dict[Value, ChannelMap] = {}
         self.owed: dict[Value, ChannelMap] = {}
         self.nodes: dict[Node, None] = {}
+        self.notes: list[Note] = []
         self._constants: dict[tuple[Node, Value], ChannelMap] = {}
         self._queue: list[tuple[int, int, int, Node]] = []
         self._serial = count()
         kept, changed = (affine.y, affine.x) if backward else (affine.x, affine.y)
         self.replacements = {changed: kept}
-        assert whole is not None
-        self._visited = {whole}
-        for value in {kept, *whole.operands, *whole.outputs} - {changed}:
+        self._visited = set(whole)
+        for value in {kept, *(v for node in whole for v in (*node.operands, *node.outputs))} - {changed}:
             self.made[value] = ChannelMap.identity(len(value.shape or ()))
         (self._make if backward else self._owe)(changed, affine.op.map, affine)
 
@@ -70,7 +73,7 @@ class Spread:
             self.nodes[node] = None
             if not isinstance(node.op, (*ABSORBERS, ops.ShapeOf)):
                 self._cross(node, backward=direction == _BACKWARD)
-        return {node: self._rebuild(node, target) for node in self.nodes}
+        return {old: new for node in self.nodes for old, new in self._rebuild(node, target).items()}
 
     def _cross(self, node: Node, *, backward: bool) -> None:
         try:
@@ -127,6 +130,7 @@ class Spread:
     def _check_crossable(self, node: Node) -> None:
         if not isinstance(node.op, (*TRANSFERS, ops.Sum, ops.Concat, ops.Split)):
             reason = node.op.reason if isinstance(node.op, ops.Opaque) and not node.op.norm else None
+            reason = Reason.QUANTIZED if isinstance(node.op, ops.Dequantize) else reason
             raise Veto(reason or Reason.NO_ABSORBER, node, f"it cannot cross {node.name}")
         values = (*_data(node), *node.outputs)
         if any(value.shape is None or 0 in value.shape for value in values):
@@ -180,7 +184,7 @@ class Spread:
             if isinstance(producer.op, ABSORBERS):
                 return 2 + (self.graph.sole_reader(value) is not None)
             pads = isinstance(producer.op, ops.Pool) and producer.op.takes == "zeros"
-            if pads or isinstance(producer.op, ops.Function | ops.Opaque):
+            if pads or isinstance(producer.op, ops.Function | ops.Opaque | ops.Dequantize):
                 return 0
             value = producer.x
         return 1
@@ -223,35 +227,47 @@ class Spread:
                 shift = shift + coefficient * self._debt(value).shift
         return ChannelMap.of(common.scale, shift, rank)
 
-    def _rebuild(self, node: Node, target: Target) -> Node:
+    def _rebuild(self, node: Node, target: Target) -> dict[Node, Node]:
         others = node.operands[len(_data(node)) :]
         if any(value in self.replacements for value in others) and not isinstance(node.op, ops.ShapeOf):
             raise Veto(Reason.NO_ABSORBER, node, f"{node.name} does not read it as data")
-        if any(self._is_dequantized(value) for value in others):
-            raise Veto(Reason.QUANTIZED, node, f"the weights of {node.name} are quantized")
         inputs = tuple(value and self._operand(node, value) for value in node.inputs)
         outputs = tuple(self.replacements.get(value, value) for value in node.outputs)
         rebuilt = replace(node, inputs=inputs, outputs=outputs)
         if not isinstance(node.op, ABSORBERS):
-            return rebuilt
+            return {node: rebuilt}
         before = self._debt(node.x) if node.x in self.replacements else None
-        if self.backward and before and not before.is_identity:
-            check_inverse(before, self.affine)
-        return absorb(rebuilt, before, self.made[node.y] if node.y in self.replacements else None, target)
+        after = self.made[node.y] if node.y in self.replacements else None
+        if quantized := [value for value in others if dequantizer(self.graph, value)]:
+            is_layer = isinstance(node.op, ops.Linear) and quantized == [others[0]]
+            is_stored = is_layer and is_quantized_weight(self.graph, others[0])
+            if not (is_stored and after and after.scales and not before):
+                raise Veto(Reason.QUANTIZED, node, f"the weights of {node.name} are quantized")
+            changes, layer = into_quantized_layer(self.graph, rebuilt, after)
+            return changes | {node: layer}
+        if before and not before.is_identity:
+            if self.backward:
+                check_inverse(before, self.affine)
+            if isinstance(node.op, ops.Linear):
+                self._note_risks(node, before)
+        return {node: absorb(rebuilt, before, after, target, self.notes)}
 
-    def _is_dequantized(self, value: Value) -> bool:
-        for _ in range(4):
-            if value.is_constant or (producer := self.graph.producer(value)) is None or not producer.inputs:
-                break
-            if producer.op == ops.Opaque(Reason.QUANTIZED):
-                return True
-            value = producer.x
-        return False
+    def _note_risks(self, layer: Node, before: ChannelMap) -> None:
+        """The layer will read values that are not normalized, which a narrower type may not resolve."""
+        op = self.affine.op
+        assert isinstance(op, ops.Affine)
+        # Going backward, the layer gets the normalized values, and only its weights spread.
+        if int8.input_widens(before.without_shift() if self.backward else before, op.typical_size):
+            self.notes.append(Note(Topic.INT8, layer.name))
+        is_wide = self.affine.y.dtype in ("float32", "float64")
+        if is_wide and not self.backward and mean_cancels(op, "float16", already_rounded=False):
+            self.notes.append(Note(Topic.FLOAT16, self.affine.name))
 
     def _operand(self, node: Node, value: Value) -> Value:
         wanted = self._constants.get((node, value))
         if wanted is None or wanted.is_identity:
             return self.replacements.get(value, value)
+        check_join(value.array(), wanted.scale, wanted.shift, node)
         changed = value.array() * wanted.scale + wanted.shift
         check_storable(changed, value, node)
         return constant(value.name, changed, value.dtype)

@@ -7,7 +7,9 @@ import numpy as np
 from normfuse.passes import ops
 from normfuse.passes.graph import Graph, Node, Subject, Value
 from normfuse.passes.maps import ChannelMap
-from normfuse.passes.plans import Answer, view
+from normfuse.passes.plans import Answer, Veto, view
+from normfuse.passes.precision import check_join
+from normfuse.passes.recognize.quantization import is_quantized_weight
 from normfuse.passes.recognize.resemblance import takes_root
 from normfuse.passes.recognize.surroundings import is_bare
 from normfuse.passes.remarks import Reason
@@ -19,6 +21,8 @@ def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:
     op = node.op
     if isinstance(op, ops.Affine):
         return node.x, op
+    if isinstance(op, ops.MultiplyAdd):
+        return _multiply_add(node, op)
     if not isinstance(op, ops.Sum | ops.Product):
         return None
     weights = op.coefficients if isinstance(op, ops.Sum) else op.exponents
@@ -28,9 +32,7 @@ def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:
         return None
     ((x, weight),) = variables
     constants = [(value, weight) for value, weight in terms if value.is_constant]
-    if x.shape is None or not x.is_float or x.dtype != node.y.dtype:
-        return None
-    if not all(_is_per_channel(value) and broadcasts_to(value.shape, x.shape) for value, _ in constants):
+    if x.shape is None or not _maps(node, x, [value for value, _ in constants]):
         return None
     if isinstance(op, ops.Sum):
         found = ChannelMap.of(weight, sum(value.array() * c for value, c in constants), len(x.shape))
@@ -43,6 +45,22 @@ def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:
     return (x, ops.Affine(found)) if np.isfinite([found.scale, found.shift]).all() else None
 
 
+def _multiply_add(node: Node, op: ops.MultiplyAdd) -> tuple[Value, ops.Affine] | None:
+    shift, *factors = node.operands
+    x, scale = sorted(factors, key=lambda value: value.is_constant)
+    if x.is_constant or x.shape is None or not _maps(node, x, [scale, shift]):
+        return None
+    found = ChannelMap.of(op.factor * scale.array(), shift.array(), len(x.shape))
+    fits = len(found.axes) <= 1 and np.isfinite([found.scale, found.shift]).all()
+    return (x, ops.Affine(found)) if fits else None
+
+
+def _maps(node: Node, x: Value, parameters: list[Value]) -> bool:
+    """Whether these are constants for each channel, which leave the shape and the type of `x` as they are."""
+    fit = (v.is_constant and _is_per_channel(v) and broadcasts_to(v.shape, x.dims) for v in parameters)
+    return x.is_float and x.dtype == node.y.dtype and all(fit)
+
+
 def _is_per_channel(value: Value) -> bool:
     shape = static(value.shape)
     return shape is not None and 0 not in shape and sum(size != 1 for size in shape) <= 1
@@ -50,7 +68,12 @@ def _is_per_channel(value: Value) -> bool:
 
 def layer_bias(graph: Graph, node: Node) -> Answer:
     """A constant added to a matrix product is its bias."""
-    if not isinstance(node.op, ops.Dense) or node.inputs[2] or node.y.is_constant:
+    if (
+        not isinstance(node.op, ops.Dense)
+        or node.op.writes_axis != -1
+        or node.inputs[2]
+        or node.y.is_constant
+    ):
         return None
     adder = graph.sole_reader(node.y)
     if adder is None or adder.op != ops.Sum((1, 1)) or as_affine(adder) is None:
@@ -66,9 +89,16 @@ def affine_chain(graph: Graph, node: Node) -> Answer:
     if node.y.is_constant or (found := as_affine(node)) is None:
         return None
     x, op = found
+    if not node.subjects and is_quantized_weight(graph, x):
+        return None  # Its zero points and scales stay as a runtime knows them.
     chain = [node]
     while (reader := graph.sole_reader(chain[-1].y)) and (after := as_affine(reader)):
-        if len({*op.map.axes, *after[1].map.axes}) > 1:
+        then = after[1].map
+        if len({*op.map.axes, *then.axes}) > 1:
+            break
+        try:
+            check_join(op.map.shift, then.scale, then.shift, reader)
+        except Veto:
             break
         chain.append(reader)
         op = op.then(after[1])

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from operator import eq
 from typing import Any, Literal
 
 from normfuse.passes.recognize import algebra
@@ -22,6 +24,7 @@ class Formula:
     gain: Polynomial
     bias: Polynomial
     """Gain and bias are polynomials in foreign tensors alone."""
+    correction: float
 
 
 class LookAlike(Exception):
@@ -38,7 +41,10 @@ def match(polynomial: Polynomial, x: Polynomial, frame: Frame) -> Formula | None
         raise LookAlike("it is not one quotient by one root")
     (numerator,) = parts.values()
     factor, square, eps, place = _root(*divisors[0])
+    square, correction, count = _biased(square)
     statistic, over, weight = _statistic(square, x, frame)
+    if correction and (statistic != "variance" or count != algebra.count(frame.size(over))):
+        raise LookAlike("its statistic is rescaled by a run-time size")
     centred = x - algebra.mean(x, over) if statistic == "variance" else x
     gain = numerator.split(lambda atom: not isinstance(atom, Foreign)).get(next(iter(x.terms)), Polynomial())
     if not gain or numerator != gain * centred:
@@ -46,7 +52,9 @@ def match(polynomial: Polynomial, x: Polynomial, frame: Frame) -> Formula | None
     # factor * sqrt(weight * s + eps) = factor * sqrt(weight) * sqrt(s + eps / weight), and likewise outside.
     unit = factor * math.sqrt(weight)
     eps /= weight if place == "inside" else unit
-    return Formula(statistic, over, eps, place, gain * (1.0 if close(unit, 1) else 1 / unit), bias)
+    return Formula(
+        statistic, over, eps, place, gain * (1.0 if close(unit, 1) else 1 / unit), bias, correction
+    )
 
 
 def _is_foreign(polynomial: Polynomial) -> bool:
@@ -81,6 +89,18 @@ def _root(divisor: Whole, exponent: float) -> tuple[float, Polynomial, float, Ep
         if floored
         else (factor, under.of, eps, "outside")
     )
+
+
+def _biased(square: Polynomial) -> tuple[Polynomial, float, Polynomial]:
+    """`square` without a factor n / (n - correction) of a run-time size n; the correction; and n."""
+    for atom in square.atoms:
+        if isinstance(atom, Whole) and all(isinstance(inner, Count) for inner in atom.of.atoms):
+            correction = -atom.of.constant_term
+            count = atom.of + Polynomial.number(correction)
+            factor = square.split(partial(eq, atom)).get(frozenset({(atom, -1)}))
+            if len(count) == 1 and correction > 0 and factor and len(factor) == len(square):
+                return factor * (algebra.power(count, -1) or Polynomial()), correction, count
+    return square, 0.0, Polynomial()
 
 
 def _statistic(square: Polynomial, x: Polynomial, frame: Frame) -> tuple[Statistic, Axes, float]:

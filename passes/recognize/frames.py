@@ -4,6 +4,7 @@ Equal sizes never show that two axes are the same, so axes are followed through 
 """
 
 from dataclasses import dataclass
+from operator import ne
 
 from normfuse.passes.recognize.algebra import Axes
 from normfuse.passes.shapes import Dim, Shape, elements, gather, product, refine
@@ -38,7 +39,13 @@ class Frame:
     def reshape(self, layout: Layout, shape: Shape) -> Layout | None:
         order = [axis for merged in layout for axis in merged]
         runs = gather([self.sizes[axis] for axis in order], shape)
-        return None if runs is None else tuple(tuple(order[index] for index in run) for run in runs)
+        if runs is not None:
+            return tuple(tuple(order[index] for index in run) for run in runs)
+        # A reshape keeps the number of elements. So if all sizes agree but one, that one has two names.
+        merged, sizes = [axes for axes in layout if axes], [dim for dim in shape if dim != 1]
+        if len(merged) != len(sizes) or sum(map(ne, map(self.size, merged), sizes)) > 1:
+            return None
+        return tuple(() if dim == 1 else merged.pop(0) for dim in shape)
 
     def place(self, shape: Shape, beside: Layout) -> Layout | None:
         """The layout of a tensor from outside, broadcast against a value with layout `beside`."""

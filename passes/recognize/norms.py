@@ -13,12 +13,13 @@ from normfuse.passes.recognize.algebra import statistic_axes
 from normfuse.passes.recognize.formula import Formula, LookAlike, match
 from normfuse.passes.recognize.frames import Frame
 from normfuse.passes.recognize.polynomial import Polynomial
+from normfuse.passes.recognize.quantization import dequantizer
 from normfuse.passes.recognize.resemblance import quotient_by_root
 from normfuse.passes.recognize.walk import Walk
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import elements, product
 
-_STEPS_TO_A_REDUCTION = (ops.Product, ops.Sum, ops.Cast, ops.Reshape, ops.Transpose)
+_STEPS_TO_A_REDUCTION = (ops.Product, ops.Sum, ops.MultiplyAdd, ops.Cast, ops.Reshape, ops.Transpose)
 _MOST_CANDIDATES = 6
 
 
@@ -32,7 +33,10 @@ def native_norm(graph: Graph, node: Node) -> Answer:
         kind = node.op.norm if isinstance(node.op, ops.Opaque) else None
     if kind is None or node.y.is_constant:
         return None
-    return view([node], replace(node, subjects=(Subject(node.position, node.name, kind),)))
+    op = node.op
+    if op == ops.Opaque(Reason.NOT_CONSTANT, kind) and any(dequantizer(graph, v) for v in node.operands[1:]):
+        op = ops.Opaque(Reason.QUANTIZED, kind)
+    return view([node], replace(node, op=op, subjects=(Subject(node.position, node.name, kind),)))
 
 
 def spelled_norm(graph: Graph, node: Node) -> Answer:
@@ -142,7 +146,9 @@ def _build(walk: Walk, formula: Formula, last: Node) -> Node:
         raise LookAlike("its gain is not finite, or runs along a run-time size")
     shift = constant(f"{last.name}.bias", late.shift, last.y.dtype) if late.shifts else shift
     axes, groups = geometry
-    op = ops.Norm(formula.statistic, axes, formula.eps, formula.eps_place, groups)
+    op = ops.Norm(
+        formula.statistic, axes, formula.eps, formula.eps_place, groups, correction=formula.correction
+    )
     node = Node(op, norms.norm_inputs(x, scale=scale, shift=shift), (last.y,), last.name, last.position)
     return norms.with_own_map(node, fixed, last.y.dtype)
 

@@ -1,10 +1,13 @@
 """Things shaped like a norm that the algebra cannot even follow, so that they too are reported."""
 
 from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.graph import Graph, Node, Subject, Value
+from normfuse.passes.plans import Answer, Decline
+from normfuse.passes.remarks import Reason
 
-_ELEMENTWISE = (ops.Sum, ops.Product, ops.Cast, ops.Reshape, ops.Transpose, ops.Expand)
+_ELEMENTWISE = (ops.Sum, ops.Product, ops.MultiplyAdd, ops.Cast, ops.Reshape, ops.Transpose, ops.Expand)
 _REACH = 6
+_LONGEST_DIVISOR = 20
 
 
 def sources(graph: Graph, value: Value) -> list[Value]:
@@ -33,11 +36,56 @@ def quotient_by_root(graph: Graph, reduction: Node, of_sum: bool = False) -> Nod
             if of_sum:
                 steps = map(graph.producer, others)
                 others = [step.x for step in steps if step and isinstance(step.op, ops.Reduce)]
-            scales = rooted and isinstance(reader.op, ops.Product)
+            scales = rooted and isinstance(reader.op, ops.Product | ops.MultiplyAdd)
             if scales and any(related.intersection(sources(graph, other)) for other in others):
                 return reader
             trail.append((reader.y, rooted or _is_root(reader)))
     return None
+
+
+def other_norm(graph: Graph, node: Node) -> Answer:
+    """x / f(x), where f is a length other than the Euclidean, or pools squares: no rule rewrites those."""
+    if not isinstance(node.op, ops.Product) or len(node.operands) != 2 or node.y.is_constant:
+        return None
+    for x, factor in (node.operands, node.operands[::-1]):
+        if not x.is_constant and (kind := _divisor_kind(_steps_between(graph, x, factor), node)):
+            detail = "it is none of the forms that can be rewritten"
+            return Decline((Subject(node.position, node.name, kind),), Reason.NO_KERNEL, detail, node)
+    return None
+
+
+def _steps_between(graph: Graph, x: Value, value: Value) -> list[Node]:
+    """The nodes that compute a value from `x` alone, one after the other."""
+    steps: list[Node] = []
+    while value is not x:
+        node = graph.producer(value)
+        if node is None or len(steps) == _LONGEST_DIVISOR or isinstance(node.op, ops.Linear | ops.Norm):
+            return []
+        # `expand_as` reads a second tensor for its shape.
+        data = node.operands[:1] if isinstance(node.op, ops.Expand) else node.operands
+        found = {source for source in data if source.is_float and not source.is_constant}
+        if len(found) != 1:
+            return []
+        steps.append(node)
+        value = found.pop()
+    return steps[::-1]
+
+
+def _divisor_kind(steps: list[Node], quotient: Node) -> str | None:
+    products = [step.op for step in (*steps, quotient) if isinstance(step.op, ops.Product)]
+    if not steps or not any(min(op.exponents) < 0 for op in products):
+        return None
+    first, reductions = steps[0], [step.op for step in steps if isinstance(step.op, ops.Reduce)]
+    squares = first.op == ops.Product((2,)) or (
+        first.op == ops.Product((1, 1)) and first.x is first.inputs[1]
+    )
+    if squares and any(isinstance(step.op, ops.Pool) for step in steps):
+        return "local response norm"
+    # With a constant factor, the largest magnitude is the step of a quantizer.
+    if len(reductions) != 1 or any(len(step.operands) > 1 and step.op in products for step in steps):
+        return None
+    of_magnitudes = first.op == ops.Function("abs") and ops.Product((2,)) not in products
+    return "Lp norm" if of_magnitudes or reductions[0].statistics == ("other",) else None
 
 
 def _passes_on(node: Node) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from normfuse.passes import norms, ops
 from normfuse.passes.graph import Graph, Node, Value
 from normfuse.passes.plans import Answer, view
-from normfuse.passes.precision import BITS
+from normfuse.passes.precision import BITS, rounds
 from normfuse.passes.recognize.frames import Frame
 from normfuse.passes.target import Target
 
@@ -95,6 +95,8 @@ def gain_and_bias(graph: Graph, node: Node, target: Target) -> Answer:
     narrow = BITS[str(node.y.dtype)] < BITS["float32"]
     # A batch norm is folded, under its own name. So is a second gain, which would be rounded anew.
     if after.subjects or (narrow and not own.is_identity):
+        return None
+    if rounds(own.shift, after.op.map.scale, after.op.map.shift, node.y.dtype):
         return None
     whole = norms.with_own_map(node, own.then(after.op.map), node.y.dtype)
     op = replace(norms.norm_of(whole), rounds_before_gain=narrow)

@@ -9,6 +9,7 @@ import numpy as np
 
 from normfuse.passes import ops
 from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.precision import rounds
 from normfuse.passes.recognize import algebra
 from normfuse.passes.recognize.algebra import Axes, Foreign, Input, Magnitude, varying
 from normfuse.passes.recognize.frames import Frame, Layout, broadcast
@@ -18,6 +19,7 @@ from normfuse.passes.shapes import elements, static
 # Bounds that keep a walk's cost constant. The longest spellings of a norm need half of each.
 _MOST_NODES = 80
 _MOST_TERMS = 12
+_SIZE_TYPES = ("int64", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Walk:
 
     def _follow(self, node: Node) -> list[Term] | None:
         op = node.op
-        if isinstance(op, ops.Sum | ops.Product):
+        if isinstance(op, ops.Sum | ops.Product | ops.MultiplyAdd):
             return self._arithmetic(node, op)
         if not node.inputs or (term := self.terms.get(node.x)) is None:
             return None
@@ -85,7 +87,7 @@ class Walk:
             return self.frame.place(node.y.dims, ((),) * (len(node.y.dims) - len(before)) + before)
         return before
 
-    def _arithmetic(self, node: Node, op: ops.Sum | ops.Product) -> list[Term] | None:
+    def _arithmetic(self, node: Node, op: ops.Sum | ops.Product | ops.MultiplyAdd) -> list[Term] | None:
         beside = broadcast([self.terms[value].layout for value in node.operands if value in self.terms])
         if beside is None:
             return None
@@ -94,8 +96,11 @@ class Walk:
         if len(known) < len(terms) or (layout := broadcast([term.layout for term in known])) is None:
             return None
         if isinstance(op, ops.Sum):
-            addends = (term.polynomial * float(c) for term, c in zip(known, op.coefficients, strict=True))
-            return [Term(sum(addends, Polynomial()), layout)]
+            addends = [term.polynomial * float(c) for term, c in zip(known, op.coefficients, strict=True)]
+            return _sum(addends, layout, node.y.dtype)
+        if isinstance(op, ops.MultiplyAdd):
+            product = algebra.multiply(term.polynomial for term in known[1:]) * op.factor
+            return _sum([known[0].polynomial, product], layout, node.y.dtype)
         powers = [algebra.power(term.polynomial, e) for term, e in zip(known, op.exponents, strict=True)]
         factors = [factor for factor in powers if factor is not None]
         return [Term(algebra.multiply(factors), layout)] if len(factors) == len(powers) else None
@@ -103,8 +108,8 @@ class Walk:
     def _foreign(self, value: Value, beside: Layout) -> Term | None:
         if value.shape is None or (layout := self.frame.place(value.shape, beside)) is None:
             return None
-        if value.count is not None:
-            return Term(algebra.count(value.count), layout)
+        if not value.is_constant and (size := self._size(value)):
+            return Term(size, layout)
         order = [axis for merged in layout for axis in merged]
         array = None
         if value.is_constant and elements(value.shape):
@@ -116,6 +121,21 @@ class Walk:
             array = np.expand_dims(array, sorted(self.frame.axes - set(order)))
         placement = ((),) * (len(beside) - len(layout)) + layout
         return Term(Polynomial.atom(Foreign(value, placement, frozenset(order), array)), layout)
+
+    def _size(self, value: Value, reach: int = 4) -> Polynomial | None:
+        """A number that is made of run-time sizes, such as the n - 1 of an unbiased variance."""
+        if value.count is not None:
+            return algebra.count(value.count)
+        if value.is_constant or elements(value.shape) != 1:
+            return None if (number := value.scalar()) is None else Polynomial.number(number)
+        node = self.graph.producer(value) if reach else None
+        if node and isinstance(node.op, ops.Sum):
+            sizes = [self._size(source, reach - 1) for source in node.operands]
+            addends = [size * float(c) for size, c in zip(sizes, node.op.coefficients, strict=True) if size]
+            return sum(addends, Polynomial()) if len(addends) == len(sizes) else None
+        # A narrower type would round the size.
+        keeps = node and isinstance(node.op, ops.Cast | ops.Reshape) and value.dtype in _SIZE_TYPES
+        return self._size(node.x, reach - 1) if node and keeps else None
 
     def _reduce(self, node: Node, op: ops.Reduce, term: Term) -> list[Term] | None:
         over = frozenset(axis for index in op.axes for axis in term.layout[index])
@@ -141,3 +161,9 @@ class Walk:
         if name in ("sum", "sum_of_squares"):
             return algebra.mean(of if name == "sum" else algebra.multiply([of, of]), over) * size
         return None
+
+
+def _sum(addends: list[Polynomial], layout: Layout, dtype: str | None) -> list[Term] | None:
+    """None for a sum that rounds, which no polynomial says."""
+    total, numbers = sum(addends, Polynomial()), np.array([addend.constant_term for addend in addends])
+    return None if rounds(numbers, 1, total.constant_term - numbers, dtype) else [Term(total, layout)]

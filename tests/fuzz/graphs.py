@@ -291,6 +291,22 @@ def pieces(g, x):
     return op.concat([batch_norm(g, part) for part in net.choose(parts, parts, parts[::-1])], axis)
 
 
+@step(2)
+def gather(g, x):
+    """A permutation, or positions that may repeat."""
+    axis, random = _axis(x), x.net.random
+    _require(size := x.shape[axis])
+    return op.gather(x, axis, x.net.choose(random.sample, random.choices)(range(size), k=size))
+
+
+@step(2)
+def between_casts(g, x):
+    """How mixed precision runs a batch norm."""
+    _require(x.dtype in (torch.float16, torch.bfloat16))
+    y = batch_norm(g, op.cast(x, torch.float32))
+    return op.cast(op.relu(y) if x.net.chance(0.3) else y, x.dtype)
+
+
 @step(4)
 def concat(g, x):
     axis = _axis(x)

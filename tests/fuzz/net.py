@@ -16,6 +16,7 @@ ONNX_TYPES = {
     torch.float64: onnx.TensorProto.DOUBLE,
     torch.float16: onnx.TensorProto.FLOAT16,
     torch.bfloat16: onnx.TensorProto.BFLOAT16,
+    torch.int64: onnx.TensorProto.INT64,
 }
 
 

@@ -251,6 +251,12 @@ def pick(x, axis, index):
     return x.net.both(node, x.net.onnx("Gather", x, np.array(index, np.int64), axis=axis))
 
 
+def gather(x, axis, indices):
+    net, indices = x.net, x.net.constant(indices, torch.int64)
+    node = net.aten(aten.index_select.default, x, axis, indices)
+    return net.both(node, net.onnx("Gather", x, indices, axis=axis))
+
+
 def in_branch(x, body):
     """`body(x)`, which in ONNX stands in both branches of an If."""
     net, start = x.net, len(x.net.nodes)

@@ -170,6 +170,9 @@ AFFINES = {
     "two in a row": nn.Sequential(nn.BatchNorm2d(4), nn.BatchNorm2d(4)),
     "layer scale": Net(lambda m, x: m.gamma * x, gamma=column(1e-6, -1, 0, 2)),
     "chain": Net(lambda m, x: -(2 - (x + m.t) / m.s * 3), s=column(1.0, -2, 3, 4), t=column(1.0, 0, -1, 2)),
+    "addcmul": Net(
+        lambda m, x: torch.addcmul(m.t, m.s, x, value=2), s=column(1.0, -2, 3, 4), t=column(1.0, 0, -1, 2)
+    ),
     "alpha": Net(lambda m, x: torch.add(m.t, x, alpha=3), t=column(1.0, 0, -1, 2)),
 }
 
@@ -225,12 +228,20 @@ def attention_inputs(m, x):
     return m.q(y) * m.k(y) + x
 
 
-def test_own_gain_and_bias_go_into_all_readers():
-    model = Net(attention_inputs, norm=nn.LayerNorm(4), q=nn.Linear(4, 4), k=nn.Linear(4, 4))
-    result = through_onnx(randomized(model), (2, 4, 4))
-    (norm,) = (node for node in result.model.graph.node if node.op_type == "LayerNormalization")
-    assert len(norm.input) == 2
-    assert "its gain went into" in through_torch(model, (2, 4, 4), target="cpu").report.remarks[0].detail
+def attention(norm):
+    return randomized(Net(attention_inputs, norm=norm, q=nn.Linear(4, 4), k=nn.Linear(4, 4)))
+
+
+def test_own_gain_that_takes_a_pass_goes_into_all_readers():
+    report = through_torch(attention(nn.RMSNorm(4)), (2, 4, 4)).report
+    assert "its gain went into q, k" in report.remarks[0].detail
+    assert any(note.endswith("changed: q, k.") for note in report.notes)
+
+
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+def test_own_gain_that_is_free_stays(optimize, target):
+    report = optimize(attention(nn.LayerNorm(4)), (2, 4, 4), target=target).report
+    assert "gain" not in report.remarks[0].detail and "changed" not in str(report)
 
 
 def test_gain_of_a_spelled_group_norm_goes_into_the_reader():
@@ -238,14 +249,9 @@ def test_gain_of_a_spelled_group_norm_goes_into_the_reader():
     assert (result.kinds, result.count("mul"), result.count("add")) == (["group norm"], 0, 0)
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [lambda m, x: m.q(y := m.norm(x)) + y, lambda m, x: (m.bare(y := m.norm(x)), m.bare(y[:, 1:]))],
-    ids=["the residual reads it", "readers would need a bias"],
-)
-def test_own_gain_stays(forward):
-    model = Net(forward, norm=nn.LayerNorm(4), q=nn.Linear(4, 4), bare=nn.Linear(4, 4, bias=False))
-    assert "gain" not in through_onnx(randomized(model), (2, 4, 4)).report.remarks[0].detail
+def test_own_gain_stays_where_the_residual_reads_it():
+    model = Net(lambda m, x: m.q(y := m.norm(x)) + y, norm=nn.RMSNorm(4), q=nn.Linear(4, 4))
+    assert "gain" not in through_torch(randomized(model), (2, 4, 4)).report.remarks[0].detail
 
 
 def test_own_gain_does_not_copy_a_tied_embedding():

@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.passes.hosts import Net, randomized, through_onnx, through_torch
+from tests.passes.hosts import Net, optimize_onnx, parse, randomized, through_onnx, through_torch
 
 # Every axis has the same size, so that a wrong one would go unnoticed by shapes.
 SQUARE = (4, 4, 4)
@@ -56,6 +57,7 @@ SPELLINGS = {
     "unbiased": (LAYER, lambda m, x: (x - mean(x)) / (x.var(-1, keepdim=True) + EPS).sqrt()),
     "mean minus x": (LAYER, lambda m, x: (mean(x) - x) / (variance(x) + EPS).sqrt()),
     "two axes": (LAYER, lambda m, x: (x - mean(mean(x), 1)) / (variance(x, (1, 2)) + EPS).sqrt()),
+    "addcmul": (LAYER, lambda m, x: torch.addcmul(m.b, x - mean(x), (variance(x) + EPS).rsqrt() * m.g)),
     "keras": (LAYER, keras),
     "var_mean": (LAYER, from_var_mean),
     "rms": (RMS, lambda m, x: m.g * (x * torch.rsqrt(mean(x.pow(2)) + EPS))),
@@ -232,3 +234,74 @@ def test_a_cosine_that_divides_the_dot_product_is_reported(optimize):
         return (x * y).sum(-1) / ((x * x).sum(-1) * (y * y).sum(-1)).sqrt().clamp_min(1e-8)
 
     assert optimize(net(cosine), SQUARE).fates == ["look-alike"]
+
+
+OTHER_NORMS = {
+    "local response": ("local response norm", lambda m, x: F.local_response_norm(x, 3)),
+    "local response of images": ("local response norm", lambda m, x: F.local_response_norm(x[None], 2)),
+    "p = 1": ("Lp norm", lambda m, x: F.normalize(x, p=1)),
+    "p = 3": ("Lp norm", lambda m, x: F.normalize(x, p=3)),
+    "p = inf": ("Lp norm", lambda m, x: F.normalize(x, p=math.inf)),
+    "sum of magnitudes": ("Lp norm", lambda m, x: x / (x.abs().sum(-1, keepdim=True) + EPS)),
+    "softmax": (None, lambda m, x: (e := x.exp()) / e.sum(-1, keepdim=True)),
+    "quantizer": (None, lambda m, x: (x / (x.abs().amax(-1, keepdim=True) / 127)).round()),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_NORMS)
+def test_norm_that_no_rule_rewrites_gets_a_remark(optimize, name):
+    kind, function = OTHER_NORMS[name]
+    result = optimize(net(function), SQUARE)
+    assert (result.kinds, result.fates) == (([kind], ["no-kernel"]) if kind else ([], []))
+
+
+def adain(m, content, style):
+    def moments(x):
+        flat, column = x.view(*x.shape[:2], -1), (*x.shape[:2], 1, 1)
+        deviation = (flat.var(dim=2) + EPS).sqrt().view(column)
+        return flat.mean(dim=2).view(column).expand(content.shape), deviation.expand(content.shape)
+
+    (centre, deviation), (new_centre, new_deviation) = moments(content), moments(style)
+    return (content - centre) / deviation * new_deviation + new_centre
+
+
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+@pytest.mark.parametrize("dynamic", [(), (2, 3)])
+def test_adain_with_an_unbiased_variance(optimize, dynamic, target):
+    result = optimize(net(adain), (4, 4, 2, 3), (4, 4, 4, 4), dynamic=dynamic, target=target)
+    assert (result.kinds, result.fates) == (["instance norm"], ["fused"])
+
+
+def test_unbiased_variance_follows_the_size_of_each_call():
+    model = net(lambda m, x: adain(m, x, x.sin()) * m.g[:, None, None])
+    x = torch.randn(3, 4, 2, 2)
+    torch.testing.assert_close(through_torch(model, (4, 4, 5, 6)).model(x), model(x))
+
+
+def test_unbiased_instance_norm_with_a_constant_gain(optimize):
+    def forward(m, x):
+        normed = (x - mean(x, (2, 3))) / (x.var((2, 3), keepdim=True) + EPS).sqrt()
+        return normed * m.g[:, None, None] + m.b[:, None, None]
+
+    result = optimize(net(forward), (4, 4, 2, 2), dynamic=(2, 3))
+    assert (result.fates, result.count("reduce")) == (["fused"], 0)
+
+
+def test_variance_corrected_by_another_size_is_a_look_alike():
+    def forward(m, x):
+        n = x.shape[0]
+        return (x - mean(x, (2, 3))) / (variance(x, (2, 3)) * n / (n - 1) + EPS).sqrt()
+
+    assert through_onnx(net(forward), (4, 4, 4, 4), dynamic=(0, 2, 3)).fates == ["look-alike"]
+
+
+def test_statistics_reshaped_to_another_name_of_the_same_size():
+    """As in JAX's layer norm, after the slice that tf2onnx writes for a whole axis."""
+    body = """dims = Shape(x) batch = Slice(dims, zero, one) column = Concat<axis = 0>(batch, one)
+        s = Slice(x, zero, end, zero) m = ReduceMean<axes = [1], keepdims = 0>(s) mean = Reshape(m, column)
+        d = Sub(s, mean) q = Mul(d, d) v = ReduceMean<axes = [1], keepdims = 0>(q) var = Reshape(v, column)
+        e = Add(var, eps) root = Sqrt(e) y = Div(d, root)"""
+    numbers = {"zero": [0], "one": [1], "end": [10**9], "eps": np.float32(EPS)}
+    arrays = {name: np.asarray(number) for name, number in numbers.items()}
+    result = optimize_onnx(parse(f"g (float[n, 4] x) => (float[k, 4] y) {{ {body} }}", **arrays))
+    assert (result.kinds, result.fates) == ([LAYER], ["fused"])

@@ -184,7 +184,8 @@ def _lift(site: Site) -> ops.Op | Lifted:
     if site.input(0) is None:
         return ops.Opaque()
     if read_contents.dequantizes(site):
-        return ops.Opaque(Reason.QUANTIZED)
+        is_weight = site.operator == "DequantizeLinear" and site.x.is_constant and site.x.shape
+        return ops.Dequantize(site.axis(1)) if is_weight else ops.Opaque(Reason.QUANTIZED)
     if site.operator in RANKED and not site.x.shape:
         return ops.Opaque(Reason.UNKNOWN_SHAPE)
     lifting = SHAPELESS.get(site.operator) or RANKED.get(site.operator) or lift_norm

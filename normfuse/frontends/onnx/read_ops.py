@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.lifted import Lifted, gather
 from normfuse.frontends.onnx.read_site import Site, positions
 from normfuse.passes import ops
 from normfuse.passes.graph import Value, constant
@@ -60,10 +60,14 @@ def _scaled(value: Value | None, factor: float) -> Value | None:
 def _gemm(site: Site) -> Lifted | None:
     weight, bias = site.input(1), site.input(2)
     alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
-    if any(
-        value and factor != 1 and not value.is_constant for value, factor in ((weight, alpha), (bias, beta))
-    ):
+    is_left = weight and site.x.is_constant and not weight.is_constant
+    factors = (site.x if is_left else weight, alpha), (bias, beta)
+    if any(value and factor != 1 and not value.is_constant for value, factor in factors):
         return None
+    if is_left:
+        reads_axis = -1 if site.attribute("transB") else -2
+        op = ops.Dense(inputs_first=bool(site.attribute("transA")), reads_axis=reads_axis, writes_axis=-2)
+        return Lifted(op, (weight, _scaled(site.x, alpha), _scaled(bias, beta)))
     op = ops.Dense(
         inputs_first=not site.attribute("transB"), reads_axis=-2 if site.attribute("transA") else -1
     )
@@ -71,11 +75,13 @@ def _gemm(site: Site) -> Lifted | None:
 
 
 def _matmul(site: Site) -> Lifted | None:
-    weight = site.input(1)
+    x, weight, op = site.x, site.input(1), ops.Dense(inputs_first=True)
+    if weight and x.is_constant and not weight.is_constant:
+        x, weight, op = weight, x, ops.Dense(reads_axis=-2, writes_axis=-2)
+        if len(x.shape or ()) < 2:
+            return None
     is_layer = weight and weight.shape and len(weight.shape) == 2 and weight.is_float
-    if weight and site.x.is_constant and not weight.is_constant:
-        return None  # The constant is the left operand, and no rule folds into that.
-    return Lifted(ops.Dense(inputs_first=True), (site.x, weight, None)) if is_layer else None
+    return Lifted(op, (x, weight, None)) if is_layer else None
 
 
 def _linear_model(site: Site) -> Lifted | None:
@@ -192,9 +198,15 @@ def _split(site: Site) -> ops.Op:
 
 def _gather(site: Site) -> ops.Op | None:
     indices = site.input(1)
-    if site.x.is_constant or indices is None or indices.shape is None or len(indices.shape) > 1:
-        return None
-    return ops.Pool((site.axis(0),), "average") if indices.shape else ops.Reduce(("pick",), (site.axis(0),))
+    if indices and indices.shape == () and not site.x.is_constant:
+        return ops.Reduce(("pick",), (site.axis(0),))
+    return gather(site.x, site.axis(0), indices) if indices else None
+
+
+def _features(site: Site) -> ops.Op | None:
+    """How scikit-learn picks columns. Of a vector it makes a matrix."""
+    indices = site.input(1)
+    return gather(site.x, site.rank - 1, indices) if indices and site.rank > 1 else None
 
 
 def _pixel_shuffle(site: Site) -> ops.Op:
@@ -278,5 +290,6 @@ RANKED: dict[str, Lifting] = {
     "Split": _split,
     "Slice": _slice,
     "Gather": _gather,
+    "ai.onnx.ml.ArrayFeatureExtractor": _features,
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _pixel_shuffle),
 }

@@ -34,6 +34,8 @@ _LIKE_INPUT = (
     # Experimental operators of early opsets, for some of which the runtime infers nothing.
     *"Affine ImageScaler ParametricSoftplus Scale ScaledTanh ThresholdedRelu".split(),  # noqa: SIM905
 )
+# What tf2onnx writes for the end of an axis. Other exporters write more.
+_TO_THE_END = 10**9
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
 # Before it, ONNX counts a `ceil_mode` window that starts in the padding, and runtimes do not.
 _POOLS_MENDED_IN = 22
@@ -283,7 +285,7 @@ def _slice(shapes: Shapes, site: Site) -> list | None:
         return None
     dims: list[Any] = list(site.x.shape)
     for axis, cut in cuts.items():
-        whole = cut and cut.start == 0 and cut.stop >= 2**31 - 1 and cut.step == 1
+        whole = cut and cut.start == 0 and cut.stop >= _TO_THE_END and cut.step == 1
         if not whole:
             dims[axis] = len(positions(cut, dims[axis])) if cut and isinstance(dims[axis], int) else None
     return dims

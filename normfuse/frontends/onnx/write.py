@@ -72,6 +72,10 @@ class Writer:
         if source is not None:
             swaps = {old.host: new for old, new in zip(source.operands, node.operands, strict=True)}
             return self._copy(node, [swaps.get(value, value) for value in node.host.inputs])
+        if isinstance(op, ops.Correction):
+            return self._correction(node, op)
+        if isinstance(op, ops.Product):
+            return self._add(node, "Mul" if op.exponents[1] == 1 else "Div", node.inputs)
         assert isinstance(op, ops.Sum) and op.coefficients[0] == 1
         left, right = map(self._get, node.operands)
         if abs(factor := op.coefficients[1]) != 1:
@@ -84,15 +88,16 @@ class Writer:
         x, weight, bias = node.inputs
         assert weight is not None
         operator = node.host.op_type
+        factors = [weight, x] if isinstance(node.op, ops.Dense) and node.op.writes_axis == -2 else [x, weight]
         if operator == "MatMul" and bias and is_gemm(node):
-            return self._add(node, "Gemm", node.inputs)
+            return self._add(node, "Gemm", [*factors, bias])
         if operator == "MatMul":
-            product = self._copy(node, [x, weight])
+            product = self._copy(node, factors)
             return self._add(node, "Add", [product[0], bias]) if bias else product
         if operator == "Gemm":
             needs_bias = bias is None and self._target.opset < 11
             bias = constant(f"{node.name}.bias", np.zeros(1), weight.dtype) if needs_bias else bias
-            return self._copy(node, [x, weight, bias], alpha=1.0, beta=1.0)
+            return self._copy(node, [*factors, bias], alpha=1.0, beta=1.0)
         if node.host.domain == "ai.onnx.ml":
             intercepts = bias.array() if bias else np.zeros(len(weight.array()))
             return self._copy(
@@ -153,6 +158,17 @@ class Writer:
         if operator == "RMSNormalization" and bias:
             return self._add(node, "Add", [self._add(node, operator, [x, gain], attributes)[0], bias])[0]
         return self._add(node, operator, [x, gain, bias], attributes)[0]
+
+    def _correction(self, node: Node, op: ops.Correction) -> Sequence[ir.Value]:
+        dtype = node.y.dtype
+        axes = constant(f"{node.name}.axes", np.array(op.axes), "int64")
+        (sizes,) = self._add(node, "Gather", [*self._add(node, "Shape", [node.x]), axes])
+        product = self._add(node, "ReduceProd", [sizes], {"keepdims": 0})
+        (n,) = self._add(node, "Cast", product, {"to": int(DTYPES[str(dtype)])})
+        (rest,) = self._add(
+            node, "Sub", [n, constant(f"{node.name}.correction", np.array(op.correction), dtype)]
+        )
+        return self._add(node, "Sqrt", self._add(node, "Div", [n, rest]))
 
     def _kernel(self, node: Node, op: ops.Kernel) -> Sequence[ir.Value]:
         operator, attributes = ort.node_for(op.spec, self._device)

@@ -82,14 +82,6 @@ class OnnxTarget(Target):
     def bias_cost(self, layer: Node) -> int:
         return layer.host.op_type == "MatMul" and not is_gemm(layer)
 
-    def saves_work(self, norm: Node, bare: Node) -> bool:
-        """The operators need a gain, if only of ones, and only a layer norm's bias may be left out."""
-        return (
-            bool(norms.operand(norm, "bias"))
-            and self.standard_operator(bare) != "InstanceNormalization"
-            and not norms.norm_of(norm).groups
-        )
-
 
 def is_gemm(layer: Node) -> bool:
     """Whether a MatMul that has a bias can be written as a Gemm."""

@@ -127,10 +127,19 @@ def _lift(site: Site) -> Lifted:
     known = all(value.shape is not None for value in (*site_inputs(site), site.y))
     found: ops.Op | Lifted | None = None
     if _dequantizes(site):
-        found = ops.Opaque(Reason.QUANTIZED)
+        found = (known and _scaled_integers(site)) or ops.Opaque(Reason.QUANTIZED)
     elif known and site.operator and site.node.all_input_nodes:
         found = LIFTINGS.get(site.operator, lift_norm)(site)
     return found if isinstance(found, Lifted) else Lifted(found or ops.Opaque(), site_inputs(site))
+
+
+def _scaled_integers(site: Site) -> ops.Op | Lifted | None:
+    if site.operator == "quantized_decomposed::dequantize_per_channel":
+        return ops.Dequantize(site.axis("axis"))
+    factors = tuple(sorted(site_inputs(site), key=lambda value: value.is_float))
+    if site.operator == "aten::mul" and len(factors) == 2:
+        return Lifted(ops.Dequantize(len(site.y.dims) - 1), factors)
+    return None
 
 
 def _layer_name(host: fx.Node, prefix: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.lifted import Lifted, gather
 from normfuse.frontends.torch.read_site import Site
 from normfuse.passes import ops
 from normfuse.passes.graph import Value
@@ -49,6 +49,13 @@ def _layer(site: Site, op: ops.Op, x: Value, weight: Value, bias: Value | None) 
     return Lifted(op, (x, weight, bias)) if is_matrix and same_dtype and x.is_float else None
 
 
+def _matmul(site: Site) -> Lifted | None:
+    left, right = site.x, site["other"] or site["mat2"]
+    if left.is_constant and not right.is_constant and len(right.dims) > 1:
+        return _layer(site, ops.Dense(reads_axis=-2, writes_axis=-2), right, left, None)
+    return _layer(site, ops.Dense(inputs_first=True), left, right, None)
+
+
 def _addmm(site: Site) -> Lifted | None:
     plain = site["alpha"] == site["beta"] == 1 and len(site["self"].dims) <= 1
     return (
@@ -76,6 +83,12 @@ def _product(exponent: int) -> Lifting:
         return Lifted(ops.Product((1, exponent)), (site.operand("self"), site.operand("other")))
 
     return lift
+
+
+def _multiply_add(site: Site) -> Lifted | None:
+    if not site.y.is_float or not site.is_literal("value"):
+        return None
+    return Lifted(ops.MultiplyAdd(site["value"]), (site["self"], site["tensor1"], site["tensor2"]))
 
 
 def _power(site: Site) -> Lifted | None:
@@ -174,6 +187,15 @@ def _split(site: Site) -> ops.Op:
     return ops.Split(axis, None if sizes is None else spans(sizes))
 
 
+def _gather(site: Site) -> ops.Op | None:
+    """By one vector of constant indices."""
+    given = site["indices"] or [*[None] * site.axis(), site["index"]]
+    (axis, indices), *others = ((axis, value) for axis, value in enumerate(given) if value)
+    if others or not site.rank or indices.dtype not in ("int32", "int64"):
+        return None
+    return gather(site.x, axis, indices)
+
+
 def _concat(site: Site) -> Lifted | None:
     pieces, rank = tuple(site["tensors"]), len(site.y.dims)
     return (
@@ -206,9 +228,7 @@ def _each(names: str, lifting: Lifting) -> dict[str, Lifting]:
 _BY_NAME: dict[str, Lifting] = {
     **_each("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution", _conv),
     "linear": lambda site: _layer(site, ops.Dense(), site.x, site["weight"], site["bias"]),
-    **_each(
-        "matmul mm", lambda s: _layer(s, ops.Dense(inputs_first=True), s.x, s["other"] or s["mat2"], None)
-    ),
+    **_each("matmul mm", _matmul),
     "addmm": _addmm,
     "add": _sum(1, 1),
     **_each("sub subtract", _sum(1, -1)),
@@ -216,6 +236,7 @@ _BY_NAME: dict[str, Lifting] = {
     "neg": _always(ops.Sum((-1,))),
     **_each("mul multiply", _product(1)),
     **_each("div divide true_divide", _product(-1)),
+    "addcmul": _multiply_add,
     "pow": _power,
     "square": _always(ops.Product((2,))),
     "sqrt": _always(ops.Product((0.5,))),
@@ -261,6 +282,7 @@ _BY_NAME: dict[str, Lifting] = {
     **_each("permute transpose swapaxes swapdims mT t numpy_T movedim moveaxis", _transpose),
     **_each("slice narrow", _slice),
     **_each("split split_with_sizes chunk unsafe_split", _split),
+    **_each("index index_select", _gather),
     **_each("cat concat concatenate", _concat),
     "pixel_shuffle": lambda site: ops.PixelShuffle(site["upscale_factor"], into_space=True, adjacent=True),
     "pixel_unshuffle": lambda site: ops.PixelShuffle(

@@ -90,6 +90,9 @@ class _Writer:
             return self._store(node.y)
         if isinstance(op, ops.Dense):
             x, weight, bias = node.inputs
+            if op.writes_axis != -1:
+                product = self._call(aten.matmul.default, weight, x)
+                return self._call(aten.add.Tensor, product, bias) if bias else product
             return self._call(
                 aten.linear.default,
                 x,
@@ -112,6 +115,10 @@ class _Writer:
             return call
         if isinstance(op, ops.Sum) and source is None:
             return self._call(aten.add.Tensor, *node.inputs, alpha=op.coefficients[1])
+        if isinstance(op, ops.Product) and source is None:
+            return self._call(aten.mul.Tensor if op.exponents[1] == 1 else aten.div.Tensor, *node.inputs)
+        if isinstance(op, ops.Correction):
+            return self._correction(node, op)
         assert source is not None
         if isinstance(op, ops.Concat):
             return self._call(aten.cat.default, [self._get(value) for value in node.operands], op.axis)
@@ -167,7 +174,8 @@ class _Writer:
         if node.x.dtype != node.y.dtype:
             y = self._call(aten._to_copy.default, y, dtype=getattr(torch, str(node.y.dtype)))
         if name == "group_norm":
-            y = self._call(aten.group_norm.default, y, norms.group_count(node), gain, bias, op.eps)
+            groups = norms.group_count(node) or self._call(aten.sym_size.int, y, 1)
+            y = self._call(aten.group_norm.default, y, groups, gain, bias, op.eps)
         elif name == "layer_norm":
             y = self._call(aten.layer_norm.default, y, shape, gain, bias, op.eps)
         else:
@@ -176,6 +184,13 @@ class _Writer:
         for step, operand in after:
             y = self._call(step, y, operand) if operand else y
         return y
+
+    def _correction(self, node: Node, op: ops.Correction) -> fx.Node:
+        count = self._call(aten.new_ones.default, node.x, [])
+        for axis in op.axes:
+            count = self._call(aten.mul.Tensor, count, self._call(aten.sym_size.int, node.x, axis))
+        rest = self._call(aten.sub.Tensor, count, op.correction)
+        return self._call(aten.sqrt.default, self._call(aten.div.Tensor, count, rest))
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         hosts = tuple(self._get(arg) if isinstance(arg, Value) else arg for arg in args)

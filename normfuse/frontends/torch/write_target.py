@@ -30,6 +30,9 @@ class TorchTarget(Target):
         has_parameters = norms.operand(norm, "gain") or norms.operand(norm, "bias")
         if norms.group_count(norm) and not is_layer_norm and (static(norm.x.dims[1:2]) or not has_parameters):
             return "group_norm"
+        # An instance norm has a group for each channel, however many those turn out to be.
+        if norms.kind(norm) == "instance norm" and not (is_layer_norm or has_parameters):
+            return "group_norm"
         if not fixed or op.statistic == "sum_of_squares":
             raise Veto(Reason.NO_OPERATOR, None, "torch has no operator for this norm over these axes")
         return "layer_norm" if op.statistic == "variance" else "rms_norm"
@@ -38,11 +41,11 @@ class TorchTarget(Target):
         return 2 if affine_spelling(affine) == "two steps" else 1
 
     def bias_cost(self, layer: Node) -> int:
-        return 0
+        return isinstance(layer.op, ops.Dense) and layer.op.writes_axis != -1
 
-    def saves_work(self, norm: Node, bare: Node) -> bool:
+    def gain_cost(self, norm: Node) -> int:
         """RMS norm multiplies by its gain in a pass of its own. The others have theirs for free."""
-        return norms.norm_of(norm).statistic == "mean_square"
+        return norms.norm_of(norm).statistic == "mean_square" and bool(norms.operand(norm, "gain"))
 
 
 def affine_spelling(affine: Node) -> str:

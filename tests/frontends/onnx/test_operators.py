@@ -292,4 +292,4 @@ def test_no_map_crosses_a_squeeze_that_may_drop_a_free_axis():
 
 def test_a_constant_on_the_left_of_a_matmul_is_not_called_an_input():
     model = parse(f"{MATRICES} {{ h = MatMul(w, x)  y = {bn('h')} }}", **weights(w=(4, 4)))
-    assert optimize_onnx(model).fates == ["no-absorber"]
+    assert optimize_onnx(model).fates == ["other-axis"]

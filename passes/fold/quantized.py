@@ -1,0 +1,61 @@
+"""Quantized weights: s * (q * step) = q * (s * step), where each output channel has a step of its own."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from normfuse.passes import ops
+from normfuse.passes.fold.crossing import TRANSFERS
+from normfuse.passes.graph import Graph, Node, Value, constant
+from normfuse.passes.maps import ChannelMap
+from normfuse.passes.plans import Veto
+from normfuse.passes.precision import LARGEST, SMALLEST
+from normfuse.passes.remarks import Reason
+from normfuse.passes.shapes import align, static
+
+
+def rescale(graph: Graph, weight: Value, wanted: ChannelMap, layer: Node) -> dict[Node, Node]:
+    """New nodes for those that dequantize a weight. The last gives the weight times the scale of `wanted`."""
+
+    def refusal(why: str) -> Veto:
+        return Veto(Reason.QUANTIZED, layer, f"the weights of {layer.name} are quantized{why}")
+
+    node = graph.producer(weight)
+    if node is None or not (shape := static(weight.shape)) or node.x.shape is None:
+        raise refusal("")
+    if graph.sole_reader(weight) is None:
+        raise refusal(" and shared")
+    if isinstance(node.op, ops.Transpose | ops.Reshape):
+        changes = rescale(graph, node.x, TRANSFERS[type(node.op)].backward(node.op, node, wanted), layer)
+        return changes | {node: _reading(node, node.x, [*changes.values()][-1].y)}
+    steps = _steps(node)
+    if steps is None or steps.shape is None:
+        raise refusal("")
+    layout = align(steps.shape, len(shape))
+    if isinstance(node.op, ops.Dequantize) and len(steps.shape) == 1:
+        layout = tuple(steps.shape[0] if axis == node.op.axis else 1 for axis in range(len(shape)))
+    if any(layout[axis] != shape[axis] for axis in wanted.axes):
+        raise refusal(", with no scale for each output channel")
+    # TensorRT, for one, takes no negative step, and a quantized bias is divided by it.
+    if not (wanted.scale > 0).all():
+        raise refusal(", and their scales have to stay positive")
+    old = steps.array().reshape(static(layout) or ())
+    new = old * wanted.scale
+    size = np.abs(new[old != 0])
+    if not ((SMALLEST[str(steps.dtype)] <= size) & (size <= LARGEST[str(weight.dtype)] / 256)).all():
+        raise Veto(Reason.PRECISION, layer, f"the new scales of {layer.name} would not fit {steps.dtype}")
+    return {node: _reading(node, steps, constant(steps.name, new.reshape(steps.array().shape), steps.dtype))}
+
+
+def _steps(node: Node) -> Value | None:
+    """The constant that a node multiplies whole numbers by."""
+    if isinstance(node.op, ops.Dequantize):
+        factors = node.operands[1:2]
+    else:
+        factors = node.operands if node.op == ops.Product((1, 1)) else ()
+    return next((value for value in factors if value.is_constant and value.is_float), None)
+
+
+def _reading(node: Node, old: Value, new: Value) -> Node:
+    inputs = tuple(new if value is old else value for value in node.inputs)
+    return replace(node, inputs=inputs, outputs=(node.y.fresh(),))

@@ -1,0 +1,54 @@
+"""Whether a rewrite would make a later int8 quantization less accurate.
+
+A quantizer spends its 256 steps on a tensor's whole range, so its noise grows with that range. Each function
+estimates the noise at a layer's output after a rewrite, over that before it. No data is needed for that.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from normfuse.passes.maps import ChannelMap
+
+_MOST_NOISE = 2.0
+"""One bit of the eight."""
+_MOST_NOISE_PER_TENSOR = 8.0
+"""For scaled output channels, which cost nothing if each has its own step, as is usual."""
+_DEVIATIONS = 3.0
+
+
+def input_widens(before: ChannelMap, deviation: float) -> bool:
+    """A layer reads `x` in place of `before(x)`, whose channels all had about this deviation."""
+    scale, reach = np.abs(before.scale), _DEVIATIONS * deviation
+    ends = np.stack([-reach - before.shift, reach - before.shift]) / before.scale
+    # A quantizer's range always holds zero.
+    activations = _rms(scale) * (ends.max(initial=0) - ends.min(initial=0)) / (2 * reach)
+    # Even a step for each output channel is shared by all input channels.
+    weights = scale.max() * _rms(1 / scale)
+    return not (activations <= _MOST_NOISE and weights <= _MOST_NOISE)
+
+
+def output_widens(scale: np.ndarray, peaks: np.ndarray) -> bool:
+    """Each output channel's weights, which reach up to `peaks`, are scaled. They may all share one step."""
+    before, after = np.abs(scale) * _errors(peaks), _errors(np.abs(scale) * peaks)
+    # Each channel counts alike, as the next layer may well make up for a faint one.
+    return bool(before.any()) and _rms(after[before > 0] / before[before > 0]) > _MOST_NOISE_PER_TENSOR
+
+
+def _errors(peaks: np.ndarray) -> np.ndarray:
+    """Half a step, but a dead channel loses no more than it has."""
+    return np.minimum(peaks, peaks.max() / 254)
+
+
+def merge_widens(branches: Sequence[np.ndarray], merged: np.ndarray) -> bool:
+    """The weights of convolutions become one, with those of per-channel maps, which were not quantized."""
+    return _variance(merged) > _MOST_NOISE**2 * sum(map(_variance, branches))
+
+
+def _variance(weight: np.ndarray) -> float:
+    rows = np.abs(weight).reshape(len(weight), -1)
+    return float(np.sum(rows.max(axis=1) ** 2) * rows.shape[1])
+
+
+def _rms(array: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(array**2)))

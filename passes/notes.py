@@ -1,0 +1,46 @@
+"""What the user should hear of besides the fate of each norm: changed weights, and risks to later steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Topic(Enum):
+    """One sentence of the report each, in this order."""
+
+    MERGED = "The parallel branches of a sum merged into one convolution at: {names}."
+    INT8 = (
+        "A later int8 quantization may be less accurate, because rewrites widened its ranges at: {names}. "
+        "Pass --ready-for int8 to do without them."
+    )
+    FLOAT16 = (
+        "A later conversion to float16 would be less accurate, because a large mean was folded from: "
+        "{names}. Name them in --skip to keep them."
+    )
+    DROPPED = "A rewrite was dropped because it failed its check, at: {names}."
+    COPIED = "Shared weights were copied, which adds {size:,} bytes, for: {names}."
+    FLUSHED = "New weights that would be subnormal, and so slow, are zero in: {names}."
+    SUBNORMAL = (
+        "More float16 weights are subnormal than before, within the limit on their rounding, in: {names}."
+    )
+    CHANGED = "Besides the weights that took a folded norm, those of these layers changed: {names}."
+
+
+LATER_STEPS = {"int8": Topic.INT8}
+"""What a model can be made ready for, and the note that no rewrite may then have."""
+
+
+@dataclass(frozen=True)
+class Note:
+    topic: Topic
+    name: str
+    """The layer that it concerns."""
+    size: int = 0
+    """The bytes that it adds to the model."""
+
+
+def sentences(notes: Sequence[Note]) -> Iterator[str]:
+    for topic in Topic:
+        if found := [note for note in notes if note.topic is topic]:
+            names = ", ".join(dict.fromkeys(note.name for note in found))
+            yield topic.value.format(names=names, size=sum(note.size for note in found))
