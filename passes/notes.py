@@ -23,7 +23,7 @@ class Topic(Enum):
     SUBNORMAL = (
         "More float16 weights are subnormal than before, within the limit on their rounding, in: {names}."
     )
-    CHANGED = "Besides the weights that took a folded norm, those of these layers changed: {names}."
+    CHANGED = "Rewrites that remove no norm changed the weights of: {names}."
 
 
 LATER_STEPS = {"int8": Topic.INT8}

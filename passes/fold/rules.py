@@ -95,7 +95,10 @@ def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, .
         return None
     if is_input(graph, node.x):
         return (Subject(node.position, node.name, "input scaling"),)
-    if found.scales and found.axes:
+    # An untrained gain is the same in every channel, but is still stored for each.
+    products = (part for part in node.parts if isinstance(part.op, ops.Product | ops.MultiplyAdd))
+    has_gains = any(v.is_constant and elements(v.shape) != 1 for part in products for v in part.operands)
+    if has_gains or (found.scales and found.axes):
         return (Subject(node.position, node.name, "scale"),)
     neighbours = graph.producer(node.x), graph.sole_reader(node.y)
     beside_layer = any(neighbour and isinstance(neighbour.op, ops.Linear) for neighbour in neighbours)

@@ -173,6 +173,7 @@ AFFINES = {
     "addcmul": Net(
         lambda m, x: torch.addcmul(m.t, m.s, x, value=2), s=column(1.0, -2, 3, 4), t=column(1.0, 0, -1, 2)
     ),
+    "untrained": Net(lambda m, x: torch.addcmul(0 * m.s, m.s, x), s=torch.ones(4, 1, 1)),
     "alpha": Net(lambda m, x: torch.add(m.t, x, alpha=3), t=column(1.0, 0, -1, 2)),
 }
 
@@ -235,7 +236,7 @@ def attention(norm):
 def test_own_gain_that_takes_a_pass_goes_into_all_readers():
     report = through_torch(attention(nn.RMSNorm(4)), (2, 4, 4)).report
     assert "its gain went into q, k" in report.remarks[0].detail
-    assert any(note.endswith("changed: q, k.") for note in report.notes)
+    assert any(note.endswith("weights of: q, k.") for note in report.notes)
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu"])
