@@ -26,9 +26,8 @@ def eager_call(case, norm, x, residual=None):
     weights = norm.parameters()
     if case.spec.kind == "group":
         return partial(torch.group_norm, x, case.spec.groups, *weights)
-    function = partial(getattr(torch, f"{case.spec.kind}_norm"), normalized_shape=x.shape[-1:])
-    function = partial(function, **dict(zip(("weight", "bias"), weights, strict=False)))
-    return partial(function, x) if residual is None else lambda: function(x + residual)
+    function, rest = getattr(torch, f"{case.spec.kind}_norm"), ((x.shape[-1],), *weights)
+    return partial(function, x, *rest) if residual is None else lambda: function(x + residual, *rest)
 
 
 @torch.no_grad()

@@ -25,14 +25,14 @@ class ExitStatus(IntEnum):
     INCONCLUSIVE = 3
 
 
-class Target(StrEnum):
+class TargetName(StrEnum):
     PORTABLE = "portable"
     CPU = "cpu"
     CUDA = "cuda"
 
 
 # A plain string, because click 8.2 and later reject the member as the default of typer 0.15's choice.
-_PORTABLE = cast(Target, "portable")
+_PORTABLE = cast(TargetName, "portable")
 
 
 class LaterStep(StrEnum):
@@ -52,7 +52,7 @@ Model = Annotated[Path, Argument(metavar="IN", help="An .onnx or .pt2 file.")]
 First = Annotated[Path, Argument(metavar="A", help="The original, as an .onnx or .pt2 file.")]
 Second = Annotated[Path, Argument(metavar="B", help="The model to compare with it.")]
 TargetChoice = Annotated[
-    Target, Option(help="portable: standard operators only. cpu, cuda: fused kernels too.")
+    TargetName, Option(help="portable: standard operators only. cpu, cuda: fused kernels too.")
 ]
 Opset = Annotated[int | None, Option(metavar="N", min=1, help="Convert an ONNX model to this opset first.")]
 Freeze = Annotated[
@@ -185,7 +185,8 @@ def verify(
 ) -> None:
     """Check that any two models compute the same function."""
     from normfuse import console
-    from normfuse.report import document, terminal
+    from normfuse.formats import json_report
+    from normfuse.report import terminal
 
     if save_failing is not None:
         paths.check(
@@ -195,7 +196,7 @@ def verify(
     with console.working(f"Comparing {a.name} and {b.name}"):
         verdict = normfuse.verify(a, b, inputs, trust=trust, **chosen)
     if as_json:
-        _print_json(document.of_verdict(verdict), a, b, inputs, **chosen, trust=trust)
+        _print_json(json_report.of_verdict(verdict), a, b, inputs, **chosen, trust=trust)
     else:
         console.show(terminal.of_verdict(verdict))
     status = ExitStatus[verdict.status.name]
@@ -305,8 +306,9 @@ def doctor(
     """Run the main job on each device and runtime, and say how to mend the rest."""
     from normfuse import console
     from normfuse.doctor import examine, findings, versions
+    from normfuse.formats import json_report
     from normfuse.kernels.cuda.bundle import load
-    from normfuse.report import document, terminal
+    from normfuse.report import terminal
 
     if bundle is not None:
         load(bundle)
@@ -321,17 +323,17 @@ def doctor(
         found.append(finding)
         console.show([] if as_json else finding.lines())
     if as_json:
-        console.write(document.to_json(findings.document(installed, found)))
+        console.write(json_report.to_json(findings.document(installed, found)))
     if any(finding.failed for finding in found):
         context.obj.status = ExitStatus.REFUSED
 
 
 def _print_json(found: dict[str, Any], a: Path, b: Path, inputs: Path | None, **chosen: Any) -> None:
     from normfuse import console
-    from normfuse.report import document
+    from normfuse.formats import json_report
 
-    named = document.of_pair(found, str(a), str(b), {"inputs": inputs and str(inputs), **chosen})
-    console.write(document.to_json(named))
+    named = json_report.of_pair(found, str(a), str(b), {"inputs": inputs and str(inputs), **chosen})
+    console.write(json_report.to_json(named))
 
 
 def _parse_shapes(specs: list[str] | None) -> dict[str, tuple[int, ...]] | None:

@@ -75,6 +75,9 @@ def _send(text: str, stream: TextIO) -> None:
 def working(text: str) -> Iterator[None]:
     """On a terminal, show `text` and the stages under way, and leave nothing of them behind."""
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield
+        return
     columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     display = Progress(
         *columns,
@@ -82,7 +85,6 @@ def working(text: str) -> Iterator[None]:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,
-        disable=not console.is_terminal,
     )
 
     @contextmanager

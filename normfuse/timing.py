@@ -12,7 +12,7 @@ clock = time.perf_counter
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PairedTimes:
     """Seconds a call, for each pair of samples."""
 
     baseline: tuple[float, ...]
@@ -48,7 +48,7 @@ def compare(
     *,
     seconds: float = 1.0,
     min_pairs: int = 10,
-) -> Comparison:
+) -> PairedTimes:
     """Time both for about `seconds` in all. Each must have finished its work when it returns."""
     sides = (baseline, candidate)
     calls = [_calls_per_sample(side) for side in sides]
@@ -57,7 +57,7 @@ def compare(
     while len(samples[0]) < min_pairs or clock() < deadline:
         for side in (0, 1, 1, 0):
             samples[side].append(_sample(sides[side], calls[side]))
-    return Comparison(tuple(samples[0]), tuple(samples[1]))
+    return PairedTimes(tuple(samples[0]), tuple(samples[1]))
 
 
 def _calls_per_sample(function: Callable[[], object]) -> int:

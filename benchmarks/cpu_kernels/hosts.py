@@ -7,9 +7,9 @@ import onnxruntime as ort
 import torch
 
 from normfuse.doctor.cases import EPS
+from normfuse.formats.onnx_node import DOMAIN, VERSION, node_for
 from normfuse.kernels.ort_library import library_for
 from normfuse.runtime.cpu import launcher
-from normfuse.runtime.ort import DOMAIN, VERSION, node_for
 from normfuse.runtime.torch.geometry import geometry_of
 
 

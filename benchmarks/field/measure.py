@@ -77,12 +77,12 @@ def _error(expected: np.ndarray, found: np.ndarray) -> float:
     return np.abs(found.astype(np.float64) - expected).max() / np.abs(expected).max()
 
 
-def _compare(original: Run, run: Run, seconds: float) -> timing.Comparison:
+def _compare(original: Run, run: Run, seconds: float) -> timing.PairedTimes:
     """Add rounds until the median is steady, whatever it says."""
-    pooled = timing.Comparison((), ())
+    pooled = timing.PairedTimes((), ())
     for _ in range(_MOST_ROUNDS):
         more = timing.compare(original, run, seconds=seconds)
-        pooled = timing.Comparison(pooled.baseline + more.baseline, pooled.candidate + more.candidate)
+        pooled = timing.PairedTimes(pooled.baseline + more.baseline, pooled.candidate + more.candidate)
         low, high = pooled.spread
         if (high - low) / math.sqrt(len(pooled.baseline)) < _STEADY * pooled.speedup:
             break

@@ -16,8 +16,8 @@ import onnxslim
 import normfuse
 from benchmarks import zoo
 from benchmarks.field.measure import Run, Tool
+from normfuse.formats.onnx_node import DOMAIN
 from normfuse.frontends.onnx.files import library_path
-from normfuse.runtime.ort import DOMAIN
 
 _Level = ort.GraphOptimizationLevel
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceSumSquare"}

@@ -11,10 +11,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from normfuse.bench.shares import RUNS, norm_nodes, share
+from normfuse.formats.onnx_node import DOMAIN
 from normfuse.frontends.onnx import files, prepare
 from normfuse.frontends.onnx.read import read
 from normfuse.frontends.onnx.write_target import OnnxTarget
-from normfuse.runtime.ort import DOMAIN
 from normfuse.verification.inputs import Inputs
 from normfuse.verification.onnx.session import Kernels
 

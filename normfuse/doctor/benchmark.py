@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from normfuse import pipeline, timing
-from normfuse.doctor.cases import CASES, Case, Eager
+from normfuse.doctor.cases import CASES, Eager, NormCase
 from normfuse.doctor.findings import Timing, cause_of
 from normfuse.doctor.models import MODELS, SMALL, Model
 from normfuse.errors import KernelError
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import bundle
 from normfuse.kernels.cuda.candidates import candidates
-from normfuse.kernels.variant import Variant
 from normfuse.passes.remarks import Reason
 from normfuse.report.progress import stage
 from normfuse.runtime.torch import operator_call
@@ -88,7 +88,7 @@ class _Fused(nn.Module):
         return self.operator(self.text, [*inputs, *self.weights])
 
 
-def _time_case(case: Case, device: str) -> Timing:
+def _time_case(case: NormCase, device: str) -> Timing:
     with torch.device(device):
         eager, inputs = Eager(case), case.inputs()
         # As many bytes as a kernel must move, half of them read and half written.
@@ -108,7 +108,7 @@ def _time_case(case: Case, device: str) -> Timing:
         note = f"torch.compile does not work here ({cause_of(error):.100})"
         del peers["torch.compile"]
 
-    def compare(peer: Callable[[], object], kernel: nn.Module) -> timing.Comparison:
+    def compare(peer: Callable[[], object], kernel: nn.Module) -> timing.PairedTimes:
         sides = (in_a_row(side, source.device) for side in (peer, partial(kernel, *inputs)))
         return timing.compare(*sides, seconds=SECONDS, min_pairs=2)
 
@@ -124,5 +124,5 @@ def _time_case(case: Case, device: str) -> Timing:
     return Timing(str(case), device, _a_call(measured["copy"], source), speedups, best.spec.schedule, note)
 
 
-def _a_call(measured: timing.Comparison, like: Tensor) -> float:
+def _a_call(measured: timing.PairedTimes, like: Tensor) -> float:
     return measured.candidate_seconds / (CALLS if like.is_cuda else 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normfuse.kernels.variant import Variant
+from normfuse.formats.variant import Variant
 from normfuse.passes.spec import KernelSpec, Kind
 
 EPS = 1e-5
@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Case:
+class NormCase:
     name: str
     spec: KernelSpec
     shape: Shape
@@ -49,7 +49,7 @@ class Case:
 
 
 class Eager(nn.Module):
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: NormCase) -> None:
         super().__init__()
         spec = self.spec = case.spec
         self.norm = {
@@ -77,16 +77,18 @@ class Eager(nn.Module):
         return (y, x) if self.spec.gives_sum else y
 
 
-def rows(name: str, kind: Kind, shapes: Sequence[Shape], **options: Any) -> list[Case]:
+def rows(name: str, kind: Kind, shapes: Sequence[Shape], **options: Any) -> list[NormCase]:
     options = {"eps": EPS, "gain": True, "bias": kind == "layer", **options}
-    return [Case(name, KernelSpec(kind, shape[-1], **options), shape) for shape in shapes]
+    return [NormCase(name, KernelSpec(kind, shape[-1], **options), shape) for shape in shapes]
 
 
 def maps(
     name: str, kind: Kind, shapes: Sequence[Shape], channels_last: bool = False, **options: Any
-) -> list[Case]:
+) -> list[NormCase]:
     options = {"eps": EPS, "gain": True, "bias": True, **options}
-    return [Case(name, KernelSpec(kind, shape[1], 1, **options), shape, channels_last) for shape in shapes]
+    return [
+        NormCase(name, KernelSpec(kind, shape[1], 1, **options), shape, channels_last) for shape in shapes
+    ]
 
 
 _DIFFUSION = [(2, 320, 64, 64), (2, 640, 32, 32), (2, 1280, 8, 8), (16, 320, 64, 64), (1, 128, 512, 512)]

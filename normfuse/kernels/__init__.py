@@ -1,7 +1,7 @@
 """A kernel spec in, code that TVM generates for a CPU or a GPU out."""
 
+from normfuse.formats.variant import DTYPES
 from normfuse.kernels.cpu import MAX_GROUP_NORM_CHANNELS
-from normfuse.kernels.variant import DTYPES
 from normfuse.passes.spec import KernelSpec
 
 

@@ -67,7 +67,8 @@ def _in_memory(entry: bytes) -> Path:
 def _generator() -> str:
     """Changes whenever the code that writes kernels does. Not with TVM, which a reader may not have."""
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*")):
+    here = Path(__file__).parent
+    for source in sorted((*here.rglob("*"), *here.with_name("formats").iterdir())):
         if source.suffix in (".py", ".c", ".h"):
             digest.update(source.read_bytes())
     return digest.hexdigest()

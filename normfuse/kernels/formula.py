@@ -64,7 +64,7 @@ def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     return T.Bind(result)
 
 
-class Formula:
+class Arithmetic:
     """One spec's arithmetic. A device overrides the steps that it has instructions for."""
 
     def __init__(self, spec: KernelSpec) -> None:

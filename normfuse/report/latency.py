@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from normfuse.report.document import SCHEMA_VERSION, Document
+from normfuse.formats.json_report import SCHEMA_VERSION, Document
 from normfuse.report.terminal import line
-from normfuse.timing import Comparison
+from normfuse.timing import PairedTimes
 
 
 @dataclass(frozen=True)
 class Latency:
-    timing: Comparison
+    timing: PairedTimes
     inputs: str
     """The input that both models ran on, in words."""
     norm_shares: tuple[float, float]

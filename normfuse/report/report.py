@@ -8,8 +8,9 @@ from typing import Any
 
 from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
+from normfuse.formats import json_report
 from normfuse.passes.remarks import Outcome, Remark
-from normfuse.report import document, page, terminal, wording
+from normfuse.report import page, terminal, wording
 from normfuse.verification.verdict import Verdict
 
 
@@ -38,10 +39,10 @@ class Report:
         return f"<Report: {wording.headline(self)}>"
 
     def to_dict(self) -> dict[str, Any]:
-        return document.of_report(self)
+        return json_report.of_report(self)
 
     def to_json(self) -> str:
-        return document.to_json(self.to_dict())
+        return json_report.to_json(self.to_dict())
 
     def to_html(self) -> str:
         return page.render(self)

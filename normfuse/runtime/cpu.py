@@ -11,9 +11,9 @@ from uuid import uuid4
 import llvmlite.binding as llvm
 import torch
 
+from normfuse.formats.variant import DTYPES, Variant
 from normfuse.kernels.cpu import ELEMENTS_A_TASK, object_code
 from normfuse.kernels.cpu.processor import host_processor
-from normfuse.kernels.variant import DTYPES, Variant
 
 # Part of torch's stable C interface. Looking it up through the extension module finds it in libtorch.
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
@@ -32,7 +32,7 @@ def _jit() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-class Kernel:
+class LoadedKernel:
     def __init__(self, symbol: str, code: bytes) -> None:
         plan = f"{symbol}_plan"
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
@@ -43,8 +43,8 @@ class Kernel:
 
 
 @cache
-def load(variant: Variant) -> Kernel:
-    return Kernel(variant.symbol, object_code(variant, host_processor()))
+def load(variant: Variant) -> LoadedKernel:
+    return LoadedKernel(variant.symbol, object_code(variant, host_processor()))
 
 
 def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Callable[..., None]:

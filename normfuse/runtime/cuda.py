@@ -10,10 +10,10 @@ from dataclasses import replace
 import torch
 
 from normfuse.errors import KernelError
+from normfuse.formats.cuda_program import RECORD_BYTES, Program
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import bundle, nvrtc
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.cuda.program import RECORD_BYTES, Program
-from normfuse.kernels.variant import Variant
 from normfuse.runtime.cuda_driver import Grid, system_driver
 from normfuse.runtime.memory import allocator
 

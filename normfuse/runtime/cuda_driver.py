@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normfuse.errors import KernelError, NormfuseError
+from normfuse.formats.cuda_program import VECTOR_BYTES
 from normfuse.kernels import c_compiler
-from normfuse.kernels.cuda.program import VECTOR_BYTES
 
 _MOST_LAUNCHES, _MOST_SIZES = 3, 8  # As in cuda_launch.c.
 

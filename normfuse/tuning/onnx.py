@@ -9,12 +9,12 @@ import onnx_ir as ir
 import onnxruntime
 
 from normfuse.errors import KernelError
+from normfuse.formats import onnx_node
 from normfuse.frontends.job import KERNEL_SITE, Attempt
 from normfuse.frontends.onnx.files import to_proto
 from normfuse.passes.graph import ancestry
 from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
-from normfuse.runtime import ort
 from normfuse.runtime.cuda_driver import system_driver
 from normfuse.tuning.choice import KernelCall, Timed
 from normfuse.verification.arrays import is_float
@@ -79,10 +79,12 @@ def _sources(nodes: Sequence[ir.Node]) -> list[str]:
 
 
 def _call(node: ir.Node, replaced: list[ir.Node], arrays: Arrays, model: ir.Model) -> KernelCall:
-    spec, device = ort.spec_of(node.op_type, {name: each.value for name, each in node.attributes.items()})
+    spec, device = onnx_node.spec_of(
+        node.op_type, {name: each.value for name, each in node.attributes.items()}
+    )
 
     def kernel(candidate: KernelSpec) -> Timed:
-        op_type, attributes = ort.node_for(candidate, device)
+        op_type, attributes = onnx_node.node_for(candidate, device)
         alone = _alone([node], node, arrays, model)
         alone.graph[0].op_type = op_type
         alone.graph[0].attributes["spec"] = ir.AttrString("spec", str(attributes["spec"]))

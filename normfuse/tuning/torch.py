@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from normfuse.formats.kernel_spec import decode
 from normfuse.frontends.job import KERNEL_SITE, Attempt
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.passes.spec import KernelSpec
-from normfuse.runtime.encoding import decode
 from normfuse.runtime.torch import operator_call
 from normfuse.runtime.torch.launch import kernel_call
 from normfuse.runtime.torch.standard import standard

@@ -14,7 +14,7 @@ from normfuse.verification.inputs import CannotGuess, Case, Inputs, Shapes, vari
 from normfuse.verification.rounding import Disturbance
 from normfuse.verification.runner import Runner, first_run
 from normfuse.verification.standard import Tolerance
-from normfuse.verification.trial import Result, Trial, severity
+from normfuse.verification.trial import Outputs, Trial, severity
 from normfuse.verification.verdict import Comparison, Status, Verdict
 
 # Parallel sums may end in another order from run to run, which is not randomness.
@@ -124,8 +124,8 @@ class OutputCheck:
         failing = None
         for position, (case, expected, outputs) in enumerate(pairs):
             firm = {name: array for name, array in expected.items() if name not in random}
-            first = Result(firm, partial(self.first.run_disturbed, case.inputs))
-            second = Result(outputs, partial(self._rerun_second, case.inputs, expected))
+            first = Outputs(firm, partial(self.first.run_disturbed, case.inputs))
+            second = Outputs(outputs, partial(self._rerun_second, case.inputs, expected))
             trial = Trial(case.label, first, second, self.first.is_narrow, tolerance=self.tolerance)
             results = trial.compare(measure=not position)
             results += _unmatched(expected, outputs, random)

@@ -10,7 +10,7 @@ import numpy as np
 from normfuse.verification.arrays import NARROW, Arrays, for_arithmetic, is_float, is_matrix, is_narrow
 from normfuse.verification.dataflow import CannotRun, Piece, Unsupported
 from normfuse.verification.standard import MARGIN
-from normfuse.verification.trial import Result, Trial, severity
+from normfuse.verification.trial import Outputs, Trial, severity
 from normfuse.verification.verdict import Comparison, Status
 
 
@@ -66,12 +66,12 @@ class Side:
     held: Mapping[str, Any] = field(default_factory=dict)
     """Shapes, indices and masks keep the values that they had in the model."""
 
-    def run(self, values: Sequence[np.ndarray]) -> Result:
+    def run(self, values: Sequence[np.ndarray]) -> Outputs:
         filled = {
             name: slot.fill(each) for (name, slot), each in zip(self.slots.items(), values, strict=True)
         }
         run = partial(self.piece.run, {**self.held, **filled})
-        return Result(run(), run)
+        return Outputs(run(), run)
 
 
 @dataclass(frozen=True)

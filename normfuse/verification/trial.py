@@ -23,7 +23,7 @@ _RUNS_OF_THE_SECOND = 3
 
 
 @dataclass(frozen=True)
-class Result:
+class Outputs:
     """What a model gave, and the means to run it again in float64."""
 
     outputs: Arrays
@@ -33,8 +33,8 @@ class Result:
 @dataclass
 class Trial:
     case: str
-    first: Result
-    second: Result
+    first: Outputs
+    second: Outputs
     holds_narrow_values: bool
     has_long_sums: bool = True
     """Whether the second model may hold a linear layer."""

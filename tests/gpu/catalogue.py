@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from normfuse.formats.variant import Layout, Variant
 from normfuse.kernels.cuda import bundle
-from normfuse.kernels.variant import Layout, Variant
 from normfuse.passes.spec import KernelSpec, Kind
 
 

@@ -47,7 +47,7 @@ def clock(monkeypatch, tmp_path):
 
     def compare(baseline, candidate, **_):
         baseline(), candidate()
-        return timing.Comparison((Clock.speedup,) * 2, (1.0,) * 2)
+        return timing.PairedTimes((Clock.speedup,) * 2, (1.0,) * 2)
 
     monkeypatch.setattr(timing, "compare", compare)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # It would remember another test's times.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import normfuse.runtime.torch as operators
-from normfuse.kernels.variant import DTYPES, STRIDED
+from normfuse.formats.variant import DTYPES, STRIDED
 from normfuse.runtime import cuda
 from tests import emulator as machine
 from tests.kernels import cases

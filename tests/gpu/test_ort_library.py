@@ -4,8 +4,8 @@ import onnx_ir as ir
 import pytest
 
 from normfuse.errors import KernelError
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.variant import Variant
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.session import Kernels, Session
 from tests.kernels.cases import BLOCK, GROUP, LAYER, Case, assert_right

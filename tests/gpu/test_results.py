@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from normfuse.kernels.cuda.program import UNLIMITED
+from normfuse.formats.cuda_program import UNLIMITED
 from normfuse.runtime.torch import operator_call
 from normfuse.runtime.torch.standard import standard
 from tests.emulator import FOLDER as EMULATED

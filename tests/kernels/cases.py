@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 
-from normfuse.kernels.variant import STRIDED, dtype_of
+from normfuse.formats.variant import STRIDED, dtype_of
 from normfuse.passes.spec import KernelSpec
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}

@@ -92,7 +92,7 @@ def test_a_fork_during_a_first_build_leaves_a_child_that_can_build():
 import os, signal, sys, threading, time
 from normfuse.kernels.cpu import object_code
 from normfuse.kernels.cpu.processor import host_processor
-from normfuse.kernels.variant import Variant
+from normfuse.formats.variant import Variant
 from normfuse.passes.spec import KernelSpec
 
 def build(channels):

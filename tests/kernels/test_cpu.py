@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cpu import object_code
 from normfuse.kernels.cpu.processor import SSE2, host_processor
-from normfuse.kernels.variant import Variant
 from normfuse.runtime import cpu
 from normfuse.runtime.torch import _plans
 from normfuse.runtime.torch.standard import standard

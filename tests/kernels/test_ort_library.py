@@ -11,10 +11,10 @@ import onnxruntime as ort
 import pytest
 
 from normfuse.errors import NormfuseError
+from normfuse.formats.onnx_node import DOMAIN, VERSION, node_for
 from normfuse.kernels import ort_library
 from normfuse.kernels.cpu.processor import host_processor
 from normfuse.kernels.ort_library import cpu, library_for
-from normfuse.runtime.ort import DOMAIN, VERSION, node_for
 from tests.kernels.cases import BLOCK, CASES, GROUP, LAYER, T5, Case, assert_right
 
 SOURCES = Path(ort_library.__file__).parent

@@ -3,9 +3,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from normfuse.formats.onnx_node import DOMAIN, VERSION, node_for
 from normfuse.passes.regions import Port, Region
 from normfuse.passes.spec import KernelSpec
-from normfuse.runtime.ort import DOMAIN, VERSION, node_for
 from normfuse.verification import Status, Verdict, check_regions, compare_outputs, conclude
 from tests.verification.onnx_text import fold_pair, model, normal
 

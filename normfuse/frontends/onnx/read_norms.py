@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from normfuse.formats import onnx_node
 from normfuse.frontends.lifted import Lifted
 from normfuse.frontends.onnx.read_site import Site, in_training_mode
 from normfuse.passes import ops
@@ -14,7 +15,6 @@ from normfuse.passes.maps import ChannelMap
 from normfuse.passes.norms import norm_inputs
 from normfuse.passes.remarks import Reason
 from normfuse.passes.shapes import align, elements, static
-from normfuse.runtime import ort
 
 # Attributes are float32, and so are their defaults.
 _EPSILON = float(np.float32(1e-5))
@@ -24,7 +24,7 @@ _EMBEDDINGS = ("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLay
 
 def lift_norm(site: Site) -> ops.Op | Lifted | None:
     """A norm that cannot be lifted is opaque, but is still reported, with the reason."""
-    if site.node.domain == ort.DOMAIN:
+    if site.node.domain == onnx_node.DOMAIN:
         return ops.Opaque(Reason.ALREADY_FUSED, "kernel")
     if site.operator in _EMBEDDINGS:
         return ops.Opaque(Reason.ALREADY_FUSED, "layer norm")

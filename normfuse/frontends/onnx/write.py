@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from normfuse.formats import onnx_node
 from normfuse.frontends.job import KERNEL_SITE
 from normfuse.frontends.onnx.read_shapes import contradicts
 from normfuse.frontends.onnx.read_site import DTYPES
@@ -15,7 +16,6 @@ from normfuse.passes import norms, ops
 from normfuse.passes.graph import Graph, Node, Value, constant
 from normfuse.passes.precision import rounded
 from normfuse.passes.shapes import static
-from normfuse.runtime import ort
 
 
 class Writer:
@@ -171,9 +171,9 @@ class Writer:
         return self._add(node, "Sqrt", self._add(node, "Div", [n, rest]))
 
     def _kernel(self, node: Node, op: ops.Kernel) -> Sequence[ir.Value]:
-        operator, attributes = ort.node_for(op.spec, self._device)
-        self._model.opset_imports[ort.DOMAIN] = ort.VERSION
-        results = self._add(node, operator, node.inputs, attributes, ort.DOMAIN, len(node.outputs))
+        operator, attributes = onnx_node.node_for(op.spec, self._device)
+        self._model.opset_imports[onnx_node.DOMAIN] = onnx_node.VERSION
+        results = self._add(node, operator, node.inputs, attributes, onnx_node.DOMAIN, len(node.outputs))
         self._pending[-1].meta[KERNEL_SITE] = op.site
         # The runtime cannot infer what a custom operator gives, and its other optimizations need to know.
         for result in results:

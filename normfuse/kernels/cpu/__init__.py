@@ -9,10 +9,10 @@ For each stage in turn it runs the units from 0 up, in ranges of its choice, on 
 result does not depend on those choices.
 """
 
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cache import cached
 from normfuse.kernels.compiler import building, import_generator
 from normfuse.kernels.cpu.processor import Processor
-from normfuse.kernels.variant import Variant
 
 ELEMENTS_A_TASK = 16384
 """Less work than this does not pay for waking a thread."""

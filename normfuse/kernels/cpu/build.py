@@ -8,12 +8,12 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 from tvm.tirx.build import codegen_build
 
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cpu.call import Call
 from normfuse.kernels.cpu.loops import Array, index
 from normfuse.kernels.cpu.processor import Processor
 from normfuse.kernels.cpu.schedules import schedule_for
 from normfuse.kernels.formula import Expr
-from normfuse.kernels.variant import Variant
 
 _ROOM_FOR_AN_OBJECT = 1 << 20
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from tvm.script.ir_builder import tirx as T
 
+from normfuse.formats.variant import DTYPES, STRIDED, Variant, dtype_of
 from normfuse.kernels.cpu import call_fields
 from normfuse.kernels.cpu.loops import Array, index, loop, quotient, sweep
-from normfuse.kernels.formula import Expr, Formula, lanes, splat
-from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
+from normfuse.kernels.formula import Arithmetic, Expr, lanes, splat
 
 _CACHE_LINE = 64
 _OUTPUTS_AHEAD = 256
@@ -17,7 +17,7 @@ _VECTORS = ("pre_bias", "gain", "bias")
 class Call:
     def __init__(self, variant: Variant, widest: int, table: Expr) -> None:
         self.variant, self.spec, self.widest = variant, variant.spec, widest
-        self.formula = Formula(variant.spec)
+        self.formula = Arithmetic(variant.spec)
         entries = Array("int64", address=table)
         self.fields = {name: entries.load(i) for i, name in enumerate(call_fields(variant))}
         self.batch, self.positions, self.stage = (self.fields[n] for n in ("batch", "positions", "stage"))

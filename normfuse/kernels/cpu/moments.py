@@ -25,7 +25,7 @@ from normfuse.kernels.cpu.loops import (
     when,
     zeros,
 )
-from normfuse.kernels.formula import Expr, Formula, cast, lanes, splat
+from normfuse.kernels.formula import Arithmetic, Expr, cast, lanes, splat
 
 _CHAINS = 4
 """Independent float32 sums, which hide the latency of an addition."""
@@ -54,12 +54,12 @@ class Scaling:
     addend: Expr
 
     @staticmethod
-    def of(moments: Moments, formula: Formula) -> "Scaling":
+    def of(moments: Moments, formula: Arithmetic) -> "Scaling":
         variance, zero = cast(moments.variance, "float32"), zeros(lanes(moments.variance))
         factor = formula.inverse_root(T.Select(variance < zero, zero, variance))
         return Scaling(moments.pivot, factor, T.Bind((zero - cast(moments.offset, "float32")) * factor))
 
-    def apply(self, value: Expr, formula: Formula) -> Expr:
+    def apply(self, value: Expr, formula: Arithmetic) -> Expr:
         pivot, factor, addend = (splat(v, lanes(value)) for v in (self.pivot, self.factor, self.addend))
         return (value - pivot) * factor + addend if formula.centred else value * factor
 

@@ -4,11 +4,11 @@ from functools import cache
 from importlib.util import find_spec
 
 from normfuse.errors import NormfuseError
+from normfuse.formats.cuda_program import Program
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cache import cached
 from normfuse.kernels.compiler import building, import_generator
 from normfuse.kernels.cuda import nvrtc
-from normfuse.kernels.cuda.program import Program
-from normfuse.kernels.variant import Variant
 
 
 @cache

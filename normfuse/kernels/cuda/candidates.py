@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from normfuse.kernels.cuda.program import MULTIPROCESSORS
+from normfuse.formats.cuda_program import MULTIPROCESSORS
 from normfuse.passes.spec import KernelSpec
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Candidate:
     vectors_a_thread: int
     """How much of a row each thread holds."""
     threads: int
@@ -17,9 +17,9 @@ class Schedule:
 
 
 SCHEDULES = (
-    Schedule(4, 4096 * MULTIPROCESSORS, MULTIPROCESSORS),
-    Schedule(2, 16384 * MULTIPROCESSORS, 8 * MULTIPROCESSORS),
-    Schedule(8, 2048 * MULTIPROCESSORS, 1),
+    Candidate(4, 4096 * MULTIPROCESSORS, MULTIPROCESSORS),
+    Candidate(2, 16384 * MULTIPROCESSORS, 8 * MULTIPROCESSORS),
+    Candidate(8, 2048 * MULTIPROCESSORS, 1),
 )
 """The default, one with more threads, and one with fewer. Saved models name them by position."""
 
@@ -28,6 +28,6 @@ def candidates(spec: KernelSpec) -> list[KernelSpec]:
     return [replace(spec, schedule=index) for index in range(len(SCHEDULES))]
 
 
-def schedule_of(spec: KernelSpec) -> Schedule:
+def schedule_of(spec: KernelSpec) -> Candidate:
     """Any schedule computes the same, so the default stands in for one that this version does not know."""
     return SCHEDULES[spec.schedule if spec.schedule in range(len(SCHEDULES)) else 0]

@@ -12,11 +12,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
+from normfuse.formats.onnx_node import DOMAIN, spec_of
+from normfuse.formats.variant import Variant
 from normfuse.kernels import c_compiler
 from normfuse.kernels.ort_library.table import table_source
-from normfuse.kernels.variant import Variant
 from normfuse.passes.spec import KernelSpec
-from normfuse.runtime.ort import DOMAIN, spec_of
 
 
 def library_for(model: ir.Model) -> Path | None:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cpu import ELEMENTS_A_TASK, object_code
 from normfuse.kernels.cpu.processor import host_processor
-from normfuse.kernels.variant import Variant
 
 
 def files(variants: Sequence[Variant]) -> dict[str, bytes]:

@@ -7,29 +7,29 @@
 
 enum { MOST_LAUNCHES = 2, MOST_DEVICES = 64 };
 
-// These mirror kernels/cuda/program.py.
+// These mirror formats/cuda_program.py.
 typedef struct {
   int64_t times, per, tile, over, most;
-} Count;
+} Extent;
 
 typedef struct {
   const char* kernel;
-  Count blocks;
+  Extent blocks;
   int64_t most_warps;
-  Count warps;
+  Extent warps;
 } Launch;
 
 typedef struct {
   Launch launches[MOST_LAUNCHES];  // Up to the first with no kernel.
-  Count records;
+  Extent records;
   int64_t lanes;
   bool whole_vectors[MAX_SIZES];
   int64_t most_batch, most_positions, least_batch, most_rows;
-} Plan;
+} LaunchPlan;
 
 struct DeviceKernel {
   const char* ptx;
-  const Plan* plans;
+  const LaunchPlan* plans;
   void** library;
 };
 
@@ -101,13 +101,13 @@ static void* stream_of(OrtKernelContext* context) {
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-static int64_t count_at(Count count, int64_t batch, int64_t positions) {
+static int64_t count_at(Extent count, int64_t batch, int64_t positions) {
   if (!count.times) return 0;
   int64_t tiles = smaller(ceil_div(positions * count.per, count.tile), count.most / (batch * count.times));
   return ceil_div(batch * count.times * (tiles ? tiles : 1), count.over);
 }
 
-static bool admits(const Plan* plan, const Arguments* arguments) {
+static bool admits(const LaunchPlan* plan, const Arguments* arguments) {
   for (size_t i = 0; i < arguments->pointer_count; i++)
     if (plan->lanes > 1 && (uintptr_t)arguments->pointers[i] % VECTOR_BYTES) return false;
   for (size_t i = 0; i < arguments->size_count; i++)
@@ -117,7 +117,7 @@ static bool admits(const Plan* plan, const Arguments* arguments) {
          batch * positions <= plan->most_rows;
 }
 
-static int launch_all(void* library, const Plan* plan, const Arguments* arguments, void* scratch, void* stream) {
+static int launch_all(void* library, const LaunchPlan* plan, const Arguments* arguments, void* scratch, void* stream) {
   void *table[MAX_POINTERS + 1 + MAX_SIZES], **next = table;
   for (size_t i = 0; i < arguments->pointer_count; i++) *next++ = (void*)&arguments->pointers[i];
   *next++ = &scratch;
@@ -138,7 +138,7 @@ static int launch_all(void* library, const Plan* plan, const Arguments* argument
 }
 
 OrtStatus* device_launch(OrtKernelContext* context, const DeviceKernel* kernel, const Arguments* arguments) {
-  const Plan* plan = kernel->plans;
+  const LaunchPlan* plan = kernel->plans;
   while (!admits(plan, arguments)) plan++;
   void* scratch = NULL;
   int64_t records = count_at(plan->records, arguments->sizes[0], arguments->sizes[1]);

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 
+from normfuse.formats.cuda_program import RECORD_BYTES, VECTOR_BYTES, WARP
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.cuda.program import RECORD_BYTES, VECTOR_BYTES, WARP
-from normfuse.kernels.variant import Variant
 
 
 def files(variants: Sequence[Variant]) -> dict[str, bytes]:
@@ -34,6 +34,5 @@ def _definition(variant: Variant) -> str:
         for plan in program.plans
     ]
     initializer = json.dumps(plans).replace("[", "{").replace("]", "}")
-    return (
-        f"const DeviceKernel {variant.symbol}_kernel = {{{ptx}, (const Plan[]){initializer}, &(void*){{0}}}};"
-    )
+    fields = f"{ptx}, (const LaunchPlan[]){initializer}, &(void*){{0}}"
+    return f"const DeviceKernel {variant.symbol}_kernel = {{{fields}}};"

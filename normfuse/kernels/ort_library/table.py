@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from normfuse.kernels.variant import DTYPES, Variant, dtype_of
-from normfuse.runtime.ort import DOMAIN
+from normfuse.formats.onnx_node import DOMAIN
+from normfuse.formats.variant import DTYPES, Variant, dtype_of
 
 _ROLES = {"x": "X", "residual": "RESIDUAL", "scale": "MODULATION", "shift": "MODULATION"}
 _TYPES = {"float32": "FLOAT", "float16": "FLOAT16", "bfloat16": "BFLOAT16"}

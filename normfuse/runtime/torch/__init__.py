@@ -17,8 +17,8 @@ from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
 from normfuse.errors import KernelError
+from normfuse.formats.kernel_spec import decode, encode
 from normfuse.passes.spec import KernelSpec
-from normfuse.runtime.encoding import decode, encode
 from normfuse.runtime.torch.launch import Function, Outputs, kernel_call
 from normfuse.runtime.torch.standard import standard
 

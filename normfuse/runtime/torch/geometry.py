@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from normfuse.kernels.variant import STRIDED, Layout, Variant
+from normfuse.formats.variant import STRIDED, Layout, Variant
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.torch.standard import fixed_format
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from normfuse.errors import as_kernel_error
+from normfuse.formats.variant import DTYPES, STRIDED, Variant, dtype_of
 from normfuse.kernels import supports
 from normfuse.kernels.compiler import building
-from normfuse.kernels.variant import DTYPES, STRIDED, Variant, dtype_of
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.memory import allocator
 from normfuse.runtime.torch.geometry import Geometry, geometry_of

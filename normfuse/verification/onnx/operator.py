@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from normfuse.formats.onnx_node import DOMAIN
 from normfuse.frontends.onnx.files import to_proto
-from normfuse.runtime.ort import DOMAIN
 from normfuse.verification.arrays import FLOATS, is_float
 from normfuse.verification.dataflow import CannotRun, Unsupported
 from normfuse.verification.onnx.session import Kernels, Session

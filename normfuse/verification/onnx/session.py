@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from normfuse.errors import KernelError, as_kernel_error
-from normfuse.runtime.ort import DOMAIN
+from normfuse.formats.onnx_node import DOMAIN
 from normfuse.verification.arrays import BFLOAT16
 from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
 from normfuse.verification.obstacles import is_obstacle

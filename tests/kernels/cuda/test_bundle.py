@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from normfuse.errors import NormfuseError
+from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import bundle
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.variant import Variant
 from normfuse.runtime.torch import operator_call
 from tests.gpu.catalogue import TESTED
 

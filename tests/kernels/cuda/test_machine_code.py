@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from normfuse.doctor.cases import CASES
+from normfuse.formats.variant import DTYPES
 from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import program_for
-from normfuse.kernels.variant import DTYPES
 from tests.emulator import packaged_file
 from tests.gpu.catalogue import TESTED
 

@@ -7,13 +7,13 @@ from math import gcd
 
 import tvm
 
-from normfuse.kernels.cuda.program import VECTOR_BYTES, Plan
+from normfuse.formats.cuda_program import VECTOR_BYTES, LaunchPlan
+from normfuse.formats.variant import DTYPES, STRIDED, Variant
 from normfuse.kernels.cuda.schedules import columns, rows, runs, slabs
 from normfuse.kernels.cuda.schedules.kernel import TARGET, Module
-from normfuse.kernels.variant import DTYPES, STRIDED, Variant
 
 
-def generate(variant: Variant) -> tuple[str, tuple[Plan, ...]]:
+def generate(variant: Variant) -> tuple[str, tuple[LaunchPlan, ...]]:
     """The source and its plans: with the widest vectors that can fit, then with none, for any call at all."""
     module = Module(variant)
     large = [name for name in variant.pointers if name in ("x", "y", "sum", *STRIDED)]
@@ -24,11 +24,11 @@ def generate(variant: Variant) -> tuple[str, tuple[Plan, ...]]:
     return _source(module), tuple(plans)
 
 
-def _plans(module: Module, lanes: int) -> list[Plan]:
+def _plans(module: Module, lanes: int) -> list[LaunchPlan]:
     spec = module.variant.spec
     if module.variant.layout == "first":
         is_planar = spec.kind in ("group", "affine")
-        return runs.Planes(module, lanes).plans() if is_planar else columns.plans(module, lanes)
+        return runs.PlaneRuns(module, lanes).plans() if is_planar else columns.plans(module, lanes)
     if spec.kind == "group":
         return slabs.plans(module, lanes)
     return rows.plans(module, lanes) if spec.channels <= rows.WIDEST else runs.WideRows(module, lanes).plans()

@@ -10,10 +10,10 @@ import tvm
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from normfuse.formats.cuda_program import VECTOR_BYTES, WARP, Extent, Launch, LaunchPlan
+from normfuse.formats.variant import DTYPES, STRIDED, Variant
 from normfuse.kernels.cuda.candidates import schedule_of
-from normfuse.kernels.cuda.program import VECTOR_BYTES, WARP, Count, Launch, Plan
-from normfuse.kernels.formula import Expr, Formula, Operands, vector
-from normfuse.kernels.variant import DTYPES, STRIDED, Variant
+from normfuse.kernels.formula import Arithmetic, Expr, Operands, vector
 
 TARGET = tvm.target.Target(
     {"kind": "cuda", "arch": "sm_80"}
@@ -48,7 +48,7 @@ def _pack(dtype: str, low: Expr, high: Expr) -> Expr:
     return T.call_pure_extern("uint32", f"pack_{dtype}", low, high)
 
 
-class GpuFormula(Formula):
+class GpuFormula(Arithmetic):
     def widen(self, stored: Expr, dtype: str) -> Expr:
         return stored if dtype == "float32" else T.call_pure_extern("float32", f"unpack_{dtype}", stored)
 
@@ -124,7 +124,7 @@ def _join(values: Sequence[Expr]) -> Expr:
     return T.Shuffle(list(values), list(range(len(values)))) if len(values) > 1 else values[0]
 
 
-class Kernel:
+class KernelBody:
     """The body being built. Lists of values hold one expression a lane."""
 
     block: Expr
@@ -218,11 +218,11 @@ class Module:
 
     def launch(
         self,
-        body: Callable[[Kernel], None],
+        body: Callable[[KernelBody], None],
         lanes: int,
-        blocks: Count,
+        blocks: Extent,
         threads: int,
-        warps: Count | None = None,
+        warps: Extent | None = None,
         *,
         turns_tiles: bool = False,
     ) -> Launch:
@@ -230,7 +230,7 @@ class Module:
         name = f"{body.__name__}_x{lanes}_{len(self.functions)}"
         with IRBuilder() as builder, T.prim_func(s_tir=True):
             T.func_attr({"global_symbol": name, **_KERNEL_ATTRIBUTES})
-            kernel = Kernel(self.variant, lanes, turns_tiles)
+            kernel = KernelBody(self.variant, lanes, turns_tiles)
             with (
                 T.launch_thread("blockIdx.x", 2**31 - 1) as block,
                 T.launch_thread("threadIdx.x", threads) as thread,
@@ -238,9 +238,9 @@ class Module:
                 kernel.block, kernel.thread = wide(block), thread
                 body(kernel)
         self.functions[name] = builder.get()
-        return Launch(name, blocks, threads // WARP, warps or Count(threads // WARP))
+        return Launch(name, blocks, threads // WARP, warps or Extent(threads // WARP))
 
-    def plan(self, lanes: int, *launches: Launch, **terms: Any) -> Plan:
+    def plan(self, lanes: int, *launches: Launch, **terms: Any) -> LaunchPlan:
         variant = self.variant
         steps = [
             f"{name}_{axis}_stride"
@@ -250,4 +250,6 @@ class Module:
         ]
         if variant.layout == "first" or variant.transposes:
             steps.append("positions")
-        return Plan(launches, lanes=lanes, whole_vectors=tuple(map(variant.sizes.index, steps)), **terms)
+        return LaunchPlan(
+            launches, lanes=lanes, whole_vectors=tuple(map(variant.sizes.index, steps)), **terms
+        )

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import VECTOR_BYTES, WARP, Count, Plan, ceil_div
-from normfuse.kernels.cuda.schedules.kernel import Kernel, Module, Normalizer, Place, divide, when, wide
+from normfuse.formats.cuda_program import VECTOR_BYTES, WARP, Extent, LaunchPlan, ceil_div
+from normfuse.formats.variant import DTYPES
+from normfuse.kernels.cuda.schedules.kernel import KernelBody, Module, Normalizer, Place, divide, when, wide
 from normfuse.kernels.cuda.schedules.statistics import barrier, exchange, masked_sum, power_of_two, tree_sum
 from normfuse.kernels.formula import Expr
-from normfuse.kernels.variant import DTYPES
 
 _MOST_THREADS = 512
 WIDEST = _MOST_THREADS * 32
@@ -16,13 +16,13 @@ _BLOCK = 128
 _LEAST_CONTIGUOUS_BYTES = 64
 
 
-def plans(module: Module, lanes: int) -> list[Plan]:
+def plans(module: Module, lanes: int) -> list[LaunchPlan]:
     spec = module.variant.spec
     vectors = spec.channels // lanes
     team = _threads_a_row(vectors, lanes * DTYPES[spec.dtype], module.schedule.vectors_a_thread)
     rows_a_block = _BLOCK // team if team <= WARP else 1
 
-    def rows(k: Kernel) -> None:
+    def rows(k: KernelBody) -> None:
         row_in_block, member = divide(k.thread, team)
         wanted = T.Bind(k.block * rows_a_block + wide(row_in_block))
         # Shuffles need every thread, so those past an end read the last vector again, and write nothing.
@@ -46,7 +46,7 @@ def plans(module: Module, lanes: int) -> list[Plan]:
                 with when(valid):
                     k.write([(at, value)], normalizers)
 
-    blocks = Count(per=1, over=rows_a_block)
+    blocks = Extent(per=1, over=rows_a_block)
     return [module.plan(lanes, module.launch(rows, lanes, blocks, team * rows_a_block))]
 
 
@@ -59,7 +59,7 @@ def _threads_a_row(vectors: int, vector_bytes: int, vectors_a_thread: int) -> in
 
 
 def _normalizer(
-    k: Kernel, team: int, values: Sequence[Sequence[Expr]], inside: Sequence[Expr], first: Place
+    k: KernelBody, team: int, values: Sequence[Sequence[Expr]], inside: Sequence[Expr], first: Place
 ) -> Normalizer:
     zero = T.float32(0)
 
@@ -76,7 +76,7 @@ def _normalizer(
     return Normalizer(high, low, k.formula.inverse_root(square - low * low))
 
 
-def _team_sums(k: Kernel, team: int, sums: list[Expr]) -> list[Expr]:
+def _team_sums(k: KernelBody, team: int, sums: list[Expr]) -> list[Expr]:
     for step in range(min(team, WARP).bit_length() - 1):
         sums = [T.Bind(value + exchange(value, 1 << step)) for value in sums]
     if team <= WARP:

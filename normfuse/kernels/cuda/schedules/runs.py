@@ -7,10 +7,10 @@ from math import gcd
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import MULTIPROCESSORS, WARP, Count, Launch, Plan, ceil_div
+from normfuse.formats.cuda_program import MULTIPROCESSORS, WARP, Extent, Launch, LaunchPlan, ceil_div
 from normfuse.kernels.cuda.schedules.kernel import (
     IN_FLIGHT,
-    Kernel,
+    KernelBody,
     Module,
     Normalizer,
     Place,
@@ -18,7 +18,7 @@ from normfuse.kernels.cuda.schedules.kernel import (
     when,
     wide,
 )
-from normfuse.kernels.cuda.schedules.statistics import Moments, block_size, merge_across
+from normfuse.kernels.cuda.schedules.statistics import RunningMoments, block_size, merge_across
 from normfuse.kernels.cuda.schedules.streaming import LONGEST_WHOLE, Chunk, Sweep, whole_plans
 from normfuse.kernels.formula import Expr
 
@@ -35,22 +35,22 @@ class Runs(ABC):
         self.channels = self.spec.channels // self.spec.groups
 
     @abstractmethod
-    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
+    def place(self, k: KernelBody, run: Expr, start: Expr) -> Callable[[Expr], Place]:
         """Where a run's vectors lie, counted from its vector `start` on."""
 
     @property
-    def runs(self) -> Count:
-        return Count(self.spec.groups)
+    def runs(self) -> Extent:
+        return Extent(self.spec.groups)
 
-    def length(self, k: Kernel) -> Expr:
+    def length(self, k: KernelBody) -> Expr:
         """Of a run, in vectors."""
         return T.Bind(k.in_vectors(k.positions * self.channels))
 
-    def tiles(self, threads: int) -> Count:
+    def tiles(self, threads: int) -> Extent:
         """How often that many threads must load to cover a run."""
-        return Count(per=self.channels, tile=threads * IN_FLIGHT * self.lanes)
+        return Extent(per=self.channels, tile=threads * IN_FLIGHT * self.lanes)
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[LaunchPlan]:
         if self.spec.kind == "affine":
             return self.split_plans()
         return (
@@ -58,32 +58,32 @@ class Runs(ABC):
             + self.split_plans()
         )
 
-    def sweep(self, k: Kernel, run: Expr, start: Expr, count: Expr) -> Sweep:
+    def sweep(self, k: KernelBody, run: Expr, start: Expr, count: Expr) -> Sweep:
         return Sweep(k, self.place(k, run, start), k.thread, block_size(), count)
 
     def whole(self) -> Launch:
         # 1,024 threads get 64 registers each, too few to address and hold operands that broadcast.
         threads = 512 if self.module.variant.strided else 1024
 
-        def whole(k: Kernel) -> None:
+        def whole(k: KernelBody) -> None:
             sweep = self.sweep(k, k.block, T.int64(0), T.Bind(T.cast(self.length(k), "int32")))
             sweep.write([_total(k, sweep.moments()[0], threads).normalizer()])
 
         return self.module.launch(whole, self.lanes, self.runs, threads, self.tiles(WARP))
 
-    def split_plans(self) -> list[Plan]:
+    def split_plans(self) -> list[LaunchPlan]:
         """Large blocks leave fewer records to merge, and small ones divide little data better."""
         module, lanes = self.module, self.lanes
 
-        def sweep_of(k: Kernel, chunk: Chunk) -> Sweep:
+        def sweep_of(k: KernelBody, chunk: Chunk) -> Sweep:
             return self.sweep(k, chunk.run, *chunk.span(self.length(k), block_size() * IN_FLIGHT))
 
-        def gather(k: Kernel) -> None:
+        def gather(k: KernelBody) -> None:
             total = _total(k, sweep_of(k, Chunk.of(k, self.runs)).moments()[0], _LARGE_BLOCK)
             with when(k.thread == 0):
                 k.scratch.store(k.block, total.fields)
 
-        def apply(k: Kernel) -> None:
+        def apply(k: KernelBody) -> None:
             chunk = Chunk.of(k, self.runs, backward=True)
             normalizers = [] if self.spec.kind == "affine" else [_merged(k, chunk)]
             sweep_of(k, chunk).write(normalizers)
@@ -91,13 +91,13 @@ class Runs(ABC):
         bodies = (apply,) if self.spec.kind == "affine" else (gather, apply)
         kernels = [module.launch(body, lanes, self.runs, _LARGE_BLOCK) for body in bodies]
 
-        def plan(threads: int, **limits: int) -> Plan:
+        def plan(threads: int, **limits: int) -> LaunchPlan:
             tiles = self.tiles(threads)
             # Positions multiply either the runs or their length, never both.
-            blocks = Count(self.runs.times * tiles.times, self.runs.per + tiles.per, tiles.tile)
+            blocks = Extent(self.runs.times * tiles.times, self.runs.per + tiles.per, tiles.tile)
             blocks = replace(blocks, most=module.schedule.threads // threads) if tiles.per else blocks
             launches = (kernel.resized(blocks, threads) for kernel in kernels)
-            return module.plan(lanes, *launches, records=blocks if len(kernels) > 1 else Count(0), **limits)
+            return module.plan(lanes, *launches, records=blocks if len(kernels) > 1 else Extent(0), **limits)
 
         if self.runs.per:
             return [plan(_LARGE_BLOCK)]
@@ -109,21 +109,21 @@ class Runs(ABC):
         ]
 
 
-def _total(k: Kernel, moments: Moments, most_threads: int) -> Moments:
+def _total(k: KernelBody, moments: RunningMoments, most_threads: int) -> RunningMoments:
     merge_across(k, [moments], 1, most_threads)
     return moments
 
 
-def _merged(k: Kernel, chunk: Chunk) -> Normalizer:
-    moments, first = Moments(k), T.Bind(chunk.run * chunk.count)
+def _merged(k: KernelBody, chunk: Chunk) -> Normalizer:
+    moments, first = RunningMoments(k), T.Bind(chunk.run * chunk.count)
     moments.merge_share(lambda i: k.scratch.load(first + wide(i)), k.thread, block_size(), chunk.count)
     return _total(k, moments, _LARGE_BLOCK).normalizer()
 
 
-class Planes(Runs):
+class PlaneRuns(Runs):
     """Channels first: a group is contiguous. An affine map treats each sample as one group."""
 
-    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
+    def place(self, k: KernelBody, run: Expr, start: Expr) -> Callable[[Expr], Place]:
         plane = T.Bind(k.in_vectors(k.positions))
         batch, group = divide(run, self.spec.groups)
         planes_before, into_plane = divide(start, plane)
@@ -143,20 +143,20 @@ class Planes(Runs):
 
 class WideRows(Runs):
     @property
-    def runs(self) -> Count:
-        return Count(per=1)
+    def runs(self) -> Extent:
+        return Extent(per=1)
 
-    def length(self, k: Kernel) -> Expr:
+    def length(self, k: KernelBody) -> Expr:
         return T.int64(self.channels // self.lanes)
 
-    def tiles(self, threads: int) -> Count:
-        return Count(min(ceil_div(self.channels, threads * IN_FLIGHT * self.lanes), _LARGE_BLOCK))
+    def tiles(self, threads: int) -> Extent:
+        return Extent(min(ceil_div(self.channels, threads * IN_FLIGHT * self.lanes), _LARGE_BLOCK))
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[LaunchPlan]:
         is_whole = self.channels <= LONGEST_WHOLE and self.spec.kind != "affine"
         return [self.module.plan(self.lanes, self.whole())] if is_whole else self.split_plans()
 
-    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
+    def place(self, k: KernelBody, run: Expr, start: Expr) -> Callable[[Expr], Place]:
         batch, line = divide(run, k.positions)
         return lambda i: Place(batch, line, start + wide(i), run * self.length(k) + start + wide(i))
 
@@ -167,7 +167,7 @@ class Strips(Runs):
     def __init__(self, module: Module, lanes: int) -> None:
         super().__init__(module, gcd(lanes, module.variant.spec.channels // module.variant.spec.groups))
 
-    def place(self, k: Kernel, run: Expr, start: Expr) -> Callable[[Expr], Place]:
+    def place(self, k: KernelBody, run: Expr, start: Expr) -> Callable[[Expr], Place]:
         width = self.channels // self.lanes
         batch, group = divide(run, self.spec.groups)
         lines_before, into_line = divide(start, width)

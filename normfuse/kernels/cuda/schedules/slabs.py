@@ -10,11 +10,12 @@ from math import gcd, lcm
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import MULTIPROCESSORS, RECORD_BYTES, WARP, Count, Plan
+from normfuse.formats.cuda_program import MULTIPROCESSORS, RECORD_BYTES, WARP, Extent, LaunchPlan
+from normfuse.formats.variant import DTYPES
 from normfuse.kernels.cuda.schedules import runs
 from normfuse.kernels.cuda.schedules.kernel import (
     IN_FLIGHT,
-    Kernel,
+    KernelBody,
     Module,
     Normalizer,
     Place,
@@ -23,7 +24,7 @@ from normfuse.kernels.cuda.schedules.kernel import (
     wide,
 )
 from normfuse.kernels.cuda.schedules.statistics import (
-    Moments,
+    RunningMoments,
     barrier,
     block_size,
     merge_by_shuffles,
@@ -31,7 +32,6 @@ from normfuse.kernels.cuda.schedules.statistics import (
 )
 from normfuse.kernels.cuda.schedules.streaming import LONGEST_WHOLE, Chunk, Sweep, whole_plans
 from normfuse.kernels.formula import Expr
-from normfuse.kernels.variant import DTYPES
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _LEAST_THREADS, _MOST_THREADS = 128, 512
@@ -44,7 +44,7 @@ Load = Callable[[Expr, Expr], list[Expr]]
 """Gives the fields of a statistic, from its group in the slab and its number in that group."""
 
 
-def plans(module: Module, lanes: int) -> list[Plan]:
+def plans(module: Module, lanes: int) -> list[LaunchPlan]:
     slabs = Slabs(module, lanes)
     return slabs.plans() if slabs.width else runs.Strips(module, lanes).plans()
 
@@ -77,27 +77,27 @@ class Slabs:
             widths, key=lambda w: (w * size % _SECTOR_BYTES == 0, min(w * size, _LINE_BYTES), -w), default=0
         )
 
-    def plans(self) -> list[Plan]:
-        module, lanes, slabs = self.module, self.lanes, Count(self.vectors // self.width)
+    def plans(self) -> list[LaunchPlan]:
+        module, lanes, slabs = self.module, self.lanes, Extent(self.vectors // self.width)
         sizes = self._block_sizes(self.width)
         small, large = sizes[0], sizes[-1]
 
-        def whole(k: Kernel) -> None:
+        def whole(k: KernelBody) -> None:
             sweep = self._sweep(k, k.block, T.int64(0), T.Bind(T.cast(k.positions, "int32")))
             sweep.write(self._normalizers(k, *self._share(k, sweep, large)))
 
-        def sweep_of(k: Kernel, chunk: Chunk) -> Sweep:
+        def sweep_of(k: KernelBody, chunk: Chunk) -> Sweep:
             return self._sweep(k, chunk.run, *chunk.span(k.positions, self._height() * IN_FLIGHT))
 
         def record(chunk: Chunk, group: Expr, index: Expr) -> Expr:
             return (chunk.run * self.groups + wide(group)) * chunk.count + wide(index)
 
-        def gather(k: Kernel) -> None:
+        def gather(k: KernelBody) -> None:
             chunk = Chunk.of(k, slabs)
             with self._each_group(k, *self._share(k, sweep_of(k, chunk), large)) as (group, total):
                 k.scratch.store(record(chunk, group, chunk.index), total.fields)
 
-        def apply(k: Kernel) -> None:
+        def apply(k: KernelBody) -> None:
             chunk = Chunk.of(k, slabs, backward=True)
             normalizers = self._normalizers(k, lambda *at: k.scratch.load(record(chunk, *at)), chunk.count)
             sweep_of(k, chunk).write(normalizers)
@@ -110,11 +110,11 @@ class Slabs:
         def tile(threads: int) -> int:
             return threads // self.width * IN_FLIGHT
 
-        def split(threads: int, **limits: int) -> Plan:
+        def split(threads: int, **limits: int) -> LaunchPlan:
             # A block merges a record for each of its groups and chunks, so fewer chunks pay here.
             most = module.schedule.threads // 4 // threads
-            blocks = Count(slabs.times, per=1, tile=tile(threads), most=most)
-            records = Count(self.spec.groups, per=1, tile=tile(threads), most=most * self.groups)
+            blocks = Extent(slabs.times, per=1, tile=tile(threads), most=most)
+            records = Extent(self.spec.groups, per=1, tile=tile(threads), most=most * self.groups)
             return module.plan(lanes, *(k.resized(blocks, threads) for k in twice), records=records, **limits)
 
         longest = LONGEST_WHOLE // (self.width * lanes)
@@ -128,13 +128,13 @@ class Slabs:
     def _height(self) -> Expr:
         return T.Bind(T.truncdiv(block_size(), self.width))
 
-    def _position(self, k: Kernel) -> tuple[Expr, Expr]:
+    def _position(self, k: KernelBody) -> tuple[Expr, Expr]:
         """How far down and across its block the thread is."""
         rest, neighbour = divide(k.thread, self.neighbours)
         band, across = divide(rest, self.width)
         return T.Bind(band * self.neighbours + neighbour), across
 
-    def _sweep(self, k: Kernel, run: Expr, start: Expr, count: Expr) -> Sweep:
+    def _sweep(self, k: KernelBody, run: Expr, start: Expr, count: Expr) -> Sweep:
         (batch, slab), (down, across) = divide(run, self.vectors // self.width), self._position(k)
         index = T.Bind(slab * self.width + wide(across))
 
@@ -145,7 +145,7 @@ class Slabs:
         k.hold_parameters(place(T.int32(0)))
         return Sweep(k, place, down, self._height(), count, consecutive=k.turns_tiles)
 
-    def _share(self, k: Kernel, sweep: Sweep, most_threads: int) -> tuple[Load, Expr]:
+    def _share(self, k: KernelBody, sweep: Sweep, most_threads: int) -> tuple[Load, Expr]:
         """Leave each thread's statistics in shared memory. Gives how to load a group's, and their number."""
         across_group = self.group_size // self.piece
         shared = T.alloc_buffer(
@@ -164,19 +164,22 @@ class Slabs:
         return load, self._height() * across_group
 
     @contextmanager
-    def _each_group(self, k: Kernel, load: Load, count: Expr) -> Iterator[tuple[Expr, Moments]]:
+    def _each_group(self, k: KernelBody, load: Load, count: Expr) -> Iterator[tuple[Expr, RunningMoments]]:
         """A team of threads merges each group's `count` statistics, and its first member runs the body."""
         team = max(1, min(WARP, _MOST_THREADS // power_of_two(self.groups)))
         (own, member), teams = divide(k.thread, team), T.Bind(T.truncdiv(block_size(), team))
         with T.serial(T.truncdiv(self.groups + teams - 1, teams)) as turn:
             wanted = T.Bind(turn * teams + own)
-            group, total = T.Bind(T.min(wanted, self.groups - 1)), Moments(k)  # Shuffles need every thread.
+            group, total = (
+                T.Bind(T.min(wanted, self.groups - 1)),
+                RunningMoments(k),
+            )  # Shuffles need every thread.
             total.merge_share(lambda i: load(group, i), member, team, count)
             merge_by_shuffles([total], 1, team)
             with when(T.And(wanted == group, member == 0)):
                 yield group, total
 
-    def _normalizers(self, k: Kernel, load: Load, count: Expr) -> list[Normalizer]:
+    def _normalizers(self, k: KernelBody, load: Load, count: Expr) -> list[Normalizer]:
         """One for each of the thread's pieces."""
         shared = T.alloc_buffer((3, self.groups), "float32", scope="shared")
         with self._each_group(k, load, count) as (group, total):

@@ -6,8 +6,8 @@ from operator import add
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import WARP, ceil_div
-from normfuse.kernels.cuda.schedules.kernel import Kernel, Normalizer, divide, when
+from normfuse.formats.cuda_program import WARP, ceil_div
+from normfuse.kernels.cuda.schedules.kernel import KernelBody, Normalizer, divide, when
 from normfuse.kernels.formula import Expr
 
 Tile = Sequence[tuple[Expr, Sequence[Expr]]]
@@ -46,10 +46,10 @@ def masked_sum(term: Callable[[Expr], Expr], tile: Iterable[tuple[Expr, Sequence
     )
 
 
-class Moments:
+class RunningMoments:
     """A count, a mean in two parts and the sum of squares around it. Uncentred, the mean stays zero."""
 
-    def __init__(self, k: Kernel) -> None:
+    def __init__(self, k: KernelBody) -> None:
         self._formula = k.formula
         self._state = T.alloc_buffer((4,), "float32", scope="local")
         self.clear()
@@ -104,7 +104,7 @@ class Moments:
             T.buffer_store(self._state, value, [i])
 
 
-def merge_across(k: Kernel, moments: Sequence[Moments], width: int, most_threads: int) -> None:
+def merge_across(k: KernelBody, moments: Sequence[RunningMoments], width: int, most_threads: int) -> None:
     """Leave in each thread the totals over the block's threads whose number is the same modulo `width`."""
     band = max(width, WARP)  # Threads that shuffles alone can serve.
     merge_by_shuffles(moments, width, band // width)
@@ -131,7 +131,7 @@ def merge_across(k: Kernel, moments: Sequence[Moments], width: int, most_threads
         merge_by_shuffles(moments, width, readers)
 
 
-def merge_by_shuffles(moments: Sequence[Moments], width: int, height: int) -> None:
+def merge_by_shuffles(moments: Sequence[RunningMoments], width: int, height: int) -> None:
     with T.serial(height.bit_length() - 1) as step:
         for statistic in moments:
             statistic.merge([exchange(value, width << step) for value in statistic.fields])

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.kernels.cuda.program import Count, Launch, Plan, ceil_div
+from normfuse.formats.cuda_program import Extent, Launch, LaunchPlan, ceil_div
+from normfuse.formats.variant import DTYPES
 from normfuse.kernels.cuda.schedules.kernel import (
     IN_FLIGHT,
-    Kernel,
+    KernelBody,
     Module,
     Normalizer,
     Place,
@@ -23,9 +24,8 @@ from normfuse.kernels.cuda.schedules.kernel import (
     when,
     wide,
 )
-from normfuse.kernels.cuda.schedules.statistics import Moments, grid_size
+from normfuse.kernels.cuda.schedules.statistics import RunningMoments, grid_size
 from normfuse.kernels.formula import Expr
-from normfuse.kernels.variant import DTYPES
 
 LONGEST_WHOLE = 48 * 1024
 """Short enough that the runs in flight on a whole GPU are still in its L2 cache for the second sweep."""
@@ -38,7 +38,7 @@ _SMALL_BYTES = 2**19
 class Sweep:
     """A thread's share of its block's `count` items. It is one of `sharers`, and `own` is its number."""
 
-    kernel: Kernel
+    kernel: KernelBody
     place: Callable[[Expr], Place]
     own: Expr
     sharers: Expr
@@ -46,9 +46,9 @@ class Sweep:
     consecutive: bool = False
     """The items that a thread has in flight are neighbours, instead of `sharers` apart."""
 
-    def moments(self, pieces: int = 1) -> list[Moments]:
+    def moments(self, pieces: int = 1) -> list[RunningMoments]:
         """One statistic for each of `pieces` equal runs of lanes."""
-        moments, size = [Moments(self.kernel) for _ in range(pieces)], self.kernel.lanes // pieces
+        moments, size = [RunningMoments(self.kernel) for _ in range(pieces)], self.kernel.lanes // pieces
         with self._tiles() as tile:
             for i, statistic in enumerate(moments):
                 statistic.add([(valid, values[i * size : (i + 1) * size]) for valid, _, values in tile])
@@ -86,7 +86,7 @@ class Chunk:
     count: Expr
 
     @staticmethod
-    def of(k: Kernel, runs: Count, *, backward: bool = False) -> "Chunk":
+    def of(k: KernelBody, runs: Extent, *, backward: bool = False) -> "Chunk":
         """A second sweep goes backward, so that it starts with what the first has left in the L2 cache."""
         blocks = wide(grid_size())
         count = T.Bind(T.truncdiv(blocks, k.batch * runs.times * (k.positions if runs.per else 1)))
@@ -100,7 +100,7 @@ class Chunk:
         return start, T.Bind(T.cast(T.min(end, length) - start, "int32"))
 
 
-def whole_plans(module: Module, lanes: int, launch: Launch, most_positions: int) -> list[Plan]:
+def whole_plans(module: Module, lanes: int, launch: Launch, most_positions: int) -> list[LaunchPlan]:
     """One launch with a block for each run: where there is a run for each multiprocessor, or little data."""
     spec = module.variant.spec
     least_batch = ceil_div(module.schedule.least_whole_runs, launch.blocks.times)

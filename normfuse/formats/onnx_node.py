@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Mapping
 
 from normfuse.errors import NormfuseError
+from normfuse.formats.kernel_spec import VERSION, decode, encode
 from normfuse.passes.spec import KernelSpec
-from normfuse.runtime.encoding import VERSION, decode, encode
 
 __all__ = ["DOMAIN", "VERSION", "node_for", "spec_of"]
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from normfuse import __version__
 from normfuse.passes.remarks import Remark
-from normfuse.verification.verdict import Comparison, RegionCheck, Verdict
 
 if TYPE_CHECKING:
     from normfuse.report.report import Report
+    from normfuse.verification.verdict import Comparison, RegionCheck, Verdict
 
 SCHEMA_VERSION = 1
 """Rises when a field goes or changes its meaning, not when one is added."""

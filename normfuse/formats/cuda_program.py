@@ -25,7 +25,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 @dataclass(frozen=True)
-class Count:
+class Extent:
     """ceil(batch * times * tiles / over), where tiles is ceil(positions * per / tile) and at least one.
 
     There are only as many tiles as keep batch * times * tiles within `most`.
@@ -45,25 +45,25 @@ class Count:
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    blocks: Count
+    blocks: Extent
     most_warps: int
-    warps: Count
+    warps: Extent
     """For a batch of one. More than `most_warps` are divided into equal turns."""
 
     def threads(self, positions: int) -> int:
         warps = self.warps.at(1, positions)
         return WARP * ceil_div(warps, ceil_div(warps, self.most_warps))
 
-    def resized(self, blocks: Count, threads: int) -> "Launch":
-        return replace(self, blocks=blocks, warps=Count(threads // WARP))
+    def resized(self, blocks: Extent, threads: int) -> "Launch":
+        return replace(self, blocks=blocks, warps=Extent(threads // WARP))
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """The launches that together compute the variant, for the calls that the plan admits."""
 
     launches: tuple[Launch, ...]
-    records: Count = field(default=Count(times=0))
+    records: Extent = field(default=Extent(times=0))
     """How much scratch memory they share."""
     lanes: int = 1
     """Elements an access. Above one, all pointers must be aligned to `VECTOR_BYTES`."""
@@ -90,10 +90,10 @@ class Program:
     source: str
     image: bytes
     """A cubin, or PTX with a final zero."""
-    plans: tuple[Plan, ...]
+    plans: tuple[LaunchPlan, ...]
     """The best first. The last admits every call."""
 
-    def plan_for(self, sizes: Sequence[int], aligned: bool) -> Plan:
+    def plan_for(self, sizes: Sequence[int], aligned: bool) -> LaunchPlan:
         return next(plan for plan in self.plans if plan.admits(sizes, aligned))
 
     def to_bytes(self) -> bytes:
@@ -109,5 +109,5 @@ class Program:
 
 def _revive(fields: dict[str, Any]) -> Any:
     fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-    kinds = {"times": Count, "kernel": Launch, "launches": Plan}  # By their first fields.
+    kinds = {"times": Extent, "kernel": Launch, "launches": LaunchPlan}  # By their first fields.
     return kinds.get(next(iter(fields)), dict)(**fields)

@@ -1,0 +1,85 @@
+"""A zip file of programs for one GPU architecture, with a manifest that says which variant each one is."""
+
+import ast
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from os import PathLike
+from typing import Any
+
+from normfuse.errors import NormfuseError
+from normfuse.formats.cuda_program import Program
+from normfuse.formats.kernel_spec import decode, encode
+from normfuse.formats.variant import Variant
+from normfuse.passes.spec import KernelSpec
+
+VERSION = 2
+"""Rises when an older reader would misread a `Program`, or call its kernels in the wrong way."""
+
+_MANIFEST = "normfuse-bundle.json"
+
+
+def write(programs: Mapping[Variant, Program], architecture: str, path: PathLike[str]) -> None:
+    kernels = {variant.symbol: {**vars(variant), "spec": encode(variant.spec)} for variant in programs}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(
+            _MANIFEST, json.dumps({"version": VERSION, "architecture": architecture, "kernels": kernels})
+        )
+        for variant, program in programs.items():
+            archive.writestr(variant.symbol, program.to_bytes())
+
+
+def read(path: str | PathLike[str]) -> tuple[dict[Variant, Program], int]:
+    """The programs, and their compute capability."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            manifest = json.loads(archive.read(_MANIFEST))
+            if manifest["version"] not in _READERS:
+                raise NormfuseError(
+                    f"{path} is a bundle of version {manifest['version']} and this normfuse reads "
+                    f"1 to {VERSION}, so build it again with `normfuse kernels`."
+                )
+            read_variant = _READERS[manifest["version"]]
+            programs = {
+                read_variant(stated): Program.from_bytes(archive.read(name))
+                for name, stated in manifest["kernels"].items()
+            }
+            return programs, int(manifest["architecture"].removeprefix("sm_"))
+    except (
+        OSError,
+        EOFError,
+        KeyError,
+        ValueError,
+        TypeError,
+        SyntaxError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise NormfuseError(
+            f"{path} is not a readable kernel bundle ({error}); build one with `normfuse kernels`."
+        ) from error
+
+
+def _read_variant(stated: dict[str, Any]) -> Variant:
+    fields = {name: _as_tuples(value) for name, value in stated.items()}
+    return Variant(**{**fields, "spec": decode(stated["spec"])})
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _read_version_1(stated: str) -> Variant:
+    """It holds text such as `Variant(spec=KernelSpec(...), ...)`, which is parsed, never run."""
+
+    def value(node: ast.expr) -> Any:
+        if isinstance(node, ast.Call):
+            return {keyword.arg: value(keyword.value) for keyword in node.keywords}
+        return ast.literal_eval(node)
+
+    fields = value(ast.parse(stated, mode="eval").body)
+    return Variant(**{**fields, "spec": KernelSpec(**fields["spec"])})
+
+
+_READERS: dict[int, Callable[[Any], Variant]] = {1: _read_version_1, 2: _read_variant}
