@@ -1,1 +1,1 @@
-"""All that normfuse stores for a later release to read. Each format has a version, and every version opens."""
+"""All that normfuse stores for a later release to read. Each format has a version."""
