@@ -2,14 +2,19 @@
 
 from normfuse.verification.api import check_regions, compare_outputs, conclude, verify
 from normfuse.verification.inputs import load_inputs
+from normfuse.verification.strict import StrictRun, ValueRange, measure_ranges, run_strictly
 from normfuse.verification.verdict import Status, Verdict
 
 __all__ = [
     "Status",
+    "StrictRun",
+    "ValueRange",
     "Verdict",
     "check_regions",
     "compare_outputs",
     "conclude",
     "load_inputs",
+    "measure_ranges",
+    "run_strictly",
     "verify",
 ]

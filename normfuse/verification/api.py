@@ -10,12 +10,12 @@ from normfuse.passes.regions import Region
 from normfuse.verification import regions as changed_regions
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.inputs import CannotGuess, Inputs, Shapes, with_two_rows
-from normfuse.verification.inside import Inside, look_inside
+from normfuse.verification.layers import LayerCheck, compare_layers
 from normfuse.verification.obstacles import unfinished
 from normfuse.verification.outputs import OutputCheck
-from normfuse.verification.pairing import Trace
+from normfuse.verification.pairing import Recording
 from normfuse.verification.runner import Runner, first_run, is_torch, open_pair
-from normfuse.verification.standard import Tolerance
+from normfuse.verification.tolerance import Tolerance
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
 
@@ -57,7 +57,7 @@ def _verify(
             )
         if outputs.inputs is None or (tolerance is not None and whole.status is not Status.DIFFERENT):
             return whole
-        inside = _look_inside(first, second, outputs.inputs, seed, probes=tolerance is None)
+        inside = _compare_layers(first, second, outputs.inputs, seed, probes=tolerance is None)
     verdict = conclude(whole, inside.regions)
     return replace(
         verdict,
@@ -85,13 +85,11 @@ def check_regions(
     if not regions:
         return []
     if is_torch(before):
-        from normfuse.frontends.torch.probing import neutral_modes
-        from normfuse.verification.torch.dataflow import FxDataflow
+        from normfuse.verification.torch.dataflow import opened_graphs
 
-        flow = FxDataflow(before)
-        attempts = with_two_rows(flow.signature(), [flow.feeds(example_inputs)])
-        with neutral_modes():
-            return changed_regions.check(flow, FxDataflow(after), regions, attempts, seed=0)
+        with opened_graphs(before, after) as (flow, rewritten):
+            attempts = with_two_rows(flow.signature(), [flow.feeds(example_inputs)])
+            return changed_regions.check(flow, rewritten, regions, attempts, seed=0)
     from normfuse.verification.onnx.dataflow import OnnxDataflow
     from normfuse.verification.onnx.runner import OnnxRunner
 
@@ -145,16 +143,16 @@ def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
     return Tolerance(rtol or 0.0, atol or 0.0)
 
 
-def _look_inside(first: Runner, second: Runner, inputs: Inputs, seed: int, *, probes: bool) -> Inside:
+def _compare_layers(first: Runner, second: Runner, inputs: Inputs, seed: int, *, probes: bool) -> LayerCheck:
     try:
         ours, theirs = first.dataflows(inputs), second.dataflows(second.translate(first, inputs))
     except (CannotRun, NormfuseError) as failure:
-        return Inside(
+        return LayerCheck(
             notes=[f"Only the outputs were compared, not what is inside: {str(failure).rstrip('.')}."]
         )
-    inside = Inside(unpaired=[name or "the whole model" for name in sorted(ours.keys() ^ theirs.keys())])
+    inside = LayerCheck(unpaired=[name or "the whole model" for name in sorted(ours.keys() ^ theirs.keys())])
     for name in filter(theirs.__contains__, ours):
-        part = look_inside(Trace(*ours[name]), Trace(*theirs[name]), seed, probes=probes)
+        part = compare_layers(Recording(*ours[name]), Recording(*theirs[name]), seed, probes=probes)
         inside.regions += part.regions
         inside.unpaired += part.unpaired
         inside.notes += part.notes

@@ -15,9 +15,11 @@ import numpy as np
 
 from normfuse.passes.regions import Port
 from normfuse.verification.arrays import Arrays, is_float, named_leaves
-from normfuse.verification.rounding import Disturbance
+from normfuse.verification.rounding import Perturbation
 
 Values = Mapping[str, Any]
+Watcher = Callable[["Step", list[Any], Sequence[Any]], None]
+"""Is shown each step with its operands and its results."""
 
 
 class CannotRun(Exception):
@@ -44,7 +46,7 @@ class Step:
     outputs: tuple[str, ...]
     compute: Callable[[list[Any], bool], Sequence[Any]]
     """Takes the operands, and whether they were widened to float64."""
-    finest: float = 0.0
+    least_error: float = 0.0
     """The relative rounding error of a step that the host cannot run in float64."""
 
 
@@ -113,7 +115,7 @@ class Dataflow(ABC):
         return sorted(steps, key=self.positions.__getitem__)
 
 
-class Piece:
+class Subgraph:
     """The part of a dataflow that computes `outputs` from `inputs`."""
 
     def __init__(
@@ -123,7 +125,7 @@ class Piece:
         self.outputs = tuple(outputs)
         self.steps = flow.in_order(flow.upstream(self.outputs, inputs))
         self._weights: dict[Step, Sequence[Any]] | None = {} if keeps_weights else None
-        self._finest = max((step.finest for step in self.steps), default=0.0)
+        self._least_error = max((step.least_error for step in self.steps), default=0.0)
 
     def label(self, unchanged: Container[str] = ()) -> str:
         """Its first and last layer, leaving out those whose results are `unchanged`."""
@@ -131,31 +133,36 @@ class Piece:
         return " to ".join(dict.fromkeys([*labels[:1], *labels[-1:]])) or ", ".join(self.outputs)
 
     def kept_weights(self) -> list[Any]:
-        """As arrays, once the piece has run."""
+        """As arrays, once the subgraph has run."""
         return [self.flow.to_array(value) for values in (self._weights or {}).values() for value in values]
 
-    def run(self, feeds: Values, disturbance: Disturbance | None = None) -> Arrays:
+    def run(self, feeds: Values, perturbation: Perturbation | None = None) -> Arrays:
         """The outputs as arrays, by position."""
-        leaves = named_leaves("", self.evaluate(feeds, disturbance))
+        leaves = named_leaves("", self.evaluate(feeds, perturbation))
         return {name: np.asarray(self.flow.to_array(leaf)) for name, leaf in leaves}
 
-    def evaluate(self, feeds: Values, disturbance: Disturbance | None = None) -> list[Any]:
-        """With a disturbance, all that follows from the inputs or the weights is in float64."""
+    def evaluate(
+        self, feeds: Values, perturbation: Perturbation | None = None, watch: Watcher | None = None
+    ) -> list[Any]:
+        """With a perturbation, all that follows from the inputs or the weights is in float64."""
         flow = self.flow
         values = {name: flow.from_array(name, array) for name, array in feeds.items()}
         wide: set[str] = set()
         readers = Counter([*self.outputs, *(name for step in self.steps for name in step.inputs)])
         for step in self.steps:
             operands = [_look_up(values, name) for name in step.inputs]
-            widens = disturbance is not None and any(
+            widens = perturbation is not None and any(
                 name in wide or self._is_source(name, values[name], feeds) for name in step.inputs
             )
-            if disturbance is not None and widens:
+            if perturbation is not None and widens:
                 operands = [
-                    value if name in wide else self._widen(name, value, feeds, disturbance)
+                    value if name in wide else self._widen(name, value, feeds, perturbation)
                     for name, value in zip(step.inputs, operands, strict=True)
                 ]
-            for name, value in zip(step.outputs, self._compute(step, operands, widens), strict=True):
+            results = self._compute(step, operands, widens)
+            if watch is not None:
+                watch(step, operands, results)
+            for name, value in zip(step.outputs, results, strict=True):
                 values.setdefault(name, value)
                 if widens and not _is_discrete(flow.to_array(value)):
                     wide.add(name)
@@ -177,12 +184,12 @@ class Piece:
         array = self.flow.to_array(value) if self._is_stored(name, feeds) else None
         return array is not None and is_float(array) and (name in feeds or array.size > 1)
 
-    def _widen(self, name: str, value: Any, feeds: Values, disturbance: Disturbance) -> Any:
+    def _widen(self, name: str, value: Any, feeds: Values, perturbation: Perturbation) -> Any:
         array = self.flow.to_array(value)
         if not is_float(array):
             return value
         wide = (
-            disturbance.apply(array, self._finest)
+            perturbation.apply(array, self._least_error)
             if self._is_stored(name, feeds)
             else array.astype(np.float64)
         )

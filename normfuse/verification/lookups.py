@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from normfuse.verification.arrays import for_arithmetic, is_matrix
-from normfuse.verification.probes import Side
+from normfuse.verification.probes import RegionModel
 
 
-def at_differing_rows(first: Side, second: Side) -> tuple[Side, Side]:
+def at_differing_rows(first: RegionModel, second: RegionModel) -> tuple[RegionModel, RegionModel]:
     """Two lookups with the same indices, aimed at the rows in which their tables differ most."""
     if (ours := _lookup(first)) is None or (theirs := _lookup(second)) is None:
         return first, second
@@ -18,17 +18,17 @@ def at_differing_rows(first: Side, second: Side) -> tuple[Side, Side]:
     with np.errstate(all="ignore"):
         gaps = np.abs(other_table - table).max(axis=1) / (np.abs(table).max(axis=1) + np.finfo("f").tiny)
     rows = np.resize(np.argsort(gaps)[::-1], indices.shape).astype(indices.dtype)
-    first, second = (replace(side, held=dict.fromkeys(side.held, rows)) for side in (first, second))
+    first, second = (replace(side, fixed=dict.fromkeys(side.fixed, rows)) for side in (first, second))
     return first, second
 
 
-def _lookup(side: Side) -> tuple[np.ndarray, np.ndarray] | None:
+def _lookup(side: RegionModel) -> tuple[np.ndarray, np.ndarray] | None:
     """The indices and the table, if nothing else goes into the side that would have to change with them."""
-    flow = side.piece.flow
-    readers = [step for step in side.piece.steps if not side.held.keys().isdisjoint(step.inputs)]
-    if len(side.held) != 1 or len(readers) != 1 or readers[0].op not in ("gather", "embedding"):
+    flow = side.subgraph.flow
+    readers = [step for step in side.subgraph.steps if not side.fixed.keys().isdisjoint(step.inputs)]
+    if len(side.fixed) != 1 or len(readers) != 1 or readers[0].op not in ("gather", "embedding"):
         return None
-    ((name, indices),) = side.held.items()
+    ((name, indices),) = side.fixed.items()
     source = flow.producers.get(readers[0].inputs[0])
     if source is None or source.op != "constant":
         return None

@@ -11,10 +11,10 @@ import numpy as np
 from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, limits
 from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
 from normfuse.verification.inputs import CannotGuess, Case, Inputs, Shapes, variations
-from normfuse.verification.rounding import Disturbance
+from normfuse.verification.noise import NoiseTest, Outputs, severity
+from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Runner, first_run
-from normfuse.verification.standard import Tolerance
-from normfuse.verification.trial import Outputs, Trial, severity
+from normfuse.verification.tolerance import Tolerance
 from normfuse.verification.verdict import Comparison, Status, Verdict
 
 # Parallel sums may end in another order from run to run, which is not randomness.
@@ -104,8 +104,8 @@ class OutputCheck:
         self.inputs = pairs[:2][-1][0].inputs
         return pairs
 
-    def _rerun_second(self, inputs: Inputs, expected: Arrays, disturbance: Disturbance) -> Arrays:
-        outputs = self.second.run_disturbed(self.second.translate(self.first, inputs), disturbance)
+    def _rerun_second(self, inputs: Inputs, expected: Arrays, perturbation: Perturbation) -> Arrays:
+        outputs = self.second.run_perturbed(self.second.translate(self.first, inputs), perturbation)
         return self._renamed(outputs, expected)
 
     def _renamed(self, outputs: Arrays, expected: Arrays) -> Arrays:
@@ -124,9 +124,9 @@ class OutputCheck:
         failing = None
         for position, (case, expected, outputs) in enumerate(pairs):
             firm = {name: array for name, array in expected.items() if name not in random}
-            first = Outputs(firm, partial(self.first.run_disturbed, case.inputs))
+            first = Outputs(firm, partial(self.first.run_perturbed, case.inputs))
             second = Outputs(outputs, partial(self._rerun_second, case.inputs, expected))
-            trial = Trial(case.label, first, second, self.first.is_narrow, tolerance=self.tolerance)
+            trial = NoiseTest(case.label, first, second, self.first.is_narrow, tolerance=self.tolerance)
             results = trial.compare(measure=not position)
             results += _unmatched(expected, outputs, random)
             if position and not generated:

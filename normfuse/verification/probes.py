@@ -1,4 +1,4 @@
-"""Inputs made to expose a wrong norm, and the check of two pieces on them."""
+"""Inputs made to expose a wrong norm, and the check of two subgraphs on them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from normfuse.verification.arrays import NARROW, Arrays, for_arithmetic, is_float, is_matrix, is_narrow
-from normfuse.verification.dataflow import CannotRun, Piece, Unsupported
-from normfuse.verification.standard import MARGIN
-from normfuse.verification.trial import Outputs, Trial, severity
+from normfuse.verification.dataflow import CannotRun, Subgraph, Unsupported
+from normfuse.verification.noise import NoiseTest, Outputs, severity
+from normfuse.verification.tolerance import MARGIN
 from normfuse.verification.verdict import Comparison, Status
 
 
 @dataclass(frozen=True)
-class Slot:
+class ProbeInput:
     """A float tensor to be filled with probes."""
 
     shape: tuple[int, ...]
@@ -25,7 +25,7 @@ class Slot:
     non_negative: bool = False
 
     @classmethod
-    def like(cls, array: np.ndarray) -> "Slot":
+    def like(cls, array: np.ndarray) -> "ProbeInput":
         order = sorted(range(array.ndim), key=lambda axis: -(array.strides[axis] or np.inf))
         return cls(array.shape, array.dtype, tuple(order))
 
@@ -37,45 +37,45 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Probe:
+class Distribution:
     label: str
     mean: float
     deviation: float
     cancels_bias: bool = False
 
 
-_ORDINARY = Probe("ordinary values", 0, 1)
+_ORDINARY = Distribution("ordinary values", 0, 1)
 _FOR_EVERY_TYPE = (
     _ORDINARY,
-    Probe("a variance near 1e-5", 0, 3e-3),
-    Probe("zeros", 0, 0),
-    Probe("constant rows", 3.3, 0),
-    Probe("large values", 0, 100),
-    Probe("rows that a bias turns to zeros", 0, 0, cancels_bias=True),
+    Distribution("a variance near 1e-5", 0, 3e-3),
+    Distribution("zeros", 0, 0),
+    Distribution("constant rows", 3.3, 0),
+    Distribution("large values", 0, 100),
+    Distribution("rows that a bias turns to zeros", 0, 0, cancels_bias=True),
 )
-_TINY = Probe("a variance near 1e-12", 0, 1e-6)
+_TINY = Distribution("a variance near 1e-12", 0, 1e-6)
 
 
 @dataclass(frozen=True)
-class Side:
+class RegionModel:
     """One model's form of a region."""
 
-    piece: Piece
-    slots: Mapping[str, Slot]
+    subgraph: Subgraph
+    slots: Mapping[str, ProbeInput]
     """In the same order on both sides."""
-    held: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
     """Shapes, indices and masks keep the values that they had in the model."""
 
     def run(self, values: Sequence[np.ndarray]) -> Outputs:
         filled = {
             name: slot.fill(each) for (name, slot), each in zip(self.slots.items(), values, strict=True)
         }
-        run = partial(self.piece.run, {**self.held, **filled})
+        run = partial(self.subgraph.run, {**self.fixed, **filled})
         return Outputs(run(), run)
 
 
 @dataclass(frozen=True)
-class Finding:
+class ProbeResult:
     status: Status
     comparison: Comparison | None = None
     detail: str = ""
@@ -83,17 +83,17 @@ class Finding:
     """The worst on ordinary values."""
 
     @property
-    def is_gross(self) -> bool:
+    def is_obvious(self) -> bool:
         """Whether ordinary values show the difference so plainly that a larger region would show it too."""
         return self.ordinary is not None and self.ordinary.error > MARGIN * self.ordinary.tolerance
 
     @property
-    def is_firm_pass(self) -> bool:
+    def is_clear_pass(self) -> bool:
         """Whether it agrees, and not only on such probes as drown out a random operator."""
         return self.ordinary is not None and self.status is self.ordinary.status is Status.EQUIVALENT
 
 
-def probe(first: Side, second: Side, names: Sequence[str], seed: int) -> Finding:
+def probe(first: RegionModel, second: RegionModel, names: Sequence[str], seed: int) -> ProbeResult:
     """`names` are what to call the outputs."""
     results: list[Comparison] = []
     failure = "it has no outputs"
@@ -107,17 +107,17 @@ def probe(first: Side, second: Side, names: Sequence[str], seed: int) -> Finding
             found = second.run(values)
         except CannotRun as error:
             status = Status.INCONCLUSIVE if isinstance(error, Unsupported) else Status.DIFFERENT
-            return Finding(status, detail=f"its second form cannot be run: {error}")
+            return ProbeResult(status, detail=f"its second form cannot be run: {error}")
         narrow = any(slot.dtype in NARROW for slot in first.slots.values())
-        narrow |= any(map(is_narrow, first.piece.kept_weights()))
-        sums = any(map(is_matrix, second.piece.kept_weights()))
-        results += Trial(label, expected, found, narrow, sums, local=True).compare(measure=not results)
+        narrow |= any(map(is_narrow, first.subgraph.kept_weights()))
+        sums = any(map(is_matrix, second.subgraph.kept_weights()))
+        results += NoiseTest(label, expected, found, narrow, sums, local=True).compare(measure=not results)
         if any(result.status is Status.DIFFERENT for result in results):
             break
-    return _summary(results, names) if results else Finding(Status.INCONCLUSIVE, detail=failure)
+    return _summary(results, names) if results else ProbeResult(Status.INCONCLUSIVE, detail=failure)
 
 
-def _summary(results: list[Comparison], names: Sequence[str]) -> Finding:
+def _summary(results: list[Comparison], names: Sequence[str]) -> ProbeResult:
     """A probe on which the original itself has no firm answer says nothing, either way."""
     judged = {result.name for result in results if result.status is not Status.INCONCLUSIVE}
     telling = [r for r in results if r.status is not Status.INCONCLUSIVE or r.name not in judged]
@@ -126,10 +126,10 @@ def _summary(results: list[Comparison], names: Sequence[str]) -> Finding:
     largest = max(result.passing_atol for result in telling)
     worst = replace(worst, name=names[int(position)] + slash + rest, passing_atol=largest)
     ordinary = max((r for r in results if r.case == _ORDINARY.label), key=severity, default=None)
-    return Finding(worst.status, worst, worst.detail and f"on {worst.case}, {worst.detail}", ordinary)
+    return ProbeResult(worst.status, worst, worst.detail and f"on {worst.case}, {worst.detail}", ordinary)
 
 
-def _inputs(side: Side, seed: int) -> Iterator[tuple[str, list[np.ndarray]]]:
+def _inputs(side: RegionModel, seed: int) -> Iterator[tuple[str, list[np.ndarray]]]:
     random = np.random.default_rng(seed)
     noise = [random.standard_normal(slot.shape, np.float32) for slot in side.slots.values()]
     for each in _probes({slot.dtype for slot in side.slots.values()}):
@@ -139,18 +139,18 @@ def _inputs(side: Side, seed: int) -> Iterator[tuple[str, list[np.ndarray]]]:
             yield each.label, [v - biases.get(name, 0) for name, v in zip(side.slots, values, strict=True)]
 
 
-def _probes(dtypes: set[np.dtype]) -> list[Probe]:
+def _probes(dtypes: set[np.dtype]) -> list[Distribution]:
     if not dtypes:
         return [replace(_ORDINARY, label="its weights")]
-    large_mean = Probe("a large mean", 10 if dtypes.intersection(NARROW) else 1000, 1)
+    large_mean = Distribution("a large mean", 10 if dtypes.intersection(NARROW) else 1000, 1)
     return [*_FOR_EVERY_TYPE, large_mean, *([] if np.dtype(np.float16) in dtypes else [_TINY])]
 
 
-def _biases(side: Side) -> Arrays:
+def _biases(side: RegionModel) -> Arrays:
     """A constant that is added to an input keeps every other probe from having a small variance."""
-    flow = side.piece.flow
+    flow = side.subgraph.flow
     origins = {name: name for name in side.slots}
-    for step in side.piece.steps:
+    for step in side.subgraph.steps:
         summed = [origins[name] for name in step.inputs if name in origins]
         if step.op != "add" or not summed:
             continue

@@ -9,8 +9,8 @@ import numpy as np
 
 from normfuse.passes.regions import Port, Region
 from normfuse.verification.arrays import is_data, is_float
-from normfuse.verification.dataflow import Dataflow, Piece, Values
-from normfuse.verification.probes import Side, Slot, probe
+from normfuse.verification.dataflow import Dataflow, Subgraph, Values
+from normfuse.verification.probes import ProbeInput, RegionModel, probe
 from normfuse.verification.verdict import RegionCheck, Status
 
 _UNKNOWN_BATCH, _UNKNOWN_SIZE = 2, 16
@@ -32,19 +32,23 @@ def check(
 
 def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, seed: int) -> RegionCheck:
     inputs, outputs = [port.name for port in region.inputs], [port.name for port in region.outputs]
-    pieces = [Piece(flow, inputs, outputs, keeps_weights=True) for flow in (before, after)]
-    name = pieces[0].label()
+    subgraphs = [Subgraph(flow, inputs, outputs, keeps_weights=True) for flow in (before, after)]
+    name = subgraphs[0].label()
     if unknown := [each for each in inputs if each not in found]:
         return RegionCheck(
             region, Status.INCONCLUSIVE, name, detail=f"the shape of {unknown[0]!r} is unknown"
         )
-    slots = {each: found[each] for each in inputs if isinstance(found[each], Slot)}
-    held = {each: found[each] for each in inputs if each not in slots}
-    finding = probe(Side(pieces[0], slots, held), Side(pieces[1], slots, held), outputs, seed)
+    slots = {each: found[each] for each in inputs if isinstance(found[each], ProbeInput)}
+    fixed = {each: found[each] for each in inputs if each not in slots}
+    finding = probe(
+        RegionModel(subgraphs[0], slots, fixed), RegionModel(subgraphs[1], slots, fixed), outputs, seed
+    )
     if finding.status is Status.INCONCLUSIVE:
         # The region may start with a root or a logarithm.
         slots = {each: replace(slot, non_negative=True) for each, slot in slots.items()}
-        finding = probe(Side(pieces[0], slots, held), Side(pieces[1], slots, held), outputs, seed)
+        finding = probe(
+            RegionModel(subgraphs[0], slots, fixed), RegionModel(subgraphs[1], slots, fixed), outputs, seed
+        )
     return RegionCheck(region, finding.status, name, finding.comparison, finding.detail)
 
 
@@ -65,7 +69,7 @@ class _Survey:
                 if port is not None and port.shape is not None and isinstance(array, np.ndarray):
                     sizes = zip(port.shape, array.shape, strict=False)
                     self._sizes.update((dim, size) for dim, size in sizes if isinstance(dim, str))
-            self.found[name] = Slot.like(array) if is_data(array) else array
+            self.found[name] = ProbeInput.like(array) if is_data(array) else array
 
     def _stand_in(self, name: str) -> np.ndarray | None:
         self.guessed += 1

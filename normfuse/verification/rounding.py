@@ -8,7 +8,7 @@ from normfuse.verification.arrays import NARROW, for_arithmetic, limits
 _PATTERN_LENGTH = 16381
 
 
-class Disturbance:
+class Perturbation:
     """Moves numbers by up to `strength` rounding errors, at random. Strength 0 only widens them."""
 
     def __init__(self, strength: float, seed: int) -> None:
@@ -16,12 +16,12 @@ class Disturbance:
         self._random = np.random.default_rng(seed)
         self._pattern = self._random.uniform(-strength, strength, _PATTERN_LENGTH)
 
-    def apply(self, array: np.ndarray, finest: float = 0.0) -> np.ndarray:
-        """A float64 copy, with a rounding error taken to be `finest` or more."""
+    def apply(self, array: np.ndarray, least_error: float = 0.0) -> np.ndarray:
+        """A float64 copy, with a rounding error taken to be `least_error` or more."""
         wide = array.astype(np.float64)
         if self.strength and not _is_exact(array):
             pattern = np.roll(self._pattern, self._random.integers(_PATTERN_LENGTH))
-            wide *= np.resize(1 + pattern * max(rounding_error(array.dtype), finest), array.shape)
+            wide *= np.resize(1 + pattern * max(rounding_error(array.dtype), least_error), array.shape)
         return wide
 
 

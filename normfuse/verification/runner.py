@@ -22,7 +22,7 @@ from normfuse.verification.inputs import (
     load_inputs,
     with_shapes,
 )
-from normfuse.verification.rounding import Disturbance
+from normfuse.verification.rounding import Perturbation
 
 Run = Callable[[Inputs], Arrays]
 
@@ -49,9 +49,13 @@ class Runner(ABC):
     def loaded(self) -> AbstractContextManager[Run]:
         """The model as the host runs it, with the host's own graph optimizations off."""
 
+    def loaded_strictly(self) -> AbstractContextManager[Run]:
+        """Like `loaded`, with every value rounded to its declared type. Eager PyTorch does that anyway."""
+        return self.loaded()
+
     @abstractmethod
-    def run_disturbed(self, inputs: Inputs, disturbance: Disturbance) -> Arrays:
-        """The outputs, computed in float64 from disturbed inputs and weights."""
+    def run_perturbed(self, inputs: Inputs, perturbation: Perturbation) -> Arrays:
+        """The outputs, computed in float64 from perturbed inputs and weights."""
 
     @abstractmethod
     def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:

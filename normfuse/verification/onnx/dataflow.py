@@ -74,10 +74,10 @@ class OnnxDataflow(Dataflow):
 
     def _step(self, node: ir.Node, operands: list[ir.Value], operator: Operator) -> Step:
         outputs = tuple(self._name(value) for value in node.outputs if value.name)
-        finest = rounding_error(np.dtype(np.float32)) if node.op_type in FLOAT32_ONLY else 0.0
+        least_error = rounding_error(np.dtype(np.float32)) if node.op_type in FLOAT32_ONLY else 0.0
         inputs = tuple(map(self._name, operands))
         return Step(
-            layer_name(node), node.op_type.lower(), operator.settings, inputs, outputs, operator, finest
+            layer_name(node), node.op_type.lower(), operator.settings, inputs, outputs, operator, least_error
         )
 
     def _read(self, values: list[ir.Value]) -> Iterator[Step]:

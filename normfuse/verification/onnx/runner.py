@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -16,13 +16,13 @@ from normfuse.errors import NormfuseError
 from normfuse.frontends.onnx import files
 from normfuse.frontends.onnx.tensors import all_tensors
 from normfuse.verification.arrays import NARROW, Arrays, named_leaves
-from normfuse.verification.dataflow import CannotRun, Dataflow, Piece
+from normfuse.verification.dataflow import CannotRun, Dataflow, Subgraph
 from normfuse.verification.inputs import Inputs, check_fit
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.dataflow import OnnxDataflow
 from normfuse.verification.onnx.session import Kernels, Session
 from normfuse.verification.onnx.signature import read_signature
-from normfuse.verification.rounding import Disturbance
+from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner, by_name_or_position
 
 _LARGEST_IN_MEMORY = 256 << 20
@@ -76,8 +76,14 @@ class OnnxRunner(Runner):
         finally:
             sessions.clear()
 
-    def run_disturbed(self, inputs: Inputs, disturbance: Disturbance) -> Arrays:
-        return self._named(Piece(self.flow, inputs, self.flow.outputs).evaluate(inputs, disturbance))
+    def loaded_strictly(self) -> AbstractContextManager[Run]:
+        """Node by node, because the CPU provider keeps float16 values in float32 between nodes."""
+        return nullcontext(
+            lambda inputs: self._named(Subgraph(self.flow, inputs, self.flow.outputs).evaluate(inputs))
+        )
+
+    def run_perturbed(self, inputs: Inputs, perturbation: Perturbation) -> Arrays:
+        return self._named(Subgraph(self.flow, inputs, self.flow.outputs).evaluate(inputs, perturbation))
 
     def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
         return {"": (self.flow, inputs)}

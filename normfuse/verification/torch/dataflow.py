@@ -11,12 +11,13 @@ import torch
 from torch import fx
 
 from normfuse.frontends.torch.copying import first_line
+from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.verification.dataflow import CannotRun, Dataflow, Step, constant_step
 from normfuse.verification.inputs import Dim, InputSpec
 from normfuse.verification.obstacles import is_obstacle
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
+from normfuse.verification.torch.perturbed import call_wide
 from normfuse.verification.torch.tensors import to_array, to_tensor
-from normfuse.verification.torch.widening import call_wide
 
 aten = torch.ops.aten
 
@@ -47,6 +48,13 @@ class FxDataflow(Dataflow):
 
     def signature(self) -> tuple[InputSpec, ...]:
         return tuple(placeholder_spec(name, self._nodes[name]) for name in self.inputs)
+
+
+@contextmanager
+def opened_graphs(*modules: fx.GraphModule) -> Iterator[list[FxDataflow]]:
+    """Running them changes no random generator, and does not depend on the caller's autocast or grad mode."""
+    with neutral_modes():
+        yield [FxDataflow(module) for module in modules]
 
 
 def placeholder_spec(name: str, node: fx.Node) -> InputSpec:

@@ -22,12 +22,12 @@ from normfuse.frontends.torch.interface import Call
 from normfuse.verification.arrays import Arrays
 from normfuse.verification.dataflow import CannotRun, Dataflow
 from normfuse.verification.inputs import Inputs, InputSpec, Signature
-from normfuse.verification.rounding import Disturbance
+from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner
 from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
+from normfuse.verification.torch.perturbed import PerturbedMode
 from normfuse.verification.torch.tensors import to_array, to_tensor
-from normfuse.verification.torch.widening import Widening
 
 
 class TorchRunner(Runner):
@@ -84,12 +84,12 @@ class TorchRunner(Runner):
 
         return nullcontext(run)
 
-    def run_disturbed(self, inputs: Inputs, disturbance: Disturbance) -> Arrays:
+    def run_perturbed(self, inputs: Inputs, perturbation: Perturbation) -> Arrays:
         try:
-            return self._run(inputs, partial(Widening, disturbance=disturbance, widens=True))
+            return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=True))
         except CannotRun:
             # Python code that checks types, as nn.LSTM does, sees float64 meet a weight that is not.
-            return self._run(inputs, partial(Widening, disturbance=disturbance, widens=False))
+            return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=False))
 
     def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
         self._check_indices(inputs)

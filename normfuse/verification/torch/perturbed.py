@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from normfuse.verification.rounding import Disturbance
+from normfuse.verification.rounding import Perturbation
 from normfuse.verification.torch.tensors import to_array, to_tensor
 
 
@@ -21,13 +21,13 @@ def call_wide(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return _retyped(operator(*args, **kwargs), torch.float64)
 
 
-class Widening(TorchDispatchMode):
-    """Disturbs `sources` where they are read. What follows from them is in float64 if `widens`."""
+class PerturbedMode(TorchDispatchMode):
+    """Perturbs `sources` where they are read. What follows from them is in float64 if `widens`."""
 
-    def __init__(self, sources: Iterable[torch.Tensor], disturbance: Disturbance, widens: bool) -> None:
+    def __init__(self, sources: Iterable[torch.Tensor], perturbation: Perturbation, widens: bool) -> None:
         super().__init__()
         self._sources = {_storage(tensor) for tensor in sources if _is_float(tensor) and tensor.numel() > 1}
-        self._disturbance, self._widens = disturbance, widens
+        self._perturbation, self._widens = perturbation, widens
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -39,14 +39,14 @@ class Widening(TorchDispatchMode):
             if self._widens and _is_float(written):
                 args, kwargs = _retyped((args, kwargs), written.dtype)
             return operator(*args, **kwargs)
-        args, kwargs = pytree.tree_map_only(self._is_source, self._disturb, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(self._is_source, self._perturb, (args, kwargs))
         return call_wide(operator, args, kwargs) if self._widens else operator(*args, **kwargs)
 
     def _is_source(self, value: Any) -> bool:
         return _is_float(value) and _storage(value) in self._sources
 
-    def _disturb(self, tensor: torch.Tensor) -> torch.Tensor:
-        wide = to_tensor(self._disturbance.apply(to_array(tensor)), tensor.device)
+    def _perturb(self, tensor: torch.Tensor) -> torch.Tensor:
+        wide = to_tensor(self._perturbation.apply(to_array(tensor)), tensor.device)
         return wide if self._widens else wide.to(tensor.dtype)
 
 

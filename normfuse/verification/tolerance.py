@@ -1,4 +1,4 @@
-"""What one output is held to: a reference, and a tolerance that comes from its rounding noise."""
+"""What one output is fixed to: a reference, and a tolerance that comes from its rounding noise."""
 
 import copy
 import math
@@ -26,20 +26,20 @@ class Tolerance:
     atol: float
 
 
-class Standard:
-    """A `local` standard is a region's: each row and channel has its own tolerance, the reference is the
+class Expected:
+    """A `local` expected is a region's: each row and channel has its own tolerance, the reference is the
     float64 result, and elements where the original has no finite value lie outside its domain."""
 
     def __init__(self, name: str, original: np.ndarray, local: bool) -> None:
         self.name, self.original, self.local = name, original, local
         self.reference = for_arithmetic(original)
         self.noise: np.ndarray | None = None
-        self.shape_is_firm = True
+        self.shape_is_stable = True
         self.overflows = False
 
     def learn(self, sample: np.ndarray | None, strength: float) -> None:
         if sample is None or sample.shape != self.original.shape:
-            self.shape_is_firm = False
+            self.shape_is_stable = False
             return
         if is_float(self.original):
             own = for_arithmetic(self.original)
@@ -52,20 +52,20 @@ class Standard:
         distance = distance / max(strength, 1)
         self.noise = distance if self.noise is None else np.maximum(self.noise, distance)
 
-    def with_noise(self, more: np.ndarray) -> "Standard":
+    def with_noise(self, more: np.ndarray) -> "Expected":
         wider = copy.copy(self)
         wider.noise = np.maximum(_finite(more), 0 if self.noise is None else self.noise)
         return wider
 
     def judge(self, candidate: np.ndarray | None, margin: int, tolerance: Tolerance | None) -> Comparison:
         if candidate is None:
-            return self._unlike("it is missing")
+            return self._unmeasured("it is missing")
         if candidate.dtype != self.original.dtype and not _are_strings(candidate, self.original):
-            return self._unlike(f"the type changed from {self.original.dtype} to {candidate.dtype}")
-        if candidate.shape != self.original.shape and not self.shape_is_firm:
-            return self._unlike("rounding alone changes its shape", Status.INCONCLUSIVE)
+            return self._unmeasured(f"the type changed from {self.original.dtype} to {candidate.dtype}")
+        if candidate.shape != self.original.shape and not self.shape_is_stable:
+            return self._unmeasured("rounding alone changes its shape", Status.INCONCLUSIVE)
         if candidate.shape != self.original.shape:
-            return self._unlike(f"the shape changed from {self.original.shape} to {candidate.shape}")
+            return self._unmeasured(f"the shape changed from {self.original.shape} to {candidate.shape}")
         if not candidate.size:
             return Comparison(self.name, Status.EQUIVALENT)
         if is_float(candidate):
@@ -102,19 +102,19 @@ class Standard:
         """None if the NaNs and infinities leave the answer to the other elements."""
         own_finite, finite = np.isfinite(for_arithmetic(self.original)), np.isfinite(candidate)
         if np.any(own_finite & np.isfinite(self.reference) & ~finite) and not (self.local and self.overflows):
-            return self._unlike("NaN or infinity stands where the first model gives a number")
+            return self._unmeasured("NaN or infinity stands where the first model gives a number")
         if self.local:
             if np.any(finite & ~own_finite) and self.noise is None:
-                return self._unlike("a number stands where the first model gives NaN or infinity")
+                return self._unmeasured("a number stands where the first model gives NaN or infinity")
             comparable = np.any(finite & np.isfinite(self.reference))
-            return None if comparable else self._unlike("it is never finite", Status.INCONCLUSIVE)
+            return None if comparable else self._unmeasured("it is never finite", Status.INCONCLUSIVE)
         if np.any(
             ~own_finite & (candidate != self.reference) & ~(np.isnan(candidate) & np.isnan(self.reference))
         ):
             status = Status.INCONCLUSIVE if self.overflows else Status.DIFFERENT
-            return self._unlike("only the first model gives NaN or infinity", status)
+            return self._unmeasured("only the first model gives NaN or infinity", status)
         if np.any(np.isnan(candidate)) or not np.any(finite):
-            return self._unlike("both models give NaN or infinity", Status.INCONCLUSIVE)
+            return self._unmeasured("both models give NaN or infinity", Status.INCONCLUSIVE)
         return None
 
     def _noise_floor(self, size: np.ndarray) -> np.ndarray:
@@ -139,7 +139,7 @@ class Standard:
             return replace(result, status=Status.INCONCLUSIVE, detail=detail)
         return result
 
-    def _unlike(self, detail: str, status: Status = Status.DIFFERENT) -> Comparison:
+    def _unmeasured(self, detail: str, status: Status = Status.DIFFERENT) -> Comparison:
         return Comparison(self.name, status, math.inf, passing_atol=math.inf, detail=detail)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from normfuse.verification.arrays import Arrays, is_float, is_narrow
 from normfuse.verification.dataflow import CannotRun
-from normfuse.verification.rounding import Disturbance
-from normfuse.verification.standard import MARGIN, NARROW_MARGIN, Standard, Tolerance
+from normfuse.verification.rounding import Perturbation
+from normfuse.verification.tolerance import MARGIN, NARROW_MARGIN, Expected, Tolerance
 from normfuse.verification.verdict import Comparison, Status
 
-# The disturbed runs to try before an error counts. A strong one moves numbers by half the margin instead of
+# The perturbed runs to try before an error counts. A strong one moves numbers by half the margin instead of
 # one rounding error, and finds the ties of a floor or an argmax that another order of rounding could tip.
 _IS_STRONG = (False, True, False, False, True, False, False, True)
 # Errors, over the tolerance, at which further runs would not change the picture.
@@ -27,11 +27,11 @@ class Outputs:
     """What a model gave, and the means to run it again in float64."""
 
     outputs: Arrays
-    rerun: Callable[[Disturbance], Arrays]
+    rerun: Callable[[Perturbation], Arrays]
 
 
 @dataclass
-class Trial:
+class NoiseTest:
     case: str
     first: Outputs
     second: Outputs
@@ -43,27 +43,27 @@ class Trial:
 
     def compare(self, *, measure: bool) -> list[Comparison]:
         """Noise costs runs, so unless `measure` is set it is measured only where the answer depends on it."""
-        standards = [Standard(name, array, self.local) for name, array in self.first.outputs.items()]
+        expectations = [Expected(name, array, self.local) for name, array in self.first.outputs.items()]
         strengths = [0] * self.local + [self._margin / 2 if strong else 1 for strong in _IS_STRONG]
         with np.errstate(all="ignore"):
-            results = [] if measure else [self._judge(standard) for standard in standards]
-            for runs, strength in enumerate(strengths if standards else ()):
+            results = [] if measure else [self._judge(expected) for expected in expectations]
+            for runs, strength in enumerate(strengths if expectations else ()):
                 if results and (self.tolerance or _is_settled(results, runs)):
                     break
                 with suppress(CannotRun):
-                    sample = self.first.rerun(Disturbance(strength, seed=runs))
-                    for standard in standards:
-                        standard.learn(sample.get(standard.name), strength)
+                    sample = self.first.rerun(Perturbation(strength, seed=runs))
+                    for expected in expectations:
+                        expected.learn(sample.get(expected.name), strength)
                 results = [
-                    self._allow_own_rounding(standard, self._judge(standard)) for standard in standards
+                    self._allow_own_rounding(expected, self._judge(expected)) for expected in expectations
                 ]
         return results
 
-    def _judge(self, standard: Standard) -> Comparison:
-        candidate = self.second.outputs.get(standard.name)
-        return replace(standard.judge(candidate, self._margin, self.tolerance), case=self.case)
+    def _judge(self, expected: Expected) -> Comparison:
+        candidate = self.second.outputs.get(expected.name)
+        return replace(expected.judge(candidate, self._margin, self.tolerance), case=self.case)
 
-    def _allow_own_rounding(self, standard: Standard, result: Comparison) -> Comparison:
+    def _allow_own_rounding(self, expected: Expected, result: Comparison) -> Comparison:
         """A near miss passes if it is the second model's own rounding, which a correct rewrite can raise.
 
         A shift that one layer adds and another takes off leaves the rounding of their weights behind. A sum
@@ -71,26 +71,26 @@ class Trial:
         """
         room = result.tolerance * self._margin
         is_near_miss = result.status is Status.DIFFERENT and result.error <= room
-        if not is_near_miss or self.tolerance or not is_float(standard.original):
+        if not is_near_miss or self.tolerance or not is_float(expected.original):
             return result
-        runs = [run[standard.name] for run in self._second_in_float64 if standard.name in run]
-        if len(runs) < 2 or any(run.shape != standard.original.shape for run in runs):
+        runs = [run[expected.name] for run in self._second_in_float64 if expected.name in run]
+        if len(runs) < 2 or any(run.shape != expected.original.shape for run in runs):
             return result
-        wide, *disturbed = runs
+        wide, *perturbed = runs
         forgives_sums = self.has_long_sums and self._margin == MARGIN
         candidate = (
-            wide.astype(standard.original.dtype) if forgives_sums else self.second.outputs[standard.name]
+            wide.astype(expected.original.dtype) if forgives_sums else self.second.outputs[expected.name]
         )
-        lenient = standard.with_noise(np.max([np.abs(run - wide) for run in disturbed], axis=0))
+        lenient = expected.with_noise(np.max([np.abs(run - wide) for run in perturbed], axis=0))
         if lenient.judge(candidate, self._margin, None).status is not Status.EQUIVALENT:
             return result
         return replace(result, status=Status.EQUIVALENT, tolerance=room, detail="")
 
     @cached_property
     def _second_in_float64(self) -> list[Arrays]:
-        """As it is, and then disturbed."""
+        """As it is, and then perturbed."""
         try:
-            return [self.second.rerun(Disturbance(min(run, 1), run)) for run in range(_RUNS_OF_THE_SECOND)]
+            return [self.second.rerun(Perturbation(min(run, 1), run)) for run in range(_RUNS_OF_THE_SECOND)]
         except CannotRun:
             return []
 
