@@ -98,7 +98,7 @@ class Committer:
                 plan.subjects, Reason.FAILED_CHECK, f"the rewrite did not pass its check ({plan.detail})"
             )
         for note in plan.notes:
-            if self._ready_for and note.topic is LATER_STEPS[self._ready_for]:
+            if self._ready_for and note.topic in LATER_STEPS[self._ready_for]:
                 blocker = next((node for node in plan.removed if node.name == note.name), None)
                 detail = f"folding it would widen the {self._ready_for} ranges of {note.name}"
                 return Decline(plan.subjects, Reason.READY_FOR, detail, blocker)

@@ -12,8 +12,8 @@ from normfuse.passes.maps import ChannelMap
 
 _MOST_NOISE = 2.0
 """One bit of the eight."""
-_MOST_NOISE_PER_TENSOR = 8.0
-"""For scaled output channels, which cost nothing if each has its own step, as is usual."""
+_MOST_NOISE_PER_TENSOR = 1.25
+"""For scaled output channels. Nearly every layer of a CNN has them, so their noise adds up."""
 _DEVIATIONS = 3.0
 
 

@@ -13,6 +13,9 @@ class Topic(Enum):
         "A later int8 quantization may be less accurate, because rewrites widened its ranges at: {names}. "
         "Pass --ready-for int8 to do without them."
     )
+    INT8_PER_TENSOR = (
+        "Folds widened the weights' range in: {few}. If you quantize per tensor, pass --ready-for int8."
+    )
     FLOAT16 = (
         "A later conversion to float16 would be less accurate, because a large mean was folded from: "
         "{names}. Name them in --skip to keep them."
@@ -26,8 +29,9 @@ class Topic(Enum):
     CHANGED = "Rewrites that remove no norm changed the weights of: {names}."
 
 
-LATER_STEPS = {"int8": Topic.INT8}
-"""What a model can be made ready for, and the note that no rewrite may then have."""
+LATER_STEPS = {"int8": (Topic.INT8, Topic.INT8_PER_TENSOR)}
+"""What a model can be made ready for, and the notes that no rewrite may then have."""
+_FEW = 3
 
 
 @dataclass(frozen=True)
@@ -42,5 +46,6 @@ class Note:
 def sentences(notes: Sequence[Note]) -> Iterator[str]:
     for topic in Topic:
         if found := [note for note in notes if note.topic is topic]:
-            names = ", ".join(dict.fromkeys(note.name for note in found))
-            yield topic.value.format(names=names, size=sum(note.size for note in found))
+            names = list(dict.fromkeys(note.name for note in found))
+            few = ", ".join(names[:_FEW]) + (f" and {len(names) - _FEW} more" if names[_FEW:] else "")
+            yield topic.value.format(names=", ".join(names), few=few, size=sum(note.size for note in found))

@@ -37,7 +37,10 @@ class Reason(StrEnum):
     BATCH_STATISTICS = "batch-statistics", "Export in eval mode, with running statistics."
     UNKNOWN_SHAPE = "unknown-shape", "Declare the shapes of the model's inputs."
     PRECISION = "precision", "Nothing to do: in this type the rewrite would lose accuracy."
-    READY_FOR = "ready-for", "Leave out --ready-for if the model will not be quantized."
+    READY_FOR = (
+        "ready-for",
+        "Without --ready-for it folds. A fold into the layer before it suits per-channel quantization.",
+    )
     MISMATCH = "mismatch", "Export the model again: it cannot run with parameters of these sizes."
     TOO_FAR = "too-far", "Nothing to do: the search for layers to take it is bounded."
     LOOK_ALIKE = "look-alike", "Check the formula if a standard norm was meant."

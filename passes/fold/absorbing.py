@@ -138,7 +138,7 @@ def _scaled_weight(own: Weights, s1: np.ndarray | None, s2: np.ndarray, notes: l
     elif faint and faint > np.count_nonzero(subnormal(old, weight.dtype)):
         notes.append(Note(Topic.SUBNORMAL, layer.name))
     if int8.output_widens(s2, np.abs(own.grouped(old)).max(axis=(2, 3)).ravel().astype(np.float64)):
-        notes.append(Note(Topic.INT8, layer.name))
+        notes.append(Note(Topic.INT8_PER_TENSOR, layer.name))
 
     def compute() -> np.ndarray:
         """Again when it is written, so that a large model's new weights are never all in memory."""

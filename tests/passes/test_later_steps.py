@@ -27,10 +27,10 @@ def scaler(mean, deviation):
     return Net(lambda m, x: m.dense((x - m.mean) / m.deviation), **parts).eval()
 
 
-def one_loud_channel():
+def one_loud_channel(gain):
     model = nn.Sequential(nn.Conv2d(4, 64, 1), nn.BatchNorm2d(64)).eval()
     model[0].weight.data.uniform_(0.9, 1)
-    model[1].weight.data[0] = 50
+    model[1].weight.data[0] = gain
     return model
 
 
@@ -43,7 +43,8 @@ def identity_branch():
 WIDENING = {
     "unequal deviations": (scaler([0.0, 1, 0, 1], [0.01, 1, 30, 2]), (4, 4)),
     "large means": (scaler([30.0, 28, 29, 31], [1.0, 1.1, 1, 0.9]), (4, 4)),
-    "one loud output channel": (one_loud_channel(), IMAGE),
+    "one loud output channel": (one_loud_channel(50), IMAGE),
+    "output channels that share a step": (one_loud_channel(4), IMAGE),
     "identity branch": (identity_branch(), IMAGE),
 }
 
@@ -56,9 +57,20 @@ def test_fold_that_widens_a_range_is_named_or_declined(optimize, name):
     assert ready.fates == ["ready-for"] and not note(ready, "int8")
 
 
+def test_the_note_on_per_tensor_quantization_is_short(optimize):
+    result = optimize(
+        nn.Sequential(
+            *(one_loud_channel(4).append(nn.GLU(1)).append(nn.Conv2d(32, 4, 1)) for _ in range(5))
+        ).eval(),
+        IMAGE,
+    )
+    assert result.fates == ["folded"] * 5 and "and 2 more" in note(result, "per tensor")
+
+
 def test_harmless_folds_are_made_for_int8(optimize):
     images = scaler([0.48, 0.45, 0.4, 0.5], [0.23, 0.22, 0.2, 0.25])
-    model = nn.Sequential(images, randomized(nn.BatchNorm1d(4), positive=True)).eval()
+    model = nn.Sequential(images, nn.BatchNorm1d(4)).eval()
+    model[1].weight.data.uniform_(2, 2.2)
     result = optimize(model, (4, 4), ready_for="int8")
     assert result.fates == ["folded", "folded"] and not note(result, "int8")
 

@@ -144,7 +144,7 @@ def test_freezing_folds_weights_that_are_listed_as_inputs():
     assert sum("--freeze-initializers" in note for note in kept.report.notes) == 1
     frozen = same_after(model, freeze_initializers=True, verify=True)
     assert (fates(frozen), [value.name for value in frozen.model.graph.input]) == (["folded"], ["x"])
-    assert frozen.report.verdict and not frozen.report.notes
+    assert frozen.report.verdict and not any("--freeze" in note for note in frozen.report.notes)
 
 
 def test_freezing_is_not_advised_where_it_would_not_help():
