@@ -15,7 +15,7 @@ from normfuse.frontends.job import Attempt, Job
 from normfuse.options import Options
 from normfuse.passes.committer import skips
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
-from normfuse.passes.graph import Graph
+from normfuse.passes.ir.graph import Graph
 from normfuse.passes.target import Target
 from normfuse.passes.trials import KernelTrial
 from normfuse.report import Report

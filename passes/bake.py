@@ -4,11 +4,11 @@ That covers weight norm, spectral norm and weight standardization in any spellin
 folder: a transposed or cast weight stays as it is, and frontends never call a dequantized weight constant.
 """
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Subject, Value, ancestry
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Subject, Value, ancestry
+from normfuse.passes.ir.shapes import elements
 from normfuse.passes.plans import Answer, Plan
 from normfuse.passes.remarks import Outcome
-from normfuse.passes.shapes import elements
 
 _CENTRING = {"mean", "variance", "deviation"}
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Subject, Value
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.notes import LATER_STEPS, Note, Topic
 from normfuse.passes.plans import Answer, Decline, Plan
 from normfuse.passes.remarks import Outcome, Reason, Remark

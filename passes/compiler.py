@@ -11,7 +11,7 @@ from normfuse.passes.committer import Committer
 from normfuse.passes.fold import rules as fold
 from normfuse.passes.fold.spread import Allowance
 from normfuse.passes.fuse import drop_unread_sum, fuse
-from normfuse.passes.graph import Graph, Node
+from normfuse.passes.ir.graph import Graph, Node
 from normfuse.passes.merge import merge_branches
 from normfuse.passes.notes import sentences
 from normfuse.passes.recognize import activations, affines, norms, resemblance, surroundings

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import get_args
 
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Graph, Node, Value, constant
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.ir.shapes import broadcasts_to
 from normfuse.passes.plans import Answer, Decline, Plan, Veto, view
 from normfuse.passes.recognize.surroundings import copies_after, is_bare, is_copy, source_of
 from normfuse.passes.remarks import Outcome, Reason
-from normfuse.passes.shapes import broadcasts_to
 from normfuse.passes.spec import ActivationName
 from normfuse.passes.target import Target
 from normfuse.passes.trials import KernelTrial

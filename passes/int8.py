@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir.maps import ChannelMap
 
 _MOST_NOISE = 2.0
 """One bit of the eight."""

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfuse.passes import int8, ops
+from normfuse.passes import int8
 from normfuse.passes.fold.absorbing import Weights
 from normfuse.passes.fold.sharing import copy_notes
-from normfuse.passes.graph import Graph, Node, Value, constant
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Answer, Plan, Veto
 from normfuse.passes.precision import check_flushing, check_mean, check_storable, flushed

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from normfuse.passes.graph import Node, Subject
+from normfuse.passes.ir.graph import Node, Subject
 from normfuse.passes.notes import Note
 from normfuse.passes.remarks import Outcome, Reason
 

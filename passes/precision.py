@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Node, Value
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Node, Value
+from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.plans import Veto
 from normfuse.passes.remarks import Reason
 

@@ -4,9 +4,9 @@ from collections import ChainMap
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from normfuse.passes import ops
 from normfuse.passes.committer import Rewrite
-from normfuse.passes.graph import Node, Value, ancestry
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Node, Value, ancestry
 
 # What the recognizer sees through, so that a rewrite may read the source where the model read the result.
 _TRANSPARENT = (ops.Reshape, ops.Cast, ops.Transpose, ops.Expand, ops.Product)

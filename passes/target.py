@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Node
-from normfuse.passes.norms import kernel_spec, operand
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Node
+from normfuse.passes.ir.norms import kernel_spec, operand
 from normfuse.passes.plans import Veto
 from normfuse.passes.spec import KernelSpec
 

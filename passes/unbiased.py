@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Graph, Node, Value, constant
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.ir.shapes import elements
 from normfuse.passes.plans import Answer, Plan
 from normfuse.passes.precision import BITS
-from normfuse.passes.shapes import elements
 from normfuse.passes.target import Target
 
 

@@ -8,9 +8,10 @@ from torch import nn
 
 import normfuse
 from normfuse import bisection
-from normfuse.passes import compiler, ops
+from normfuse.passes import compiler
 from normfuse.passes.fold import absorbing
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.plans import Plan
 from tests.passes.hosts import Net, export, randomized, through_onnx, through_torch
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from normfuse.passes.compiler import PASSES, compile_graph
-from normfuse.passes.graph import Graph
+from normfuse.passes.ir.graph import Graph
 from normfuse.passes.target import Target
 
 RUNS = 7

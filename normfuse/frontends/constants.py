@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.passes.graph import Value, ancestry
-from normfuse.passes.shapes import elements
+from normfuse.passes.ir.graph import Value, ancestry
+from normfuse.passes.ir.shapes import elements
 
 # Gains, statistics and shapes are asked for often. Weights are not kept, so that they need not all fit.
 _LARGEST_KEPT = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
-class _Step:
+class _Recipe:
     function: Callable[..., Sequence[Any]]
     inputs: Sequence[Value | None]
     outputs: Sequence[Value]
@@ -23,7 +23,7 @@ class _Step:
 class Constants:
     def __init__(self, to_numpy: Callable[[Any], np.ndarray]) -> None:
         self._to_numpy = to_numpy
-        self._steps: dict[Value, _Step] = {}
+        self._steps: dict[Value, _Recipe] = {}
         self._kept: dict[Value | None, Any] = {None: None}
 
     def define(
@@ -33,13 +33,13 @@ class Constants:
         inputs: Sequence[Value | None] = (),
     ) -> None:
         """Make `outputs` constants: what `function` gives for the host's form of the constants `inputs`."""
-        step = _Step(function, inputs, outputs)
+        step = _Recipe(function, inputs, outputs)
         for value in outputs:
             self._steps[value] = step
             value.load = lambda value=value: self._to_numpy(self.evaluate(value))  # type: ignore[misc]
 
     def evaluate(self, value: Value) -> Any:
-        def missing(values: Sequence[Value | None]) -> list[_Step]:
+        def missing(values: Sequence[Value | None]) -> list[_Recipe]:
             return [self._steps[value] for value in values if value and value not in self._kept]
 
         known: dict[Value | None, Any] = {}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from normfuse.passes.compiler import Compiled
-from normfuse.passes.graph import Graph
+from normfuse.passes.ir.graph import Graph
 from normfuse.passes.regions import Region
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target

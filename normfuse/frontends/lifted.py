@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Value
-from normfuse.passes.shapes import elements
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.shapes import elements
 
 _MOST_INDICES = 1 << 16
 

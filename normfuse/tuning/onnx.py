@@ -12,7 +12,7 @@ from normfuse.errors import KernelError
 from normfuse.formats import onnx_node
 from normfuse.frontends.job import KERNEL_SITE, Attempt
 from normfuse.frontends.onnx.files import to_proto
-from normfuse.passes.graph import ancestry
+from normfuse.passes.ir.graph import ancestry
 from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
 from normfuse.runtime.cuda_driver import system_driver

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import int8, norms, ops
+from normfuse.passes import int8
 from normfuse.passes.fold.quantized import rescale
-from normfuse.passes.graph import Graph, Node, Value, constant
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import static
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
 from normfuse.passes.precision import (
@@ -20,7 +22,6 @@ from normfuse.passes.precision import (
     subnormal,
 )
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import static
 from normfuse.passes.target import Target
 
 ABSORBERS = (ops.Linear, ops.Affine, ops.Norm)

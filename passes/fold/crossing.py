@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Node
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Node
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import Shape, elements
 from normfuse.passes.plans import Veto
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import Shape, elements
 
 
 @dataclass(frozen=True)

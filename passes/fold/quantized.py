@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import ops
 from normfuse.passes.fold.crossing import TRANSFERS
-from normfuse.passes.graph import Graph, Node, Value, constant
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import align, static
 from normfuse.passes.plans import Veto
 from normfuse.passes.precision import LARGEST, SMALLEST
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import align, static
 
 
 def rescale(graph: Graph, weight: Value, wanted: ChannelMap, layer: Node) -> dict[Node, Node]:

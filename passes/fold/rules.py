@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import norms, ops
 from normfuse.passes.fold.absorbing import ABSORBERS, rewritten_affine
 from normfuse.passes.fold.sharing import copy_notes
 from normfuse.passes.fold.spread import Allowance, Spread
-from normfuse.passes.graph import Graph, Node, Subject, Value
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Subject, Value
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import elements
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
 from normfuse.passes.precision import BITS, check_mean, rounded
@@ -18,7 +19,6 @@ from normfuse.passes.recognize.affines import is_input, norm_behind
 from normfuse.passes.recognize.resemblance import takes_root
 from normfuse.passes.recognize.surroundings import is_bare
 from normfuse.passes.remarks import Outcome, Reason
-from normfuse.passes.shapes import elements
 from normfuse.passes.target import Target
 
 

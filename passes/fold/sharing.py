@@ -1,11 +1,11 @@
 """Weights that several layers share: a fold into one of those layers gives it a copy."""
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node
+from normfuse.passes.ir.shapes import elements
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import elements
 
 _BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 _MOST_BYTES_ADDED = 1 << 20

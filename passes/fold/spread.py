@@ -12,17 +12,18 @@ from itertools import count
 
 import numpy as np
 
-from normfuse.passes import int8, ops
+from normfuse.passes import int8
 from normfuse.passes.fold.absorbing import ABSORBERS, absorb, into_quantized_layer
 from normfuse.passes.fold.crossing import TRANSFERS, assemble, other_axis, piece
-from normfuse.passes.graph import Graph, Node, Value, constant
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import align, elements, spans, static
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
 from normfuse.passes.precision import check_inverse, check_join, check_storable, mean_cancels
 from normfuse.passes.recognize.quantization import dequantizer, is_quantized_weight
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import align, elements, spans, static
 from normfuse.passes.target import Target
 
 _BACKWARD, _FORWARD = 0, 1

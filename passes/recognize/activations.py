@@ -6,8 +6,8 @@ would stop the host runtime from fusing them.
 
 import math
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Value, ancestry
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
 from normfuse.passes.plans import Answer, view
 from normfuse.passes.recognize.polynomial import Polynomial
 from normfuse.passes.recognize.resemblance import sources

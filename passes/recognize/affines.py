@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Subject, Value
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Subject, Value
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import broadcasts_to, static
 from normfuse.passes.plans import Answer, Veto, view
 from normfuse.passes.precision import check_join
 from normfuse.passes.recognize.quantization import is_quantized_weight
 from normfuse.passes.recognize.resemblance import takes_root
 from normfuse.passes.recognize.surroundings import is_bare
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import broadcasts_to, static
 
 
 def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.passes.graph import Value
+from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.shapes import Dim, Size
 from normfuse.passes.recognize.polynomial import Monomial, Polynomial
-from normfuse.passes.shapes import Dim, Size
 
 Axes = frozenset[int]
 

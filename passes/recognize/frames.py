@@ -6,8 +6,8 @@ Equal sizes never show that two axes are the same, so axes are followed through 
 from dataclasses import dataclass
 from operator import ne
 
+from normfuse.passes.ir.shapes import Dim, Shape, elements, gather, product, refine
 from normfuse.passes.recognize.algebra import Axes
-from normfuse.passes.shapes import Dim, Shape, elements, gather, product, refine
 
 Layout = tuple[tuple[int, ...], ...]
 """For each axis of a value, the axes of the frame that it merges: none for an axis of size 1."""

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Graph, Node, Subject, Value, ancestry, constant
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Subject, Value, ancestry, constant
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import elements, product
 from normfuse.passes.plans import Answer, Decline, Plan, view
 from normfuse.passes.recognize.algebra import statistic_axes
 from normfuse.passes.recognize.formula import Formula, LookAlike, match
@@ -17,7 +18,6 @@ from normfuse.passes.recognize.quantization import dequantizer
 from normfuse.passes.recognize.resemblance import quotient_by_root
 from normfuse.passes.recognize.walk import Walk
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import elements, product
 
 _STEPS_TO_A_REDUCTION = (ops.Product, ops.Sum, ops.MultiplyAdd, ops.Cast, ops.Reshape, ops.Transpose)
 _MOST_CANDIDATES = 6

@@ -1,7 +1,7 @@
 """Which values are quantized numbers that were widened again."""
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.remarks import Reason
 
 _STEPS = (ops.Reshape, ops.Transpose, ops.Cast, ops.Sum, ops.Product, ops.Affine)

@@ -1,7 +1,7 @@
 """Things shaped like a norm that the algebra cannot even follow, so that they too are reported."""
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Subject, Value
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.plans import Answer, Decline
 from normfuse.passes.remarks import Reason
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.plans import Answer, view
 from normfuse.passes.precision import BITS, rounds
 from normfuse.passes.recognize.frames import Frame

@@ -7,14 +7,14 @@ from itertools import count
 
 import numpy as np
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value
+from normfuse.passes.ir.shapes import elements, static
 from normfuse.passes.precision import rounds
 from normfuse.passes.recognize import algebra
 from normfuse.passes.recognize.algebra import Axes, Foreign, Input, Magnitude, varying
 from normfuse.passes.recognize.frames import Frame, Layout, broadcast
 from normfuse.passes.recognize.polynomial import Polynomial
-from normfuse.passes.shapes import elements, static
 
 # Bounds that keep a walk's cost constant. The longest spellings of a norm need half of each.
 _MOST_NODES = 80

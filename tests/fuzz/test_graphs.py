@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from normfuse.passes.fold import absorbing
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.remarks import Outcome
 from tests.fuzz.graphs import random_graph
 from tests.fuzz.hosts import FlatGraph, Module, Onnx

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
 from normfuse.frontends.onnx import files, runtime_inference
-from normfuse.frontends.onnx.read_site import LARGEST_SHAPE_TENSOR
+from normfuse.frontends.onnx.read_node import LARGEST_SHAPE_TENSOR
 
 _ONLY_UNSUPPORTED = re.compile("is not a registered function/op|Unsupported model IR|official support")
 

@@ -15,11 +15,11 @@ from normfuse.frontends.onnx.blame import blaming_if_invalid
 from normfuse.frontends.onnx.opset import upgrade
 from normfuse.frontends.onnx.protos import with_default_domain
 from normfuse.frontends.onnx.read import read
-from normfuse.frontends.onnx.write import Writer
+from normfuse.frontends.onnx.write import OnnxWriter
 from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.kernels.ort_library import library_for
 from normfuse.passes.compiler import Compiled
-from normfuse.passes.graph import Graph
+from normfuse.passes.ir.graph import Graph
 from normfuse.passes.remarks import Outcome
 
 
@@ -70,7 +70,7 @@ class OnnxJob:
                 )
         if not (regions := [region for result in compiled for region in result.regions]):
             return Attempt(self._unchanged, remarks, notes, self._converting)
-        writer = Writer(model, target, self.target)
+        writer = OnnxWriter(model, target, self.target)
         for (host, graph), result in zip(graphs.items(), compiled, strict=True):
             writer.write(host, graph, result.nodes)
         writer.finish()

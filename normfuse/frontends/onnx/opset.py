@@ -15,9 +15,9 @@ from normfuse.frontends.onnx.read import layer_name, read, subgraphs
 from normfuse.frontends.onnx.read_contents import constant_tensor
 from normfuse.frontends.onnx.tensors import all_tensors, labels, replace_tensors
 from normfuse.frontends.onnx.write import all_values
-from normfuse.passes.graph import Value
+from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.shapes import elements
 from normfuse.passes.regions import Port, Region
-from normfuse.passes.shapes import elements
 
 _LARGEST_CONVERTED_TENSOR = 1024
 _LONGEST_SETTING = 8

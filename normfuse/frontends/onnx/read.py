@@ -11,14 +11,14 @@ from normfuse.frontends.constants import Constants
 from normfuse.frontends.lifted import Lifted
 from normfuse.frontends.onnx import read_contents
 from normfuse.frontends.onnx.read_faults import fault
+from normfuse.frontends.onnx.read_node import DTYPE_NAMES, OnnxNode
 from normfuse.frontends.onnx.read_norms import lift_norm
 from normfuse.frontends.onnx.read_ops import RANKED, SHAPELESS
 from normfuse.frontends.onnx.read_shapes import Shapes, Type
-from normfuse.frontends.onnx.read_site import DTYPE_NAMES, Site
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value
+from normfuse.passes.ir.shapes import Shape
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import Shape
 
 
 def read(model: ir.Model) -> dict[ir.Graph, Graph]:
@@ -89,7 +89,7 @@ class _Reader:
         self.constants.define([value], lambda: [tensor.numpy()])
 
     def _read_node(self, host: ir.Node, position: int) -> Node:
-        site = Site(
+        site = OnnxNode(
             host, self.opset, [self.values[value] if value else None for value in host.inputs], self.contents
         )
         bodies = subgraphs(host)
@@ -120,7 +120,7 @@ class _Reader:
         read = (*(value for node in nodes for value in node.inputs), *(v for g in inside for v in g.outputs))
         return list({self.values[value]: None for value in read if value and value.graph not in inside})
 
-    def _read_call(self, site: Site, function: ir.Function) -> list[Type]:
+    def _read_call(self, site: OnnxNode, function: ir.Function) -> list[Type]:
         """A function that was not worth inlining is read only for the types of its results."""
         arguments = [value for value in site.inputs if value]
         if function.attributes or len(arguments) != len(function.inputs):
@@ -133,7 +133,7 @@ class _Reader:
         self.graphs = graphs
         return [(value.dtype, value.shape) for value in results]
 
-    def _read_bodies(self, site: Site, bodies: list[ir.Graph]) -> list[Type]:
+    def _read_bodies(self, site: OnnxNode, bodies: list[ir.Graph]) -> list[Type]:
         if site.operator == "Loop" or (site.operator == "Scan" and site.opset >= 9):
             return self._read_loop(site, bodies[0])
         results = [
@@ -143,7 +143,7 @@ class _Reader:
             return []
         return [(a.dtype, _common(a.shape, b.shape)) for a, b in zip(*results, strict=True)]
 
-    def _read_loop(self, site: Site, body: ir.Graph) -> list[Type]:
+    def _read_loop(self, site: OnnxNode, body: ir.Graph) -> list[Type]:
         """A carried value keeps the sizes that one pass of the body gives back as it got them."""
         is_loop, scanned = site.operator == "Loop", site.attribute("num_scan_inputs", 0)
         initial = [value for value in site.inputs[2 * is_loop : len(site.inputs) - scanned] if value]
@@ -180,7 +180,7 @@ def _common(a: Sequence | None, b: Shape | None) -> tuple | None:
     return tuple(left if left == right else None for left, right in zip(a, b, strict=True))
 
 
-def _lift(site: Site) -> ops.Op | Lifted:
+def _lift(site: OnnxNode) -> ops.Op | Lifted:
     if site.input(0) is None:
         return ops.Opaque()
     if read_contents.dequantizes(site):

@@ -9,8 +9,14 @@ import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
 from normfuse.frontends.constants import Constants
-from normfuse.frontends.onnx.read_site import DTYPES, LARGEST_SHAPE_TENSOR, Site, in_training_mode, positions
-from normfuse.passes.shapes import Size, divide, elements, product
+from normfuse.frontends.onnx.read_node import (
+    DTYPES,
+    LARGEST_SHAPE_TENSOR,
+    OnnxNode,
+    in_training_mode,
+    positions,
+)
+from normfuse.passes.ir.shapes import Size, divide, elements, product
 
 # Deterministic operators that exporters leave in front of weights and shapes.
 _COMPUTED = frozenset(
@@ -24,13 +30,13 @@ _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SIZE_TYPES = ("int64", "int32", "float32", "float64")
 
 
-def dequantizes(site: Site) -> bool:
+def dequantizes(site: OnnxNode) -> bool:
     """Whether a node widens quantized numbers, by the operator for that or by a plain cast."""
     narrow = site.operator == "Cast" and site.x.dtype in DTYPES and site.x.dtype not in ("bool", "string")
     return "uantizeLinear" in site.operator or (narrow and DTYPES[str(site.x.dtype)].bitwidth <= 8)
 
 
-def fill(site: Site, constants: Constants) -> None:
+def fill(site: OnnxNode, constants: Constants) -> None:
     """Make a node's outputs constants if they are, or else note the sizes that they hold."""
     operator, outputs = site.operator, site.outputs
     inputs = site.inputs[:1] if operator == "CastLike" else site.inputs
@@ -56,7 +62,7 @@ def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     return dtype and ir.Tensor(np.array(attribute.value, dtype))
 
 
-def _evaluate(site: Site, arrays: tuple[Any, ...]) -> list[Any]:
+def _evaluate(site: OnnxNode, arrays: tuple[Any, ...]) -> list[Any]:
     output = site.outputs[0]
     if site.operator in _RESHAPES and elements(output.shape) is not None:
         return [arrays[0].reshape(output.shape)]
@@ -82,7 +88,7 @@ def _evaluate(site: Site, arrays: tuple[Any, ...]) -> list[Any]:
         ) from error
 
 
-def _batch_norm(site: Site, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+def _batch_norm(site: OnnxNode, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
     """The reference evaluator's does not follow the spec before opset 14."""
     wide, axes = x.astype(np.float64), (0, *range(2, x.ndim))
     gain, bias, mean, variance = (
@@ -93,7 +99,7 @@ def _batch_norm(site: Site, x: np.ndarray, *parameters: np.ndarray) -> np.ndarra
     return ((wide - mean) / np.sqrt(variance + site.attribute("epsilon", 1e-5)) * gain + bias).astype(x.dtype)
 
 
-def _note_sizes(site: Site, content: np.ndarray, constants: Constants) -> None:
+def _note_sizes(site: OnnxNode, content: np.ndarray, constants: Constants) -> None:
     (output,) = site.outputs
     if all(isinstance(size, int | float) for size in content.flat):
         constants.define([output], lambda: [content.astype(DTYPES[str(output.dtype)].numpy())])
@@ -103,40 +109,40 @@ def _note_sizes(site: Site, content: np.ndarray, constants: Constants) -> None:
         output.count = content.item()
 
 
-def _shape(site: Site) -> Any:
+def _shape(site: OnnxNode) -> Any:
     return site.x.shape and site.x.shape[site.attribute("start", 0) : site.attribute("end")]
 
 
-def _vector(site: Site) -> np.ndarray | None:
+def _vector(site: OnnxNode) -> np.ndarray | None:
     content = site.content(0)
     return content if content is not None and content.ndim == 1 else None
 
 
-def _gather(site: Site) -> Any:
+def _gather(site: OnnxNode) -> Any:
     content, indices = _vector(site), site.numbers(1)
     if content is None or indices is None or not all(-content.size <= i < content.size for i in indices):
         return None
     return content[indices]
 
 
-def _slice(site: Site) -> Any:
+def _slice(site: OnnxNode) -> Any:
     content = _vector(site)
     cut = None if content is None else (site.slices() or {}).get(0)
     return None if content is None or cut is None else content[list(positions(cut, content.size))]
 
 
-def _concat(site: Site) -> Any:
+def _concat(site: OnnxNode) -> Any:
     pieces = [site.content(index) for index in range(len(site.inputs))]
     return np.concatenate(pieces) if all(piece is not None and piece.ndim == 1 for piece in pieces) else None  # type: ignore[arg-type]
 
 
-def _product(site: Site) -> Any:
+def _product(site: OnnxNode) -> Any:
     content = _vector(site)
     return None if content is None or None in content.tolist() else product(content)
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[[Site], Any]:
-    def rule(site: Site) -> Any:
+def _elementwise(function: Callable[..., Any]) -> Callable[[OnnxNode], Any]:
+    def rule(site: OnnxNode) -> Any:
         contents = [site.content(index) for index in range(len(site.inputs))]
         if site.outputs[0].is_float or any(content is None for content in contents):
             return None
@@ -165,12 +171,12 @@ def _divide(a: Any, b: Any) -> Any:
     return a // b if _exact(a, b) else divide(a, b)
 
 
-def _same_numbers(site: Site) -> Any:
+def _same_numbers(site: OnnxNode) -> Any:
     keeps = site.x.dtype in _SIZE_TYPES and site.outputs[0].dtype in _SIZE_TYPES
     return site.content(0) if keeps else None
 
 
-_SIZE_RULES: dict[str, Callable[[Site], Any]] = {
+_SIZE_RULES: dict[str, Callable[[OnnxNode], Any]] = {
     **dict.fromkeys((*_RESHAPES, "Cast", "CastLike"), _same_numbers),
     "Shape": _shape,
     "Size": lambda site: None if site.x.shape is None else product(site.x.shape),

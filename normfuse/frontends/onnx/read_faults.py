@@ -6,9 +6,9 @@ from itertools import chain, cycle
 
 import onnx
 
-from normfuse.frontends.onnx.read_site import Site
-from normfuse.passes.graph import Value
-from normfuse.passes.shapes import Dim, align, elements
+from normfuse.frontends.onnx.read_node import OnnxNode
+from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.shapes import Dim, align, elements
 
 _PER_CHANNEL = ("BatchNormalization", "InstanceNormalization", "GroupNormalization")
 _OVER_LAST_AXES = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -20,7 +20,7 @@ _GEMM_OF_ANY_RANK = 29
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
-def fault(site: Site, version: int) -> str | None:
+def fault(site: OnnxNode, version: int) -> str | None:
     """`version` is that of the node's domain. What is not known is no fault."""
     if found := _against_schema(site, version):
         return found
@@ -40,7 +40,7 @@ def _schema(domain: str, name: str, version: int) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(name, version, domain) if known else None
 
 
-def _against_schema(site: Site, version: int) -> str | None:
+def _against_schema(site: OnnxNode, version: int) -> str | None:
     node = site.node
     if (schema := _schema(node.domain, node.op_type, version)) is None:
         return None
@@ -67,7 +67,7 @@ def _against_schema(site: Site, version: int) -> str | None:
     return None
 
 
-def _axes_fit(site: Site) -> bool:
+def _axes_fit(site: OnnxNode) -> bool:
     operator, rank = site.operator, site.rank
     if operator == "Transpose":
         return sorted(site.attribute("perm", range(rank))) == list(range(rank))
@@ -77,7 +77,7 @@ def _axes_fit(site: Site) -> bool:
     return all(-rank <= axis < rank for axis in axes)
 
 
-def _shapes_fit(site: Site) -> bool:
+def _shapes_fit(site: OnnxNode) -> bool:
     operator, x = site.operator, site.x.dims
     others = [value.shape for value in site.inputs[1:] if value and value.shape is not None]
     if operator in _BROADCASTING and site.opset >= 7:
@@ -106,7 +106,7 @@ def _shapes_fit(site: Site) -> bool:
     return True
 
 
-def _channels_fit(site: Site, parameters: list) -> bool:
+def _channels_fit(site: OnnxNode, parameters: list) -> bool:
     x, groups = site.x.dims, site.attribute("num_groups", 1)
     channels = x[1] if site.rank > 1 else 1
     if not _divides(groups, channels):
@@ -119,14 +119,14 @@ def _channels_fit(site: Site, parameters: list) -> bool:
     )
 
 
-def _window_fits(site: Site) -> bool:
+def _window_fits(site: OnnxNode) -> bool:
     axes = site.rank - 2
     steps = [site.attribute(name) or [1] * axes for name in ("kernel_shape", "strides", "dilations")]
     pads = site.attribute("pads") or [0] * 2 * axes
     return len(pads) == 2 * axes and all(len(each) == axes and min(each, default=0) > 0 for each in steps)
 
 
-def _conv_fits(site: Site) -> bool:
+def _conv_fits(site: OnnxNode) -> bool:
     weight, bias, groups = site.input(1), site.input(2), site.attribute("group", 1)
     if weight is None or (w := weight.shape) is None:
         return True
@@ -136,7 +136,7 @@ def _conv_fits(site: Site) -> bool:
     return _same(site.x.dims[1], reads) and _same(bias and elements(bias.shape), gives)
 
 
-def _product_fits(site: Site) -> bool:
+def _product_fits(site: OnnxNode) -> bool:
     x, weight, bias = site.x.dims, site.input(1), site.input(2)
     if weight is None or not (w := weight.shape):
         return True

@@ -8,13 +8,13 @@ import numpy as np
 
 from normfuse.formats import onnx_node
 from normfuse.frontends.lifted import Lifted
-from normfuse.frontends.onnx.read_site import Site, in_training_mode
-from normfuse.passes import ops
-from normfuse.passes.graph import Value, constant
-from normfuse.passes.maps import ChannelMap
-from normfuse.passes.norms import norm_inputs
+from normfuse.frontends.onnx.read_node import OnnxNode, in_training_mode
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Value, constant
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.norms import norm_inputs
+from normfuse.passes.ir.shapes import align, elements, static
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import align, elements, static
 
 # Attributes are float32, and so are their defaults.
 _EPSILON = float(np.float32(1e-5))
@@ -22,7 +22,7 @@ _EPSILON = float(np.float32(1e-5))
 _EMBEDDINGS = ("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
 
 
-def lift_norm(site: Site) -> ops.Op | Lifted | None:
+def lift_norm(site: OnnxNode) -> ops.Op | Lifted | None:
     """A norm that cannot be lifted is opaque, but is still reported, with the reason."""
     if site.node.domain == onnx_node.DOMAIN:
         return ops.Opaque(Reason.ALREADY_FUSED, "kernel")
@@ -35,13 +35,13 @@ def lift_norm(site: Site) -> ops.Op | Lifted | None:
     return ops.Opaque(found, kind) if isinstance(found, Reason) else found
 
 
-def _norm(site: Site, op: ops.Norm, **operands: Value | None) -> Lifted | Reason:
+def _norm(site: OnnxNode, op: ops.Norm, **operands: Value | None) -> Lifted | Reason:
     if any(site.is_used(index) for index in range(1, len(site.outputs))):
         return Reason.READ_ELSEWHERE
     return Lifted(op, norm_inputs(site.x, **operands), (site.outputs[0],))
 
 
-def _batch_norm(site: Site) -> Lifted | Reason:
+def _batch_norm(site: OnnxNode) -> Lifted | Reason:
     eps, training = site.attribute("epsilon", _EPSILON), in_training_mode(site)
     if site.x.is_constant and not training:
         # Weight standardization, with the statistics computed outside. Baking needs to see those.
@@ -65,7 +65,7 @@ def _batch_norm(site: Site) -> Lifted | Reason:
     )
 
 
-def _scaler(site: Site) -> Lifted | Reason:
+def _scaler(site: OnnxNode) -> Lifted | Reason:
     offset, scale = np.array(site.attribute("offset", [0.0])), np.array(site.attribute("scale", [1.0]))
     # Beyond two axes the spec names no feature axis, and ONNX Runtime cycles over the flat tensor.
     if site.x.dtype != "float32" or (site.rank > 2 and max(offset.size, scale.size) > 1):
@@ -73,8 +73,8 @@ def _scaler(site: Site) -> Lifted | Reason:
     return Lifted(ops.Affine(ChannelMap.of(scale, -offset * scale, site.rank)), (site.x,))
 
 
-def _over_last_axes(statistic: Any) -> Callable[[Site], Lifted | Reason]:
-    def lift(site: Site) -> Lifted | Reason:
+def _over_last_axes(statistic: Any) -> Callable[[OnnxNode], Lifted | Reason]:
+    def lift(site: OnnxNode) -> Lifted | Reason:
         axes = tuple(range(site.axis(-1), site.rank))
         gain, bias = (_along(site, axes, site.input(index)) for index in (1, 2))
         if isinstance(gain, Reason) or isinstance(bias, Reason) or (gain and gain.dtype != site.x.dtype):
@@ -88,7 +88,7 @@ def _over_last_axes(statistic: Any) -> Callable[[Site], Lifted | Reason]:
     return lift
 
 
-def _along(site: Site, axes: tuple[int, ...], parameter: Value | None) -> Value | Reason | None:
+def _along(site: OnnxNode, axes: tuple[int, ...], parameter: Value | None) -> Value | Reason | None:
     """A gain or bias with one element for each position along `axes`. The operator lets it broadcast."""
     if parameter is None:
         return None
@@ -103,8 +103,8 @@ def _along(site: Site, axes: tuple[int, ...], parameter: Value | None) -> Value 
     return constant(parameter.name, np.broadcast_to(parameter.array(), static(wanted) or ()), parameter.dtype)
 
 
-def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[Site], Lifted | Reason]:
-    def lift(site: Site) -> Lifted | Reason:
+def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[OnnxNode], Lifted | Reason]:
+    def lift(site: OnnxNode) -> Lifted | Reason:
         last = (site.rank - 1,)
         op = ops.Norm(statistic, last, site.attribute("epsilon", float(np.float32(1e-12))), along=last)
         inputs = norm_inputs(
@@ -123,13 +123,13 @@ def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[Site], Lifted | Reas
     return lift
 
 
-def _instance_norm(site: Site) -> Lifted | Reason:
+def _instance_norm(site: OnnxNode) -> Lifted | Reason:
     eps = site.attribute("epsilon", _EPSILON)
     op = ops.Norm("variance", tuple(range(2, site.rank)), eps, along=(1,), scales_first=True)
     return _norm(site, op, gain=site.input(1), bias=site.input(2))
 
 
-def _group_norm(site: Site) -> Lifted | Reason:
+def _group_norm(site: OnnxNode) -> Lifted | Reason:
     groups, channels = site.attribute("num_groups"), elements(site.x.dims[1:2])
     op = ops.Norm("variance", tuple(range(1, site.rank)), site.attribute("epsilon", _EPSILON), groups=groups)
     parameters = [value for value in site.inputs[1:] if value]
@@ -144,14 +144,14 @@ def _group_norm(site: Site) -> Lifted | Reason:
     return _norm(site, replace(op, along=(1,), scales_first=True), gain=parameters[0], bias=parameters[1])
 
 
-def _mean_variance(site: Site) -> Lifted | Reason:
+def _mean_variance(site: OnnxNode) -> Lifted | Reason:
     if site.opset < 9:
         return Reason.NO_KERNEL
     axes = tuple(sorted(axis % site.rank for axis in site.attribute("axes", (0, 2, 3))))
     return _norm(site, ops.Norm("variance", axes, 1e-9, "outside"))
 
 
-def _lp_norm(site: Site) -> Lifted | Reason:
+def _lp_norm(site: OnnxNode) -> Lifted | Reason:
     if site.operator == "LpNormalization":
         is_l2, axis = site.attribute("p", 2) == 2, site.axis(-1)
     else:
@@ -159,7 +159,7 @@ def _lp_norm(site: Site) -> Lifted | Reason:
     return _norm(site, ops.Norm("sum_of_squares", (axis,), 0.0, "none")) if is_l2 else Reason.NO_KERNEL
 
 
-_NORMS: dict[str, tuple[str, Callable[[Site], Lifted | Reason]]] = {
+_NORMS: dict[str, tuple[str, Callable[[OnnxNode], Lifted | Reason]]] = {
     "BatchNormalization": ("batch norm", _batch_norm),
     "LayerNormalization": ("layer norm", _over_last_axes("variance")),
     "RMSNormalization": ("RMS norm", _over_last_axes("mean_square")),

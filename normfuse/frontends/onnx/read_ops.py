@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from normfuse.frontends.lifted import Lifted, gather
-from normfuse.frontends.onnx.read_site import Site, positions
-from normfuse.passes import ops
-from normfuse.passes.graph import Value, constant
+from normfuse.frontends.onnx.read_node import OnnxNode, positions
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Value, constant
+from normfuse.passes.ir.shapes import spans, static
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import spans, static
 
-Lifting = Callable[[Site], ops.Op | Lifted | None]
+Lifting = Callable[[OnnxNode], ops.Op | Lifted | None]
 
 
-def _conv(site: Site) -> Lifted | None:
+def _conv(site: OnnxNode) -> Lifted | None:
     weight = site.input(1)
     if weight is None or not (shape := static(weight.shape)):
         return None
@@ -26,7 +26,7 @@ def _conv(site: Site) -> Lifted | None:
     return Lifted(op, (site.x, weight, site.input(2)))
 
 
-def _pads(site: Site, kernel: Any, strides: Any, dilations: Any) -> tuple[tuple[int, int], ...] | None:
+def _pads(site: OnnxNode, kernel: Any, strides: Any, dilations: Any) -> tuple[tuple[int, int], ...] | None:
     mode, rank = site.attribute("auto_pad", "NOTSET"), len(kernel)
     if not mode.startswith("SAME"):
         pads = site.attribute("pads", [0] * 2 * rank)
@@ -45,7 +45,7 @@ def _pads(site: Site, kernel: Any, strides: Any, dilations: Any) -> tuple[tuple[
     return tuple(found)
 
 
-def _squeeze(site: Site) -> ops.Op | None:
+def _squeeze(site: OnnxNode) -> ops.Op | None:
     """With no axes it drops whichever sizes turn out to be 1."""
     names_axes = site.input(1) or site.attribute("axes")
     return ops.Reshape() if names_axes or static(site.x.shape) else None
@@ -57,7 +57,7 @@ def _scaled(value: Value | None, factor: float) -> Value | None:
     return Value(value.name, value.dtype, value.shape, lambda: value.array() * factor)
 
 
-def _gemm(site: Site) -> Lifted | None:
+def _gemm(site: OnnxNode) -> Lifted | None:
     weight, bias = site.input(1), site.input(2)
     alpha, beta = site.attribute("alpha", 1.0), site.attribute("beta", 1.0)
     is_left = weight and site.x.is_constant and not weight.is_constant
@@ -74,7 +74,7 @@ def _gemm(site: Site) -> Lifted | None:
     return Lifted(op, (site.x, _scaled(weight, alpha), _scaled(bias, beta)))
 
 
-def _matmul(site: Site) -> Lifted | None:
+def _matmul(site: OnnxNode) -> Lifted | None:
     x, weight, op = site.x, site.input(1), ops.Dense(inputs_first=True)
     if weight and x.is_constant and not weight.is_constant:
         x, weight, op = weight, x, ops.Dense(reads_axis=-2, writes_axis=-2)
@@ -84,7 +84,7 @@ def _matmul(site: Site) -> Lifted | None:
     return Lifted(op, (x, weight, None)) if is_layer else None
 
 
-def _linear_model(site: Site) -> Lifted | None:
+def _linear_model(site: OnnxNode) -> Lifted | None:
     features, coefficients = site.x.dims[-1], np.array(site.attribute("coefficients"))
     if site.x.dtype != "float32" or not isinstance(features, int) or coefficients.size % features:
         return None
@@ -98,20 +98,20 @@ def _arithmetic(op: ops.Op) -> Lifting:
     return lambda site: op if site.attribute("axis") is None and site.x.is_float else None
 
 
-def _power(site: Site) -> Lifted | None:
+def _power(site: OnnxNode) -> Lifted | None:
     exponent = site.input(1)
     number = exponent.scalar() if exponent and site.outputs[0].shape == site.x.shape else None
     return None if number is None else Lifted(ops.Product((number,)), (site.x,))
 
 
-def _maximum(site: Site) -> Lifted | None:
+def _maximum(site: OnnxNode) -> Lifted | None:
     for x, bound in (site.inputs, site.inputs[::-1]) if len(site.inputs) == 2 else ():
         if x and bound and x.shape == site.outputs[0].shape and (number := bound.scalar()) is not None:
             return Lifted(ops.Function("floor", number), (x,))
     return None
 
 
-def _clip(site: Site) -> ops.Op | Lifted:
+def _clip(site: OnnxNode) -> ops.Op | Lifted:
     bounds = [
         value.scalar() if (value := site.input(index)) else site.attribute(name, default)
         for index, name, default in ((1, "min", None), (2, "max", np.inf))
@@ -121,7 +121,7 @@ def _clip(site: Site) -> ops.Op | Lifted:
     return Lifted(ops.Function("floor", bounds[0]), (site.x,))
 
 
-def _cast(site: Site) -> ops.Op | Lifted | None:
+def _cast(site: OnnxNode) -> ops.Op | Lifted | None:
     if site.operator == "CastLike" and site.x.is_constant:
         return ops.ShapeOf()
     if site.x.dtype == site.outputs[0].dtype:
@@ -130,7 +130,7 @@ def _cast(site: Site) -> ops.Op | Lifted | None:
 
 
 def _reduce(statistic: Any) -> Lifting:
-    def lift(site: Site) -> ops.Op | None:
+    def lift(site: OnnxNode) -> ops.Op | None:
         if not site.x.shape:
             return ops.Reduce((statistic,), ()) if site.x.shape is None else None
         axes = site.numbers(1, "axes", [])
@@ -143,18 +143,18 @@ def _reduce(statistic: Any) -> Lifting:
     return lift
 
 
-def _spatial(site: Site) -> tuple[int, ...]:
+def _spatial(site: OnnxNode) -> tuple[int, ...]:
     return tuple(range(2, site.rank))
 
 
-def _average_pool(site: Site) -> ops.Op:
+def _average_pool(site: OnnxNode) -> ops.Op:
     padded = any(site.attribute("pads", ())) or site.attribute("auto_pad", "").startswith("SAME")
     # With `ceil_mode`, runtimes disagree on whether a window's overhang counts as padding.
     counts_zeros = site.attribute("count_include_pad") and (padded or site.attribute("ceil_mode"))
     return ops.Pool(_spatial(site), "zeros" if counts_zeros else "average")
 
 
-def _pad(site: Site) -> ops.Op | None:
+def _pad(site: OnnxNode) -> ops.Op | None:
     pads, axes = site.numbers(1, "pads"), site.numbers(3, default=range(site.rank))
     if pads is None or axes is None:
         return None
@@ -165,7 +165,7 @@ def _pad(site: Site) -> ops.Op | None:
     return ops.Pool(padded, "zeros") if fill == 0 else None
 
 
-def _resize(site: Site) -> ops.Op | None:
+def _resize(site: OnnxNode) -> ops.Op | None:
     new = site.outputs[0].shape
     if new is None or site.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
@@ -179,7 +179,7 @@ def _resize(site: Site) -> ops.Op | None:
     return ops.Pool(tuple(axes), "average")
 
 
-def _slice(site: Site) -> ops.Op | None:
+def _slice(site: OnnxNode) -> ops.Op | None:
     if (cuts := site.slices()) is None:
         return None
     (axis, cut), *others = cuts.items()
@@ -188,7 +188,7 @@ def _slice(site: Site) -> ops.Op | None:
     return ops.Split(axis, (positions(cut, size),))
 
 
-def _split(site: Site) -> ops.Op:
+def _split(site: OnnxNode) -> ops.Op:
     axis = site.axis(0)
     sizes = static(value.dims[axis] if value.shape else site.x.dims[axis] for value in site.outputs)
     if sizes is None or sum(sizes) != site.x.dims[axis]:
@@ -196,25 +196,25 @@ def _split(site: Site) -> ops.Op:
     return ops.Split(axis, spans(sizes))
 
 
-def _gather(site: Site) -> ops.Op | None:
+def _gather(site: OnnxNode) -> ops.Op | None:
     indices = site.input(1)
     if indices and indices.shape == () and not site.x.is_constant:
         return ops.Reduce(("pick",), (site.axis(0),))
     return gather(site.x, site.axis(0), indices) if indices else None
 
 
-def _features(site: Site) -> ops.Op | None:
+def _features(site: OnnxNode) -> ops.Op | None:
     """How scikit-learn picks columns. Of a vector it makes a matrix."""
     indices = site.input(1)
     return gather(site.x, site.rank - 1, indices) if indices and site.rank > 1 else None
 
 
-def _pixel_shuffle(site: Site) -> ops.Op:
+def _pixel_shuffle(site: OnnxNode) -> ops.Op:
     into_space = site.operator == "DepthToSpace"
     return ops.PixelShuffle(site.attribute("blocksize"), into_space, site.attribute("mode") == "CRD")
 
 
-def _dropout(site: Site) -> Lifted | None:
+def _dropout(site: OnnxNode) -> Lifted | None:
     training = site.numbers(2, default=[False]) != [False] or (
         site.opset < 7 and not site.attribute("is_test")
     )
@@ -223,7 +223,7 @@ def _dropout(site: Site) -> Lifted | None:
     )
 
 
-def _max_pool(site: Site) -> Lifted | None:
+def _max_pool(site: OnnxNode) -> Lifted | None:
     return None if site.is_used(1) else Lifted(ops.Pool(_spatial(site), "max"), (site.x,), (site.outputs[0],))
 
 

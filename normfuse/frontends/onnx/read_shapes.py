@@ -15,9 +15,9 @@ import onnx_ir as ir
 
 from normfuse.frontends.onnx import runtime_inference
 from normfuse.frontends.onnx.read_contents import constant_tensor
-from normfuse.frontends.onnx.read_site import DTYPE_NAMES, DTYPES, LARGEST_SHAPE_TENSOR, Site, positions
-from normfuse.passes.graph import Value
-from normfuse.passes.shapes import Dim, Shape, Size, align, divide, elements, product
+from normfuse.frontends.onnx.read_node import DTYPE_NAMES, DTYPES, LARGEST_SHAPE_TENSOR, OnnxNode, positions
+from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.shapes import Dim, Shape, Size, align, divide, elements, product
 
 Type = tuple[str | None, Sequence[Any] | None]
 """A dtype and a shape, in which anything but an int or a `Size` is an unknown size."""
@@ -81,7 +81,7 @@ class Shapes:
         fixes = any(_is_size(declared) and dim in self._free for declared, dim in pairs)
         return fixes or contradicts(value.host.shape, value.shape)
 
-    def infer(self, site: Site) -> list[Type]:
+    def infer(self, site: OnnxNode) -> list[Type]:
         """The types of a node's first outputs."""
         if site.operator == "Constant":
             tensor = constant_tensor(site.node)
@@ -110,7 +110,7 @@ class Shapes:
             return [(dtype, shape if better is None else better)]
         return types
 
-    def broadcast_inputs(self, site: Site) -> Shape | None:
+    def broadcast_inputs(self, site: OnnxNode) -> Shape | None:
         return self.broadcast([value.shape for value in site.inputs if value])
 
     def broadcast(self, shapes: list[Shape | None]) -> Shape | None:
@@ -132,7 +132,7 @@ class Shapes:
         self._members[size] = members
         return size
 
-    def _ask_onnx(self, site: Site) -> list[Type]:
+    def _ask_onnx(self, site: OnnxNode) -> list[Type]:
         """By the operator's own inference, which is asked once for nodes that differ only in unknowns."""
         node = site.node
         dims = (dim for value in site.inputs if value for dim in value.shape or ())
@@ -206,7 +206,7 @@ def contradicts(a: Any, b: Any) -> bool:
     return len(a) != len(b) or any(left != right for left, right in pairs)
 
 
-def _has_disputed_windows(site: Site) -> bool:
+def _has_disputed_windows(site: OnnxNode) -> bool:
     """Pools for which ONNX Runtime computes other sizes than it infers."""
     if site.operator not in _POOLS:
         return bool(site.attribute("ceil_mode"))
@@ -214,7 +214,7 @@ def _has_disputed_windows(site: Site) -> bool:
     return dilated and site.attribute("auto_pad", "").startswith("SAME")
 
 
-def _without_activation(site: Site) -> Site:
+def _without_activation(site: OnnxNode) -> OnnxNode:
     """ONNX Runtime's layers with a built-in activation are shaped like the standard ones."""
     if site.operator not in ("com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
         return site
@@ -227,7 +227,7 @@ def _is_size(dim: Any) -> bool:
     return isinstance(dim, Size) or (isinstance(dim, int) and dim >= 0)
 
 
-def _small_constant(site: Site, index: int) -> np.ndarray | None:
+def _small_constant(site: OnnxNode, index: int) -> np.ndarray | None:
     """An input that may decide a shape."""
     value = site.inputs[index]
     if (
@@ -249,12 +249,12 @@ def _from_proto(tensor: onnx.TypeProto.Tensor) -> Type:
     return DTYPE_NAMES.get(ir.DataType(tensor.elem_type)), dims if tensor.HasField("shape") else None
 
 
-def _sizes(site: Site, index: int) -> list | None:
+def _sizes(site: OnnxNode, index: int) -> list | None:
     content = site.content(index)
     return None if content is None else content.ravel().tolist()
 
 
-def _reshape(shapes: Shapes, site: Site) -> list | None:
+def _reshape(shapes: Shapes, site: OnnxNode) -> list | None:
     dims, old = _sizes(site, 1), site.x.shape
     if dims is None:
         return None
@@ -269,18 +269,18 @@ def _reshape(shapes: Shapes, site: Site) -> list | None:
     return dims
 
 
-def _flatten(shapes: Shapes, site: Site) -> list | None:
+def _flatten(shapes: Shapes, site: OnnxNode) -> list | None:
     old, axis = site.x.shape, site.attribute("axis", 1)
     return None if old is None else [product(old[:axis]), product(old[axis:])]
 
 
-def _expand(shapes: Shapes, site: Site) -> Shape | None:
+def _expand(shapes: Shapes, site: OnnxNode) -> Shape | None:
     dims = _sizes(site, 1)
     wanted = None if dims is None else tuple(dim if _is_size(dim) else shapes.unknown() for dim in dims)
     return shapes.broadcast([site.x.shape, wanted])
 
 
-def _slice(shapes: Shapes, site: Site) -> list | None:
+def _slice(shapes: Shapes, site: OnnxNode) -> list | None:
     if site.x.shape is None or (cuts := site.slices()) is None:
         return None
     dims: list[Any] = list(site.x.shape)
@@ -291,7 +291,7 @@ def _slice(shapes: Shapes, site: Site) -> list | None:
     return dims
 
 
-def _resize(shapes: Shapes, site: Site) -> list | None:
+def _resize(shapes: Shapes, site: OnnxNode) -> list | None:
     plain = (
         site.attribute("axes") is None and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
     )
@@ -307,7 +307,7 @@ def _resize(shapes: Shapes, site: Site) -> list | None:
     return _sizes(site, 3) if plain else None
 
 
-def _crop(site: Site) -> tuple | None:
+def _crop(site: OnnxNode) -> tuple | None:
     if not site.x.shape or site.rank != 4:
         return None
     left, top, right, bottom = site.attribute("border")
@@ -316,7 +316,7 @@ def _crop(site: Site) -> tuple | None:
     return (*site.x.shape[:2], *(site.attribute("scale") or inside))
 
 
-def _fused_matmul(shapes: Shapes, site: Site) -> tuple | None:
+def _fused_matmul(shapes: Shapes, site: OnnxNode) -> tuple | None:
     a, b = (value.shape or () for value in site.inputs if value)
     if min(len(a), len(b)) < 2 or site.attribute("transBatchA") or site.attribute("transBatchB"):
         return None
@@ -324,7 +324,7 @@ def _fused_matmul(shapes: Shapes, site: Site) -> tuple | None:
     return (*(shapes.broadcast([a[:-2], b[:-2]]) or ()), rows, columns)
 
 
-_BETTER_SHAPES: dict[str, Callable[[Shapes, Site], Sequence[Any] | None]] = {
+_BETTER_SHAPES: dict[str, Callable[[Shapes, OnnxNode], Sequence[Any] | None]] = {
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Expand": _expand,

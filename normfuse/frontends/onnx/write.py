@@ -9,16 +9,16 @@ import onnx_ir as ir
 
 from normfuse.formats import onnx_node
 from normfuse.frontends.job import KERNEL_SITE
+from normfuse.frontends.onnx.read_node import DTYPES
 from normfuse.frontends.onnx.read_shapes import contradicts
-from normfuse.frontends.onnx.read_site import DTYPES
 from normfuse.frontends.onnx.write_target import OnnxTarget, is_gemm
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Graph, Node, Value, constant
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.ir.shapes import static
 from normfuse.passes.precision import rounded
-from normfuse.passes.shapes import static
 
 
-class Writer:
+class OnnxWriter:
     """Call `write` for each graph of the model, and then `finish`."""
 
     def __init__(self, model: ir.Model, target: OnnxTarget, device: str) -> None:

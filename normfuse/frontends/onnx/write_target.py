@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Node
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Node
+from normfuse.passes.ir.shapes import static
 from normfuse.passes.plans import Veto
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import static
 from normfuse.passes.target import Target
 
 _SINCE = {

@@ -11,13 +11,13 @@ from torch.utils import _pytree as pytree
 
 from normfuse.frontends.constants import Constants
 from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.torch.read_node import AtenNode
 from normfuse.frontends.torch.read_norms import lift_norm
 from normfuse.frontends.torch.read_ops import LIFTINGS, site_inputs
-from normfuse.frontends.torch.read_site import Site
-from normfuse.passes import ops
-from normfuse.passes.graph import Graph, Node, Value
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value
+from normfuse.passes.ir.shapes import Dim, Size, product
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import Dim, Size, product
 
 
 def read(module: fx.GraphModule, prefix: str = "") -> Graph:
@@ -35,7 +35,7 @@ def read(module: fx.GraphModule, prefix: str = "") -> Graph:
             values[host] = _value(str(host.target), tensor, host)  # New weights are named after it.
             constants.define([values[host]], partial(_detached, tensor))
         elif host.op not in ("placeholder", "get_attr"):
-            site = Site(host, values, _outputs(host, values))
+            site = AtenNode(host, values, _outputs(host, values))
             _define_if_constant(site, constants)
             lifted = _lift(site)
             outputs = lifted.outputs or tuple(site.outputs)
@@ -95,7 +95,7 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
 
-def _dequantizes(site: Site) -> bool:
+def _dequantizes(site: AtenNode) -> bool:
     """Whether a node widens quantized numbers, by an operator for that or by mixing them into floats."""
     dtypes = (str(value.dtype) for value in site_inputs(site))
     widens = site.y.is_float and any(
@@ -104,7 +104,7 @@ def _dequantizes(site: Site) -> bool:
     return widens or "quantize" in site.operator
 
 
-def _define_if_constant(site: Site, constants: Constants) -> None:
+def _define_if_constant(site: AtenNode, constants: Constants) -> None:
     host, inputs = site.node, site_inputs(site)
     if not site.operator.startswith("aten::") or "empty" in site.operator or _dequantizes(site):
         return
@@ -123,7 +123,7 @@ def _define_if_constant(site: Site, constants: Constants) -> None:
     constants.define(site.outputs, compute, inputs)
 
 
-def _lift(site: Site) -> Lifted:
+def _lift(site: AtenNode) -> Lifted:
     known = all(value.shape is not None for value in (*site_inputs(site), site.y))
     found: ops.Op | Lifted | None = None
     if _dequantizes(site):
@@ -133,7 +133,7 @@ def _lift(site: Site) -> Lifted:
     return found if isinstance(found, Lifted) else Lifted(found or ops.Opaque(), site_inputs(site))
 
 
-def _scaled_integers(site: Site) -> ops.Op | Lifted | None:
+def _scaled_integers(site: AtenNode) -> ops.Op | Lifted | None:
     if site.operator == "quantized_decomposed::dequantize_per_channel":
         return ops.Dequantize(site.axis("axis"))
     factors = tuple(sorted(site_inputs(site), key=lambda value: value.is_float))

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from normfuse.frontends.lifted import Lifted, gather
-from normfuse.frontends.torch.read_site import Site
-from normfuse.passes import ops
-from normfuse.passes.graph import Value
+from normfuse.frontends.torch.read_node import AtenNode
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.shapes import spans, static
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import spans, static
 
-Lifting = Callable[[Site], ops.Op | Lifted | None]
+Lifting = Callable[[AtenNode], ops.Op | Lifted | None]
 
 
 def _per_axis(given: Any, rank: int, default: int) -> tuple[int, ...]:
@@ -18,7 +18,7 @@ def _per_axis(given: Any, rank: int, default: int) -> tuple[int, ...]:
     return tuple(sizes * rank if len(sizes) == 1 else sizes)
 
 
-def _conv(site: Site) -> ops.Op | Lifted | None:
+def _conv(site: AtenNode) -> ops.Op | Lifted | None:
     if (shape := static(site["weight"].shape)) is None:
         return ops.Opaque(Reason.NOT_CONSTANT)
     if not site.is_literal("stride", "padding", "dilation", "groups", "output_padding"):
@@ -42,21 +42,21 @@ def _conv(site: Site) -> ops.Op | Lifted | None:
     )
 
 
-def _layer(site: Site, op: ops.Op, x: Value, weight: Value, bias: Value | None) -> Lifted | None:
+def _layer(site: AtenNode, op: ops.Op, x: Value, weight: Value, bias: Value | None) -> Lifted | None:
     is_matrix = isinstance(op, ops.Conv) or len(weight.dims) == 2
     # Under autocast a layer computes in another dtype than its weights have.
     same_dtype = all(value is None or value.dtype == site.y.dtype for value in (x, weight, bias))
     return Lifted(op, (x, weight, bias)) if is_matrix and same_dtype and x.is_float else None
 
 
-def _matmul(site: Site) -> Lifted | None:
+def _matmul(site: AtenNode) -> Lifted | None:
     left, right = site.x, site["other"] or site["mat2"]
     if left.is_constant and not right.is_constant and len(right.dims) > 1:
         return _layer(site, ops.Dense(reads_axis=-2, writes_axis=-2), right, left, None)
     return _layer(site, ops.Dense(inputs_first=True), left, right, None)
 
 
-def _addmm(site: Site) -> Lifted | None:
+def _addmm(site: AtenNode) -> Lifted | None:
     plain = site["alpha"] == site["beta"] == 1 and len(site["self"].dims) <= 1
     return (
         _layer(site, ops.Dense(inputs_first=True), site["mat1"], site["mat2"], site["self"])
@@ -66,7 +66,7 @@ def _addmm(site: Site) -> Lifted | None:
 
 
 def _sum(own: int, other: int) -> Lifting:
-    def lift(site: Site) -> Lifted | None:
+    def lift(site: AtenNode) -> Lifted | None:
         if not site.y.is_float or not site.is_literal("alpha"):
             return None
         alpha = site["alpha"]
@@ -77,7 +77,7 @@ def _sum(own: int, other: int) -> Lifting:
 
 
 def _product(exponent: int) -> Lifting:
-    def lift(site: Site) -> Lifted | None:
+    def lift(site: AtenNode) -> Lifted | None:
         if not site.y.is_float or site["rounding_mode"]:
             return None
         return Lifted(ops.Product((1, exponent)), (site.operand("self"), site.operand("other")))
@@ -85,20 +85,20 @@ def _product(exponent: int) -> Lifting:
     return lift
 
 
-def _multiply_add(site: Site) -> Lifted | None:
+def _multiply_add(site: AtenNode) -> Lifted | None:
     if not site.y.is_float or not site.is_literal("value"):
         return None
     return Lifted(ops.MultiplyAdd(site["value"]), (site["self"], site["tensor1"], site["tensor2"]))
 
 
-def _power(site: Site) -> Lifted | None:
+def _power(site: AtenNode) -> Lifted | None:
     if not isinstance(site["self"], Value) or not site.x.is_float or site.x.shape != site.y.shape:
         return None
     exponent = site.operand("exponent").scalar()
     return None if exponent is None else Lifted(ops.Product((exponent,)), (site.x,))
 
 
-def _floor(site: Site) -> ops.Op | Lifted:
+def _floor(site: AtenNode) -> ops.Op | Lifted:
     pairs = [("self", "other"), ("other", "self")] if site.operator == "aten::maximum" else [("self", "min")]
     for name, bound in pairs:
         number = None if site[bound] is None or not site.y.is_float else site.operand(bound).scalar()
@@ -107,7 +107,7 @@ def _floor(site: Site) -> ops.Op | Lifted:
     return ops.Function("other")
 
 
-def _convert(site: Site) -> ops.Op | Lifted | None:
+def _convert(site: AtenNode) -> ops.Op | Lifted | None:
     before, after = site.x.host.meta["val"], site.y.host.meta["val"]
     if before.device != after.device:
         return None
@@ -115,7 +115,7 @@ def _convert(site: Site) -> ops.Op | Lifted | None:
 
 
 def _reduce(*statistics: Any) -> Lifting:
-    def lift(site: Site) -> ops.Op | None:
+    def lift(site: AtenNode) -> ops.Op | None:
         dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"]
         if not site.x.is_float or not site.rank or not site.is_literal("dim", "correction"):
             return None
@@ -126,7 +126,7 @@ def _reduce(*statistics: Any) -> Lifting:
     return lift
 
 
-def _vector_norm(site: Site) -> ops.Op | Lifted | None:
+def _vector_norm(site: AtenNode) -> ops.Op | Lifted | None:
     order = site["ord"] if "ord" in site.arguments else site["p"]
     dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"]
     # For `linalg.norm`, order 2 over two axes is the largest singular value.
@@ -135,7 +135,7 @@ def _vector_norm(site: Site) -> ops.Op | Lifted | None:
 
 
 def _pool(rank: int, takes: Any) -> Lifting:
-    def lift(site: Site) -> Lifted | None:
+    def lift(site: AtenNode) -> Lifted | None:
         if site.is_used(1) or site["divisor_override"]:
             return None
         counts_zeros = site["count_include_pad"] and any(_per_axis(site["padding"], rank, 0))
@@ -145,7 +145,7 @@ def _pool(rank: int, takes: Any) -> Lifting:
     return lift
 
 
-def _pad(site: Site) -> ops.Op | None:
+def _pad(site: AtenNode) -> ops.Op | None:
     amounts = site["pad"] or site["padding"]
     axes = tuple(site.rank - 1 - index // 2 for index, amount in enumerate(amounts) if amount != 0)
     constant = site.operator == "aten::constant_pad_nd" or site["mode"] == "constant"
@@ -154,7 +154,7 @@ def _pad(site: Site) -> ops.Op | None:
     return None if site["value"] else ops.Pool(axes, "zeros")
 
 
-def _transpose(site: Site) -> ops.Op | None:
+def _transpose(site: AtenNode) -> ops.Op | None:
     order = list(range(site.rank))
     if site.operator == "aten::permute":
         order = [dim % site.rank for dim in site["dims"]]
@@ -170,7 +170,7 @@ def _transpose(site: Site) -> ops.Op | None:
     return ops.Transpose(tuple(order))
 
 
-def _slice(site: Site) -> ops.Op:
+def _slice(site: AtenNode) -> ops.Op:
     axis = site.axis()
     if not isinstance(size := site.x.dims[axis], int) or not site.is_literal(
         "start", "end", "step", "length"
@@ -181,13 +181,13 @@ def _slice(site: Site) -> ops.Op:
     return ops.Split(axis, (range(size)[site["start"] : site["end"] : site["step"]],))
 
 
-def _split(site: Site) -> ops.Op:
+def _split(site: AtenNode) -> ops.Op:
     axis = site.axis()
     sizes = static(value.dims[axis] for value in site.outputs)
     return ops.Split(axis, None if sizes is None else spans(sizes))
 
 
-def _gather(site: Site) -> ops.Op | None:
+def _gather(site: AtenNode) -> ops.Op | None:
     """By one vector of constant indices."""
     given = site["indices"] or [*[None] * site.axis(), site["index"]]
     (axis, indices), *others = ((axis, value) for axis, value in enumerate(given) if value)
@@ -196,24 +196,24 @@ def _gather(site: Site) -> ops.Op | None:
     return gather(site.x, axis, indices)
 
 
-def _concat(site: Site) -> Lifted | None:
+def _concat(site: AtenNode) -> Lifted | None:
     pieces, rank = tuple(site["tensors"]), len(site.y.dims)
     return (
         Lifted(ops.Concat(site["dim"] % rank), pieces) if all(len(v.dims) == rank for v in pieces) else None
     )
 
 
-def _reshape(site: Site) -> ops.Op | None:
+def _reshape(site: AtenNode) -> ops.Op | None:
     return ops.Reshape() if site.x.dtype == site.y.dtype else None
 
 
-def _squeeze(site: Site) -> ops.Op | None:
+def _squeeze(site: AtenNode) -> ops.Op | None:
     """Of a free size it may drop the axis on one call, and keep it on the next."""
     dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"] or range(site.rank)
     return ops.Reshape() if site.rank and static(site.x.dims[dim] for dim in dims) else None
 
 
-def site_inputs(site: Site) -> tuple[Value, ...]:
+def site_inputs(site: AtenNode) -> tuple[Value, ...]:
     return tuple(site.values[node] for node in site.node.all_input_nodes)
 
 

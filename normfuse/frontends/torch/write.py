@@ -11,10 +11,10 @@ from torch import fx
 
 from normfuse.frontends.job import KERNEL_SITE
 from normfuse.frontends.torch.write_target import TorchTarget, affine_spelling
-from normfuse.passes import norms, ops
-from normfuse.passes.graph import Graph, Node, Value, ancestry, constant
+from normfuse.passes.ir import norms, ops
+from normfuse.passes.ir.graph import Graph, Node, Value, ancestry, constant
+from normfuse.passes.ir.shapes import static
 from normfuse.passes.precision import rounded
-from normfuse.passes.shapes import static
 from normfuse.runtime.torch import operator_call
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node], target: TorchTarget) -> None:
-    writer, original = _Writer(module, target), set(graph.original)
+    writer, original = _FxWriter(module, target), set(graph.original)
     read_as = {node.host: node for node in graph.original}
     for node in nodes:
         if node not in original:
@@ -44,7 +44,7 @@ def _needs_dense_input(node: fx.Node) -> bool:
     return node.target is not aten.as_strided.default or example.is_contiguous()
 
 
-class _Writer:
+class _FxWriter:
     def __init__(self, module: fx.GraphModule, target: TorchTarget) -> None:
         self._module, self._graph, self._target = module, module.graph, target
         self._written: dict[Value, fx.Node] = {}

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from normfuse.passes.shapes import Shape, elements, regroup
+from normfuse.passes.ir.shapes import Shape, elements, regroup
 
 _ROUNDING = 2.0**-50
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.passes import ops
-from normfuse.passes.shapes import Dim, Shape, elements
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.shapes import Dim, Shape, elements
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 

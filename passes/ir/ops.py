@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.remarks import Reason
 from normfuse.passes.spec import ActivationName, EpsilonPlace, KernelSpec
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from normfuse.passes import ops
-from normfuse.passes.graph import Node, Value, constant
-from normfuse.passes.maps import ChannelMap
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Node, Value, constant
+from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import elements, static
 from normfuse.passes.plans import Veto
 from normfuse.passes.precision import BITS
 from normfuse.passes.remarks import Reason
-from normfuse.passes.shapes import elements, static
 from normfuse.passes.spec import OPERANDS, KernelSpec, Kind
 
 _KINDS: dict[str | None, Kind] = {

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import fx
 
-from normfuse.passes.graph import Value, constant
+from normfuse.passes.ir.graph import Value, constant
 
 
 @dataclass
-class Site:
+class AtenNode:
     node: fx.Node
     values: dict[fx.Node, Value]
     outputs: list[Value]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfuse.passes.graph import Value
-from normfuse.passes.shapes import elements, static
+from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.shapes import elements, static
 
 _DTYPE_NAMES = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64"}
 DTYPES = {_DTYPE_NAMES.get(dtype, dtype.name.lower()): dtype for dtype in ir.DataType if dtype}
@@ -16,7 +16,7 @@ LARGEST_SHAPE_TENSOR = 64
 
 
 @dataclass
-class Site:
+class OnnxNode:
     node: ir.Node
     opset: int
     inputs: list[Value | None]
@@ -90,7 +90,7 @@ def positions(cut: slice, size: int) -> range:
     return range(size)[slice(max(cut.start, -size), cut.stop, cut.step)]
 
 
-def in_training_mode(batch_norm: Site) -> bool:
+def in_training_mode(batch_norm: OnnxNode) -> bool:
     """Three ranges of opsets have three ways to say so."""
     if batch_norm.opset >= 14:
         return bool(batch_norm.attribute("training_mode"))
