@@ -56,10 +56,10 @@ def test_the_fastest_wins(device, kernels, schedule, speedup, reason):
     assert (trial.veto and trial.veto.reason) == reason
 
 
-@pytest.mark.parametrize("milliseconds", [0.01, 1, 20])
+@pytest.mark.parametrize("milliseconds", [0.01, 1, 20, 50, 100])
 def test_a_distinct_kernel_takes_at_most_two_seconds(device, milliseconds):
     assert len(device.trials(2 * milliseconds, [milliseconds] * 3, sites="abcd")) == 4
-    assert 1 < device.now < 2
+    assert 0.9 < device.now < 2
 
 
 def test_the_choice_is_remembered_for_the_same_conditions(device):

@@ -68,7 +68,7 @@ def _generator() -> str:
     """Changes whenever the code that writes kernels does. Not with TVM, which a reader may not have."""
     digest = hashlib.sha256()
     here = Path(__file__).parent
-    for source in sorted((*here.rglob("*"), *here.with_name("formats").iterdir())):
+    for source in sorted((*here.rglob("*"), *here.with_name("formats").glob("*"))):
         if source.suffix in (".py", ".c", ".h"):
             digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -12,7 +12,7 @@ from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage
 
-_SECONDS_A_KERNEL = 1.2
+_SECONDS_A_KERNEL = 1.0
 _LEAST_GAIN = 1.03
 """Over the default schedule. Less is within the noise, and the default suits other shapes better."""
 
@@ -52,8 +52,13 @@ def trial_of(call: KernelCall) -> KernelTrial:
 def _race(call: KernelCall) -> tuple[int, float]:
     """The best schedule, and its speed-up over the standard operators."""
     standard, kernels = call.standard(), [call.kernel(spec) for spec in candidates(call.spec)]
-    seconds = _SECONDS_A_KERNEL / len(kernels)
-    speedups = [timing.compare(standard, kernel, seconds=seconds, min_pairs=2).speedup for kernel in kernels]
+    speedups, deadline = [], timing.clock() + _SECONDS_A_KERNEL
+    for kernel in kernels:
+        speedups.append(
+            timing.compare(standard, kernel, seconds=_SECONDS_A_KERNEL / len(kernels), min_pairs=2).speedup
+        )
+        if timing.clock() > deadline:  # Calls are so long that the fewest take more than a candidate's share.
+            break
     best = speedups.index(max(speedups))
     best = best if speedups[best] > _LEAST_GAIN * speedups[0] or speedups[0] < 1 else 0
     return best, speedups[best]

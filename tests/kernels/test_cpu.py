@@ -134,7 +134,7 @@ def test_offsets_beyond_two_to_the_31():
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_the_vector_widths_of_other_processors(monkeypatch, lanes):
     processor = replace(SSE2 if lanes == 4 and host_processor().features else host_processor(), lanes=lanes)
-    monkeypatch.setattr(cpu, "load", cache(lambda v: cpu.Kernel(v.symbol, object_code(v, processor))))
+    monkeypatch.setattr(cpu, "load", cache(lambda v: cpu.LoadedKernel(v.symbol, object_code(v, processor))))
     cases = [Case(BLOCK, (9, 77)), Case(CHANNELS, (2, 21, 3, 91)), Case(GROUP, (1, 30, 91, 91))]
     for case in cases:
         for order in "CF":
@@ -162,11 +162,11 @@ libc, code = ctypes.CDLL(None), sys.stdin.buffer.read()
 libc.mmap.restype = ctypes.c_void_p
 def reserve(size):
     return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-first = cpu.Kernel({variant.symbol!r}, code)
+first = cpu.LoadedKernel({variant.symbol!r}, code)
 hole, wall = reserve(mmap.PAGESIZE), reserve(8 << 30)
 while reserve(mmap.PAGESIZE) > wall:
     pass
 libc.munmap(ctypes.c_void_p(hole), mmap.PAGESIZE)
-cpu.Kernel({variant.symbol!r}, code)
+cpu.LoadedKernel({variant.symbol!r}, code)
 """
     assert subprocess.run([sys.executable, "-c", script], input=code).returncode == 0

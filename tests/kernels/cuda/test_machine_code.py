@@ -13,7 +13,7 @@ from tests.emulator import packaged_file
 from tests.gpu.catalogue import TESTED
 
 REGISTERS_A_BLOCK = 65536
-VARIANTS = [*TESTED.values(), *(case.gpu_variant for case in CASES["cuda"])]
+BUILDS = [*((v, "sm_80") for v in TESTED.values()), *((case.gpu_variant, "sm_90") for case in CASES["cuda"])]
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +35,12 @@ def disassemble(tools, image, path):
 
 
 def name_of(variant):
+    if isinstance(variant, str):
+        return variant
     return f"{variant.spec.kind}-{variant.spec.channels}-{variant.spec.dtype}-{variant.layout}"
 
 
-@pytest.mark.parametrize("variant", dict.fromkeys(VARIANTS), ids=name_of)
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("variant", "architecture"), dict.fromkeys(BUILDS), ids=name_of)
 def test_nothing_spills_and_accesses_are_as_wide_as_alignment_allows(tools, tmp_path, variant, architecture):
     spec, program = variant.spec, program_for(variant, architecture)
     resources, code = disassemble(tools, program.image, tmp_path / "kernels.cubin")

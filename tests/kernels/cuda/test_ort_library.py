@@ -11,7 +11,7 @@ import pytest
 from normfuse.errors import NormfuseError
 from normfuse.kernels.ort_library import cuda, library_for
 from tests.emulator import packaged_file
-from tests.kernels.cases import LAYER, Case
+from tests.kernels.cases import LAYER, Case, spec
 from tests.kernels.test_ort_library import model_of, session_of
 
 
@@ -24,7 +24,7 @@ def test_a_machine_without_a_driver_gets_an_error():
 def test_names_nvrtc_when_it_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(NormfuseError, match=r"NVRTC.*\[cuda\] extra"):
-        library_for(model_of(Case(LAYER, (2, 768)), device="cuda"))
+        library_for(model_of(Case(spec("layer", 14), (2, 14)), device="cuda"))
 
 
 def test_declares_the_driver_as_its_header_does():
