@@ -5,7 +5,8 @@ import pytest
 
 from normfuse.verification import compare_outputs
 
-MODEL = """<ir_version: 8, opset_import: ["": 17]> g (string[1] text, float[2] x) => (string[1] same, float[2] y)
+MODEL = """<ir_version: 8, opset_import: ["": 17]>
+g (string[1] text, float[2] x) => (string[1] same, float[2] y)
 {{ same = Identity(text) y = {} }}"""
 
 
