@@ -1,6 +1,8 @@
 """The passes, in order."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,6 +25,22 @@ from normfuse.passes.unbiased import correct_outside
 
 PASSES = ("bake", "fold", "merge", "fuse")
 _MOST_ROUNDS = 8
+STAGES = ("read", "bake", "recognize", "fold", "merge", "fuse")
+"""Where the graph can be looked at. Fold and merge run together, so they show the same one."""
+
+Observer = Callable[[str, str, Graph, Sequence[Node]], None]
+"""Takes a graph's label, the stage that has just ended, the graph and its nodes in order."""
+_observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Show every graph that is compiled in this block to `observer`, after each stage."""
+    token = _observers.set((*_observers.get(), observer))
+    try:
+        yield
+    finally:
+        _observers.reset(token)
 
 
 @dataclass(frozen=True)
@@ -50,11 +68,21 @@ def compile_graph(
     `trials` holds what is known of the kernels, by their sites.
     """
     committer = Committer(graph, label, skip, dropped, ready_for)
+
+    def ended(stage: str, nodes: Sequence[Node] = ()) -> None:
+        for observer in _observers.get():
+            observer(label, stage, graph, nodes or graph.live())
+
     # Guards look at the results of arithmetic that may overflow or divide by zero.
     with np.errstate(all="ignore"):
+        ended("read", graph.original)
         committer.sweep("bake", bake)
+        ended("bake")
         _recognize(committer, target)
+        ended("recognize")
         _fold_and_merge(committer, target)
+        ended("fold")
+        ended("merge")
         committer.sweep("fuse", partial(correct_outside, target=target))
         _widen_norms(committer, target)
         if (
@@ -64,6 +92,7 @@ def compile_graph(
             graph.prune()
             committer.sweep("fuse", drop_unread_sum)
     nodes = graph.settle() if committer.made_by else list(graph.original)
+    ended("fuse", nodes)
     regions = changed_regions(graph.original, nodes, committer.made_by)
     return Compiled(nodes, committer.remarks(), regions, list(sentences(committer.notes)))
 

@@ -41,6 +41,10 @@ class Value:
         return self.dtype in FLOATS
 
     @property
+    def is_numeric(self) -> bool:
+        return self.is_float or str(self.dtype).startswith(("int", "uint", "bool"))
+
+    @property
     def dims(self) -> Shape:
         """The shape, where a guard has already shown that it is known."""
         assert self.shape is not None
@@ -85,6 +89,13 @@ class Node:
     subjects: tuple[Subject, ...] = ()
     parts: tuple["Node", ...] = ()
     """Set on a *view*: a node that only says what these nodes compute. Unless rewritten, they are written."""
+    operator: str = ""
+    """The name of the operator of `host`, such as "MatMul" or "aten::layer_norm"."""
+
+    @property
+    def native(self) -> str:
+        """The framework's operator, as long as the node is one."""
+        return "" if self.host is None else self.operator
 
     @property
     def x(self) -> Value:
@@ -173,12 +184,17 @@ class Graph:
         self.replace(dead, ())
         return any(value.is_float and self.is_used(value) for node in dead for value in node.operands)
 
+    def live(self) -> list[Node]:
+        """The nodes that the outputs need, in order, with views as they are."""
+        return self._needed(lambda value: self._producer.get(value) or self._written_by.get(value))
+
     def settle(self) -> list[Node]:
         """The nodes to write, in order: views give way to their parts, and what is no longer read goes."""
+        return self._needed(self._written_by.get)
 
-        def sources(values: Iterable[Value]) -> list[Node]:
-            found = (self._written_by[value] for value in values if value in self._written_by)
-            return list(dict.fromkeys(found))
+    def _needed(self, producer: Callable[[Value], Node | None]) -> list[Node]:
+        def sources(values: Iterable[Value]) -> Iterable[Node]:
+            return filter(None, map(producer, values))
 
         needed = sorted(ancestry(sources(self._roots), lambda node: sources(node.operands)), key=_position)
         return ancestry(needed, lambda node: sources(node.operands))

@@ -6,17 +6,21 @@ Any further inputs, such as a run-time shape, are the host's business and travel
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.remarks import Reason
-from normfuse.passes.spec import ActivationName, EpsilonPlace, KernelSpec
+from normfuse.passes.spec import OPERANDS, ActivationName, EpsilonPlace, KernelSpec
 
 
+@dataclass(frozen=True, eq=False)
 class Op:
     """What a node computes."""
+
+    OPERANDS: ClassVar[tuple[str, ...]] = ()
+    """The names of its inputs, if they have different roles. One that is absent is None."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,13 @@ class ShapeOf(Op):
     """Reads only the shapes and types of its run-time inputs."""
 
 
-# Layers with weights. Inputs: x, weight, and a bias or None.
+# Layers with weights.
 
 
 class Linear(Op):
     """A weighted linear map from one axis of channels to another."""
+
+    OPERANDS = ("x", "weight", "bias")
 
 
 @dataclass(frozen=True)
@@ -220,10 +226,9 @@ class Affine(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """The formula of `KernelSpec` over any axes. Its inputs are `spec.OPERANDS`, None where absent.
+    """The formula of `KernelSpec` over any axes. A second output, if there is one, is the sum."""
 
-    A second output, if there is one, is the sum.
-    """
+    OPERANDS = OPERANDS
 
     statistic: Literal["variance", "mean_square", "sum_of_squares"] | None
     """None normalizes nothing: a per-channel map on its way into a kernel."""

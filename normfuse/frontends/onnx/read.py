@@ -111,7 +111,9 @@ class _Reader:
         if not isinstance(lifted, Lifted):
             lifted = Lifted(lifted, (*site.inputs, *self._captured(bodies)))
         outputs = lifted.outputs or tuple(site.outputs) or (Value("", None, None),)
-        return Node(lifted.op, lifted.inputs, outputs, layer_name(host), position, host)
+        return Node(
+            lifted.op, lifted.inputs, outputs, layer_name(host), position, host, operator=site.operator
+        )
 
     def _captured(self, bodies: list[ir.Graph]) -> list[Value]:
         """The values that bodies read from outside: the node that holds them is a reader like any other."""

@@ -39,7 +39,10 @@ def read(module: fx.GraphModule, prefix: str = "") -> Graph:
             _define_if_constant(site, constants)
             lifted = _lift(site)
             outputs = lifted.outputs or tuple(site.outputs)
-            nodes.append(Node(lifted.op, lifted.inputs, outputs, _layer_name(host, prefix), len(nodes), host))
+            name, position = _layer_name(host, prefix), len(nodes)
+            nodes.append(
+                Node(lifted.op, lifted.inputs, outputs, name, position, host, operator=site.operator)
+            )
     inputs = (values[host] for host in module.graph.find_nodes(op="placeholder"))
     return Graph(nodes, (values[host] for host in module.graph.output_node().all_input_nodes), inputs)
 

@@ -1,0 +1,28 @@
+"""A model's graph as the passes see it, for `normfuse inspect --ir`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from normfuse.errors import NormfuseError
+from normfuse.passes.compiler import STAGES, observing
+from normfuse.passes.ir.graph import Graph, Node
+from normfuse.passes.ir.text import to_text
+from normfuse.pipeline import rewrite
+
+
+def ir_text(model: Any, example_inputs: Any = None, *, after: str = STAGES[-1], **options: Any) -> str:
+    """The IR after one of `STAGES`, with the options of `optimize`. Each subgraph gets a heading."""
+    if after not in STAGES:
+        raise NormfuseError(f"There is no pass {after!r}, so choose one of {', '.join(STAGES)}.")
+    texts: dict[str, str] = {}
+
+    def record(label: str, stage: str, graph: Graph, nodes: Sequence[Node]) -> None:
+        # A frontend may compile a graph again, to see what another option would give.
+        if stage == after and label not in texts:
+            texts[label] = to_text(graph, nodes)
+
+    with observing(record):
+        rewrite(model, example_inputs, **options)
+    if len(texts) == 1:
+        return "".join(texts.values())
+    return "\n".join(f"# graph {label.strip('/')}".strip() + f"\n{text}" for label, text in texts.items())
