@@ -1,6 +1,6 @@
 """Bake: a weight computed from constants alone is evaluated once, as the model wrote it.
 
-That covers weight norm, spectral norm and weight standardization in any spelling. It is no general constant
+That covers weight norm, spectral norm and weight standardization in any form. It is no general constant
 folder: a transposed or cast weight stays as it is, and frontends never call a dequantized weight constant.
 """
 
@@ -16,15 +16,15 @@ _CENTRING = {"mean", "variance", "deviation"}
 def bake(graph: Graph, node: Node) -> Answer:
     """Store a constant that the model normalizes, or a layer's weight that it does arithmetic on."""
     weight = node.y
+    if not (weight.is_constant and weight.is_float) or isinstance(node.op, ops.Constant):
+        return None
     if len(node.outputs) > 1 and any(map(graph.is_used, node.outputs[1:])):
         return None
     users = [reader for reader in graph.readers(weight) if not reader.y.is_constant]
-    if not (weight.is_constant and weight.is_float and users) or isinstance(node.op, ops.Constant):
+    if not users:
         return None
     steps = recipe(graph, weight)
-    layer = next(
-        (user for user in users if isinstance(user.op, ops.Linear) and user.inputs[1] is weight), None
-    )
+    layer = next((user for user in users if isinstance(user.op, ops.Linear) and user.weight is weight), None)
     kind = _kind(steps, is_weight=layer is not None)
     sources = {value for step in steps for value in step.operands if not _is_computed(graph, value)}
     size = elements(weight.shape)
@@ -38,11 +38,11 @@ def bake(graph: Graph, node: Node) -> Answer:
 def recipe(graph: Graph, value: Value) -> list[Node]:
     """The nodes that compute a constant."""
 
-    def makers(values: tuple[Value, ...]) -> list[Node]:
+    def producers(values: tuple[Value, ...]) -> list[Node]:
         nodes = (graph.producer(value) for value in values if _is_computed(graph, value))
         return [node for node in nodes if node]
 
-    return ancestry(makers((value,)), lambda node: makers(node.operands))
+    return ancestry(producers((value,)), lambda node: producers(node.operands))
 
 
 def _is_computed(graph: Graph, value: Value) -> bool:

@@ -1,6 +1,6 @@
 """The one place where a graph changes: plans are applied whole, logged, and turned into remarks."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -9,8 +9,6 @@ from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.notes import LATER_STEPS, Note, Topic
 from normfuse.passes.plans import Answer, Decline, Plan
 from normfuse.passes.remarks import Outcome, Reason, Remark
-
-Rule = Callable[[Graph, Node], Answer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +19,7 @@ class Rewrite:
 
 
 @dataclass
-class _Fate:
+class _Status:
     subject: Subject
     outcome: Outcome = Outcome.KEPT
     done: list[str] = field(default_factory=list)
@@ -46,24 +44,27 @@ class Committer:
         self.graph, self._label, self._skip, self._dropped = graph, label, skip, dropped
         self._ready_for = ready_for
         self.made_by: dict[Node, Rewrite] = {}
-        self.notes: list[Note] = []
-        self._fates: dict[Subject, _Fate] = {}
+        self._notes: list[Note] = []
+        self._decline_notes: dict[tuple[str, int], tuple[Note, ...]] = {}
+        self._statuses: dict[Subject, _Status] = {}
 
-    def sweep(self, name: str, rule: Rule, *, reverse: bool = False) -> bool:
-        """Offer every node to a rule of the pass `name`, and say whether the graph changed."""
-        nodes, changed = list(self.graph), False
-        for node in reversed(nodes) if reverse else nodes:
-            answer = rule(self.graph, node) if node in self.graph else None
-            if isinstance(answer, Plan):
-                answer = self._commit(name, node, answer)
-                changed |= answer is None
-            if answer is not None:
-                self._note_decline(answer)
-        return changed
+    def apply(self, name: str, node: Node, answer: Answer) -> bool:
+        """Act on what a rule of the pass `name` answered for a node, and say whether the graph changed."""
+        decline = self._commit(name, node, answer) if isinstance(answer, Plan) else answer
+        # Only the latest answer counts: what was declined once may succeed later.
+        self._decline_notes.pop((name, node.position), None)
+        if decline is None:
+            return answer is not None
+        self._decline_notes[name, node.position] = decline.notes
+        self._note_decline(decline)
+        return False
+
+    def notes(self) -> list[Note]:
+        return [*self._notes, *(note for notes in self._decline_notes.values() for note in notes)]
 
     def remarks(self) -> list[Remark]:
-        fates = sorted(self._fates.values(), key=lambda fate: fate.subject.position)
-        return [fate.remark() for fate in fates]
+        statuses = sorted(self._statuses.values(), key=lambda status: status.subject.position)
+        return [status.remark() for status in statuses]
 
     def _commit(self, name: str, anchor: Node, plan: Plan) -> Decline | None:
         earlier = tuple({self.made_by[node]: None for node in plan.removed if node in self.made_by})
@@ -79,29 +80,29 @@ class Committer:
             rewrite = Rewrite(key, earlier)
             added = (*plan.added, *(() if is_view else self._redirect_shape_readers(plan)))
             self.made_by.update(dict.fromkeys(added, rewrite))
-        self.notes += plan.notes
+        self._notes += plan.notes
         for subject in plan.subjects:
-            fate = self._fate(subject)
-            fate.outcome = plan.outcome or fate.outcome
-            fate.done.insert(0 if plan.outcome else len(fate.done), plan.detail)
+            status = self._status(subject)
+            status.outcome = plan.outcome or status.outcome
+            status.done.insert(0 if plan.outcome else len(status.done), plan.detail)
             explains_fold = plan.outcome == Outcome.FUSED and isinstance(anchor.op, ops.Affine)
-            unfolded = fate.obstacle if explains_fold else None
-            fate.obstacle = plan.otherwise or (
+            unfolded = status.obstacle if explains_fold else None
+            status.obstacle = plan.otherwise or (
                 unfolded and replace(unfolded, detail=f"not folded: {unfolded.detail}")
             )
         return None
 
     def _refusal(self, name: str, key: str, anchor: Node, plan: Plan) -> Decline | None:
         if key in self._dropped:
-            self.notes += [] if plan.subjects else [Note(Topic.DROPPED, anchor.name)]
+            self._notes += [] if plan.subjects else [Note(Topic.DROPPED, anchor.name)]
             return Decline(
                 plan.subjects, Reason.FAILED_CHECK, f"the rewrite did not pass its check ({plan.detail})"
             )
         for note in plan.notes:
             if self._ready_for and note.topic in LATER_STEPS[self._ready_for]:
                 blocker = next((node for node in plan.removed if node.name == note.name), None)
-                detail = f"folding it would widen the {self._ready_for} ranges of {note.name}"
-                return Decline(plan.subjects, Reason.READY_FOR, detail, blocker)
+                detail = f"the rewrite would widen the {self._ready_for} ranges of {note.name}"
+                return Decline(plan.subjects, Reason.READY_FOR, detail, blocker, _unmerged(plan, detail))
         if not self._skip:
             return None
         touched = [part for node in plan.removed for part in (node, *node.parts)]
@@ -112,13 +113,15 @@ class Committer:
         return None
 
     def _redirect_shape_readers(self, plan: Plan) -> list[Node]:
-        """Who read only the shape of a value that is gone reads another's, lest it be computed for that."""
-        twins = {(v.dtype, v.shape): v for node in reversed(plan.added) for v in (node.y, *node.operands[:1])}
-        gone = {value for node in plan.removed for part in node.spelling for value in part.outputs}
+        """Point shape-only readers at a live value, so the dead one is not kept alive."""
+        same_type = {
+            (v.dtype, v.shape): v for node in reversed(plan.added) for v in (node.y, *node.operands[:1])
+        }
+        gone = {value for node in plan.removed for part in node.primitives for value in part.outputs}
         swaps: dict[Value | None, Value] = {
-            value: twins[value.dtype, value.shape]
+            value: same_type[value.dtype, value.shape]
             for value in gone
-            if self.graph.producer(value) is None and value.shape and (value.dtype, value.shape) in twins
+            if self.graph.producer(value) is None and value.shape and (value.dtype, value.shape) in same_type
         }
         readers = {reader: None for value in swaps if value for reader in self.graph.readers(value)}
         old = [
@@ -132,18 +135,24 @@ class Committer:
 
     def _note_decline(self, decline: Decline) -> None:
         for subject in decline.subjects:
-            fate = self._fate(subject)
-            if fate.outcome == Outcome.KEPT:
-                fate.obstacle = decline
+            status = self._status(subject)
+            if status.outcome == Outcome.KEPT:
+                status.obstacle = decline
 
-    def _fate(self, subject: Subject) -> _Fate:
-        fate = self._fates.setdefault(subject, _Fate(subject))
-        fate.subject = subject
-        return fate
+    def _status(self, subject: Subject) -> _Status:
+        status = self._statuses.setdefault(subject, _Status(subject))
+        status.subject = subject
+        return status
+
+
+def _unmerged(plan: Plan, why: str) -> tuple[Note, ...]:
+    """A refused merge that holds no norm has no remark to give its reason in."""
+    merges = (note for note in plan.notes if note.topic is Topic.MERGED and not plan.subjects)
+    return tuple(Note(Topic.NOT_MERGED, f"{note.name} ({why})") for note in merges)
 
 
 def _is_early(swaps: dict[Value | None, Value], reader: Node, graph: Graph) -> bool:
-    """Whether the stand-ins exist by the time that the reader runs, so that they cannot depend on it."""
+    """Whether the replacements exist by the time that the reader runs, so that they cannot depend on it."""
     producers = (graph.producer(swaps[value]) for value in reader.inputs if value in swaps)
     return all(node is None or node.position < reader.position for node in producers)
 

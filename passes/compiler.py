@@ -4,19 +4,19 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from normfuse.passes.bake import bake
 from normfuse.passes.committer import Committer
+from normfuse.passes.driver import Rule, Worklist, run_once
 from normfuse.passes.fold import rules as fold
-from normfuse.passes.fold.spread import Allowance
 from normfuse.passes.fuse import drop_unread_sum, fuse
 from normfuse.passes.ir.graph import Graph, Node
+from normfuse.passes.legalize import legalize
 from normfuse.passes.merge import merge_branches
 from normfuse.passes.notes import sentences
-from normfuse.passes.recognize import activations, affines, norms, resemblance, surroundings
+from normfuse.passes.recognize import activations, affines, look_alikes, norms, surroundings
 from normfuse.passes.regions import Region, changed_regions
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
@@ -24,8 +24,7 @@ from normfuse.passes.trials import KernelTrial
 from normfuse.passes.unbiased import correct_outside
 
 PASSES = ("bake", "fold", "merge", "fuse")
-_MOST_ROUNDS = 8
-STAGES = ("read", "bake", "recognize", "fold", "merge", "fuse")
+STAGES = ("read", "bake", "recognize", "fold", "merge", "fuse", "legalize")
 """Where the graph can be looked at. Fold and merge run together, so they show the same one."""
 
 Observer = Callable[[str, str, Graph, Sequence[Node]], None]
@@ -76,61 +75,65 @@ def compile_graph(
     # Guards look at the results of arithmetic that may overflow or divide by zero.
     with np.errstate(all="ignore"):
         ended("read", graph.original)
-        committer.sweep("bake", bake)
+        run_once(committer, Rule("bake", bake))
         ended("bake")
-        _recognize(committer, target)
+        _recognize(committer, target.portable)
         ended("recognize")
         _fold_and_merge(committer, target)
         ended("fold")
         ended("merge")
-        committer.sweep("fuse", partial(correct_outside, target=target))
-        _widen_norms(committer, target)
-        if (
-            committer.sweep("fuse", partial(fuse, target=target, label=label, trials=trials or {}))
-            and target.has_kernel
-        ):
-            graph.prune()
-            committer.sweep("fuse", drop_unread_sum)
+        _fuse(committer, target, label, trials or {})
     nodes = graph.settle() if committer.made_by else list(graph.original)
     ended("fuse", nodes)
     regions = changed_regions(graph.original, nodes, committer.made_by)
-    return Compiled(nodes, committer.remarks(), regions, list(sentences(committer.notes)))
+    nodes = legalize(nodes, set(graph.original), target)
+    ended("legalize", nodes)
+    return Compiled(nodes, committer.remarks(), regions, list(sentences(committer.notes())))
 
 
 def _recognize(committer: Committer, target: Target) -> None:
-    sweep = partial(committer.sweep, "recognize")
-    sweep(norms.native_norm)
-    for rule in (
-        activations.spelled_activation,
-        norms.spelled_norm,
-        resemblance.other_norm,
+    """Larger forms first, or their arithmetic would be taken for affines. Each node is looked at once."""
+    for function in (
+        norms.native_norm,
+        activations.decomposed_activation,
+        norms.decomposed_norm,
+        look_alikes.other_norm,
         affines.layer_bias,
         affines.affine_chain,
     ):
-        sweep(rule)
-    _widen_norms(committer, target.portable)
+        run_once(committer, Rule("recognize", function))
+    Worklist(committer, _norm_extensions(target)).run()
 
 
-def _widen_norms(committer: Committer, target: Target) -> None:
-    """What only a kernel could write takes in no more maps, so that waits until they have folded."""
-    rules = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
-    for _ in range(_MOST_ROUNDS):
-        if not sum(committer.sweep("recognize", partial(rule, target=target)) for rule in rules):
-            break
+def _norm_extensions(target: Target) -> list[Rule]:
+    functions = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
+    return [Rule("recognize", function, target=target) for function in functions]
 
 
 def _fold_and_merge(committer: Committer, target: Target) -> None:
-    allowance = Allowance(shared=10_000 + 2 * len(committer.graph))
-    fold_affine = partial(fold.fold_affine, target=target, allowance=allowance)
-    fold_own_map = partial(fold.fold_own_map, target=target, allowance=allowance)
-    for _ in range(_MOST_ROUNDS):
-        # Last map first: each stops at the one before it, where the other order would redo earlier work.
-        changed = committer.sweep("fold", fold.hoist_over_concat)
-        changed |= committer.sweep("fold", fold_affine, reverse=True)
-        changed |= committer.sweep("merge", merge_branches)
-        changed |= committer.sweep("fold", fold_own_map)
-        changed |= committer.sweep("fold", partial(fold.drop_cancelled_bias, target=target))
-        if not changed and not (committer.made_by and committer.graph.prune()):
-            break
-        _widen_norms(committer, target.portable)
-    committer.sweep("fold", fold.drop_round_trip)
+    rules = [
+        # A norm that only a kernel can compute absorbs no affines, so those forms wait for `_fuse`.
+        *_norm_extensions(target.portable),
+        Rule("fold", fold.hoist_over_concat),
+        # Each affine stops at the one before it. In the other order, later folds would redo earlier ones.
+        Rule("fold", fold.fold_affine, last_first=True, target=target),
+        Rule("merge", merge_branches),
+        Rule("fold", fold.fold_norm_affine, target=target),
+        Rule("fold", fold.drop_cancelled_bias, target=target),
+        Rule("fold", fold.drop_round_trip),
+    ]
+    worklist = Worklist(committer, rules)
+    worklist.run()
+    while committer.made_by and committer.graph.prune():
+        worklist.run()
+
+
+def _fuse(committer: Committer, target: Target, label: str, trials: Mapping[str, KernelTrial]) -> None:
+    run_once(committer, Rule("fuse", correct_outside, target=target))
+    Worklist(committer, _norm_extensions(target)).run()
+    if (
+        run_once(committer, Rule("fuse", fuse, target=target, label=label, trials=trials))
+        and target.has_kernel
+    ):
+        committer.graph.prune()
+        run_once(committer, Rule("fuse", drop_unread_sum))

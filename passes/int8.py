@@ -31,7 +31,7 @@ def input_widens(before: ChannelMap, deviation: float) -> bool:
 def output_widens(scale: np.ndarray, peaks: np.ndarray) -> bool:
     """Each output channel's weights, which reach up to `peaks`, are scaled. They may all share one step."""
     before, after = np.abs(scale) * _errors(peaks), _errors(np.abs(scale) * peaks)
-    # Each channel counts alike, as the next layer may well make up for a faint one.
+    # Each channel counts alike, as the next layer may amplify a small one.
     return bool(before.any()) and _rms(after[before > 0] / before[before > 0]) > _MOST_NOISE_PER_TENSOR
 
 
@@ -41,7 +41,7 @@ def _errors(peaks: np.ndarray) -> np.ndarray:
 
 
 def merge_widens(branches: Sequence[np.ndarray], merged: np.ndarray) -> bool:
-    """The weights of convolutions become one, with those of per-channel maps, which were not quantized."""
+    """The weights of convolutions become one, with those of per-channel affines, which were not quantized."""
     return _variance(merged) > _MOST_NOISE**2 * sum(map(_variance, branches))
 
 

@@ -1,6 +1,6 @@
 """Merge branches: conv_a(x) + conv_b(x) + A(x) = conv(x), whose kernel is the sum of theirs, aligned.
 
-A per-channel map `A`, the identity included, is a convolution with one tap.
+A per-channel affine `A`, the identity included, is a convolution with one tap.
 """
 
 import math
@@ -19,18 +19,18 @@ from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Answer, Plan, Veto
 from normfuse.passes.precision import check_flushing, check_mean, check_storable, flushed
 from normfuse.passes.recognize.affines import as_affine
-from normfuse.passes.remarks import Outcome
+from normfuse.passes.remarks import Outcome, Reason
 
 
 @dataclass(frozen=True)
 class Addend:
     value: Value
     coefficient: float
-    maker: Node | None
+    producer: Node | None
     """The node that computes the value for this sum alone."""
 
 
-def merge_branches(graph: Graph, node: Node) -> Answer:
+def merge_branches(graph: Graph, node: Node[ops.Sum | ops.Affine]) -> Answer:
     """Merge the branches of one sum, however it is bracketed, that read the same value."""
     if not _adds(node) or node.y.is_constant or node.y.shape is None:
         return None
@@ -39,15 +39,20 @@ def merge_branches(graph: Graph, node: Node) -> Answer:
     sums, addends = _flatten(graph, node)
     by_source: dict[Value, list[Addend]] = {}
     for addend in addends:
-        through = addend.maker and isinstance(addend.maker.op, ops.Conv | ops.Affine)
-        by_source.setdefault(addend.maker.x if addend.maker and through else addend.value, []).append(addend)
+        through = addend.producer and isinstance(addend.producer.op, ops.Conv | ops.Affine)
+        by_source.setdefault(addend.producer.x if addend.producer and through else addend.value, []).append(
+            addend
+        )
+    notes = []
     for x, candidates in by_source.items():
         try:
             if merged := _merge(graph, x, candidates, node):
                 return _plan(node, sums, addends, *merged)
-        except Veto:
-            continue
-    return None
+        except Veto as veto:
+            decline = veto.decline(())
+            notes.append(Note(Topic.NOT_MERGED, f"{node.name} ({veto.detail})"))
+    # A norm on a branch keeps the reason for which it did not fold.
+    return replace(decline, notes=tuple(notes)) if notes else None
 
 
 def _adds(node: Node) -> bool:
@@ -64,11 +69,11 @@ def _flatten(graph: Graph, root: Node) -> tuple[list[Node], list[Addend]]:
         sums.append(node)
         coefficients = node.op.coefficients if isinstance(node.op, ops.Sum) else (1.0,)
         for value, coefficient in zip(node.operands, coefficients, strict=True):
-            maker = graph.private_producer(value) if node.operands.count(value) == 1 else None
-            if maker and not value.is_constant and _adds(maker):
-                pending.append((maker, outer * coefficient))
+            producer = graph.private_producer(value) if node.operands.count(value) == 1 else None
+            if producer and not value.is_constant and _adds(producer):
+                pending.append((producer, outer * coefficient))
             else:
-                addends.append(Addend(value, outer * coefficient, None if value.is_constant else maker))
+                addends.append(Addend(value, outer * coefficient, None if value.is_constant else producer))
     return sums, addends
 
 
@@ -98,24 +103,29 @@ def _merge(
 ) -> tuple[Node, list[Addend], list[Note]] | None:
     """The convolution with the most taps, and every branch that fits inside it: so none gets more work."""
     convs = [
-        (addend, window) for addend in candidates if addend.maker and (window := Window.of(addend.maker))
+        (addend, window)
+        for addend in candidates
+        if addend.producer and (window := Window.of(addend.producer))
     ]
     if len(candidates) < 2 or not convs or x.shape is None:
         return None
-    main, window = max(convs, key=lambda conv: math.prod(Weights(_maker(conv[0])).shape[1:]))
-    conv, own = _maker(main), Weights(_maker(main))
+    main, window = max(convs, key=lambda conv: math.prod(Weights(_producer(conv[0])).shape[1:]))
+    conv, own = _producer(main), Weights(_producer(main))
     kernel, bias, taken = np.zeros(own.shape), np.zeros(own.outputs), []
-    weights = []
+    weights, vetoes = [], []
     for addend in candidates:
-        if found := _branch(addend, x, conv, window):
-            weight, offsets, taps = found
+        try:
+            weight, offsets, taps = _branch(addend, x, conv, window)
+        except Veto as veto:
+            vetoes.append(veto)
+        else:
             kernel[(..., *np.ix_(*taps))] += addend.coefficient * weight
             bias += addend.coefficient * offsets
             taken.append(addend)
-            if addend.value is not x and isinstance(_maker(addend).op, ops.Conv):
+            if addend.value is not x and isinstance(_producer(addend).op, ops.Conv):
                 weights.append(addend.coefficient * weight)
     if len(taken) < 2:
-        return None
+        raise vetoes[0]
     check_storable(kernel, own.weight, conv)
     check_flushing(kernel, own.weight, conv, rows=1)
     stored = flushed(kernel, own.weight.dtype)
@@ -130,44 +140,53 @@ def _merge(
     return merged, taken, notes + copy_notes(graph, conv, merged, may_copy=True)
 
 
-def _maker(addend: Addend) -> Node:
-    assert addend.maker is not None
-    return addend.maker
+def _producer(addend: Addend) -> Node:
+    assert addend.producer is not None
+    return addend.producer
 
 
-def _branch(
-    addend: Addend, x: Value, main: Node, window: Window
-) -> tuple[np.ndarray, np.ndarray, list] | None:
+def _branch(addend: Addend, x: Value, main: Node, window: Window) -> tuple[np.ndarray, np.ndarray, list]:
     """A branch's weight in the groups of `main`, its bias, and the taps of `main` that it adds to."""
-    op, own, maker = main.op, Weights(main), None if addend.value is x else addend.maker
+
+    def refusal(reason: Reason, why: str) -> Veto:
+        return Veto(reason, producer or main, f"{producer.name if producer else 'the identity branch'} {why}")
+
+    op, own, producer = main.op, Weights(main), None if addend.value is x else addend.producer
     assert isinstance(op, ops.Conv)
     rank = len(op.strides)
-    if maker and isinstance(maker.op, ops.Conv):
-        other, inner = Weights(maker), Window.of(maker)
-        if inner is None or maker.op.strides != op.strides or other.outputs != own.outputs:
-            return None
+    if producer and isinstance(producer.op, ops.Conv):
+        other, inner = Weights(producer), Window.of(producer)
+        if inner is None:
+            raise refusal(Reason.NO_ABSORBER, "is transposed, or pads by run-time sizes")
+        strides, outputs = producer.op.strides, other.outputs
         weight, offsets, groups, steps = (
             other.weight.array(),
             other.offsets(),
             other.groups,
-            maker.op.dilations,
+            producer.op.dilations,
         )
     else:
-        scaling = maker.op.map if maker and isinstance(maker.op, ops.Affine) else ChannelMap.identity(0)
-        if (
-            set(scaling.axes) - {scaling.rank - rank - 1}
-            or set(op.strides) != {1}
-            or own.inputs != own.outputs
-        ):
-            return None
-        if maker:
-            check_mean(maker, already_rounded=False)
-        scale, offsets = scaling.vectors(own.outputs)
-        weight, groups, steps = scale.reshape(-1, 1, *(1,) * rank), own.outputs, (1,) * rank
+        scaling = (
+            producer.op.map if producer and isinstance(producer.op, ops.Affine) else ChannelMap.identity(0)
+        )
+        if set(scaling.axes) - {scaling.rank - rank - 1}:
+            raise refusal(Reason.OTHER_AXIS, f"runs along another axis than the channels of {main.name}")
+        if scaling.scale.size not in (1, own.inputs):
+            raise refusal(Reason.MISMATCH, f"has another number of channels than {main.name}")
+        if producer:
+            check_mean(producer, already_rounded=False)
+        strides, outputs = (1,) * rank, own.inputs
+        scale, offsets = scaling.vectors(own.inputs)
+        weight, groups, steps = scale.reshape(-1, 1, *(1,) * rank), own.inputs, (1,) * rank
         inner = Window((0,) * rank, (1,) * rank, (0,) * rank)
-    taps = list(_taps(inner, steps, window, op.dilations))
-    if inner.growth != window.growth or groups % own.groups or len(taps) < rank:
-        return None
+    if strides != op.strides:
+        raise refusal(Reason.NO_ABSORBER, f"has another stride than {main.name}")
+    if outputs != own.outputs or inner.growth != window.growth:
+        raise refusal(Reason.NO_ABSORBER, f"has another output shape than {main.name}")
+    if groups % own.groups:
+        raise refusal(Reason.SLOWER, f"mixes channels across the groups of {main.name}")
+    if len(taps := list(_taps(inner, steps, window, op.dilations))) < rank:
+        raise refusal(Reason.SLOWER, f"does not fit inside the kernel of {main.name}")
     return _regroup(weight, groups, own.groups), offsets, taps
 
 
@@ -193,15 +212,15 @@ def _regroup(weight: np.ndarray, groups: int, fewer: int) -> np.ndarray:
 def _plan(
     root: Node, sums: list[Node], addends: list[Addend], conv: Node, taken: list[Addend], notes: list[Note]
 ) -> Plan:
-    makers = [addend.maker for addend in taken if addend.maker and addend.value is not conv.x]
+    producers = [addend.producer for addend in taken if addend.producer and addend.value is not conv.x]
     added, merged = [conv], set(map(id, taken))
     for addend in (addend for addend in addends if id(addend) not in merged):
         total = Value(root.y.name, root.y.dtype, root.y.shape if conv.y.shape == root.y.shape else None)
         inputs = added[-1].y, addend.value
-        step = Node(ops.Sum((1.0, addend.coefficient)), inputs, (total,), root.name, root.position)
+        step: Node = Node(ops.Sum((1.0, addend.coefficient)), inputs, (total,), root.name, root.position)
         shift = as_affine(step)
         added.append(replace(step, op=shift[1], inputs=inputs[:1]) if shift else step)
     added[-1] = replace(added[-1], outputs=root.outputs)
-    subjects = tuple(subject for maker in makers for subject in maker.subjects)
+    subjects = tuple(subject for producer in producers for subject in producer.subjects)
     detail = f"into {conv.name}, with its branch"
-    return Plan((*sums, *makers), tuple(added), subjects, Outcome.FOLDED, detail, notes=tuple(notes))
+    return Plan((*sums, *producers), tuple(added), subjects, Outcome.FOLDED, detail, notes=tuple(notes))

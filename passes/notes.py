@@ -1,4 +1,4 @@
-"""What the user should hear of besides the fate of each norm: changed weights, and risks to later steps."""
+"""What the report says besides each norm's outcome: changed weights, and risks to later steps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ class Topic(Enum):
     """One sentence of the report each, in this order."""
 
     MERGED = "The parallel branches of a sum merged into one convolution at: {names}."
+    NOT_MERGED = "The parallel branches of a sum were not merged at: {names}."
     INT8 = (
         "A later int8 quantization may be less accurate, because rewrites widened its ranges at: {names}. "
         "Pass --ready-for int8 to do without them."

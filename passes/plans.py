@@ -29,6 +29,7 @@ class Decline:
     reason: Reason
     detail: str
     blocker: Node | None = None
+    notes: tuple[Note, ...] = ()
 
 
 Answer = Plan | Decline | None
@@ -48,5 +49,5 @@ class Veto(Exception):
 def view(nodes: Iterable[Node], meaning: Node) -> Plan:
     """Plan to see `nodes` as the one node `meaning`. That changes nothing until a later plan rewrites it."""
     removed = tuple(dict.fromkeys(nodes))
-    parts = tuple(part for node in removed for part in node.spelling)
+    parts = tuple(part for node in removed for part in node.primitives)
     return Plan(removed, (replace(meaning, parts=parts),))

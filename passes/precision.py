@@ -14,7 +14,7 @@ LARGEST = {"bfloat16": 3.38e38, "float16": 65504.0, "float32": 3.4e38, "float64"
 SMALLEST = {"bfloat16": 2.0**-126, "float16": 2.0**-14, "float32": 2.0**-126, "float64": 2.0**-1022}
 """The smallest normal numbers."""
 
-# How many times larger than its result a rewrite may make the terms of a sum. Moving a map toward the output
+# How many times larger than its result a rewrite may make the terms of a sum. Folding toward the output
 # adds such terms to a sum that had none; toward the input, the layer already rounded terms of that size.
 _NEW_CANCELLATION = {"bfloat16": 8.0, "float16": 16.0, "float32": 512.0, "float64": 2.0**24}
 _OLD_CANCELLATION = {"bfloat16": 64.0, "float16": 256.0, "float32": 4096.0, "float64": 2.0**32}
@@ -29,12 +29,11 @@ _RESCALING = {"bfloat16": 2.0**20, "float16": 64.0, "float32": 2.0**20, "float64
 def mean_cancels(op: ops.Affine, dtype: str | None, *, already_rounded: bool) -> bool:
     """Whether the mean dwarfs the result, so that the scale must not be distributed over `x - mean`."""
     limit = (_OLD_CANCELLATION if already_rounded else _NEW_CANCELLATION)[str(dtype)]
-    bias = op.standard.shift if op.standard else 0.0
+    bias = op.output_statistics.shift if op.output_statistics else 0.0
     return not np.abs(op.map.shift - bias).max() <= limit * op.typical_size
 
 
-def check_mean(affine: Node, *, already_rounded: bool) -> None:
-    assert isinstance(affine.op, ops.Affine)
+def check_mean(affine: Node[ops.Affine], *, already_rounded: bool) -> None:
     if mean_cancels(affine.op, affine.y.dtype, already_rounded=already_rounded):
         raise Veto(Reason.PRECISION, affine, f"its mean is so large that it would cancel in {affine.y.dtype}")
 
@@ -66,19 +65,18 @@ def check_join(added: ArrayLike, scale: ArrayLike, shift: ArrayLike, node: Node)
         raise Veto(Reason.PRECISION, node, f"it would change the rounding by a large constant at {node.name}")
 
 
-def check_inverse(inverse: ChannelMap, affine: Node) -> None:
-    """Veto undoing a map whose gain is so small that rounding has taken what it would restore."""
+def check_inverse(inverse: ChannelMap, affine: Node[ops.Affine]) -> None:
+    """Veto inverting an affine whose scale is so small that rounding has destroyed its input."""
     op, dtype = affine.op, str(affine.y.dtype)
-    assert isinstance(op, ops.Affine)
-    typical, size = op.standard or op.map, np.abs(inverse.scale)
+    typical, size = op.output_statistics or op.map, np.abs(inverse.scale)
     recoverable = np.abs(typical.shift) <= _LOST_TO_SHIFT[dtype] * np.abs(typical.scale)
     in_range = 1 / _RESCALING[dtype] <= size.min() and size.max() <= _RESCALING[dtype]
     if not in_range or (inverse.shifts and not recoverable.all()):
-        raise Veto(Reason.PRECISION, affine, "another reader would need the inverse of an extreme gain")
+        raise Veto(Reason.PRECISION, affine, "another reader would need the inverse of an extreme scale")
 
 
 def check_storable(exact: np.ndarray, like: Value, layer: Node, *, rows: int = 1) -> None:
-    """Veto a new constant that overflows its dtype, or one of whose `rows` fades away in float16."""
+    """Veto a new constant that overflows its dtype, or one of whose `rows` underflows in float16."""
     largest = LARGEST[str(like.dtype)]
     if exact.size and not (-largest <= exact.min() and exact.max() <= largest):
         raise Veto(

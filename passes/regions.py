@@ -36,7 +36,7 @@ class Region:
 def changed_regions(
     before: Sequence[Node], after: Sequence[Node], made_by: Mapping[Node, Rewrite]
 ) -> list[Region]:
-    """Group the nodes that only one of the graphs has, as far as values that only one has connect them."""
+    """Group the changed nodes into regions, which are connected by values that only one graph has."""
     old, new = set(before), set(after)
     changed = [node for node in before if node not in new] + [node for node in after if node not in old]
     made_before, made_after = (
@@ -82,7 +82,7 @@ def _region(
 
 
 def _derivation(value: Value, ports: Container[Value], kept: Mapping[Value, Node]) -> list[Node]:
-    """The unchanged steps from another port to this one. Probes of their own would tear the two apart."""
+    """The unchanged steps from another port to this one. The two cannot be probed independently."""
     steps: list[Node] = []
     while len(steps) < _FARTHEST_SOURCE and (step := kept.get(value)) and isinstance(step.op, _TRANSPARENT):
         sources = {source for source in step.operands if not source.is_constant and not _is_size(source)}

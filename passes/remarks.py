@@ -22,9 +22,9 @@ class Reason(StrEnum):
         member.advice = advice
         return member
 
-    NO_ABSORBER = "no-absorber", "Nothing to do: no layer with weights is within exact reach."
+    NO_ABSORBER = "no-absorber", "Nothing to do: it cannot move exactly into any layer with weights."
     NONLINEAR = "nonlinear", "Nothing to do: the activation does not commute with the norm."
-    NEGATIVE_SCALE = "negative-scale", "Nothing to do: only a positive gain commutes with a maximum."
+    NEGATIVE_SCALE = "negative-scale", "Nothing to do: only a positive scale commutes with a maximum."
     ZERO_PADDING = "zero-padding", "Only a layer with no padding, or reflect or edge padding, takes a shift."
     OTHER_AXIS = "other-axis", "Nothing to do: its channels do not line up with those of a layer."
     READ_ELSEWHERE = "read-elsewhere", "Remove the other reader or output if it is not needed."
@@ -42,7 +42,7 @@ class Reason(StrEnum):
         "Without --ready-for it folds. A fold into the layer before it suits per-channel quantization.",
     )
     MISMATCH = "mismatch", "Export the model again: it cannot run with parameters of these sizes."
-    TOO_FAR = "too-far", "Nothing to do: the search for layers to take it is bounded."
+    TOO_FAR = "too-far", "Nothing to do: the layers that could absorb it are too far away."
     LOOK_ALIKE = "look-alike", "Check the formula if a standard norm was meant."
     OPSET = "opset", "Convert the model with --opset."
     ALREADY_FUSED = "already-fused", "With the cpu or cuda target, a plain norm also takes in its neighbours."
@@ -57,7 +57,7 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True)
 class Remark:
-    """One norm's fate."""
+    """What happened to one norm."""
 
     name: str
     """The layer's name in the user's model."""

@@ -6,8 +6,23 @@ from typing import Literal
 Kind = Literal["layer", "rms", "l2", "group", "affine"]
 EpsilonPlace = Literal["inside", "outside", "floor", "none"]
 ActivationName = Literal["relu", "silu", "gelu", "gelu_tanh"]
+Role = Literal["input", "addend", "parameter", "modulation"]
 
-OPERANDS = ("x", "pre_bias", "residual", "gain", "bias", "scale", "shift")
+ROLES: dict[str, Role] = {
+    "x": "input",
+    "pre_bias": "parameter",
+    "residual": "addend",
+    "gain": "parameter",
+    "bias": "parameter",
+    "scale": "modulation",
+    "shift": "modulation",
+}
+"""A norm's operands, in order. A parameter holds one element a channel; the others broadcast."""
+OPERANDS = tuple(ROLES)
+
+
+def operands_in(*roles: Role) -> tuple[str, ...]:
+    return tuple(name for name, role in ROLES.items() if role in roles)
 
 
 @dataclass(frozen=True)

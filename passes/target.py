@@ -1,68 +1,76 @@
-"""What the passes need to know about where the model will run."""
+"""Where the model will run, as data: what its format allows, and what its runtime runs fast."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node
-from normfuse.passes.ir.norms import kernel_spec, operand
-from normfuse.passes.plans import Veto
+from normfuse.passes.ir.norms import kernel_spec
+from normfuse.passes.ir.ops import NormForm
 from normfuse.passes.spec import KernelSpec
 
 
 @dataclass(frozen=True)
-class Target(ABC):
-    """A frontend's standard operators and their costs, and the kernels that may be used besides."""
+class StandardOperator:
+    name: str
+    read_as: tuple[str, ...] = ()
+    """Other names that a reader gives it."""
+    requires: tuple[str, ...] = ()
+    """Which of "gain" and "bias" cannot be left out."""
+    takes_bias: bool = True
+    since: int = 0
+    """The first opset that has it."""
+    bfloat16_since: int = 0
 
+    def first_opset(self, dtype: str | None) -> int:
+        return max(self.since, self.bfloat16_since if dtype == "bfloat16" else 0)
+
+
+@dataclass(frozen=True)
+class ModelFormat:
+    """What can be written."""
+
+    name: str
+    norms: Mapping[NormForm, StandardOperator]
+    batch_norm: StandardOperator
+    batch_norm_eps: float = 0.0
+    """An epsilon that the format accepts, and that `1 - eps` adds up with to exactly 1 in every dtype."""
+    has_multiply_add: bool = False
+    has_float64_norms: bool = True
+    """Whether its norms hold epsilon and statistics in float64, for such an input."""
+    batched_matmul: str | None = None
+    """An operator that takes a bias only by becoming another one, which needs a matrix as input."""
+    left_weight_takes_bias: bool = True
+
+
+@dataclass(frozen=True)
+class RuntimeCosts:
+    """What is fast."""
+
+    fast_group_norm: bool = True
+    fast_between_transposes: bool = False
+    """Whether a norm over an inner axis beats its primitives as an operator between two transposes."""
+    transposes_copy: bool = False
+    """Whether a transpose moves data, so that a kernel gains by absorbing it."""
+    free_identity: bool = False
+    slow_rms_gain: bool = False
+    """Whether RMS norm multiplies by its gain in a pass of its own."""
+    slow_without: Mapping[NormForm, tuple[str, ...]] = field(default_factory=dict)
+    """The parameters that an operator is better given even where they are ones or zeros."""
+
+
+@dataclass(frozen=True)
+class Target:
     has_kernel: Callable[[KernelSpec], bool] | None
     """None for the portable target."""
+    opset: int = 0
+    format: ModelFormat = field(kw_only=True)
+    runtime: RuntimeCosts = field(kw_only=True)
 
-    @abstractmethod
-    def standard_operator(self, norm: Node) -> str:
-        """The name of the operator that the frontend writes for a norm. Raises a `Veto` if none will do."""
-
-    @abstractmethod
-    def affine_cost(self, affine: Node) -> int:
-        """How many operators the frontend writes for a per-channel map."""
-
-    @abstractmethod
-    def bias_cost(self, layer: Node) -> int:
-        """How many operators the frontend adds to a layer for its bias."""
-
-    def gain_cost(self, norm: Node) -> int:
-        """How many passes over a tensor the standard operator spends on a norm's gain."""
-        return 0
-
-    @property
-    @abstractmethod
-    def transposes_copy(self) -> bool:
-        """Whether a transpose moves data, so that a kernel does well to do without it."""
-
-    @property
+    @cached_property
     def portable(self) -> "Target":
         return replace(self, has_kernel=None)
 
     def kernel_for(self, norm: Node) -> KernelSpec | None:
         spec = self.has_kernel and kernel_spec(norm)
         return spec if spec and self.has_kernel and self.has_kernel(spec) else None
-
-    def has_operator(self, norm: Node) -> bool:
-        """Whether a norm may be changed. A kernel is not enough for that: its rewrite may yet be dropped."""
-        try:
-            return bool(self.standard_operator(norm))
-        except Veto:
-            return False
-
-    def can_write(self, norm: Node) -> bool:
-        return bool(self.kernel_for(norm)) or self.has_operator(norm)
-
-    def cost(self, node: Node) -> int:
-        """How many passes over a tensor a node spends on per-channel arithmetic."""
-        if isinstance(node.op, ops.Affine):
-            return len(node.parts) or self.affine_cost(node)
-        if isinstance(node.op, ops.Linear) and node.inputs[2] is not None:
-            return self.bias_cost(node)
-        if isinstance(node.op, ops.Norm) and node.op.statistic != "variance" and operand(node, "bias"):
-            return 0 if self.kernel_for(node) else 1
-        return 0

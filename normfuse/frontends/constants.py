@@ -1,4 +1,4 @@
-"""Constants that a host graph computes, evaluated by the host when somebody asks for them."""
+"""Constants that a model computes, which its framework evaluates on demand."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Constants:
         function: Callable[..., Sequence[Any]],
         inputs: Sequence[Value | None] = (),
     ) -> None:
-        """Make `outputs` constants: what `function` gives for the host's form of the constants `inputs`."""
+        """Make `outputs` constants: what `function` gives for the framework's tensors of `inputs`."""
         step = _Recipe(function, inputs, outputs)
         for value in outputs:
             self._steps[value] = step

@@ -1,4 +1,4 @@
-"""What a frontend makes of one host node."""
+"""What a frontend makes of one ONNX or fx node."""
 
 from dataclasses import dataclass
 

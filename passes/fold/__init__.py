@@ -1,1 +1,1 @@
-"""Fold: move a per-channel map through the graph until layers with weights have absorbed all of it."""
+"""Fold: move a per-channel affine through the graph until layers with weights have absorbed all of it."""

@@ -1,4 +1,4 @@
-"""Who takes a per-channel map into its own constants, and how."""
+"""How layers, affines and norms absorb a per-channel affine into their constants."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import static
 from normfuse.passes.notes import Note, Topic
+from normfuse.passes.operators import has_operator
 from normfuse.passes.plans import Veto
 from normfuse.passes.precision import (
     check_flushing,
@@ -37,7 +38,7 @@ def absorb(
         node = _into_affine(node, node.op, before, after)
     else:
         node = replace(_into_norm(node, before, after), parts=())
-        if not target.has_operator(node):
+        if not has_operator(node, target):
             raise Veto(Reason.NO_ABSORBER, node, f"no operator computes {node.name} with it inside")
     return replace(node, parts=())
 
@@ -46,7 +47,7 @@ class Weights:
     """A layer's constants, with the weight seen as (groups, outputs, inputs, taps) whatever its layout."""
 
     def __init__(self, layer: Node, *, quantized: bool = False) -> None:
-        _, weight, self.bias = layer.inputs
+        weight, self.bias = layer.weight, layer.bias
         assert weight is not None
         shape = static(weight.shape)
         if not shape or 0 in shape or not all(v.is_constant for v in layer.operands[1 + quantized :]):
@@ -97,7 +98,7 @@ def _channel_vectors(
 def _into_layer(layer: Node, before: ChannelMap | None, after: ChannelMap | None, notes: list[Note]) -> Node:
     """s2 * (W (s1 * x + t1) + b) + t2 = (s2 W s1) x + s2 * (W t1 + b) + t2"""
     own = Weights(layer)
-    if after and isinstance(layer.op, ops.Dense) and layer.op.sealed:
+    if after and isinstance(layer.op, ops.Dense) and layer.op.has_postprocessing:
         raise Veto(Reason.NONLINEAR, layer, f"{layer.name} does more than a linear map")
     s1, t1 = _channel_vectors(layer, before, own.reads_axis, own.inputs)
     s2, t2 = _channel_vectors(layer, after, own.writes_axis, own.outputs)
@@ -114,7 +115,7 @@ def _into_layer(layer: Node, before: ChannelMap | None, after: ChannelMap | None
         offsets = offsets + np.einsum("goi,gi->go", taps, t1.reshape(own.groups, -1)).ravel()
     if (s1 != 1).any() or (s2 != 1).any():
         weight = _scaled_weight(own, s1 if before else None, s2, notes)
-    return replace(layer, inputs=(layer.x, weight, own.new_bias(offsets * s2 + t2)))
+    return layer.with_operands(weight=weight, bias=own.new_bias(offsets * s2 + t2))
 
 
 def _scaled_weight(own: Weights, s1: np.ndarray | None, s2: np.ndarray, notes: list[Note]) -> Value:
@@ -128,21 +129,21 @@ def _scaled_weight(own: Weights, s1: np.ndarray | None, s2: np.ndarray, notes: l
         return grouped
 
     old = load()
-    # A faint input channel may carry large values, so each one counts; a faint output channel is faint.
+    # Small weights of an input channel may meet large values, so each such channel is checked alone.
     new, rows = (scale(old), 1) if s1 is None else (scale(old).swapaxes(1, 2), own.inputs)
     check_storable(new, weight, layer, rows=rows)
-    faint = np.count_nonzero(subnormal(new, weight.dtype))
-    flushes = faint and weight.dtype != "float16"
+    subnormals = np.count_nonzero(subnormal(new, weight.dtype))
+    flushes = subnormals and weight.dtype != "float16"
     if flushes:
         check_flushing(new, weight, layer, rows=rows)
         notes.append(Note(Topic.FLUSHED, layer.name))
-    elif faint and faint > np.count_nonzero(subnormal(old, weight.dtype)):
+    elif subnormals and subnormals > np.count_nonzero(subnormal(old, weight.dtype)):
         notes.append(Note(Topic.SUBNORMAL, layer.name))
     if int8.output_widens(s2, np.abs(own.grouped(old)).max(axis=(2, 3)).ravel().astype(np.float64)):
         notes.append(Note(Topic.INT8_PER_TENSOR, layer.name))
 
     def compute() -> np.ndarray:
-        """Again when it is written, so that a large model's new weights are never all in memory."""
+        """Computed again when it is written, so that a large model's new weights are never all in memory."""
         exact = own.stored(scale(load()))
         return flushed(exact, weight.dtype) if flushes else exact
 
@@ -179,14 +180,14 @@ def rewritten_affine(node: Node, op: ops.Affine) -> Node:
     check_storable(op.map.scale, node.y, node, rows=op.map.scale.size)
     check_storable(op.map.shift, node.y, node, rows=0)
     if np.count_nonzero(rounded(op.map.scale, node.y.dtype)) < np.count_nonzero(op.map.scale):
-        raise Veto(Reason.PRECISION, node, f"a gain of {node.name} would round to zero in {node.y.dtype}")
+        raise Veto(Reason.PRECISION, node, f"a scale of {node.name} would round to zero in {node.y.dtype}")
     if op.map.scales:
-        check_mean(node, already_rounded=op.standard is not None)
+        check_mean(node, already_rounded=op.output_statistics is not None)
     return node
 
 
 def _into_norm(node: Node, before: ChannelMap | None, after: ChannelMap | None) -> Node:
-    op, own = norms.norm_of(node), norms.own_map(node)
+    op, own = node.op, norms.affine_of(node)
     if norms.has_prologue(node) or own is None or (after and norms.has_epilogue(node)):
         raise Veto(Reason.NO_ABSORBER, node, f"{node.name} has run-time operands")
     # Subtracting the mean cancels a shift that is the same over all that the mean runs over.
@@ -196,6 +197,6 @@ def _into_norm(node: Node, before: ChannelMap | None, after: ChannelMap | None) 
         return node
     check_join(own.shift, after.scale, after.shift, node)
     own = own.then(after)
-    node = norms.with_own_map(node, own, norms.parameter_dtype(node))
+    node = norms.with_affine(node, own, norms.parameter_dtype(node))
     check_storable(np.stack([own.scale, own.shift]), node.y, node)
     return node

@@ -1,6 +1,6 @@
-"""Transfer rules: how a per-channel map crosses an op with one data input.
+"""Transfer rules: how a per-channel affine crosses an op with one data input.
 
-Each rule states `op(before(x)) = after(op(x))`, and gives either map from the other or raises a `Veto`.
+Each rule states `op(before(x)) = after(op(x))`, and gives either affine from the other or raises a `Veto`.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def _check_mixing(node: Node, crossing: ChannelMap, axes: tuple[int, ...], takes
     if crossing.varies_along(axes):
         raise other_axis(node)
     if takes == "max" and not (crossing.scale > 0).all():
-        raise Veto(Reason.NEGATIVE_SCALE, node, f"a gain of zero or less cannot cross {node.name}")
+        raise Veto(Reason.NEGATIVE_SCALE, node, f"a scale of zero or less cannot cross {node.name}")
     if takes == "zeros" and crossing.shifts:
         raise Veto(Reason.ZERO_PADDING, node, f"its shift would reach the zeros that {node.name} pads with")
 
@@ -121,7 +121,7 @@ TRANSFERS: dict[type[ops.Op], Transfer] = {
 
 
 def piece(whole: ChannelMap, axis: int, positions: Sequence[int]) -> ChannelMap:
-    """The map of some positions along an axis."""
+    """The affine of some positions along an axis."""
     return (
         whole.moved(lambda array: array.take(_indices(positions), axis))
         if whole.varies_along([axis])
@@ -130,7 +130,7 @@ def piece(whole: ChannelMap, axis: int, positions: Sequence[int]) -> ChannelMap:
 
 
 def assemble(pieces: Sequence[tuple[Sequence[int], ChannelMap]], axis: int, size: int) -> ChannelMap:
-    """The map that is each piece's at its positions, and the identity elsewhere."""
+    """The affine that equals each piece at its positions, and the identity elsewhere."""
     pieces = [(positions, part) for positions, part in pieces if not part.is_identity] or pieces[:1]
     others = [tuple(1 if a == axis else n for a, n in enumerate(part.scale.shape)) for _, part in pieces]
     shape = list(np.broadcast_shapes(*others))

@@ -48,7 +48,7 @@ def rescale(graph: Graph, weight: Value, wanted: ChannelMap, layer: Node) -> dic
 
 
 def _steps(node: Node) -> Value | None:
-    """The constant that a node multiplies whole numbers by."""
+    """The constant that a node multiplies the integers by."""
     if isinstance(node.op, ops.Dequantize):
         factors = node.operands[1:2]
     else:
@@ -57,5 +57,4 @@ def _steps(node: Node) -> Value | None:
 
 
 def _reading(node: Node, old: Value, new: Value) -> Node:
-    inputs = tuple(new if value is old else value for value in node.inputs)
-    return replace(node, inputs=inputs, outputs=(node.y.fresh(),))
+    return replace(node.with_input(old, new), outputs=(node.y.fresh(),))

@@ -6,50 +6,53 @@ from dataclasses import replace
 import numpy as np
 
 from normfuse.passes.fold.absorbing import ABSORBERS, rewritten_affine
+from normfuse.passes.fold.search import FoldSearch
 from normfuse.passes.fold.sharing import copy_notes
-from normfuse.passes.fold.spread import Allowance, Spread
 from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import elements
 from normfuse.passes.notes import Note, Topic
+from normfuse.passes.operators import can_write, cost, gain_cost, has_operator
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
 from normfuse.passes.precision import BITS, check_mean, rounded
 from normfuse.passes.recognize.affines import is_input, norm_behind
-from normfuse.passes.recognize.resemblance import takes_root
-from normfuse.passes.recognize.surroundings import is_bare
+from normfuse.passes.recognize.look_alikes import takes_root
+from normfuse.passes.recognize.surroundings import is_plain_norm
 from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.target import Target
 
 
-def fold_affine(graph: Graph, node: Node, target: Target, allowance: Allowance) -> Answer:
-    """Be rid of a per-channel map: backward if possible, else forward, else make it as cheap as it can be."""
-    if not isinstance(node.op, ops.Affine) or node.y.is_constant or not graph.is_used(node.y):
+def fold_affine(graph: Graph, node: Node[ops.Affine], target: Target, reach: int) -> Answer:
+    """Fold an affine backward if possible, else forward. One that has to stay is simplified."""
+    if node.y.is_constant or not graph.is_used(node.y):
         return None
     if not node.subjects and (norm := norm_behind(graph, node.x)):
-        return _fold_distant_gain(graph, node, norm, target, allowance)
-    if (subjects := node.subjects or _incidental(graph, node, node.op.map)) is None:
+        return _fold_detached_gain(graph, node, norm, target, reach)
+    if (subjects := node.subjects or _arithmetic_subjects(graph, node, node.op.map)) is None:
         return None
     affine, whole, rest = _between_casts(graph, node)
     vetoes = []
     for backward in (True,) if rest else (True, False):
         try:
-            plan = _absorb(
-                graph, affine, whole, target, allowance, backward=backward, may_copy=_is_norm(node)
-            )
+            plan = _absorb(graph, affine, whole, target, reach, backward=backward, may_copy=_is_norm(node))
         except Veto as veto:
             vetoes.append(veto)
         else:
             plan = replace(plan, added=(*plan.added, *rest))
-            return replace(plan, subjects=subjects, outcome=Outcome.FOLDED) if subjects else _noted(plan)
+            return (
+                replace(plan, subjects=subjects, outcome=Outcome.FOLDED)
+                if subjects
+                else _with_weight_notes(plan)
+            )
     decline = _explain(node, vetoes[0], vetoes[-1])
-    return _lighten(graph, node, subjects, decline, target, allowance) or decline
+    return _simplify(graph, node, subjects, decline, target, reach) or decline
 
 
 def _between_casts(graph: Graph, node: Node) -> tuple[Node, tuple[Node, ...], tuple[Node, ...]]:
-    """narrow(A(wide(x))) = A(x): the map as a fold should see it, the nodes that go with it, and any to add.
+    """downcast(A(upcast(x))) = A(x). Returns the affine to fold, the nodes that it replaces, and any to add.
 
-    The layers around it compute in the narrow type, so the limits of that type apply.
+    The layers around it compute in the lower precision, so its limits apply.
     """
     widen, reader = graph.private_producer(node.x), graph.sole_reader(node.y)
     narrow = graph.sole_reader(reader.y) if reader and reader.op == ops.Function("relu") else reader
@@ -67,30 +70,32 @@ def _between_casts(graph: Graph, node: Node) -> tuple[Node, tuple[Node, ...], tu
 
 
 def _is_norm(node: Node) -> bool:
-    """Plain arithmetic that has taken in a norm's scale is worth as much as that norm."""
+    """Whether an affine is a norm, or has absorbed the scale of one."""
     if not isinstance(node.op, ops.Affine):
         return False
     return bool(node.subjects or (node.op.map.scales and node.op.map.axes and not node.parts))
 
 
-def _fold_distant_gain(graph: Graph, node: Node, norm: Node, target: Target, allowance: Allowance) -> Answer:
-    """A gain that a reshape or cast keeps from its norm."""
-    # A runtime fuses a spelled norm only as long as it is spelled in full.
-    if node.parts and norm.host is None and not target.can_write(norm):
+def _fold_detached_gain(graph: Graph, node: Node, norm: Node, target: Target, reach: int) -> Answer:
+    """Fold a norm's weight that a reshape or a cast separates from the norm."""
+    # A runtime fuses a decomposed norm only if its whole pattern is there.
+    if node.parts and norm.host is None and not can_write(norm, target):
         return None
     transposed = sorted(map(str, norm.y.dims)) == sorted(map(str, node.x.dims))
     for backward in (True, False) if transposed else (False,):
         with suppress(Veto):
-            plan = _absorb(graph, node, (node,), target, allowance, backward=backward)
-            return _noted(replace(plan, subjects=norm.subjects, detail=f"its gain went {plan.detail}"))
+            plan = _absorb(graph, node, (node,), target, reach, backward=backward)
+            return _with_weight_notes(
+                replace(plan, subjects=norm.subjects, detail=f"its weight moved {plan.detail}")
+            )
     return None
 
 
-def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...] | None:
-    """Arithmetic that is folded where that plainly helps, and else None. A bias or one factor is no norm."""
+def _arithmetic_subjects(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...] | None:
+    """What to report plain arithmetic as: nothing for a bias or one factor. None: do not fold it."""
     constants = (value for part in node.parts for value in part.operands if value.is_constant)
     is_bookkeeping = found.is_identity and all(elements(value.shape) == 1 for value in constants)
-    # After a root it is the gain of a look-alike, which the host runtime may know better as it is.
+    # After a root it belongs to a norm that we missed, and that the runtime may still fuse.
     if is_bookkeeping or takes_root(graph, node.x):
         return None
     if is_input(graph, node.x):
@@ -107,37 +112,36 @@ def _incidental(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, .
 
 def _absorb(
     graph: Graph,
-    affine: Node,
+    affine: Node[ops.Affine],
     whole: tuple[Node, ...],
     target: Target,
-    allowance: Allowance,
+    reach: int,
     *,
     backward: bool,
     may_copy: bool = False,
 ) -> Plan:
-    """Plan to remove the graph's nodes `whole`, and to have the map `affine` absorbed."""
-    assert isinstance(affine.op, ops.Affine)
-    spread = Spread(graph, affine, backward=backward, whole=whole)
-    changes = spread.plan(allowance, target)
+    """Plan to remove the graph's nodes `whole`, and to have `affine` absorbed."""
+    search = FoldSearch(graph, affine, backward=backward, whole=whole, reach=reach)
+    changes = search.plan(target)
     check_mean(affine, already_rounded=backward)
     # A scale may be traded for a bias, which is cheaper; a bias only for nothing.
-    saved = target.cost(affine) + sum(target.cost(old) - target.cost(new) for old, new in changes.items())
+    saved = cost(affine, target) + sum(cost(old, target) - cost(new, target) for old, new in changes.items())
     if saved < 0 or (saved == 0 and not affine.op.map.scales):
         raise Veto(
-            Reason.SLOWER, None, "the layers that could take it would each need an operator for a bias"
+            Reason.SLOWER, None, "the layers that could absorb it would each need an operator for a bias"
         )
-    return _plan(spread, whole, changes, may_copy=may_copy)
+    return _plan(search, whole, changes, may_copy=may_copy)
 
 
-def _plan(spread: Spread, whole: tuple[Node, ...], changes: dict[Node, Node], *, may_copy: bool) -> Plan:
+def _plan(search: FoldSearch, whole: tuple[Node, ...], changes: dict[Node, Node], *, may_copy: bool) -> Plan:
     copies = (
-        n for old, new in changes.items() for n in copy_notes(spread.graph, old, new, may_copy=may_copy)
+        n for old, new in changes.items() for n in copy_notes(search.graph, old, new, may_copy=may_copy)
     )
-    plan = Plan((*whole, *changes), (*changes.values(),), notes=(*spread.notes, *copies))
-    return replace(plan, detail=f"into {', '.join(_takers(plan)) or 'constants'}")
+    plan = Plan((*whole, *changes), (*changes.values(),), notes=(*search.notes, *copies))
+    return replace(plan, detail=f"into {', '.join(_changed_layers(plan)) or 'constants'}")
 
 
-def _takers(plan: Plan) -> list[str]:
+def _changed_layers(plan: Plan) -> list[str]:
     """The layers whose constants a plan changes, and any other node that it gives a new one."""
     known = {value for node in plan.removed for value in node.operands}
     return list(
@@ -149,13 +153,13 @@ def _takers(plan: Plan) -> list[str]:
     )
 
 
-def _noted(plan: Plan) -> Plan:
+def _with_weight_notes(plan: Plan) -> Plan:
     """For a plan that changes weights although it folds no norm."""
-    return replace(plan, notes=(*plan.notes, *(Note(Topic.CHANGED, name) for name in _takers(plan))))
+    return replace(plan, notes=(*plan.notes, *(Note(Topic.CHANGED, name) for name in _changed_layers(plan))))
 
 
 def _explain(node: Node, backward: Veto, forward: Veto) -> Decline:
-    """Both directions' obstacles, under the reason of the one that came closer to a layer."""
+    """Both directions' obstacles, with the reason code of the more specific one."""
     vague = (Reason.NO_ABSORBER, Reason.NONLINEAR, Reason.READ_ELSEWHERE)
     rank = {reason: index for index, reason in enumerate(vague)}
     closer = max(backward, forward, key=lambda veto: rank.get(veto.reason, len(vague)))
@@ -164,36 +168,35 @@ def _explain(node: Node, backward: Veto, forward: Veto) -> Decline:
     return Decline(node.subjects, closer.reason, detail, closer.blocker)
 
 
-def _lighten(
+def _simplify(
     graph: Graph,
-    node: Node,
+    node: Node[ops.Affine],
     subjects: tuple[Subject, ...],
     why: Decline,
     target: Target,
-    allowance: Allowance,
+    reach: int,
 ) -> Plan | None:
-    """A chain that has to stay becomes one operator: a bare shift if its scale can go on, else one map."""
-    assert isinstance(node.op, ops.Affine)
-    if target.cost(node) < 2:
+    """Make one operator of a chain that stays: a shift if its scale can fold, or else one affine."""
+    if cost(node, target) < 2:
         return None
     whole = node.op.map
     for backward in (False, True) if whole.scales else ():
         with suppress(Veto):
             scale, shift = _separated(node, whole, scale_first=backward)
-            spread = Spread(graph, scale, backward=backward, whole=(node,))
-            changes = spread.plan(allowance, target)
-            if sum(target.cost(new) - target.cost(old) for old, new in changes.items()) <= 0:
-                plan = _noted(_plan(spread, (node,), changes, may_copy=True))
+            search = FoldSearch(graph, scale, backward=backward, whole=(node,), reach=reach)
+            changes = search.plan(target)
+            if sum(cost(new, target) - cost(old, target) for old, new in changes.items()) <= 0:
+                plan = _with_weight_notes(_plan(search, (node,), changes, may_copy=True))
                 added, detail = (
                     (replace(shift, subjects=subjects), *plan.added),
-                    f"its scale went {plan.detail}",
+                    f"its scale moved {plan.detail}",
                 )
                 return replace(plan, added=added, subjects=subjects, detail=detail, otherwise=why)
     try:
         single = rewritten_affine(node, node.op)
     except Veto:
         return None
-    if target.cost(single) >= target.cost(node) or not (node.subjects or whole.axes):
+    if cost(single, target) >= cost(node, target) or not (node.subjects or whole.axes):
         return None
     return Plan(
         (node,), (replace(single, subjects=subjects),), subjects, None, "collapsed into fewer operators", why
@@ -211,65 +214,61 @@ def _separated(node: Node, whole: ChannelMap, *, scale_first: bool) -> tuple[Nod
     return replace(scale, inputs=between), replace(shift, outputs=between)
 
 
-def fold_own_map(graph: Graph, node: Node, target: Target, allowance: Allowance) -> Answer:
+def fold_norm_affine(graph: Graph, node: Node[ops.Norm], target: Target, reach: int) -> Answer:
     """W (g * n + b) = (W g) n + W b, where only layers read a norm and that saves it an operator."""
-    if not is_bare(node) or (own := norms.own_map(node)) is None or own.is_identity:
+    if not is_plain_norm(node) or (own := norms.affine_of(node)) is None or own.is_identity:
         return None
-    bare = replace(norms.with_operands(node, gain=None, bias=None), outputs=(node.y.fresh(),), parts=())
-    bare = replace(bare, op=replace(norms.norm_of(node), along=(), rounds_before_gain=False))
-    if not target.has_operator(bare) or not _gain_costs(node, target):
+    bare = replace(node.with_operands(gain=None, bias=None), outputs=(node.y.fresh(),), parts=())
+    bare = replace(bare, op=replace(node.op, along=(), rounds_before_gain=False))
+    if not has_operator(bare, target) or not _gain_costs(node, target):
         return None
     affine = Node(ops.Affine(own, own), bare.outputs, node.outputs, node.name, node.position, parts=(node,))
     try:
-        plan = _absorb(graph, affine, (node,), target, allowance, backward=False)
+        plan = _absorb(graph, affine, (node,), target, reach, backward=False)
     except Veto:
         return None
-    # Another map may take only a bias that would be an operator of its own.
-    unfit = (ops.Norm, ops.Sum) if target.cost(node) else (ops.Norm, ops.Sum, ops.Affine)
+    # Another affine may absorb only a bias that would be an operator of its own.
+    unfit = (ops.Norm, ops.Sum) if cost(node, target) else (ops.Norm, ops.Sum, ops.Affine)
     changes = zip(plan.removed[1:], plan.added, strict=True)
-    if any(target.cost(new) > target.cost(old) or isinstance(old.op, unfit) for old, new in changes):
+    if any(cost(new, target) > cost(old, target) or isinstance(old.op, unfit) for old, new in changes):
         return None
-    detail = f"its gain went {plan.detail}"
-    return replace(_noted(plan), added=(bare, *plan.added), subjects=node.subjects, detail=detail)
+    detail = f"its weight moved {plan.detail}"
+    return replace(_with_weight_notes(plan), added=(bare, *plan.added), subjects=node.subjects, detail=detail)
 
 
 def _gain_costs(norm: Node, target: Target) -> bool:
     """Whether gain and bias take operators of their own. Inside a kernel or an operator they are free."""
     if target.kernel_for(norm):
         return False
-    stays_spelled = norm.host is None and not target.has_operator(norm)
-    return stays_spelled or target.cost(norm) + target.gain_cost(norm) > 0
+    stays_decomposed = norm.host is None and not has_operator(norm, target)
+    return stays_decomposed or cost(norm, target) + gain_cost(norm, target) > 0
 
 
-def drop_cancelled_bias(graph: Graph, node: Node, target: Target) -> Answer:
+def drop_cancelled_bias(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
     """instance_norm(conv(x) + b) = instance_norm(conv(x)): the mean takes the bias away again."""
-    if not isinstance(node.op, ops.Norm) or node.op.statistic != "variance" or norms.has_prologue(node):
+    if node.op.statistic != "variance" or norms.has_prologue(node):
         return None
     if node.y.is_constant or node.x in node.operands[1:]:
         return None
     layer = graph.private_producer(node.x)
-    if layer is None or not isinstance(layer.op, ops.Conv) or not (bias := layer.inputs[2]):
+    if layer is None or not isinstance(layer.op, ops.Conv) or not (bias := layer.bias):
         return None
-    op, channels = norms.norm_of(node), len(node.x.dims) - len(layer.op.strides) - 1
+    op, channels = node.op, len(node.x.dims) - len(layer.op.strides) - 1
     per_channel = channels not in op.axes or (channels == 1 and op.groups == elements(bias.shape))
-    if not (per_channel and bias.is_constant and target.has_operator(replace(node, parts=()))):
+    if not (per_channel and bias.is_constant and has_operator(replace(node, parts=()), target)):
         return None
     x = node.x.fresh()
     shapes = [reader for reader in graph.readers(node.x) if reader is not node]
-    added = [replace(layer, inputs=(*layer.inputs[:2], None), outputs=(x,))]
-    added += [_reading(reader, node.x, x) for reader in (node, *shapes)]
+    added = [replace(layer.with_operands(bias=None), outputs=(x,))]
+    added += [replace(reader.with_input(node.x, x), parts=()) for reader in (node, *shapes)]
     detail = f"it cancels the bias of {layer.name}, which is gone"
     notes = (Note(Topic.CHANGED, layer.name),)
     return Plan((layer, node, *shapes), tuple(added), node.subjects, None, detail, notes=notes)
 
 
-def _reading(node: Node, old: Value, new: Value) -> Node:
-    return replace(node, inputs=tuple(new if value is old else value for value in node.inputs), parts=())
-
-
-def drop_round_trip(graph: Graph, node: Node) -> Answer:
+def drop_round_trip(graph: Graph, node: Node[ops.Dense]) -> Answer:
     """unflatten(flatten(W x)) = W x, where the reshapes were only there for a norm that is now in W."""
-    if not isinstance(node.op, ops.Dense) or node.parts or all(value.host for value in node.operands[1:]):
+    if node.parts or all(value.host for value in node.operands[1:]):
         return None
     there = graph.sole_reader(node.y)
     back = there and graph.sole_reader(there.y)
@@ -280,9 +279,9 @@ def drop_round_trip(graph: Graph, node: Node) -> Answer:
     return Plan((node, there, back), (replace(node, outputs=back.outputs),))
 
 
-def hoist_over_concat(graph: Graph, node: Node) -> Answer:
+def hoist_over_concat(graph: Graph, node: Node[ops.Concat]) -> Answer:
     """concat(A(a), A(b)) = A(concat(a, b)): ghost batch norm sends chunks of the batch through one norm."""
-    if not isinstance(node.op, ops.Concat) or len(set(node.operands)) < max(2, len(node.operands)):
+    if len(set(node.operands)) < max(2, len(node.operands)):
         return None
     copies = [copy for value in node.operands if (copy := graph.private_producer(value)) and _is_norm(copy)]
     maps = [copy.op.map for copy in copies if isinstance(copy.op, ops.Affine)]
@@ -298,7 +297,6 @@ def hoist_over_concat(graph: Graph, node: Node) -> Answer:
     whole = replace(
         copies[0], inputs=(cuts[0].x if cuts else concat[0].y,), outputs=node.outputs, position=node.position
     )
-    assert isinstance(whole.op, ops.Affine)
     try:
         whole = rewritten_affine(replace(whole, subjects=subjects), whole.op)
     except Veto:

@@ -13,7 +13,7 @@ _MOST_BYTES_ADDED = 1 << 20
 
 def copy_notes(graph: Graph, old: Node, new: Node, *, may_copy: bool) -> list[Note]:
     """What copying the weight of `old` adds. Raises a `Veto` if a copy for each reader would add too much."""
-    if not isinstance(old.op, ops.Linear) or (weight := old.operands[1]) is new.operands[1]:
+    if not isinstance(old.op, ops.Linear) or (weight := old.weight) is None or weight is new.weight:
         return []
     size, others = (elements(weight.shape) or 0) * _BYTES[str(weight.dtype)], 0
     source = weight if weight.is_constant else None

@@ -5,9 +5,10 @@ producers, with fresh values in between, so any earlier producer of a value stay
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from normfuse.passes.ir import ops
 from normfuse.passes.ir.shapes import Dim, Shape, elements
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+OpT = TypeVar("OpT", bound=ops.Op, covariant=True)
 
 
 @dataclass(eq=False)
@@ -22,7 +24,7 @@ class Value:
     """A tensor. A fact that is None is unknown."""
 
     name: str
-    """Its name in the host graph; for a fresh value, a suggestion."""
+    """Its name in the user's model. For a value that a pass made, a suggestion."""
     dtype: str | None
     shape: Shape | None
     load: Callable[[], np.ndarray] | None = None
@@ -30,7 +32,7 @@ class Value:
     count: Dim | None = None
     """The run-time size that this value holds as its only element."""
     host: Any = None
-    """None for a fresh value."""
+    """The framework's object for it: an ONNX value or an fx node. None if a pass made it."""
 
     @property
     def is_constant(self) -> bool:
@@ -75,9 +77,19 @@ class Subject:
     kind: str = field(compare=False)
 
 
+class _Operand:
+    """The input that has this attribute's name in the op's `OPERANDS`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, node: "Node", owner: type) -> Value | None:
+        return node.inputs[node.op.OPERANDS.index(self._name)]
+
+
 @dataclass(frozen=True, eq=False)
-class Node:
-    op: ops.Op
+class Node(Generic[OpT]):
+    op: OpT
     inputs: tuple[Value | None, ...]
     outputs: tuple[Value, ...]
     name: str
@@ -85,12 +97,27 @@ class Node:
     position: int
     """No node stands before one that it reads from. New nodes share the position of one that they replace."""
     host: Any = None
-    """The host node that it was read from, or that it is a changed copy of."""
+    """The ONNX or fx node that it was read from, or that it is a changed copy of."""
     subjects: tuple[Subject, ...] = ()
     parts: tuple["Node", ...] = ()
     """Set on a *view*: a node that only says what these nodes compute. Unless rewritten, they are written."""
     operator: str = ""
     """The name of the operator of `host`, such as "MatMul" or "aten::layer_norm"."""
+
+    weight = _Operand()
+    bias = _Operand()
+    gain = _Operand()
+    pre_bias = _Operand()
+    residual = _Operand()
+    scale = _Operand()
+    shift = _Operand()
+
+    def with_operands(self, **changes: Value | None) -> "Node":
+        named = zip(self.op.OPERANDS, self.inputs, strict=True)
+        return replace(self, inputs=tuple(changes.get(name, value) for name, value in named))
+
+    def with_input(self, old: Value, new: Value) -> "Node":
+        return replace(self, inputs=tuple(new if value is old else value for value in self.inputs))
 
     @property
     def native(self) -> str:
@@ -111,13 +138,13 @@ class Node:
         return tuple(value for value in self.inputs if value is not None)
 
     @property
-    def spelling(self) -> tuple["Node", ...]:
-        """The nodes that the host would run for this one."""
+    def primitives(self) -> tuple["Node", ...]:
+        """The nodes that the framework would run for this one."""
         return self.parts or (self,)
 
 
 class Graph:
-    """Nodes with their producers and readers, and the history that `settle` chooses from."""
+    """Nodes with their producers and readers. It remembers the parts of views, for `settle`."""
 
     def __init__(self, nodes: Iterable[Node], outputs: Iterable[Value], inputs: Iterable[Value] = ()) -> None:
         self.original = tuple(nodes)
@@ -128,8 +155,11 @@ class Graph:
         self._producer: dict[Value, Node] = {}
         self._readers: dict[Value, dict[Node, None]] = {}
         self._written_by: dict[Value, Node] = {}
+        self._queries: list[Value] | None = None
+        self.edits: list[Node] = []
+        """The nodes that were removed or added, for the worklist to take."""
         self.replace((), self.original)
-        # What nothing read to begin with is not ours to remove: it may be an assertion.
+        # A node that was unused from the start has to stay: it may be an assertion.
         unread = (node for node in self.original if not any(map(self.is_used, node.outputs)))
         self._roots = [*self.outputs, *(node.y for node in unread)]
 
@@ -140,16 +170,33 @@ class Graph:
         return len(self._nodes)
 
     def __iter__(self) -> Iterator[Node]:
-        return iter(sorted(self._nodes, key=lambda node: node.position))
+        return iter(sorted(self._nodes, key=_position))
+
+    def nodes_of(self, kind: Any) -> list[Node]:
+        """The nodes whose op is of a class, or of a union of them, in order."""
+        return sorted((node for node in self._nodes if isinstance(node.op, kind)), key=_position)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Value]]:
+        """Collect the values whose producer or readers are asked for."""
+        self._queries = []
+        try:
+            yield self._queries
+        finally:
+            self._queries = None
 
     def producer(self, value: Value) -> Node | None:
+        if self._queries is not None:
+            self._queries.append(value)
         return self._producer.get(value)
 
     def readers(self, value: Value) -> Collection[Node]:
+        if self._queries is not None:
+            self._queries.append(value)
         return self._readers.get(value, {}).keys()
 
     def is_used(self, value: Value) -> bool:
-        return value in self.outputs or bool(self._readers.get(value))
+        return value in self.outputs or bool(self.readers(value))
 
     def sole_reader(self, value: Value) -> Node | None:
         """The one node that needs the value's elements, if nothing else does."""
@@ -163,12 +210,14 @@ class Graph:
 
     def replace(self, removed: Iterable[Node], added: Iterable[Node]) -> None:
         for node in removed:
+            self.edits.append(node)
             del self._nodes[node]
             for value in node.operands:
                 self._readers[value].pop(node, None)
             for value in node.outputs:
                 del self._producer[value]
         for node in added:
+            self.edits.append(node)
             self._nodes[node] = None
             for value in node.operands:
                 self._readers.setdefault(value, {})[node] = None
@@ -178,7 +227,7 @@ class Graph:
                     self._written_by[value] = node
 
     def prune(self) -> bool:
-        """Forget readers that rewrites have left dead, and say whether a live tensor lost one."""
+        """Remove dead nodes, and say whether a live tensor lost a reader."""
         needed = {value for node in self.settle() for value in node.outputs}
         dead = [node for node in self._nodes if needed.isdisjoint(node.outputs)]
         self.replace(dead, ())

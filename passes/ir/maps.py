@@ -1,4 +1,4 @@
-"""The per-channel map `scale * x + shift`: what batch norm, input scaling and a norm's gain all are."""
+"""The per-channel affine `scale * x + shift`: batch norm, input scaling, or a norm's weight and bias."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -42,7 +42,7 @@ class ChannelMap:
 
     @cached_property
     def axes(self) -> tuple[int, ...]:
-        """The axes along which the map varies."""
+        """The axes along which the affine varies."""
         return tuple(axis for axis, size in enumerate(self.scale.shape) if size != 1)
 
     @cached_property
@@ -67,7 +67,7 @@ class ChannelMap:
         return self is other or (self.scale.shape == other.scale.shape and all(close))
 
     def then(self, after: "ChannelMap") -> "ChannelMap":
-        """A map and its inverse give exactly the identity, although both were rounded to float64."""
+        """An affine and its inverse give exactly the identity, although both were rounded to float64."""
         scale, shift = self.scale * after.scale, self.shift * after.scale + after.shift
         return ChannelMap.of(
             np.where(abs(scale - 1) < _ROUNDING, 1.0, scale),
@@ -82,15 +82,15 @@ class ChannelMap:
         return ChannelMap.of(self.scale, 0.0)
 
     def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "ChannelMap":
-        """The map after a change of layout."""
+        """The affine after a change of layout."""
         return ChannelMap.of(move(self.scale), move(self.shift))
 
     def vectors(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scale and shift of a map that varies along one axis at most, with `size` elements each."""
+        """Scale and shift of an affine that varies along one axis at most, with `size` elements each."""
         return np.broadcast_to(self.scale.ravel(), size), np.broadcast_to(self.shift.ravel(), size)
 
     def reshaped(self, old: Shape, new: Shape) -> "ChannelMap | None":
-        """The same map on the reshaped tensor, unless it would vary along a run-time size."""
+        """The same affine on the reshaped tensor, unless it would vary along a run-time size."""
         both = np.stack([self.scale, self.shift])
         runs = regroup(old, new)
         spans = [_through_last([axis for axis in run if axis in self.axes], run) for run, _ in runs]

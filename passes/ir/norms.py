@@ -8,10 +8,7 @@ from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node, Value, constant
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import elements, static
-from normfuse.passes.plans import Veto
-from normfuse.passes.precision import BITS
-from normfuse.passes.remarks import Reason
-from normfuse.passes.spec import OPERANDS, KernelSpec, Kind
+from normfuse.passes.spec import OPERANDS, KernelSpec, Kind, operands_in
 
 _KINDS: dict[str | None, Kind] = {
     "variance": "layer",
@@ -22,55 +19,41 @@ _KINDS: dict[str | None, Kind] = {
 KERNEL_DTYPES = ("float32", "float16", "bfloat16")
 
 
-def norm_of(node: Node) -> ops.Norm:
-    assert isinstance(node.op, ops.Norm)
-    return node.op
-
-
 def norm_inputs(x: Value, **operands: Value | None) -> tuple[Value | None, ...]:
     return (x, *(operands.get(name) for name in OPERANDS[1:]))
 
 
-def operand(norm: Node, name: str) -> Value | None:
-    return norm.inputs[OPERANDS.index(name)]
+def has_prologue(norm: Node[ops.Norm]) -> bool:
+    return bool(norm.pre_bias or norm.residual)
 
 
-def with_operands(norm: Node, **changes: Value | None) -> Node:
-    inputs = (changes.get(name, value) for name, value in zip(OPERANDS, norm.inputs, strict=True))
-    return replace(norm, inputs=tuple(inputs))
+def has_epilogue(norm: Node[ops.Norm]) -> bool:
+    return bool(norm.scale or norm.shift or norm.op.activation)
 
 
-def has_prologue(norm: Node) -> bool:
-    return bool(operand(norm, "pre_bias") or operand(norm, "residual"))
-
-
-def has_epilogue(norm: Node) -> bool:
-    return bool(operand(norm, "scale") or operand(norm, "shift") or norm_of(norm).activation)
-
-
-def covers(norm: Node, axes: range) -> bool:
+def covers(norm: Node[ops.Norm], axes: range) -> bool:
     """Whether the statistics run over `axes`. Axes of size 1 make no difference."""
-    return all(norm.x.dims[axis] == 1 for axis in set(norm_of(norm).axes) ^ set(axes))
+    return all(norm.x.dims[axis] == 1 for axis in set(norm.op.axes) ^ set(axes))
 
 
-def trailing_axes(norm: Node) -> range | None:
+def trailing_axes(norm: Node[ops.Norm]) -> range | None:
     """The last axes, if a norm with no groups runs over them and its gain runs along them."""
-    op, rank = norm_of(norm), len(norm.x.dims)
+    op, rank = norm.op, len(norm.x.dims)
     axes = range(min((axis for axis in op.axes if norm.x.dims[axis] != 1), default=rank - 1), rank)
     fits = op.groups is None and covers(norm, axes) and _runs_along(norm, axes)
     return axes if fits and rank else None
 
 
-def single_axis(norm: Node) -> int | None:
+def single_axis(norm: Node[ops.Norm]) -> int | None:
     """The one axis that a norm with no groups runs over, if its gain runs along it too."""
-    op = norm_of(norm)
+    op = norm.op
     fits = op.groups is None and len(op.axes) == 1 and _runs_along(norm, range(op.axes[0], op.axes[0] + 1))
     return op.axes[0] if fits else None
 
 
-def group_count(norm: Node) -> int | None:
+def group_count(norm: Node[ops.Norm]) -> int | None:
     """The number of groups, if the norm can be read as a group norm over (N, C, ...)."""
-    op, shape = norm_of(norm), norm.x.dims
+    op, shape = norm.op, norm.x.dims
     if op.statistic != "variance" or len(shape) < 2 or not _runs_along(norm, range(1, 2)):
         return None
     if covers(norm, range(1, len(shape))):
@@ -78,13 +61,13 @@ def group_count(norm: Node) -> int | None:
     return elements(shape[1:2]) if len(shape) > 2 and covers(norm, range(2, len(shape))) else None
 
 
-def _runs_along(norm: Node, axes: range) -> bool:
-    return all(axis in axes or norm.x.dims[axis] == 1 for axis in norm_of(norm).along)
+def _runs_along(norm: Node[ops.Norm], axes: range) -> bool:
+    return all(axis in axes or norm.x.dims[axis] == 1 for axis in norm.op.along)
 
 
-def kind(norm: Node) -> str:
+def kind(norm: Node[ops.Norm]) -> str:
     """What users call this norm."""
-    op, rank = norm_of(norm), len(norm.x.dims)
+    op, rank = norm.op, len(norm.x.dims)
     if op.statistic != "variance":
         return "RMS norm" if op.statistic == "mean_square" else "L2 norm"
     if op.groups:
@@ -95,9 +78,9 @@ def kind(norm: Node) -> str:
     return "instance norm" if spatial and (op.along == (1,) or (rank > 3 and not op.along)) else "layer norm"
 
 
-def own_map(norm: Node) -> ChannelMap | None:
-    """Gain and bias as a map, if they are constants."""
-    gain, bias, along = operand(norm, "gain"), operand(norm, "bias"), norm_of(norm).along
+def affine_of(norm: Node[ops.Norm]) -> ChannelMap | None:
+    """Gain and bias as an affine, if they are constants."""
+    gain, bias, along = norm.gain, norm.bias, norm.op.along
     shape = static(dim if axis in along else 1 for axis, dim in enumerate(norm.x.dims))
     if shape is None or any(value and not value.is_constant for value in (gain, bias)):
         return None
@@ -105,50 +88,48 @@ def own_map(norm: Node) -> ChannelMap | None:
     return ChannelMap.of(scale, bias.array().reshape(shape) if bias else 0.0, len(shape))
 
 
-def with_own_map(norm: Node, own: ChannelMap, dtype: str | None) -> Node:
+def with_affine(norm: Node[ops.Norm], own: ChannelMap, dtype: str | None) -> Node:
     """The norm with this gain and bias in place of its own."""
 
     def parameter(name: str, array: np.ndarray, neutral: float) -> Value | None:
         return None if (array == neutral).all() else constant(f"{norm.name}.{name}", array, dtype)
 
-    changed = with_operands(
-        norm, gain=parameter("weight", own.scale, 1), bias=parameter("bias", own.shift, 0)
-    )
-    return replace(changed, op=replace(norm_of(norm), along=own.axes))
+    changed = norm.with_operands(gain=parameter("weight", own.scale, 1), bias=parameter("bias", own.shift, 0))
+    return replace(changed, op=replace(norm.op, along=own.axes))
 
 
-def parameter_dtype(norm: Node) -> str | None:
-    parameter = operand(norm, "gain") or operand(norm, "bias")
+def parameter_dtype(norm: Node[ops.Norm]) -> str | None:
+    parameter = norm.gain or norm.bias
     return (parameter or norm.y).dtype
 
 
-def spread_parameters(norm: Node, axes: range, fill: tuple[str, ...] = ()) -> Node:
+def broadcast_parameters(norm: Node[ops.Norm], axes: range, fill: tuple[str, ...] = ()) -> Node:
     """The norm with parameters of just the shape of `axes`. Those in `fill` are given even if neutral."""
     shape = static(norm.x.dims[axis] for axis in axes)
-    stored = static(norm.x.dims[axis] if axis in norm_of(norm).along else 1 for axis in axes)
+    stored = static(norm.x.dims[axis] if axis in norm.op.along else 1 for axis in axes)
     assert shape is not None and stored is not None
 
-    def spread(name: str, neutral: float) -> Value | None:
-        value = operand(norm, name)
+    def broadcast(name: str, neutral: float) -> Value | None:
+        value = getattr(norm, name)
         if value is None and name in fill:
             return constant(f"{norm.name}.{name}", np.full(shape, neutral), norm.y.dtype)
         if value is None or value.shape == shape or not value.is_constant:
             return value
         return constant(value.name, np.broadcast_to(value.array().reshape(stored), shape), value.dtype)
 
-    changed = with_operands(
-        norm, pre_bias=spread("pre_bias", 0), gain=spread("gain", 1), bias=spread("bias", 0)
+    changed = norm.with_operands(
+        pre_bias=broadcast("pre_bias", 0), gain=broadcast("gain", 1), bias=broadcast("bias", 0)
     )
-    return replace(changed, op=replace(norm_of(norm), along=tuple(axes)))
+    return replace(changed, op=replace(norm.op, along=tuple(axes)))
 
 
 def channel_axes(spec: KernelSpec, rank: int) -> range:
     return range(1, 2) if spec.axis == 1 else range(rank + spec.axis, rank)
 
 
-def kernel_spec(norm: Node) -> KernelSpec | None:
+def kernel_spec(norm: Node[ops.Norm]) -> KernelSpec | None:
     """The kernel that computes a norm, if the family has one."""
-    op, shape = norm_of(norm), norm.x.dims
+    op, shape = norm.op, norm.x.dims
     present = {name: value for name, value in zip(OPERANDS, norm.inputs, strict=True) if value}
     wide = parameter_dtype(norm) == "float32" != norm.y.dtype
     expected = {"gain": "float32", "bias": "float32"} if wide else {}
@@ -160,7 +141,7 @@ def kernel_spec(norm: Node) -> KernelSpec | None:
     spec = KernelSpec(family, 0, axis, groups, norm.y.dtype, op.eps, op.eps_place)
     if not (channels := elements(shape[axis] for axis in channel_axes(spec, len(shape)))):
         return None
-    parameters = (present[name] for name in ("pre_bias", "gain", "bias") if name in present)
+    parameters = (present[name] for name in operands_in("parameter") if name in present)
     if any(not value.is_constant and elements(value.shape) != channels for value in parameters):
         return None
     return replace(
@@ -174,9 +155,9 @@ def kernel_spec(norm: Node) -> KernelSpec | None:
     )
 
 
-def _geometry(norm: Node) -> tuple[Kind, int, int] | None:
+def _geometry(norm: Node[ops.Norm]) -> tuple[Kind, int, int] | None:
     """A kernel's kind, channel axis and groups."""
-    op, rank = norm_of(norm), len(norm.x.dims)
+    op, rank = norm.op, len(norm.x.dims)
     family = _KINDS[op.statistic]
     if family == "affine":
         return (family, 1 if op.along == (1,) else -1, 1) if op.along in ((1,), (rank - 1,)) else None
@@ -194,33 +175,3 @@ def _geometry(norm: Node) -> tuple[Kind, int, int] | None:
     if family == "layer" and op.groups is None and channels_last and (count := elements(norm.x.dims[-1:])):
         return "group", -1, count
     return None
-
-
-def suits_group_norm(norm: Node) -> bool:
-    """Whether the operators for group and instance norm round no worse than what the model has.
-
-    They scale first. Where all elements are equal, that leaves 1 / sqrt(eps) roundings of the input.
-    """
-    op = norm_of(norm)
-    count = elements(norm.x.dims[axis] for axis in op.axes)
-    return op.scales_first or (op.eps >= 1e-8 and count != (op.groups or 1))
-
-
-def check_as_group_norm(norm: Node) -> None:
-    if not suits_group_norm(norm):
-        raise Veto(Reason.PRECISION, None, "the standard operator would lose constant inputs to rounding")
-
-
-def check_plain(norm: Node) -> None:
-    """Veto what no format's standard operators can say."""
-    op = norm_of(norm)
-    if op.correction:
-        raise Veto(Reason.UNKNOWN_SHAPE, None, "its unbiased variance divides by a run-time size")
-    if op.eps_place != "inside" and (op.eps or op.eps_place == "none"):
-        raise Veto(Reason.NO_OPERATOR, None, "no standard operator has its epsilon in that place")
-    if has_prologue(norm) or op.activation:
-        raise Veto(Reason.ALREADY_FUSED, None, "it is one operator with its neighbours already")
-    if BITS[str(norm.x.dtype)] > BITS[str(norm.y.dtype)] or any(
-        v.dtype != norm.y.dtype for v in norm.operands[1:]
-    ):
-        raise Veto(Reason.NO_OPERATOR, None, "no standard operator mixes dtypes as it does")

@@ -1,7 +1,7 @@
 """The vocabulary that frontends lift their graphs into.
 
 Axes are never negative. An op reads its data from its first input, or from all of them where it says so.
-Any further inputs, such as a run-time shape, are the host's business and travel along unchanged.
+Any further inputs, such as a run-time shape, are passed through unchanged.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ import numpy as np
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.remarks import Reason
 from normfuse.passes.spec import OPERANDS, ActivationName, EpsilonPlace, KernelSpec
+
+NormForm = Literal["layer", "rms", "instance", "group"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +62,7 @@ class Dense(Linear):
     """Negative. Only a Gemm that transposes its input reads another axis than it writes."""
     writes_axis: int = -1
     """-2 where the weight is the left operand of the product."""
-    sealed: bool = False
+    has_postprocessing: bool = False
     """The operator goes on to labels or probabilities, so only its input side is linear."""
 
 
@@ -78,7 +80,7 @@ class Conv(Linear):
 
 @dataclass(frozen=True)
 class Dequantize(Op):
-    """Whole numbers times their scales, which are the second input. A vector of them runs along `axis`."""
+    """Integers times their scales, which are the second input. A vector of them runs along `axis`."""
 
     axis: int
 
@@ -131,7 +133,7 @@ class Reduce(Op):
     ]
     axes: tuple[int, ...]
     correction: float = 0.0
-    """What a variance takes off the number of elements."""
+    """Bessel's correction: a variance divides by the number of elements less this."""
 
 
 @dataclass(frozen=True)
@@ -194,13 +196,13 @@ class PixelShuffle(Op):
 
 @dataclass(frozen=True, eq=False)
 class Affine(Op):
-    """A constant per-channel map."""
+    """A constant per-channel affine."""
 
     map: ChannelMap
-    standard: ChannelMap | None = None
+    output_statistics: ChannelMap | None = None
     """The output's deviation and mean, as scale and shift, where stored statistics tell them."""
     kind: str = "input scaling"
-    """What users call it, if it is one operator of the host."""
+    """What users call it, if it is one operator of the framework."""
 
     @staticmethod
     def batch_norm(
@@ -208,20 +210,22 @@ class Affine(Op):
     ) -> "Affine":
         """From statistics that broadcast against the input."""
         scale = gain / np.sqrt(variance + eps)
-        # A mean of 0 and a deviation of 1 were never measured: that is how a plain map is written.
+        # A mean of 0 and a deviation of 1 were never measured: that is how a plain affine is written.
         is_measured = np.any(mean) or np.any(variance + eps != 1)
-        standard = ChannelMap.of(gain, bias, rank) if is_measured else None
-        return Affine(ChannelMap.of(scale, bias - mean * scale, rank), standard, "batch norm")
+        statistics = ChannelMap.of(gain, bias, rank) if is_measured else None
+        return Affine(ChannelMap.of(scale, bias - mean * scale, rank), statistics, "batch norm")
 
     @property
     def typical_size(self) -> float:
-        """Of the output. Without stored statistics, assume that the map was written to standardize."""
-        typical = self.standard or ChannelMap.identity(0)
+        """The output's root mean square. Without stored statistics, assume that it is standardized."""
+        typical = self.output_statistics or ChannelMap.identity(0)
         return float(np.sqrt(np.mean(typical.scale**2 + typical.shift**2)))
 
     def then(self, after: "Affine") -> "Affine":
-        standard = after.standard or (self.standard and self.standard.then(after.map))
-        return Affine(self.map.then(after.map), standard)
+        statistics = after.output_statistics or (
+            self.output_statistics and self.output_statistics.then(after.map)
+        )
+        return Affine(self.map.then(after.map), statistics)
 
 
 @dataclass(frozen=True)
@@ -231,7 +235,7 @@ class Norm(Op):
     OPERANDS = OPERANDS
 
     statistic: Literal["variance", "mean_square", "sum_of_squares"] | None
-    """None normalizes nothing: a per-channel map on its way into a kernel."""
+    """None for a per-channel affine that is to become a kernel."""
     axes: tuple[int, ...]
     eps: float
     eps_place: EpsilonPlace = "inside"
@@ -244,7 +248,7 @@ class Norm(Op):
     """The source computes x * k + (b - mean * k), as the operators for group and instance norm do."""
     activation: ActivationName | None = None
     correction: float = 0.0
-    """What the variance takes off a run-time number of elements. A fixed one is in gain and epsilon."""
+    """Bessel's correction, if the number of elements is dynamic. A static one is in gain and epsilon."""
 
 
 @dataclass(frozen=True)
@@ -262,3 +266,28 @@ class Kernel(Op):
     spec: KernelSpec
     site: str = ""
     """Names the call, and is the same in every compilation of a model."""
+
+
+# What `legalize` lowers `Norm` and `Affine` to, besides arithmetic and layout changes.
+
+
+@dataclass(frozen=True)
+class StandardNorm(Op):
+    """The target's operator of that form. Layer and RMS norm run over the last `rank` axes."""
+
+    OPERANDS = ("x", "gain", "bias")
+
+    form: NormForm
+    eps: float
+    rank: int = 1
+    groups: int | None = None
+    """Of a group norm. None: as many as there are channels at run time."""
+
+
+@dataclass(frozen=True)
+class BatchNorm(Op):
+    """The target's operator, with stored statistics."""
+
+    OPERANDS = ("x", "gain", "bias", "mean", "variance")
+
+    eps: float

@@ -128,7 +128,7 @@ def parse(text: str) -> Graph:
     """The graph that a text describes. The elements of an array that was left out are NaN."""
     values: dict[str, Value] = {}
     nodes: list[Node] = []
-    inputs, outputs = [], []
+    inputs, outputs = list[Value](), list[Value]()
     for statement in ast.parse(text).body:
         match statement:
             case ast.AnnAssign(ast.Name(name), annotation, ast.Call(ast.Name(origin), arguments) as call):
@@ -169,7 +169,7 @@ def _lookup(names: ast.expr, values: dict[str, Value]) -> tuple[Value, ...]:
 def _value(name: str, annotation: ast.expr) -> Value:
     shape = None
     if isinstance(annotation, ast.Subscript):
-        annotation, shape = annotation.value, tuple(map(_parse_dim, _items(annotation.slice)))
+        shape, annotation = tuple(map(_parse_dim, _items(annotation.slice))), annotation.value
     return Value(name, annotation.id if isinstance(annotation, ast.Name) else None, shape, host=name)
 
 

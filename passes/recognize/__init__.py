@@ -1,1 +1,1 @@
-"""Recognize: see what a stretch of the graph computes, however it is spelled. Every plan here is a view."""
+"""Recognize: find what a group of nodes computes, however it is decomposed. Every plan here is a view."""

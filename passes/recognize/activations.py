@@ -1,7 +1,7 @@
-"""SiLU and GELU spelled in primitives, as exporters write them for opsets that lack the operators.
+"""Decomposed SiLU and GELU, as exporters write them for opsets that lack the operators.
 
 Seeing them whole lets a kernel take them, and keeps their constant factors from being folded away, which
-would stop the host runtime from fusing them.
+would stop the runtime from fusing them.
 """
 
 import math
@@ -9,8 +9,8 @@ import math
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
 from normfuse.passes.plans import Answer, view
+from normfuse.passes.recognize.look_alikes import sources
 from normfuse.passes.recognize.polynomial import Polynomial
-from normfuse.passes.recognize.resemblance import sources
 from normfuse.passes.spec import ActivationName
 
 _X, _GATE, _ONE = Polynomial.atom("x"), Polynomial.atom("gate"), Polynomial.number(1.0)
@@ -26,8 +26,8 @@ _DEPTH = 8
 _AGREEMENT = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
-def spelled_activation(graph: Graph, gate: Node) -> Answer:
-    if not isinstance(gate.op, ops.Function) or gate.op.name not in _FORMS or gate.y.is_constant:
+def decomposed_activation(graph: Graph, gate: Node[ops.Function]) -> Answer:
+    if gate.op.name not in _FORMS or gate.y.is_constant:
         return None
     name, argument, result = _FORMS[gate.op.name]
     x = next((x for x in sources(graph, gate.x) if _equals(graph, gate.x, {x: _X}, argument)), None)
@@ -76,11 +76,11 @@ def _polynomial(graph: Graph, value: Value, known: dict[Value, Polynomial], dept
 
 
 def _enclose(graph: Graph, activation: Node, last: Node) -> Answer:
-    def makers(node: Node) -> list[Node]:
+    def producers(node: Node) -> list[Node]:
         inner = (value for value in node.operands if value is not activation.x and not value.is_constant)
         return [producer for value in inner if (producer := graph.producer(value))]
 
-    steps = ancestry([last], makers)
+    steps = ancestry([last], producers)
     private = all(
         step.y not in graph.outputs and set(graph.readers(step.y)) <= set(steps) for step in steps[:-1]
     )

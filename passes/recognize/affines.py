@@ -1,23 +1,23 @@
-"""Arithmetic with constants, seen as per-channel maps and as the biases of layers."""
+"""Arithmetic with constants, seen as per-channel affines and as the biases of layers."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from normfuse.passes.analysis.origins import is_quantized_weight, layout_source
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import broadcasts_to, static
 from normfuse.passes.plans import Answer, Veto, view
 from normfuse.passes.precision import check_join
-from normfuse.passes.recognize.quantization import is_quantized_weight
-from normfuse.passes.recognize.resemblance import takes_root
-from normfuse.passes.recognize.surroundings import is_bare
+from normfuse.passes.recognize.look_alikes import takes_root
+from normfuse.passes.recognize.surroundings import is_plain_norm
 from normfuse.passes.remarks import Reason
 
 
 def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:
-    """The input and the map, if the node is a per-channel map of one run-time value."""
+    """The input and the op, if the node is a per-channel affine of one run-time value."""
     op = node.op
     if isinstance(op, ops.Affine):
         return node.x, op
@@ -66,14 +66,9 @@ def _is_per_channel(value: Value) -> bool:
     return shape is not None and 0 not in shape and sum(size != 1 for size in shape) <= 1
 
 
-def layer_bias(graph: Graph, node: Node) -> Answer:
+def layer_bias(graph: Graph, node: Node[ops.Dense]) -> Answer:
     """A constant added to a matrix product is its bias."""
-    if (
-        not isinstance(node.op, ops.Dense)
-        or node.op.writes_axis != -1
-        or node.inputs[2]
-        or node.y.is_constant
-    ):
+    if node.op.writes_axis != -1 or node.bias or node.y.is_constant:
         return None
     adder = graph.sole_reader(node.y)
     if adder is None or adder.op != ops.Sum((1, 1)) or as_affine(adder) is None:
@@ -81,11 +76,11 @@ def layer_bias(graph: Graph, node: Node) -> Answer:
     bias = next(value for value in adder.operands if value.is_constant)
     if set(bias.dims[:-1]) - {1}:
         return None
-    return view([node, adder], replace(node, inputs=(*node.inputs[:2], bias), outputs=adder.outputs))
+    return view([node, adder], replace(node.with_operands(bias=bias), outputs=adder.outputs))
 
 
-def affine_chain(graph: Graph, node: Node) -> Answer:
-    """A run of per-channel maps along one axis is one such map."""
+def affine_chain(graph: Graph, node: Node[ops.Affine | ops.Sum | ops.Product | ops.MultiplyAdd]) -> Answer:
+    """A chain of affines along one axis is one affine."""
     if node.y.is_constant or (found := as_affine(node)) is None:
         return None
     x, op = found
@@ -127,21 +122,12 @@ def _kind(graph: Graph, x: Value, chain: list[Node]) -> str | None:
 
 
 def is_input(graph: Graph, x: Value) -> bool:
-    return _source(graph, x) in graph.inputs
+    return layout_source(graph, x) in graph.inputs
 
 
 def norm_behind(graph: Graph, x: Value) -> Node | None:
-    """The norm whose gain a map of `x` is."""
-    producer = graph.private_producer(_source(graph, x))
+    """The norm for which an affine of `x` would be the weight and bias."""
+    producer = graph.private_producer(layout_source(graph, x))
     op = producer and producer.op
     is_fused = isinstance(op, ops.Opaque) and op.reason == Reason.ALREADY_FUSED
-    return producer if producer and (is_fused or is_bare(producer)) else None
-
-
-def _source(graph: Graph, value: Value) -> Value:
-    """The value that this one is a mere rearrangement or cast of."""
-    for _ in range(4):
-        producer = graph.producer(value)
-        if producer and isinstance(producer.op, ops.Reshape | ops.Transpose | ops.Cast):
-            value = producer.x
-    return value
+    return producer if producer and (is_fused or is_plain_norm(producer)) else None

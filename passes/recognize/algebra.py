@@ -1,7 +1,7 @@
 """Tensors as polynomials in an input `X`, its means over sets of axes, and roots of such polynomials.
 
-A mean is linear, so every spelling of a variance comes out as `mean(X^2) - mean(X)^2`. That is only its name
-here: nothing is ever computed that way.
+A mean is linear, so every form of a variance comes out as `mean(X^2) - mean(X)^2`. That is only a normal form
+for comparing: nothing is ever computed that way.
 """
 
 import math
@@ -34,8 +34,8 @@ class Mean:
 
 
 @dataclass(frozen=True)
-class Whole:
-    """A polynomial kept whole, under a root or in a denominator."""
+class Subexpression:
+    """A polynomial that is not expanded, under a root or in a denominator."""
 
     of: Polynomial
     axes: Axes
@@ -56,14 +56,14 @@ class Magnitude:
 
 @dataclass(frozen=True)
 class Count:
-    """An unknown in a run-time size."""
+    """A symbol in a dynamic size."""
 
     symbol: str
     axes: Axes = frozenset()
 
 
 @dataclass(frozen=True)
-class Foreign:
+class External:
     """A tensor that is not computed from `X` in any way that we follow."""
 
     value: Value
@@ -84,7 +84,7 @@ def count(size: Dim) -> Polynomial:
 
 
 def multiply(factors: Iterable[Polynomial]) -> Polynomial:
-    """The product, with whatever no longer needs to be kept whole multiplied out."""
+    """The product, expanded wherever a root or a quotient has cancelled."""
     terms: list[tuple[Monomial, float]] = []
     for monomial, coefficient in reduce(mul, factors, Polynomial.number(1.0)):
         opened = frozenset(power for power in monomial if _opens(*power))
@@ -94,7 +94,9 @@ def multiply(factors: Iterable[Polynomial]) -> Polynomial:
 
 
 def _opens(atom: Any, exponent: float) -> bool:
-    return (isinstance(atom, Whole) and exponent == 1) or (isinstance(atom, Magnitude) and exponent == 2)
+    return (isinstance(atom, Subexpression) and exponent == 1) or (
+        isinstance(atom, Magnitude) and exponent == 2
+    )
 
 
 def power(base: Polynomial, exponent: float) -> Polynomial | None:
@@ -104,11 +106,13 @@ def power(base: Polynomial, exponent: float) -> Polynomial | None:
         return None
     (monomial, coefficient), *others = base
     # A positive product of sizes and roots can be taken apart. Anything else may be negative or zero.
-    roots = all(isinstance(atom, Count) or (isinstance(atom, Whole) and n % 1) for atom, n in monomial)
+    roots = all(
+        isinstance(atom, Count) or (isinstance(atom, Subexpression) and n % 1) for atom, n in monomial
+    )
     if not others and roots and (coefficient > 0 or exponent % 1 == 0):
         powers = frozenset((atom, n * exponent) for atom, n in monomial)
         return multiply([Polynomial([(powers, math.pow(coefficient, exponent))])])
-    return Polynomial.atom(Whole(base, varying(base)), exponent)
+    return Polynomial.atom(Subexpression(base, varying(base)), exponent)
 
 
 def mean(polynomial: Polynomial, over: Axes) -> Polynomial:
@@ -141,7 +145,7 @@ def floor(polynomial: Polynomial, at: float, x: Polynomial) -> Polynomial:
 
 def nested_atoms(polynomial: Polynomial) -> set[Any]:
     """Its atoms, and those inside roots and denominators."""
-    inner = (atom.of for atom in polynomial.atoms if isinstance(atom, Whole | Floor | Magnitude))
+    inner = (atom.of for atom in polynomial.atoms if isinstance(atom, Subexpression | Floor | Magnitude))
     return polynomial.atoms.union(*map(nested_atoms, inner))
 
 

@@ -7,7 +7,7 @@ from operator import eq
 from typing import Any, Literal
 
 from normfuse.passes.recognize import algebra
-from normfuse.passes.recognize.algebra import Axes, Count, Floor, Foreign, Input, Mean, Whole
+from normfuse.passes.recognize.algebra import Axes, Count, External, Floor, Input, Mean, Subexpression
 from normfuse.passes.recognize.frames import Frame
 from normfuse.passes.recognize.polynomial import ONE, Polynomial, close
 from normfuse.passes.spec import EpsilonPlace
@@ -23,7 +23,7 @@ class Formula:
     eps_place: EpsilonPlace
     gain: Polynomial
     bias: Polynomial
-    """Gain and bias are polynomials in foreign tensors alone."""
+    """Gain and bias are polynomials in external tensors alone."""
     correction: float
 
 
@@ -32,12 +32,12 @@ class LookAlike(Exception):
 
 
 def match(polynomial: Polynomial, x: Polynomial, frame: Frame) -> Formula | None:
-    parts = polynomial.split(lambda atom: not isinstance(atom, Foreign | Input | Mean))
+    parts = polynomial.split(lambda atom: not isinstance(atom, External | Input | Mean))
     bias = parts.pop(ONE, Polynomial())
-    divisors = [(atom, n) for monomial in parts for atom, n in monomial if n < 0 and _is_spread(atom, n)]
+    divisors = [(atom, n) for monomial in parts for atom, n in monomial if n < 0 and _is_deviation(atom, n)]
     if not divisors or not any(isinstance(atom, Input) for part in parts.values() for atom in part.atoms):
         return None
-    if len(parts) > 1 or len(next(iter(parts))) > 1 or not _is_foreign(bias):
+    if len(parts) > 1 or len(next(iter(parts))) > 1 or not _is_external(bias):
         raise LookAlike("it is not one quotient by one root")
     (numerator,) = parts.values()
     factor, square, eps, place = _root(*divisors[0])
@@ -46,7 +46,7 @@ def match(polynomial: Polynomial, x: Polynomial, frame: Frame) -> Formula | None
     if correction and (statistic != "variance" or count != algebra.count(frame.size(over))):
         raise LookAlike("its statistic is rescaled by a run-time size")
     centred = x - algebra.mean(x, over) if statistic == "variance" else x
-    gain = numerator.split(lambda atom: not isinstance(atom, Foreign)).get(next(iter(x.terms)), Polynomial())
+    gain = numerator.split(lambda atom: not isinstance(atom, External)).get(next(iter(x.terms)), Polynomial())
     if not gain or numerator != gain * centred:
         raise LookAlike("what it divides is not centred the way its statistic is")
     # factor * sqrt(weight * s + eps) = factor * sqrt(weight) * sqrt(s + eps / weight), and likewise outside.
@@ -57,18 +57,18 @@ def match(polynomial: Polynomial, x: Polynomial, frame: Frame) -> Formula | None
     )
 
 
-def _is_foreign(polynomial: Polynomial) -> bool:
-    return all(isinstance(atom, Foreign) for atom in polynomial.atoms)
+def _is_external(polynomial: Polynomial) -> bool:
+    return all(isinstance(atom, External) for atom in polynomial.atoms)
 
 
-def _is_spread(atom: Any, exponent: float) -> bool:
+def _is_deviation(atom: Any, exponent: float) -> bool:
     """Whether a divisor holds the root of a statistic."""
-    if not isinstance(atom, Whole | Floor) or not algebra.statistic_axes(atom.of):
+    if not isinstance(atom, Subexpression | Floor) or not algebra.statistic_axes(atom.of):
         return False
-    return exponent % 1 != 0 or any(_is_spread(*power) for monomial, _ in atom.of for power in monomial)
+    return exponent % 1 != 0 or any(_is_deviation(*power) for monomial, _ in atom.of for power in monomial)
 
 
-def _root(divisor: Whole, exponent: float) -> tuple[float, Polynomial, float, EpsilonPlace]:
+def _root(divisor: Subexpression, exponent: float) -> tuple[float, Polynomial, float, EpsilonPlace]:
     """A divisor as `factor * root(square)`, with its epsilon and where that stands."""
     eps = divisor.of.constant_term
     rest = divisor.of - Polynomial.number(eps)
@@ -82,7 +82,7 @@ def _root(divisor: Whole, exponent: float) -> tuple[float, Polynomial, float, Ep
         return 1.0, rest, eps, "inside"
     outer, root = (factor, atom.of) if floored else (1.0, rest)
     under, inner_exponent, factor = root.as_atom()
-    if exponent != -1 or not isinstance(under, Whole) or inner_exponent != 0.5 or factor <= 0:
+    if exponent != -1 or not isinstance(under, Subexpression) or inner_exponent != 0.5 or factor <= 0:
         raise LookAlike("it does not divide by a square root with one scalar epsilon")
     return (
         (outer * factor, under.of, outer * atom.at, "floor")
@@ -94,7 +94,7 @@ def _root(divisor: Whole, exponent: float) -> tuple[float, Polynomial, float, Ep
 def _biased(square: Polynomial) -> tuple[Polynomial, float, Polynomial]:
     """`square` without a factor n / (n - correction) of a run-time size n; the correction; and n."""
     for atom in square.atoms:
-        if isinstance(atom, Whole) and all(isinstance(inner, Count) for inner in atom.of.atoms):
+        if isinstance(atom, Subexpression) and all(isinstance(inner, Count) for inner in atom.of.atoms):
             correction = -atom.of.constant_term
             count = atom.of + Polynomial.number(correction)
             factor = square.split(partial(eq, atom)).get(frozenset({(atom, -1)}))
@@ -116,8 +116,8 @@ def _statistic(square: Polynomial, x: Polynomial, frame: Frame) -> tuple[Statist
         for name, weight in sorted(weights.items(), key=lambda item: not close(item[1], 1)):
             return name, over, 1.0 if close(weight, 1) else weight
     atoms = algebra.nested_atoms(square)
-    if any(isinstance(atom, Foreign) for atom in atoms):
+    if any(isinstance(atom, External) for atom in atoms):
         raise LookAlike("its epsilon is not one constant, or its statistic reads another tensor")
     if any(isinstance(atom, Count) for atom in atoms):
         raise LookAlike("its statistic is rescaled by a run-time size")
-    raise LookAlike("what stands under its root is no variance or mean of squares with one epsilon")
+    raise LookAlike("its root is not of a variance or mean of squares with one epsilon")

@@ -25,7 +25,7 @@ class Frame:
     def between(input_shape: Shape, view_shape: Shape) -> "Frame":
         sizes = refine(input_shape, view_shape)
         if sizes is None:
-            return Frame.between(input_shape, input_shape)
+            sizes, view_shape = tuple(dim for dim in input_shape if dim != 1), input_shape
         layouts = [tuple(map(tuple, gather(sizes, shape) or ())) for shape in (input_shape, view_shape)]
         return Frame(sizes, *layouts)
 

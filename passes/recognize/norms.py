@@ -1,10 +1,12 @@
-"""Find norms: name the native ones, and walk outward from each reduction for those spelled in primitives."""
+"""Find norms: name the native ones, and walk outward from each reduction for the decomposed ones."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
+from normfuse.passes.analysis.origins import dequantizer
 from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Subject, Value, ancestry, constant
 from normfuse.passes.ir.maps import ChannelMap
@@ -13,9 +15,8 @@ from normfuse.passes.plans import Answer, Decline, Plan, view
 from normfuse.passes.recognize.algebra import statistic_axes
 from normfuse.passes.recognize.formula import Formula, LookAlike, match
 from normfuse.passes.recognize.frames import Frame
+from normfuse.passes.recognize.look_alikes import quotient_by_root
 from normfuse.passes.recognize.polynomial import Polynomial
-from normfuse.passes.recognize.quantization import dequantizer
-from normfuse.passes.recognize.resemblance import quotient_by_root
 from normfuse.passes.recognize.walk import Walk
 from normfuse.passes.remarks import Reason
 
@@ -23,14 +24,14 @@ _STEPS_TO_A_REDUCTION = (ops.Product, ops.Sum, ops.MultiplyAdd, ops.Cast, ops.Re
 _MOST_CANDIDATES = 6
 
 
-def native_norm(graph: Graph, node: Node) -> Answer:
-    """Mark a host operator that is a norm as one to report on."""
+def native_norm(graph: Graph, node: Node[ops.Norm | ops.Affine | ops.Opaque]) -> Answer:
+    """Mark a framework's operator that is a norm as one to report on."""
     if isinstance(node.op, ops.Norm):
-        kind: str | None = norms.kind(node)
+        kind: str | None = norms.kind(cast("Node[ops.Norm]", node))
     elif isinstance(node.op, ops.Affine):
         kind = node.op.kind
     else:
-        kind = node.op.norm if isinstance(node.op, ops.Opaque) else None
+        kind = node.op.norm
     if kind is None or node.y.is_constant:
         return None
     op = node.op
@@ -39,9 +40,9 @@ def native_norm(graph: Graph, node: Node) -> Answer:
     return view([node], replace(node, op=op, subjects=(Subject(node.position, node.name, kind),)))
 
 
-def spelled_norm(graph: Graph, node: Node) -> Answer:
+def decomposed_norm(graph: Graph, node: Node[ops.Reduce]) -> Answer:
     """The norm that a reduction takes a statistic for."""
-    if not isinstance(node.op, ops.Reduce) or node.y.is_constant or not node.x.is_float:
+    if node.y.is_constant or not node.x.is_float:
         return None
     if node.x.shape is None and (quotient := quotient_by_root(graph, node)):
         subject = Subject(quotient.position, quotient.name, "norm")
@@ -143,14 +144,14 @@ def _build(walk: Walk, formula: Formula, last: Node) -> Node:
         frame.sizes, x.dims
     )
     if fixed is None or late is None or not np.isfinite([fixed.scale, fixed.shift]).all():
-        raise LookAlike("its gain is not finite, or runs along a run-time size")
+        raise LookAlike("its weight is not finite, or runs along a run-time size")
     shift = constant(f"{last.name}.bias", late.shift, last.y.dtype) if late.shifts else shift
     axes, groups = geometry
     op = ops.Norm(
         formula.statistic, axes, formula.eps, formula.eps_place, groups, correction=formula.correction
     )
     node = Node(op, norms.norm_inputs(x, scale=scale, shift=shift), (last.y,), last.name, last.position)
-    return norms.with_own_map(node, fixed, last.y.dtype)
+    return norms.with_affine(node, fixed, last.y.dtype)
 
 
 def _separate(polynomial: Polynomial, frame: Frame) -> tuple[np.ndarray, Value | None]:
@@ -158,7 +159,7 @@ def _separate(polynomial: Polynomial, frame: Frame) -> tuple[np.ndarray, Value |
     parts = polynomial.split(lambda atom: atom.array is None)
     run_time = [(atom, exponent) for monomial in parts for atom, exponent in monomial]
     if len(parts) > 1 or len(run_time) > 1 or any(exponent != 1 for _, exponent in run_time):
-        raise LookAlike("its gain or bias is made of several run-time tensors")
+        raise LookAlike("its weight or bias is made of several run-time tensors")
     total = np.zeros(())
     for monomial, coefficient in next(iter(parts.values()), Polynomial()):
         factor = np.asarray(coefficient)
@@ -168,8 +169,8 @@ def _separate(polynomial: Polynomial, frame: Frame) -> tuple[np.ndarray, Value |
     for atom, _ in run_time:
         placed = zip(atom.placement, frame.input, strict=False)
         if len(atom.placement) != len(frame.input) or any(a and a != b for a, b in placed):
-            raise LookAlike("its run-time gain or bias is applied to a view of its input")
+            raise LookAlike("its run-time weight or bias is applied to a view of its input")
         if elements(atom.value.shape) == 0:
-            raise LookAlike("its gain or bias is empty")
+            raise LookAlike("its weight or bias is empty")
         return total, atom.value
     return total, None

@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
+from normfuse.passes.analysis.origins import chain_before
 from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Value
+from normfuse.passes.operators import can_write
 from normfuse.passes.plans import Answer, view
 from normfuse.passes.precision import BITS, rounds
 from normfuse.passes.recognize.frames import Frame
 from normfuse.passes.target import Target
 
 
-def is_bare(node: Node) -> bool:
+def is_plain_norm(node: Node) -> bool:
     """Whether the node is a norm with nothing but a gain and a bias."""
     if not isinstance(node.op, ops.Norm) or node.y.is_constant:
         return False
@@ -20,11 +22,11 @@ def is_bare(node: Node) -> bool:
 def source_of(graph: Graph, norm: Node, steps: type[ops.Op]) -> list[tuple[Value, list[Node]]]:
     """Each value that the norm's input comes from by such steps, with the steps that only the norm needs."""
     found: list[tuple[Value, list[Node]]] = []
-    value, private, shared = norm.x, list[Node](), False
-    while len(found) < 3 and (step := graph.producer(value)) and isinstance(step.op, steps):
-        shared = shared or graph.sole_reader(value) is None
-        private, value = private if shared else [step, *private], step.x
-        found.append((value, private))
+    private, shared = list[Node](), False
+    for step in chain_before(graph, norm.x, steps):
+        shared = shared or graph.sole_reader(step.y) is None
+        private = private if shared else [step, *private]
+        found.append((step.x, private))
     return found
 
 
@@ -40,9 +42,9 @@ def copies_after(graph: Graph, norm: Node) -> list[Node]:
     return found[1:]
 
 
-def between_reshapes(graph: Graph, node: Node, target: Target) -> Answer:
-    """A norm of a reshaped tensor, reshaped back: that is how group norm is spelled."""
-    if not is_bare(node) or norms.norm_of(node).groups or (own := norms.own_map(node)) is None:
+def between_reshapes(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
+    """A norm of a reshaped tensor, reshaped back: that is how group norm is decomposed."""
+    if not is_plain_norm(node) or node.op.groups or (own := norms.affine_of(node)) is None:
         return None
     back = graph.sole_reader(node.y)
     if back is None or not isinstance(back.op, ops.Reshape) or back.y.shape is None:
@@ -51,15 +53,13 @@ def between_reshapes(graph: Graph, node: Node, target: Target) -> Answer:
         frame = Frame.between(back.y.shape, node.x.dims)
         if x.shape != back.y.shape or tuple(map(frame.size, frame.view)) != node.x.dims:
             continue
-        geometry = frame.norm_axes(
-            frozenset(a for axis in norms.norm_of(node).axes for a in frame.view[axis])
-        )
+        geometry = frame.norm_axes(frozenset(a for axis in node.op.axes for a in frame.view[axis]))
         if geometry and geometry[0] and (moved := own.reshaped(node.x.dims, x.dims)):
-            op = replace(norms.norm_of(node), axes=geometry[0], groups=geometry[1])
-            whole = replace(norms.with_operands(node, x=x), op=op, outputs=back.outputs, host=None)
-            whole = norms.with_own_map(whole, moved, norms.parameter_dtype(node))
+            op = replace(node.op, axes=geometry[0], groups=geometry[1])
+            whole = replace(node.with_operands(x=x), op=op, outputs=back.outputs, host=None)
+            whole = norms.with_affine(whole, moved, norms.parameter_dtype(node))
             whole = replace(whole, position=back.position, subjects=_renamed(node, whole))
-            if target.can_write(whole):
+            if can_write(whole, target):
                 return view([*steps, node, back], whole)
             if norms.kind(whole) != node.subjects[0].kind:
                 return view([node], replace(node, subjects=whole.subjects))
@@ -70,27 +70,25 @@ def _renamed(node: Node, whole: Node) -> tuple:
     return (replace(node.subjects[0], kind=norms.kind(whole)), *node.subjects[1:])
 
 
-def between_casts(graph: Graph, node: Node, target: Target) -> Answer:
-    """A norm computed in a wider type than it reads and writes, as operators and kernels do anyway."""
-    back = graph.sole_reader(node.y) if is_bare(node) else None
+def between_casts(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
+    """A norm between an upcast and a downcast. Operators and kernels compute in float32 anyway."""
+    back = graph.sole_reader(node.y) if is_plain_norm(node) else None
     if back is None or not isinstance(back.op, ops.Cast) or not back.y.is_float:
         return None
     if BITS[str(back.y.dtype)] >= BITS[str(node.y.dtype)] or node.y.dtype != "float32":
         return None
     for x, steps in [(node.x, []), *source_of(graph, node, ops.Cast)[:1]]:
-        narrow = replace(
-            norms.with_operands(node, x=x), outputs=back.outputs, position=back.position, host=None
-        )
-        if x.dtype == back.y.dtype and target.can_write(narrow):
+        narrow = replace(node.with_operands(x=x), outputs=back.outputs, position=back.position, host=None)
+        if x.dtype == back.y.dtype and can_write(narrow, target):
             return view([*steps, node, back], narrow)
     return None
 
 
-def gain_and_bias(graph: Graph, node: Node, target: Target) -> Answer:
+def gain_and_bias(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
     """Constants that multiply a norm and are added to it."""
     copies = copies_after(graph, node)
-    after = graph.sole_reader([node, *copies][-1].y) if is_bare(node) else None
-    if after is None or not isinstance(after.op, ops.Affine) or (own := norms.own_map(node)) is None:
+    after = graph.sole_reader([node, *copies][-1].y) if is_plain_norm(node) else None
+    if after is None or not isinstance(after.op, ops.Affine) or (own := norms.affine_of(node)) is None:
         return None
     narrow = BITS[str(node.y.dtype)] < BITS["float32"]
     # A batch norm is folded, under its own name. So is a second gain, which would be rounded anew.
@@ -98,9 +96,9 @@ def gain_and_bias(graph: Graph, node: Node, target: Target) -> Answer:
         return None
     if rounds(own.shift, after.op.map.scale, after.op.map.shift, node.y.dtype):
         return None
-    whole = norms.with_own_map(node, own.then(after.op.map), node.y.dtype)
-    op = replace(norms.norm_of(whole), rounds_before_gain=narrow)
+    whole = norms.with_affine(node, own.then(after.op.map), node.y.dtype)
+    op = replace(whole.op, rounds_before_gain=narrow)
     whole = replace(whole, op=op, outputs=after.outputs, position=after.position, host=None)
-    if target.can_write(node) and not target.can_write(whole):
+    if can_write(node, target) and not can_write(whole, target):
         return None
     return view([node, *copies, after], replace(whole, subjects=_renamed(node, whole)))

@@ -1,22 +1,21 @@
 """Follow a value through the nodes that read it, and say what each computes in terms of it."""
 
-import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
 
 import numpy as np
 
+from normfuse.passes.analysis.solver import Direction, Solver
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.ir.shapes import elements, static
 from normfuse.passes.precision import rounds
 from normfuse.passes.recognize import algebra
-from normfuse.passes.recognize.algebra import Axes, Foreign, Input, Magnitude, varying
+from normfuse.passes.recognize.algebra import Axes, External, Input, Magnitude, varying
 from normfuse.passes.recognize.frames import Frame, Layout, broadcast
 from normfuse.passes.recognize.polynomial import Polynomial
 
-# Bounds that keep a walk's cost constant. The longest spellings of a norm need half of each.
+# Bounds that keep a walk's cost constant. The longest decompositions of a norm need half of each.
 _MOST_NODES = 80
 _MOST_TERMS = 12
 _SIZE_TYPES = ("int64", "float32", "float64")
@@ -32,29 +31,17 @@ class Walk:
     def __init__(self, graph: Graph, x: Value, frame: Frame) -> None:
         self.graph, self.x, self.frame = graph, x, frame
         self.input = Polynomial.atom(Input(frame.axes))
-        self.terms = {x: Term(self.input, frame.input)}
+        self._solver: Solver[Term] = Solver(graph, _MOST_NODES)
+        self._solver.state(x, Term(self.input, frame.input), Direction.FORWARD)
+        self.terms = self._solver.facts
 
     def __iter__(self) -> Iterator[Node]:
         """Each node that could be followed, in order."""
-        serial, seen = count(), set()
-        queue: list[tuple[int, int, Node]] = []
-
-        def enqueue_readers(value: Value) -> None:
-            for reader, _ in zip(self.graph.readers(value), range(_MOST_NODES), strict=False):
-                if reader not in seen:
-                    seen.add(reader)
-                    heapq.heappush(queue, (reader.position, next(serial), reader))
-
-        enqueue_readers(self.x)
-        for _ in range(_MOST_NODES):
-            if not queue:
-                return
-            node = heapq.heappop(queue)[-1]
+        for node, _ in self._solver:
             terms = self._follow(node) if node.y.is_float and node.y.shape is not None else None
             if terms and all(len(term.polynomial) <= _MOST_TERMS for term in terms):
                 for value, term in zip(node.outputs, terms, strict=False):
-                    self.terms[value] = term
-                    enqueue_readers(value)
+                    self._solver.state(value, term, Direction.FORWARD)
                 yield node
 
     def _follow(self, node: Node) -> list[Term] | None:
@@ -91,7 +78,7 @@ class Walk:
         beside = broadcast([self.terms[value].layout for value in node.operands if value in self.terms])
         if beside is None:
             return None
-        terms = [self.terms.get(value) or self._foreign(value, beside) for value in node.operands]
+        terms = [self.terms.get(value) or self._external(value, beside) for value in node.operands]
         known = [term for term in terms if term]
         if len(known) < len(terms) or (layout := broadcast([term.layout for term in known])) is None:
             return None
@@ -105,7 +92,7 @@ class Walk:
         factors = [factor for factor in powers if factor is not None]
         return [Term(algebra.multiply(factors), layout)] if len(factors) == len(powers) else None
 
-    def _foreign(self, value: Value, beside: Layout) -> Term | None:
+    def _external(self, value: Value, beside: Layout) -> Term | None:
         if value.shape is None or (layout := self.frame.place(value.shape, beside)) is None:
             return None
         if not value.is_constant and (size := self._size(value)):
@@ -120,7 +107,7 @@ class Walk:
             array = array.reshape(sizes).transpose(np.argsort(order))
             array = np.expand_dims(array, sorted(self.frame.axes - set(order)))
         placement = ((),) * (len(beside) - len(layout)) + layout
-        return Term(Polynomial.atom(Foreign(value, placement, frozenset(order), array)), layout)
+        return Term(Polynomial.atom(External(value, placement, frozenset(order), array)), layout)
 
     def _size(self, value: Value, reach: int = 4) -> Polynomial | None:
         """A number that is made of run-time sizes, such as the n - 1 of an unbiased variance."""

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.passes import hosts
+from tests.passes.checking import checked_after_every_pass  # noqa: F401
 
 
 @pytest.fixture(params=["torch", "onnx"])

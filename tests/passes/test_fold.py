@@ -235,14 +235,14 @@ def attention(norm):
 
 def test_own_gain_that_takes_a_pass_goes_into_all_readers():
     report = through_torch(attention(nn.RMSNorm(4)), (2, 4, 4)).report
-    assert "its gain went into q, k" in report.remarks[0].detail
+    assert "its weight moved into q, k" in report.remarks[0].detail
     assert any(note.endswith("weights of: q, k.") for note in report.notes)
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu"])
 def test_own_gain_that_is_free_stays(optimize, target):
     report = optimize(attention(nn.LayerNorm(4)), (2, 4, 4), target=target).report
-    assert "gain" not in report.remarks[0].detail and "changed" not in str(report)
+    assert "weight moved" not in report.remarks[0].detail and "changed" not in str(report)
 
 
 def test_gain_of_a_spelled_group_norm_goes_into_the_reader():
@@ -252,7 +252,7 @@ def test_gain_of_a_spelled_group_norm_goes_into_the_reader():
 
 def test_own_gain_stays_where_the_residual_reads_it():
     model = Net(lambda m, x: m.q(y := m.norm(x)) + y, norm=nn.RMSNorm(4), q=nn.Linear(4, 4))
-    assert "gain" not in through_torch(randomized(model), (2, 4, 4)).report.remarks[0].detail
+    assert "weight moved" not in through_torch(randomized(model), (2, 4, 4)).report.remarks[0].detail
 
 
 def test_own_gain_does_not_copy_a_tied_embedding():

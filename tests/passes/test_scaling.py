@@ -32,11 +32,16 @@ BLOCKS = {
     "norm after the sum": [("Conv", "xw", "a"), ("Add", "xa", "b"), (BN, "bpppp", "y")],
     "linear residual": [("Conv", "xw", "a"), (BN, "apppp", "b"), ("Add", "xb", "y")],
     "norms only": [(BN, "xpppp", "y")],
-    "spelled": [
+    "decomposed": [
         *(("Mul", "xx", "a"), ("GlobalAveragePool", "a", "b"), ("Add", "be", "c")),
         *(("Sqrt", "c", "d"), ("Div", "xd", "f"), ("Add", "xf", "y")),
     ],
 }
+
+
+@pytest.fixture
+def checked_after_every_pass():
+    """Off, or its calls would hide those of the passes."""
 
 
 def calls(model):

@@ -78,7 +78,7 @@ def _locations(path: Path) -> Iterator[str]:
 
 
 def _content(path: Path) -> mmap.mmap | bytes:
-    """Empty for what is no readable file: whoever loads it says why."""
+    """Empty if the file is unreadable. Loading it then gives the error."""
     with suppress(OSError, ValueError):
         if path.is_file():
             with path.open("rb") as file:

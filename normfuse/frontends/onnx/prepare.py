@@ -1,4 +1,4 @@
-"""Bring a model into the form that the passes read: functions opened, and every name unique."""
+"""Bring a model into the form that the passes read: functions inlined, and every name unique."""
 
 import functools
 from itertools import count
@@ -10,7 +10,7 @@ from normfuse.errors import NormfuseError
 from normfuse.frontends.onnx.read_norms import NORM_OPERATORS
 from normfuse.frontends.onnx.write import all_values
 
-# Weights are a function's arguments, so nothing can be folded until it is opened where it is called.
+# Weights are a function's arguments, so nothing can be folded until it is inlined.
 _WORTH_OPENING = {*NORM_OPERATORS, "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Div", "ReduceMean"}
 _PORT_NAMES = "normfuse.port_names"
 
@@ -61,7 +61,7 @@ def _name_uniquely(model: ir.Model) -> None:
 
 
 def with_port_names(model: ir.Model) -> ir.Model:
-    """The model as it may leave: operators such as BeamSearch find the inputs of their bodies by name."""
+    """The model to return: operators such as BeamSearch find the inputs of their bodies by name."""
     if any(_PORT_NAMES in node.meta for node in model.graph.all_nodes()):
         model = model.clone()
         for node in model.graph.all_nodes():

@@ -89,30 +89,30 @@ class _Reader:
         self.constants.define([value], lambda: [tensor.numpy()])
 
     def _read_node(self, host: ir.Node, position: int) -> Node:
-        site = OnnxNode(
+        call = OnnxNode(
             host, self.opset, [self.values[value] if value else None for value in host.inputs], self.contents
         )
         bodies = subgraphs(host)
         types: list[Type] = []
-        if found := fault(site, self.versions.get(host.domain, 1)):
+        if found := fault(call, self.versions.get(host.domain, 1)):
             self.faults[host] = found
             for body in bodies:
                 self.read_graph(body, [self.shapes.value(value) for value in body.inputs])
         elif function := self.functions.get(host.op_identifier()):
-            types = self._read_call(site, function)
+            types = self._read_call(call, function)
         else:
-            types = self._read_bodies(site, bodies) if bodies else self.shapes.infer(site)
+            types = self._read_bodies(call, bodies) if bodies else self.shapes.infer(call)
         types += [(None, None)] * (len(host.outputs) - len(types))
-        site.outputs = [self.shapes.value(*pair) for pair in zip(host.outputs, types, strict=False)]
-        self.values.update(zip(host.outputs, site.outputs, strict=True))
+        call.outputs = [self.shapes.value(*pair) for pair in zip(host.outputs, types, strict=False)]
+        self.values.update(zip(host.outputs, call.outputs, strict=True))
         if not found:
-            read_contents.fill(site, self.constants)
-        lifted = ops.Opaque() if found else _lift(site)
+            read_contents.fill(call, self.constants)
+        lifted = ops.Opaque() if found else _lift(call)
         if not isinstance(lifted, Lifted):
-            lifted = Lifted(lifted, (*site.inputs, *self._captured(bodies)))
-        outputs = lifted.outputs or tuple(site.outputs) or (Value("", None, None),)
+            lifted = Lifted(lifted, (*call.inputs, *self._captured(bodies)))
+        outputs = lifted.outputs or tuple(call.outputs) or (Value("", None, None),)
         return Node(
-            lifted.op, lifted.inputs, outputs, layer_name(host), position, host, operator=site.operator
+            lifted.op, lifted.inputs, outputs, layer_name(host), position, host, operator=call.operator
         )
 
     def _captured(self, bodies: list[ir.Graph]) -> list[Value]:
@@ -122,9 +122,9 @@ class _Reader:
         read = (*(value for node in nodes for value in node.inputs), *(v for g in inside for v in g.outputs))
         return list({self.values[value]: None for value in read if value and value.graph not in inside})
 
-    def _read_call(self, site: OnnxNode, function: ir.Function) -> list[Type]:
+    def _read_call(self, call: OnnxNode, function: ir.Function) -> list[Type]:
         """A function that was not worth inlining is read only for the types of its results."""
-        arguments = [value for value in site.inputs if value]
+        arguments = [value for value in call.inputs if value]
         if function.attributes or len(arguments) != len(function.inputs):
             return []
         inputs = [
@@ -135,24 +135,24 @@ class _Reader:
         self.graphs = graphs
         return [(value.dtype, value.shape) for value in results]
 
-    def _read_bodies(self, site: OnnxNode, bodies: list[ir.Graph]) -> list[Type]:
-        if site.operator == "Loop" or (site.operator == "Scan" and site.opset >= 9):
-            return self._read_loop(site, bodies[0])
+    def _read_bodies(self, call: OnnxNode, bodies: list[ir.Graph]) -> list[Type]:
+        if call.operator == "Loop" or (call.operator == "Scan" and call.opset >= 9):
+            return self._read_loop(call, bodies[0])
         results = [
             self.read_graph(body, [self.shapes.value(host) for host in body.inputs]) for body in bodies
         ]
-        if site.operator != "If":
+        if call.operator != "If":
             return []
         return [(a.dtype, _common(a.shape, b.shape)) for a, b in zip(*results, strict=True)]
 
-    def _read_loop(self, site: OnnxNode, body: ir.Graph) -> list[Type]:
+    def _read_loop(self, call: OnnxNode, body: ir.Graph) -> list[Type]:
         """A carried value keeps the sizes that one pass of the body gives back as it got them."""
-        is_loop, scanned = site.operator == "Loop", site.attribute("num_scan_inputs", 0)
-        initial = [value for value in site.inputs[2 * is_loop : len(site.inputs) - scanned] if value]
-        axes = site.attribute("scan_input_axes", [0] * scanned)
+        is_loop, scanned = call.operator == "Loop", call.attribute("num_scan_inputs", 0)
+        initial = [value for value in call.inputs[2 * is_loop : len(call.inputs) - scanned] if value]
+        axes = call.attribute("scan_input_axes", [0] * scanned)
         slices: list[Type] = [
             (value.dtype, value.shape and np.delete(np.array(value.shape, dtype=object), axis).tolist())
-            for value, axis in zip(site.inputs[len(site.inputs) - scanned :], axes, strict=True)
+            for value, axis in zip(call.inputs[len(call.inputs) - scanned :], axes, strict=True)
             if value
         ]
         counters: list[Type] = [("int64", None), ("bool", None)] * is_loop
@@ -170,7 +170,7 @@ class _Reader:
             if kept == carried:
                 break
             carried = kept
-        stacked = outputs[len(carried) :] if site.attribute("scan_output_axes") is None else []
+        stacked = outputs[len(carried) :] if call.attribute("scan_output_axes") is None else []
         return carried + [
             (value.dtype, None if value.shape is None else (None, *value.shape)) for value in stacked
         ]
@@ -182,16 +182,16 @@ def _common(a: Sequence | None, b: Shape | None) -> tuple | None:
     return tuple(left if left == right else None for left, right in zip(a, b, strict=True))
 
 
-def _lift(site: OnnxNode) -> ops.Op | Lifted:
-    if site.input(0) is None:
+def _lift(call: OnnxNode) -> ops.Op | Lifted:
+    if call.input(0) is None:
         return ops.Opaque()
-    if read_contents.dequantizes(site):
-        is_weight = site.operator == "DequantizeLinear" and site.x.is_constant and site.x.shape
-        return ops.Dequantize(site.axis(1)) if is_weight else ops.Opaque(Reason.QUANTIZED)
-    if site.operator in RANKED and not site.x.shape:
+    if read_contents.dequantizes(call):
+        is_weight = call.operator == "DequantizeLinear" and call.x.is_constant and call.x.shape
+        return ops.Dequantize(call.axis(1)) if is_weight else ops.Opaque(Reason.QUANTIZED)
+    if call.operator in RANKED and not call.x.shape:
         return ops.Opaque(Reason.UNKNOWN_SHAPE)
-    lifting = SHAPELESS.get(site.operator) or RANKED.get(site.operator) or lift_norm
-    return lifting(site) or ops.Opaque()
+    lifting = SHAPELESS.get(call.operator) or RANKED.get(call.operator) or lift_norm
+    return lifting(call) or ops.Opaque()
 
 
 def layer_name(node: ir.Node) -> str:

@@ -30,28 +30,28 @@ _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SIZE_TYPES = ("int64", "int32", "float32", "float64")
 
 
-def dequantizes(site: OnnxNode) -> bool:
-    """Whether a node widens quantized numbers, by the operator for that or by a plain cast."""
-    narrow = site.operator == "Cast" and site.x.dtype in DTYPES and site.x.dtype not in ("bool", "string")
-    return "uantizeLinear" in site.operator or (narrow and DTYPES[str(site.x.dtype)].bitwidth <= 8)
+def dequantizes(call: OnnxNode) -> bool:
+    """Whether a node dequantizes, by the operator for that or by a plain cast."""
+    narrow = call.operator == "Cast" and call.x.dtype in DTYPES and call.x.dtype not in ("bool", "string")
+    return "uantizeLinear" in call.operator or (narrow and DTYPES[str(call.x.dtype)].bitwidth <= 8)
 
 
-def fill(site: OnnxNode, constants: Constants) -> None:
+def fill(call: OnnxNode, constants: Constants) -> None:
     """Make a node's outputs constants if they are, or else note the sizes that they hold."""
-    operator, outputs = site.operator, site.outputs
-    inputs = site.inputs[:1] if operator == "CastLike" else site.inputs
+    operator, outputs = call.operator, call.outputs
+    inputs = call.inputs[:1] if operator == "CastLike" else call.inputs
     if operator == "Constant":
-        if (tensor := constant_tensor(site.node)) is not None:
+        if (tensor := constant_tensor(call.node)) is not None:
             constants.define(outputs, lambda: [tensor.numpy()])
     elif operator in _COMPUTED and all(value is None or value.is_constant for value in inputs):
-        if not dequantizes(site) and outputs[0].dtype:
+        if not dequantizes(call) and outputs[0].dtype:
             computed = outputs[:1] if operator == "BatchNormalization" else outputs
-            constants.define(computed, lambda *arrays: _evaluate(site, arrays), inputs)
+            constants.define(computed, lambda *arrays: _evaluate(call, arrays), inputs)
     elif operator in _SIZE_RULES and outputs[0].dtype in (*_SIZE_TYPES, "bool"):
         size = elements(outputs[0].shape)
-        content = _SIZE_RULES[operator](site) if size is not None and size <= LARGEST_SHAPE_TENSOR else None
+        content = _SIZE_RULES[operator](call) if size is not None and size <= LARGEST_SHAPE_TENSOR else None
         if content is not None:
-            _note_sizes(site, np.asarray(content, dtype=object).reshape(outputs[0].shape), constants)  # type: ignore[arg-type]
+            _note_sizes(call, np.asarray(content, dtype=object).reshape(outputs[0].shape), constants)  # type: ignore[arg-type]
 
 
 def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
@@ -62,21 +62,21 @@ def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     return dtype and ir.Tensor(np.array(attribute.value, dtype))
 
 
-def _evaluate(site: OnnxNode, arrays: tuple[Any, ...]) -> list[Any]:
-    output = site.outputs[0]
-    if site.operator in _RESHAPES and elements(output.shape) is not None:
+def _evaluate(call: OnnxNode, arrays: tuple[Any, ...]) -> list[Any]:
+    output = call.outputs[0]
+    if call.operator in _RESHAPES and elements(output.shape) is not None:
         return [arrays[0].reshape(output.shape)]
-    if site.operator in ("Cast", "CastLike"):
+    if call.operator in ("Cast", "CastLike"):
         return [arrays[0].astype(DTYPES[str(output.dtype)].numpy())]
-    if site.operator == "BatchNormalization":
-        return [_batch_norm(site, *arrays)]
+    if call.operator == "BatchNormalization":
+        return [_batch_norm(call, *arrays)]
     from onnx.reference import ReferenceEvaluator  # Slow to import, and most models do without it.
 
     names = [f"x{index}" if array is not None else "" for index, array in enumerate(arrays)]
-    results = [f"y{index}" for index in range(len(site.outputs))]
-    node = onnx.helper.make_node(site.operator, names, results)
-    node.attribute.extend(map(ir.serde.serialize_attribute, site.node.attributes.values()))
-    opsets = [onnx.helper.make_opsetid("", site.opset)]
+    results = [f"y{index}" for index in range(len(call.outputs))]
+    node = onnx.helper.make_node(call.operator, names, results)
+    node.attribute.extend(map(ir.serde.serialize_attribute, call.node.attributes.values()))
+    opsets = [onnx.helper.make_opsetid("", call.opset)]
     function = onnx.helper.make_function("local", "step", list(filter(None, names)), results, [node], opsets)
     try:
         return list(
@@ -84,67 +84,67 @@ def _evaluate(site: OnnxNode, arrays: tuple[Any, ...]) -> list[Any]:
         )
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
         raise NormfuseError(
-            f"The {site.operator} behind the constant {output.name} fails, so check that the model runs."
+            f"The {call.operator} behind the constant {output.name} fails, so check that the model runs."
         ) from error
 
 
-def _batch_norm(site: OnnxNode, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+def _batch_norm(call: OnnxNode, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
     """The reference evaluator's does not follow the spec before opset 14."""
     wide, axes = x.astype(np.float64), (0, *range(2, x.ndim))
     gain, bias, mean, variance = (
         p.astype(np.float64).reshape(p.shape + (1,) * (x.ndim - 1 - p.ndim)) for p in parameters
     )
-    if in_training_mode(site):
+    if in_training_mode(call):
         mean, variance = wide.mean(axes, keepdims=True), wide.var(axes, keepdims=True)
-    return ((wide - mean) / np.sqrt(variance + site.attribute("epsilon", 1e-5)) * gain + bias).astype(x.dtype)
+    return ((wide - mean) / np.sqrt(variance + call.attribute("epsilon", 1e-5)) * gain + bias).astype(x.dtype)
 
 
-def _note_sizes(site: OnnxNode, content: np.ndarray, constants: Constants) -> None:
-    (output,) = site.outputs
+def _note_sizes(call: OnnxNode, content: np.ndarray, constants: Constants) -> None:
+    (output,) = call.outputs
     if all(isinstance(size, int | float) for size in content.flat):
         constants.define([output], lambda: [content.astype(DTYPES[str(output.dtype)].numpy())])
         return
-    site.contents[output] = content
+    call.contents[output] = content
     if content.size == 1 and isinstance(content.item(), Size):
         output.count = content.item()
 
 
-def _shape(site: OnnxNode) -> Any:
-    return site.x.shape and site.x.shape[site.attribute("start", 0) : site.attribute("end")]
+def _shape(call: OnnxNode) -> Any:
+    return call.x.shape and call.x.shape[call.attribute("start", 0) : call.attribute("end")]
 
 
-def _vector(site: OnnxNode) -> np.ndarray | None:
-    content = site.content(0)
+def _vector(call: OnnxNode) -> np.ndarray | None:
+    content = call.content(0)
     return content if content is not None and content.ndim == 1 else None
 
 
-def _gather(site: OnnxNode) -> Any:
-    content, indices = _vector(site), site.numbers(1)
+def _gather(call: OnnxNode) -> Any:
+    content, indices = _vector(call), call.numbers(1)
     if content is None or indices is None or not all(-content.size <= i < content.size for i in indices):
         return None
     return content[indices]
 
 
-def _slice(site: OnnxNode) -> Any:
-    content = _vector(site)
-    cut = None if content is None else (site.slices() or {}).get(0)
+def _slice(call: OnnxNode) -> Any:
+    content = _vector(call)
+    cut = None if content is None else (call.slices() or {}).get(0)
     return None if content is None or cut is None else content[list(positions(cut, content.size))]
 
 
-def _concat(site: OnnxNode) -> Any:
-    pieces = [site.content(index) for index in range(len(site.inputs))]
+def _concat(call: OnnxNode) -> Any:
+    pieces = [call.content(index) for index in range(len(call.inputs))]
     return np.concatenate(pieces) if all(piece is not None and piece.ndim == 1 for piece in pieces) else None  # type: ignore[arg-type]
 
 
-def _product(site: OnnxNode) -> Any:
-    content = _vector(site)
+def _product(call: OnnxNode) -> Any:
+    content = _vector(call)
     return None if content is None or None in content.tolist() else product(content)
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[[OnnxNode], Any]:
-    def rule(site: OnnxNode) -> Any:
-        contents = [site.content(index) for index in range(len(site.inputs))]
-        if site.outputs[0].is_float or any(content is None for content in contents):
+    def rule(call: OnnxNode) -> Any:
+        contents = [call.content(index) for index in range(len(call.inputs))]
+        if call.outputs[0].is_float or any(content is None for content in contents):
             return None
         return np.frompyfunc(function, len(contents), 1)(*contents)
 
@@ -171,15 +171,15 @@ def _divide(a: Any, b: Any) -> Any:
     return a // b if _exact(a, b) else divide(a, b)
 
 
-def _same_numbers(site: OnnxNode) -> Any:
-    keeps = site.x.dtype in _SIZE_TYPES and site.outputs[0].dtype in _SIZE_TYPES
-    return site.content(0) if keeps else None
+def _same_numbers(call: OnnxNode) -> Any:
+    keeps = call.x.dtype in _SIZE_TYPES and call.outputs[0].dtype in _SIZE_TYPES
+    return call.content(0) if keeps else None
 
 
 _SIZE_RULES: dict[str, Callable[[OnnxNode], Any]] = {
     **dict.fromkeys((*_RESHAPES, "Cast", "CastLike"), _same_numbers),
     "Shape": _shape,
-    "Size": lambda site: None if site.x.shape is None else product(site.x.shape),
+    "Size": lambda call: None if call.x.shape is None else product(call.x.shape),
     "Gather": _gather,
     "Slice": _slice,
     "Concat": _concat,

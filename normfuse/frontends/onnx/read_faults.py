@@ -20,16 +20,16 @@ _GEMM_OF_ANY_RANK = 29
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
-def fault(site: OnnxNode, version: int) -> str | None:
-    """`version` is that of the node's domain. What is not known is no fault."""
-    if found := _against_schema(site, version):
+def fault(call: OnnxNode, version: int) -> str | None:
+    """`version` is that of the node's domain. An unknown type or size is not a fault."""
+    if found := _against_schema(call, version):
         return found
-    if site.input(0) is None or not site.x.shape:
+    if call.input(0) is None or not call.x.shape:
         return None
-    if not _axes_fit(site):
-        return f"names axes that do not fit its input of {site.rank} axes"
-    if not _shapes_fit(site):
-        shapes = (_describe(value) for value in site.inputs if value)
+    if not _axes_fit(call):
+        return f"names axes that do not fit its input of {call.rank} axes"
+    if not _shapes_fit(call):
+        shapes = (_describe(value) for value in call.inputs if value)
         return f"has inputs or attributes that do not fit together ({', '.join(shapes)})"
     return None
 
@@ -40,17 +40,17 @@ def _schema(domain: str, name: str, version: int) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(name, version, domain) if known else None
 
 
-def _against_schema(site: OnnxNode, version: int) -> str | None:
-    node = site.node
+def _against_schema(call: OnnxNode, version: int) -> str | None:
+    node = call.node
     if (schema := _schema(node.domain, node.op_type, version)) is None:
         return None
-    if not schema.min_input <= len(site.inputs) <= schema.max_input:
-        return f"has {len(site.inputs)} inputs, which is not a number that it takes"
+    if not schema.min_input <= len(call.inputs) <= schema.max_input:
+        return f"has {len(call.inputs)} inputs, which is not a number that it takes"
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
         return f"has {len(node.outputs)} outputs, which is not a number that it gives"
     dtypes: dict[str, str] = {}
     # The last formal input may stand for many.
-    for formal, value in zip(chain(schema.inputs, cycle(schema.inputs[-1:])), site.inputs, strict=False):
+    for formal, value in zip(chain(schema.inputs, cycle(schema.inputs[-1:])), call.inputs, strict=False):
         if value is None and formal.option == _REQUIRED:
             return f"lacks its input {formal.name}"
         dtype = value.dtype if value and formal.is_homogeneous else None
@@ -67,85 +67,85 @@ def _against_schema(site: OnnxNode, version: int) -> str | None:
     return None
 
 
-def _axes_fit(site: OnnxNode) -> bool:
-    operator, rank = site.operator, site.rank
+def _axes_fit(call: OnnxNode) -> bool:
+    operator, rank = call.operator, call.rank
     if operator == "Transpose":
-        return sorted(site.attribute("perm", range(rank))) == list(range(rank))
-    axes = [site.attribute("axis", 0)] if operator in _WITH_AXIS else []
+        return sorted(call.attribute("perm", range(rank))) == list(range(rank))
+    axes = [call.attribute("axis", 0)] if operator in _WITH_AXIS else []
     if operator.startswith("Reduce") or operator == "MeanVarianceNormalization":
-        axes = site.numbers(1, "axes") or []
+        axes = call.numbers(1, "axes") or []
     return all(-rank <= axis < rank for axis in axes)
 
 
-def _shapes_fit(site: OnnxNode) -> bool:
-    operator, x = site.operator, site.x.dims
-    others = [value.shape for value in site.inputs[1:] if value and value.shape is not None]
-    if operator in _BROADCASTING and site.opset >= 7:
+def _shapes_fit(call: OnnxNode) -> bool:
+    operator, x = call.operator, call.x.dims
+    others = [value.shape for value in call.inputs[1:] if value and value.shape is not None]
+    if operator in _BROADCASTING and call.opset >= 7:
         return _broadcast(x, *others)
     if operator in _OVER_LAST_AXES:
         return all(
-            _broadcast(x, other) or _same(elements(x[site.axis(-1) :]), elements(other)) for other in others
+            _broadcast(x, other) or _same(elements(x[call.axis(-1) :]), elements(other)) for other in others
         )
     if operator in _SKIP_NORMS:
         return all(other and _same(x[-1], other[-1]) for other in others)
     if operator in _PER_CHANNEL:
-        return _channels_fit(site, others)
+        return _channels_fit(call, others)
     if operator in ("Conv", "ConvTranspose", *_POOLS):
-        return _window_fits(site) and (operator in _POOLS or _conv_fits(site))
+        return _window_fits(call) and (operator in _POOLS or _conv_fits(call))
     if operator in ("MatMul", "Gemm"):
-        return _product_fits(site)
+        return _product_fits(call)
     if operator == "Concat" and not any(0 in shape for shape in (x, *others)):
-        rest = [axis for axis in range(len(x)) if axis != site.axis(0)]
+        rest = [axis for axis in range(len(x)) if axis != call.axis(0)]
         return all(len(other) == len(x) and all(_same(x[a], other[a]) for a in rest) for other in others)
-    if operator == "Reshape" and (sizes := site.numbers(1)) and (total := elements(x)) and 0 not in sizes:
+    if operator == "Reshape" and (sizes := call.numbers(1)) and (total := elements(x)) and 0 not in sizes:
         fixed = math.prod(size for size in sizes if size != -1)
         return min(sizes) >= -1 and (total % fixed == 0 if -1 in sizes else total == fixed)
     if operator == "ai.onnx.ml.Scaler" and len(x) <= 2:
-        counts = {len(site.attribute(name, [0])) for name in ("offset", "scale")} - {1}
+        counts = {len(call.attribute(name, [0])) for name in ("offset", "scale")} - {1}
         return len(counts) <= 1 and all(_same(x[-1], count) for count in counts)
     return True
 
 
-def _channels_fit(site: OnnxNode, parameters: list) -> bool:
-    x, groups = site.x.dims, site.attribute("num_groups", 1)
-    channels = x[1] if site.rank > 1 else 1
+def _channels_fit(call: OnnxNode, parameters: list) -> bool:
+    x, groups = call.x.dims, call.attribute("num_groups", 1)
+    channels = x[1] if call.rank > 1 else 1
     if not _divides(groups, channels):
         return False
-    if site.operator == "GroupNormalization" and site.opset < 21:
+    if call.operator == "GroupNormalization" and call.opset < 21:
         channels = groups
-    wanted = (channels,) if site.attribute("spatial", 1) else x[1:]
+    wanted = (channels,) if call.attribute("spatial", 1) else x[1:]
     return len({elements(p) for p in parameters} - {None}) <= 1 and all(
         len(p) == len(wanted) and all(map(_same, p, wanted)) for p in parameters
     )
 
 
-def _window_fits(site: OnnxNode) -> bool:
-    axes = site.rank - 2
-    steps = [site.attribute(name) or [1] * axes for name in ("kernel_shape", "strides", "dilations")]
-    pads = site.attribute("pads") or [0] * 2 * axes
+def _window_fits(call: OnnxNode) -> bool:
+    axes = call.rank - 2
+    steps = [call.attribute(name) or [1] * axes for name in ("kernel_shape", "strides", "dilations")]
+    pads = call.attribute("pads") or [0] * 2 * axes
     return len(pads) == 2 * axes and all(len(each) == axes and min(each, default=0) > 0 for each in steps)
 
 
-def _conv_fits(site: OnnxNode) -> bool:
-    weight, bias, groups = site.input(1), site.input(2), site.attribute("group", 1)
+def _conv_fits(call: OnnxNode) -> bool:
+    weight, bias, groups = call.input(1), call.input(2), call.attribute("group", 1)
     if weight is None or (w := weight.shape) is None:
         return True
-    if len(w) != site.rank or not _divides(groups, w[0]):
+    if len(w) != call.rank or not _divides(groups, w[0]):
         return False
-    reads, gives = (w[1] * groups, w[0]) if site.operator == "Conv" else (w[0], w[1] * groups)
-    return _same(site.x.dims[1], reads) and _same(bias and elements(bias.shape), gives)
+    reads, gives = (w[1] * groups, w[0]) if call.operator == "Conv" else (w[0], w[1] * groups)
+    return _same(call.x.dims[1], reads) and _same(bias and elements(bias.shape), gives)
 
 
-def _product_fits(site: OnnxNode) -> bool:
-    x, weight, bias = site.x.dims, site.input(1), site.input(2)
+def _product_fits(call: OnnxNode) -> bool:
+    x, weight, bias = call.x.dims, call.input(1), call.input(2)
     if weight is None or not (w := weight.shape):
         return True
-    if site.operator == "MatMul":
+    if call.operator == "MatMul":
         return _same(x[-1], w[-2:][0]) and _broadcast(x[:-2], w[:-2])
     if len(x) != 2 or len(w) != 2:
         # ONNX Runtime has always taken a vector.
-        return len(w) == 2 and (len(x) == 1 or site.opset >= _GEMM_OF_ANY_RANK)
-    a, b = (s[:: -1 if site.attribute(t) else 1] for s, t in ((x, "transA"), (w, "transB")))
+        return len(w) == 2 and (len(x) == 1 or call.opset >= _GEMM_OF_ANY_RANK)
+    a, b = (s[:: -1 if call.attribute(t) else 1] for s, t in ((x, "transA"), (w, "transB")))
     c = align(bias.shape or () if bias else (), 2)
     return (
         _same(a[1], b[0])

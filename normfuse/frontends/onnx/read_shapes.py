@@ -76,42 +76,42 @@ class Shapes:
         return value
 
     def is_stale(self, value: Value) -> bool:
-        """Whether the model declares another shape, or fixes a size that its inputs leave free."""
+        """Whether the model declares another shape, or fixes a size that is dynamic."""
         pairs = zip(value.host.shape or (), value.shape or (), strict=False)
         fixes = any(_is_size(declared) and dim in self._free for declared, dim in pairs)
         return fixes or contradicts(value.host.shape, value.shape)
 
-    def infer(self, site: OnnxNode) -> list[Type]:
+    def infer(self, call: OnnxNode) -> list[Type]:
         """The types of a node's first outputs."""
-        if site.operator == "Constant":
-            tensor = constant_tensor(site.node)
+        if call.operator == "Constant":
+            tensor = constant_tensor(call.node)
             return [] if tensor is None else [(DTYPE_NAMES[tensor.dtype], tensor.shape.numpy())]
-        if site.input(0) is None:
+        if call.input(0) is None:
             return []
-        if site.operator in _LIKE_INPUT:
-            return [(site.x.dtype, site.x.shape)]
-        if site.operator in ("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer"):
-            return [("float32", site.x.shape)]
-        if site.operator in ("LayerNormalization", "SimplifiedLayerNormalization"):
+        if call.operator in _LIKE_INPUT:
+            return [(call.x.dtype, call.x.shape)]
+        if call.operator in ("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer"):
+            return [("float32", call.x.shape)]
+        if call.operator in ("LayerNormalization", "SimplifiedLayerNormalization"):
             # In ONNX Runtime's forms of these, the gain may have another type, and the result has that one.
-            return [((site.input(1) or site.x).dtype or site.x.dtype, site.x.shape)]
-        if site.operator == "Crop":
-            return [(site.x.dtype, _crop(site))]
-        if site.operator in _ARITHMETIC and site.opset >= 7:
-            return [(site.x.dtype, self.broadcast_inputs(site))]
-        if site.operator == "com.microsoft.FusedMatMul":
-            return [(site.x.dtype, _fused_matmul(self, site))]
-        types = self._ask_onnx(_without_activation(site))
-        if _has_disputed_windows(site):
+            return [((call.input(1) or call.x).dtype or call.x.dtype, call.x.shape)]
+        if call.operator == "Crop":
+            return [(call.x.dtype, _crop(call))]
+        if call.operator in _ARITHMETIC and call.opset >= 7:
+            return [(call.x.dtype, self.broadcast_inputs(call))]
+        if call.operator == "com.microsoft.FusedMatMul":
+            return [(call.x.dtype, _fused_matmul(self, call))]
+        types = self._ask_onnx(_without_activation(call))
+        if _has_disputed_windows(call):
             return [(dtype, shape and [shape[0], *[None] * (len(shape) - 1)]) for dtype, shape in types]
-        if rule := _BETTER_SHAPES.get(site.operator):
+        if rule := _BETTER_SHAPES.get(call.operator):
             dtype, shape = types[0] if types else (None, None)
-            better = rule(self, site)
+            better = rule(self, call)
             return [(dtype, shape if better is None else better)]
         return types
 
-    def broadcast_inputs(self, site: OnnxNode) -> Shape | None:
-        return self.broadcast([value.shape for value in site.inputs if value])
+    def broadcast_inputs(self, call: OnnxNode) -> Shape | None:
+        return self.broadcast([value.shape for value in call.inputs if value])
 
     def broadcast(self, shapes: list[Shape | None]) -> Shape | None:
         known = [shape for shape in shapes if shape is not None]
@@ -132,18 +132,18 @@ class Shapes:
         self._members[size] = members
         return size
 
-    def _ask_onnx(self, site: OnnxNode) -> list[Type]:
+    def _ask_onnx(self, call: OnnxNode) -> list[Type]:
         """By the operator's own inference, which is asked once for nodes that differ only in unknowns."""
-        node = site.node
-        dims = (dim for value in site.inputs if value for dim in value.shape or ())
+        node = call.node
+        dims = (dim for value in call.inputs if value for dim in value.shape or ())
         sizes = list({dim: None for dim in dims if isinstance(dim, Size)})
 
         def numbered(value: Value) -> tuple:
             shape = [str(sizes.index(dim)) if isinstance(dim, Size) else dim for dim in value.shape or ()]
             return value.dtype, None if value.shape is None else tuple(shape)
 
-        types = tuple(numbered(value) if value else None for value in site.inputs)
-        data = {index: _small_constant(site, index) for index in range(len(site.inputs))}
+        types = tuple(numbered(value) if value else None for value in call.inputs)
+        data = {index: _small_constant(call, index) for index in range(len(call.inputs))}
         attributes = tuple(
             ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()
         )
@@ -206,34 +206,34 @@ def contradicts(a: Any, b: Any) -> bool:
     return len(a) != len(b) or any(left != right for left, right in pairs)
 
 
-def _has_disputed_windows(site: OnnxNode) -> bool:
+def _has_disputed_windows(call: OnnxNode) -> bool:
     """Pools for which ONNX Runtime computes other sizes than it infers."""
-    if site.operator not in _POOLS:
-        return bool(site.attribute("ceil_mode"))
-    dilated = any(step != 1 for step in site.attribute("dilations", ()))
-    return dilated and site.attribute("auto_pad", "").startswith("SAME")
+    if call.operator not in _POOLS:
+        return bool(call.attribute("ceil_mode"))
+    dilated = any(step != 1 for step in call.attribute("dilations", ()))
+    return dilated and call.attribute("auto_pad", "").startswith("SAME")
 
 
-def _without_activation(site: OnnxNode) -> OnnxNode:
+def _without_activation(call: OnnxNode) -> OnnxNode:
     """ONNX Runtime's layers with a built-in activation are shaped like the standard ones."""
-    if site.operator not in ("com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
-        return site
-    attributes = [value for name, value in site.node.attributes.items() if not name.startswith("activation")]
-    node = ir.Node("", site.node.op_type.removeprefix("Fused"), (), attributes)
-    return replace(site, node=node, inputs=site.inputs[:3])
+    if call.operator not in ("com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
+        return call
+    attributes = [value for name, value in call.node.attributes.items() if not name.startswith("activation")]
+    node = ir.Node("", call.node.op_type.removeprefix("Fused"), (), attributes)
+    return replace(call, node=node, inputs=call.inputs[:3])
 
 
 def _is_size(dim: Any) -> bool:
     return isinstance(dim, Size) or (isinstance(dim, int) and dim >= 0)
 
 
-def _small_constant(site: OnnxNode, index: int) -> np.ndarray | None:
+def _small_constant(call: OnnxNode, index: int) -> np.ndarray | None:
     """An input that may decide a shape."""
-    value = site.inputs[index]
+    value = call.inputs[index]
     if (
         not value
         or not value.load
-        or (value.is_float and site.operator not in ("Resize", "Upsample", "Range"))
+        or (value.is_float and call.operator not in ("Resize", "Upsample", "Range"))
     ):
         return None
     size = elements(value.shape)
@@ -249,16 +249,16 @@ def _from_proto(tensor: onnx.TypeProto.Tensor) -> Type:
     return DTYPE_NAMES.get(ir.DataType(tensor.elem_type)), dims if tensor.HasField("shape") else None
 
 
-def _sizes(site: OnnxNode, index: int) -> list | None:
-    content = site.content(index)
+def _sizes(call: OnnxNode, index: int) -> list | None:
+    content = call.content(index)
     return None if content is None else content.ravel().tolist()
 
 
-def _reshape(shapes: Shapes, site: OnnxNode) -> list | None:
-    dims, old = _sizes(site, 1), site.x.shape
+def _reshape(shapes: Shapes, call: OnnxNode) -> list | None:
+    dims, old = _sizes(call, 1), call.x.shape
     if dims is None:
         return None
-    if not site.attribute("allowzero"):
+    if not call.attribute("allowzero"):
         dims = [
             (old[axis] if old and axis < len(old) else None) if dim == 0 else dim
             for axis, dim in enumerate(dims)
@@ -269,21 +269,21 @@ def _reshape(shapes: Shapes, site: OnnxNode) -> list | None:
     return dims
 
 
-def _flatten(shapes: Shapes, site: OnnxNode) -> list | None:
-    old, axis = site.x.shape, site.attribute("axis", 1)
+def _flatten(shapes: Shapes, call: OnnxNode) -> list | None:
+    old, axis = call.x.shape, call.attribute("axis", 1)
     return None if old is None else [product(old[:axis]), product(old[axis:])]
 
 
-def _expand(shapes: Shapes, site: OnnxNode) -> Shape | None:
-    dims = _sizes(site, 1)
+def _expand(shapes: Shapes, call: OnnxNode) -> Shape | None:
+    dims = _sizes(call, 1)
     wanted = None if dims is None else tuple(dim if _is_size(dim) else shapes.unknown() for dim in dims)
-    return shapes.broadcast([site.x.shape, wanted])
+    return shapes.broadcast([call.x.shape, wanted])
 
 
-def _slice(shapes: Shapes, site: OnnxNode) -> list | None:
-    if site.x.shape is None or (cuts := site.slices()) is None:
+def _slice(shapes: Shapes, call: OnnxNode) -> list | None:
+    if call.x.shape is None or (cuts := call.slices()) is None:
         return None
-    dims: list[Any] = list(site.x.shape)
+    dims: list[Any] = list(call.x.shape)
     for axis, cut in cuts.items():
         whole = cut and cut.start == 0 and cut.stop >= _TO_THE_END and cut.step == 1
         if not whole:
@@ -291,36 +291,36 @@ def _slice(shapes: Shapes, site: OnnxNode) -> list | None:
     return dims
 
 
-def _resize(shapes: Shapes, site: OnnxNode) -> list | None:
+def _resize(shapes: Shapes, call: OnnxNode) -> list | None:
     plain = (
-        site.attribute("axes") is None and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+        call.attribute("axes") is None and call.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
     )
-    if plain and site.x.shape and (scales := site.numbers(2 if site.opset > 10 else 1)):
+    if plain and call.x.shape and (scales := call.numbers(2 if call.opset > 10 else 1)):
         return [
             dim * int(scale)
             if scale == int(scale)
             else int(np.float32(scale) * dim)
             if isinstance(dim, int)
             else None
-            for dim, scale in zip(site.x.shape, scales, strict=False)
+            for dim, scale in zip(call.x.shape, scales, strict=False)
         ]
-    return _sizes(site, 3) if plain else None
+    return _sizes(call, 3) if plain else None
 
 
-def _crop(site: OnnxNode) -> tuple | None:
-    if not site.x.shape or site.rank != 4:
+def _crop(call: OnnxNode) -> tuple | None:
+    if not call.x.shape or call.rank != 4:
         return None
-    left, top, right, bottom = site.attribute("border")
-    cuts = zip(site.x.shape[2:], (top + bottom, left + right), strict=True)
+    left, top, right, bottom = call.attribute("border")
+    cuts = zip(call.x.shape[2:], (top + bottom, left + right), strict=True)
     inside = [size - cut if isinstance(size, int) else None for size, cut in cuts]
-    return (*site.x.shape[:2], *(site.attribute("scale") or inside))
+    return (*call.x.shape[:2], *(call.attribute("scale") or inside))
 
 
-def _fused_matmul(shapes: Shapes, site: OnnxNode) -> tuple | None:
-    a, b = (value.shape or () for value in site.inputs if value)
-    if min(len(a), len(b)) < 2 or site.attribute("transBatchA") or site.attribute("transBatchB"):
+def _fused_matmul(shapes: Shapes, call: OnnxNode) -> tuple | None:
+    a, b = (value.shape or () for value in call.inputs if value)
+    if min(len(a), len(b)) < 2 or call.attribute("transBatchA") or call.attribute("transBatchB"):
         return None
-    rows, columns = a[-1 if site.attribute("transA") else -2], b[-2 if site.attribute("transB") else -1]
+    rows, columns = a[-1 if call.attribute("transA") else -2], b[-2 if call.attribute("transB") else -1]
     return (*(shapes.broadcast([a[:-2], b[:-2]]) or ()), rows, columns)
 
 
@@ -330,6 +330,6 @@ _BETTER_SHAPES: dict[str, Callable[[Shapes, OnnxNode], Sequence[Any] | None]] = 
     "Expand": _expand,
     "Slice": _slice,
     "Resize": _resize,
-    "ConstantOfShape": lambda _, site: _sizes(site, 0),
+    "ConstantOfShape": lambda _, call: _sizes(call, 0),
     "Where": Shapes.broadcast_inputs,
 }

@@ -51,7 +51,7 @@ def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
 
 
 def labels(tensor: ir.TensorProtocol) -> dict[str, Any]:
-    """What another form of the same tensor carries over."""
+    """The metadata to copy to another form of the same tensor."""
     return {
         "name": tensor.name,
         "doc_string": tensor.doc_string,

@@ -42,7 +42,7 @@ def _nodes(body: _Body, depth: int = 0) -> Iterator[tuple[onnx.NodeProto, int]]:
 
 
 def _check_expansion(model: onnx.ModelProto, name: str) -> None:
-    """Hold the limits for the model as it would be with every function call expanded."""
+    """Check the limits on the model as it would be with every function call inlined."""
     bodies = {(f.domain, f.name, f.overload): f for f in model.functions} | {None: model.graph}
     nodes = {
         key: [((node.domain, node.op_type, node.overload), depth) for node, depth in _nodes(body)]

@@ -11,8 +11,8 @@ from normfuse.formats import onnx_node
 from normfuse.frontends.job import KERNEL_SITE
 from normfuse.frontends.onnx.read_node import DTYPES
 from normfuse.frontends.onnx.read_shapes import contradicts
-from normfuse.frontends.onnx.write_target import OnnxTarget, is_gemm
-from normfuse.passes.ir import norms, ops
+from normfuse.frontends.onnx.write_target import OnnxTarget
+from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.shapes import static
 from normfuse.passes.precision import rounded
@@ -63,15 +63,25 @@ class OnnxWriter:
             return self._add(node, "Identity", [stored]) if is_returned else [stored]
         if isinstance(op, ops.Linear):
             return self._layer(node)
-        if isinstance(op, ops.Affine):
-            return [self._affine(node, op)]
-        if isinstance(op, ops.Norm):
-            return [self._norm(node, op)]
+        if isinstance(op, ops.BatchNorm):
+            return self._add(node, self._target.format.batch_norm.name, node.inputs, {"epsilon": op.eps})
+        if isinstance(op, ops.StandardNorm):
+            return self._norm(node, op)
         if isinstance(op, ops.Kernel):
             return self._kernel(node, op)
         if source is not None:
             swaps = {old.host: new for old, new in zip(source.operands, node.operands, strict=True)}
             return self._copy(node, [swaps.get(value, value) for value in node.host.inputs])
+        return self._new_step(node, op)
+
+    def _new_step(self, node: Node, op: ops.Op) -> Sequence[ir.Value]:
+        """An op that a pass added, which no node of the model is a template for."""
+        if isinstance(op, ops.Cast):
+            return self._add(node, "Cast", node.inputs, {"to": int(DTYPES[str(node.y.dtype)])})
+        if isinstance(op, ops.Transpose):
+            return self._add(node, "Transpose", node.inputs, {"perm": list(op.order)})
+        if isinstance(op, ops.Reshape):
+            return self._add(node, "Identity", node.inputs)
         if isinstance(op, ops.Correction):
             return self._correction(node, op)
         if isinstance(op, ops.Product):
@@ -85,11 +95,11 @@ class OnnxWriter:
         return self._add(node, "Add" if factor > 0 else "Sub", [left, right])
 
     def _layer(self, node: Node) -> Sequence[ir.Value]:
-        x, weight, bias = node.inputs
+        x, weight, bias = node.x, node.weight, node.bias
         assert weight is not None
         operator = node.host.op_type
         factors = [weight, x] if isinstance(node.op, ops.Dense) and node.op.writes_axis == -2 else [x, weight]
-        if operator == "MatMul" and bias and is_gemm(node):
+        if operator == "MatMul" and bias and len(node.x.shape or ()) == 2:
             return self._add(node, "Gemm", [*factors, bias])
         if operator == "MatMul":
             product = self._copy(node, factors)
@@ -105,59 +115,11 @@ class OnnxWriter:
             )
         return self._copy(node, node.inputs)
 
-    def _affine(self, node: Node, op: ops.Affine) -> ir.Value:
-        def parameter(name: str, array: np.ndarray) -> Value:
-            return constant(f"{node.name}.{name}", array, node.y.dtype)
-
-        scale, shift = op.map.scale, op.map.shift
-        if self._target.is_batch_norm(node):
-            arrays = {
-                "weight": scale,
-                "bias": shift,
-                "mean": np.zeros_like(scale),
-                "var": np.ones_like(scale),
-            }
-            parameters = [parameter(name, array.ravel()) for name, array in arrays.items()]
-            return self._add(node, "BatchNormalization", [node.x, *parameters], {"epsilon": 0.0})[0]
-        shape = scale.shape[op.map.axes[0] :] if op.map.axes else ()
-        y = self._get(node.x)
-        if op.map.scales:
-            y = self._add(node, "Mul", [y, parameter("weight", scale.reshape(shape))])[0]
-        if op.map.shifts:
-            y = self._add(node, "Add", [y, parameter("bias", shift.reshape(shape))])[0]
-        return self._add(node, "Identity", [y])[0] if op.map.is_identity else y
-
-    def _norm(self, node: Node, op: ops.Norm) -> ir.Value:
-        operator, y = self._target.operator(node), self._get(node.x)
-        if node.x.dtype != node.y.dtype:
-            y = self._add(node, "Cast", [y], {"to": int(DTYPES[str(node.y.dtype)])})[0]
-        if operator in ("InstanceNormalization", "GroupNormalization"):
-            y = self._normalize(node, operator, y, range(1, 2))
-        elif axes := norms.trailing_axes(node):
-            y = self._normalize(node, operator, y, axes, axis=-len(axes))
-        else:
-            (axis,) = op.axes
-            order = [*(other for other in range(len(node.x.dims)) if other != axis), axis]
-            y = self._add(node, "Transpose", [y], {"perm": order})[0]
-            y = self._normalize(node, operator, y, range(axis, axis + 1), axis=-1)
-            y = self._add(node, "Transpose", [y], {"perm": np.argsort(order).tolist()})[0]
-        for step, name in (("Mul", "scale"), ("Add", "shift")):
-            if operand := norms.operand(node, name):
-                y = self._add(node, step, [y, operand])[0]
-        return y
-
-    def _normalize(self, node: Node, operator: str, x: ir.Value, axes: range, **attributes: Any) -> ir.Value:
-        """The operator with its gain and bias, which run along `axes`."""
-        node = norms.spread_parameters(
-            node, axes, fill=("gain",) if "axis" in attributes else ("gain", "bias")
-        )
-        gain, bias = norms.operand(node, "gain"), norms.operand(node, "bias")
-        attributes["epsilon"] = float(norms.norm_of(node).eps)
-        if node.host is not None and node.host.op_type == operator:
-            attributes = {**node.host.attributes, **attributes}
-        if operator == "RMSNormalization" and bias:
-            return self._add(node, "Add", [self._add(node, operator, [x, gain], attributes)[0], bias])[0]
-        return self._add(node, operator, [x, gain, bias], attributes)[0]
+    def _norm(self, node: Node, op: ops.StandardNorm) -> Sequence[ir.Value]:
+        operator = self._target.format.norms[op.form].name
+        attributes: dict[str, Any] = dict(node.host.attributes) if node.native == operator else {}
+        attributes |= {"axis": -op.rank} if op.form in ("layer", "rms") else {}
+        return self._add(node, operator, node.inputs, attributes | {"epsilon": float(op.eps)})
 
     def _correction(self, node: Node, op: ops.Correction) -> Sequence[ir.Value]:
         dtype = node.y.dtype

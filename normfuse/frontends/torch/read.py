@@ -13,7 +13,7 @@ from normfuse.frontends.constants import Constants
 from normfuse.frontends.lifted import Lifted
 from normfuse.frontends.torch.read_node import AtenNode
 from normfuse.frontends.torch.read_norms import lift_norm
-from normfuse.frontends.torch.read_ops import LIFTINGS, site_inputs
+from normfuse.frontends.torch.read_ops import LIFTINGS, call_inputs
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.ir.shapes import Dim, Size, product
@@ -35,20 +35,20 @@ def read(module: fx.GraphModule, prefix: str = "") -> Graph:
             values[host] = _value(str(host.target), tensor, host)  # New weights are named after it.
             constants.define([values[host]], partial(_detached, tensor))
         elif host.op not in ("placeholder", "get_attr"):
-            site = AtenNode(host, values, _outputs(host, values))
-            _define_if_constant(site, constants)
-            lifted = _lift(site)
-            outputs = lifted.outputs or tuple(site.outputs)
+            call = AtenNode(host, values, _outputs(host, values))
+            _define_if_constant(call, constants)
+            lifted = _lift(call)
+            outputs = lifted.outputs or tuple(call.outputs)
             name, position = _layer_name(host, prefix), len(nodes)
             nodes.append(
-                Node(lifted.op, lifted.inputs, outputs, name, position, host, operator=site.operator)
+                Node(lifted.op, lifted.inputs, outputs, name, position, host, operator=call.operator)
             )
     inputs = (values[host] for host in module.graph.find_nodes(op="placeholder"))
     return Graph(nodes, (values[host] for host in module.graph.output_node().all_input_nodes), inputs)
 
 
 def _outputs(host: fx.Node, values: dict[fx.Node, Value]) -> list[Value]:
-    """A node that gives a tuple has its `getitem`s as its outputs. One that nobody takes has no host."""
+    """A node that returns a tuple has its `getitem`s as its outputs. An unused one has no fx node."""
     results = host.meta.get("val")
     takers = {user.args[1]: user for user in host.users if user.target is operator.getitem}
     if not isinstance(results, list | tuple) or len(takers) < len(host.users) or not takers:
@@ -98,22 +98,22 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
 
-def _dequantizes(site: AtenNode) -> bool:
-    """Whether a node widens quantized numbers, by an operator for that or by mixing them into floats."""
-    dtypes = (str(value.dtype) for value in site_inputs(site))
-    widens = site.y.is_float and any(
+def _dequantizes(call: AtenNode) -> bool:
+    """Whether a node dequantizes, by an operator for that or by mixing them into floats."""
+    dtypes = (str(value.dtype) for value in call_inputs(call))
+    widens = call.y.is_float and any(
         name in ("int8", "uint8") or name.startswith("float8") for name in dtypes
     )
-    return widens or "quantize" in site.operator
+    return widens or "quantize" in call.operator
 
 
-def _define_if_constant(site: AtenNode, constants: Constants) -> None:
-    host, inputs = site.node, site_inputs(site)
-    if not site.operator.startswith("aten::") or "empty" in site.operator or _dequantizes(site):
+def _define_if_constant(call: AtenNode, constants: Constants) -> None:
+    host, inputs = call.node, call_inputs(call)
+    if not call.operator.startswith("aten::") or "empty" in call.operator or _dequantizes(call):
         return
     if host.is_impure() or torch.Tag.nondeterministic_seeded in host.target.tags:  # type: ignore[union-attr]
         return
-    tensors = all(value.shape is not None and value.count is None for value in site.outputs)
+    tensors = all(value.shape is not None and value.count is None for value in call.outputs)
     if not tensors or not all(value.is_constant for value in inputs):
         return
     sources, target, arguments = host.all_input_nodes, host.target, (host.args, host.kwargs)
@@ -123,25 +123,25 @@ def _define_if_constant(site: AtenNode, constants: Constants) -> None:
         with torch.no_grad():
             return pytree.tree_leaves(target(*args, **kwargs))  # type: ignore[operator]
 
-    constants.define(site.outputs, compute, inputs)
+    constants.define(call.outputs, compute, inputs)
 
 
-def _lift(site: AtenNode) -> Lifted:
-    known = all(value.shape is not None for value in (*site_inputs(site), site.y))
+def _lift(call: AtenNode) -> Lifted:
+    known = all(value.shape is not None for value in (*call_inputs(call), call.y))
     found: ops.Op | Lifted | None = None
-    if _dequantizes(site):
-        found = (known and _scaled_integers(site)) or ops.Opaque(Reason.QUANTIZED)
-    elif known and site.operator and site.node.all_input_nodes:
-        found = LIFTINGS.get(site.operator, lift_norm)(site)
-    return found if isinstance(found, Lifted) else Lifted(found or ops.Opaque(), site_inputs(site))
+    if _dequantizes(call):
+        found = (known and _scaled_integers(call)) or ops.Opaque(Reason.QUANTIZED)
+    elif known and call.operator and call.node.all_input_nodes:
+        found = LIFTINGS.get(call.operator, lift_norm)(call)
+    return found if isinstance(found, Lifted) else Lifted(found or ops.Opaque(), call_inputs(call))
 
 
-def _scaled_integers(site: AtenNode) -> ops.Op | Lifted | None:
-    if site.operator == "quantized_decomposed::dequantize_per_channel":
-        return ops.Dequantize(site.axis("axis"))
-    factors = tuple(sorted(site_inputs(site), key=lambda value: value.is_float))
-    if site.operator == "aten::mul" and len(factors) == 2:
-        return Lifted(ops.Dequantize(len(site.y.dims) - 1), factors)
+def _scaled_integers(call: AtenNode) -> ops.Op | Lifted | None:
+    if call.operator == "quantized_decomposed::dequantize_per_channel":
+        return ops.Dequantize(call.axis("axis"))
+    factors = tuple(sorted(call_inputs(call), key=lambda value: value.is_float))
+    if call.operator == "aten::mul" and len(factors) == 2:
+        return Lifted(ops.Dequantize(len(call.y.dims) - 1), factors)
     return None
 
 

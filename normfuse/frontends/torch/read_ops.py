@@ -18,13 +18,13 @@ def _per_axis(given: Any, rank: int, default: int) -> tuple[int, ...]:
     return tuple(sizes * rank if len(sizes) == 1 else sizes)
 
 
-def _conv(site: AtenNode) -> ops.Op | Lifted | None:
-    if (shape := static(site["weight"].shape)) is None:
+def _conv(call: AtenNode) -> ops.Op | Lifted | None:
+    if (shape := static(call["weight"].shape)) is None:
         return ops.Opaque(Reason.NOT_CONSTANT)
-    if not site.is_literal("stride", "padding", "dilation", "groups", "output_padding"):
+    if not call.is_literal("stride", "padding", "dilation", "groups", "output_padding"):
         return None
-    kernel, padding = shape[2:], site["padding"]
-    strides, dilations = (_per_axis(site[name], len(kernel), 1) for name in ("stride", "dilation"))
+    kernel, padding = shape[2:], call["padding"]
+    strides, dilations = (_per_axis(call[name], len(kernel), 1) for name in ("stride", "dilation"))
     if isinstance(padding, str):
         totals = [
             step * (taps - 1) * (padding == "same") for step, taps in zip(dilations, kernel, strict=True)
@@ -32,189 +32,189 @@ def _conv(site: AtenNode) -> ops.Op | Lifted | None:
         pads = tuple((total // 2, total - total // 2) for total in totals)
     else:
         pads = tuple((pad, pad) for pad in _per_axis(padding, len(kernel), 0))
-    transposed = bool(site["transposed"]) or "transpose" in site.operator
+    transposed = bool(call["transposed"]) or "transpose" in call.operator
     return _layer(
-        site,
-        ops.Conv(strides, dilations, pads, site["groups"], transposed),
-        site.x,
-        site["weight"],
-        site["bias"],
+        call,
+        ops.Conv(strides, dilations, pads, call["groups"], transposed),
+        call.x,
+        call["weight"],
+        call["bias"],
     )
 
 
-def _layer(site: AtenNode, op: ops.Op, x: Value, weight: Value, bias: Value | None) -> Lifted | None:
+def _layer(call: AtenNode, op: ops.Op, x: Value, weight: Value, bias: Value | None) -> Lifted | None:
     is_matrix = isinstance(op, ops.Conv) or len(weight.dims) == 2
     # Under autocast a layer computes in another dtype than its weights have.
-    same_dtype = all(value is None or value.dtype == site.y.dtype for value in (x, weight, bias))
+    same_dtype = all(value is None or value.dtype == call.y.dtype for value in (x, weight, bias))
     return Lifted(op, (x, weight, bias)) if is_matrix and same_dtype and x.is_float else None
 
 
-def _matmul(site: AtenNode) -> Lifted | None:
-    left, right = site.x, site["other"] or site["mat2"]
+def _matmul(call: AtenNode) -> Lifted | None:
+    left, right = call.x, call["other"] or call["mat2"]
     if left.is_constant and not right.is_constant and len(right.dims) > 1:
-        return _layer(site, ops.Dense(reads_axis=-2, writes_axis=-2), right, left, None)
-    return _layer(site, ops.Dense(inputs_first=True), left, right, None)
+        return _layer(call, ops.Dense(reads_axis=-2, writes_axis=-2), right, left, None)
+    return _layer(call, ops.Dense(inputs_first=True), left, right, None)
 
 
-def _addmm(site: AtenNode) -> Lifted | None:
-    plain = site["alpha"] == site["beta"] == 1 and len(site["self"].dims) <= 1
+def _addmm(call: AtenNode) -> Lifted | None:
+    plain = call["alpha"] == call["beta"] == 1 and len(call["self"].dims) <= 1
     return (
-        _layer(site, ops.Dense(inputs_first=True), site["mat1"], site["mat2"], site["self"])
+        _layer(call, ops.Dense(inputs_first=True), call["mat1"], call["mat2"], call["self"])
         if plain
         else None
     )
 
 
 def _sum(own: int, other: int) -> Lifting:
-    def lift(site: AtenNode) -> Lifted | None:
-        if not site.y.is_float or not site.is_literal("alpha"):
+    def lift(call: AtenNode) -> Lifted | None:
+        if not call.y.is_float or not call.is_literal("alpha"):
             return None
-        alpha = site["alpha"]
-        coefficients = (own * alpha, other) if site.operator == "aten::rsub" else (own, other * alpha)
-        return Lifted(ops.Sum(coefficients), (site.operand("self"), site.operand("other")))
+        alpha = call["alpha"]
+        coefficients = (own * alpha, other) if call.operator == "aten::rsub" else (own, other * alpha)
+        return Lifted(ops.Sum(coefficients), (call.operand("self"), call.operand("other")))
 
     return lift
 
 
 def _product(exponent: int) -> Lifting:
-    def lift(site: AtenNode) -> Lifted | None:
-        if not site.y.is_float or site["rounding_mode"]:
+    def lift(call: AtenNode) -> Lifted | None:
+        if not call.y.is_float or call["rounding_mode"]:
             return None
-        return Lifted(ops.Product((1, exponent)), (site.operand("self"), site.operand("other")))
+        return Lifted(ops.Product((1, exponent)), (call.operand("self"), call.operand("other")))
 
     return lift
 
 
-def _multiply_add(site: AtenNode) -> Lifted | None:
-    if not site.y.is_float or not site.is_literal("value"):
+def _multiply_add(call: AtenNode) -> Lifted | None:
+    if not call.y.is_float or not call.is_literal("value"):
         return None
-    return Lifted(ops.MultiplyAdd(site["value"]), (site["self"], site["tensor1"], site["tensor2"]))
+    return Lifted(ops.MultiplyAdd(call["value"]), (call["self"], call["tensor1"], call["tensor2"]))
 
 
-def _power(site: AtenNode) -> Lifted | None:
-    if not isinstance(site["self"], Value) or not site.x.is_float or site.x.shape != site.y.shape:
+def _power(call: AtenNode) -> Lifted | None:
+    if not isinstance(call["self"], Value) or not call.x.is_float or call.x.shape != call.y.shape:
         return None
-    exponent = site.operand("exponent").scalar()
-    return None if exponent is None else Lifted(ops.Product((exponent,)), (site.x,))
+    exponent = call.operand("exponent").scalar()
+    return None if exponent is None else Lifted(ops.Product((exponent,)), (call.x,))
 
 
-def _floor(site: AtenNode) -> ops.Op | Lifted:
-    pairs = [("self", "other"), ("other", "self")] if site.operator == "aten::maximum" else [("self", "min")]
+def _floor(call: AtenNode) -> ops.Op | Lifted:
+    pairs = [("self", "other"), ("other", "self")] if call.operator == "aten::maximum" else [("self", "min")]
     for name, bound in pairs:
-        number = None if site[bound] is None or not site.y.is_float else site.operand(bound).scalar()
-        if number is not None and site["max"] is None and site[name].shape == site.y.shape:
-            return Lifted(ops.Function("floor", number), (site[name],))
+        number = None if call[bound] is None or not call.y.is_float else call.operand(bound).scalar()
+        if number is not None and call["max"] is None and call[name].shape == call.y.shape:
+            return Lifted(ops.Function("floor", number), (call[name],))
     return ops.Function("other")
 
 
-def _convert(site: AtenNode) -> ops.Op | Lifted | None:
-    before, after = site.x.host.meta["val"], site.y.host.meta["val"]
+def _convert(call: AtenNode) -> ops.Op | Lifted | None:
+    before, after = call.x.host.meta["val"], call.y.host.meta["val"]
     if before.device != after.device:
         return None
     return ops.Reshape() if before.dtype == after.dtype else ops.Cast()
 
 
 def _reduce(*statistics: Any) -> Lifting:
-    def lift(site: AtenNode) -> ops.Op | None:
-        dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"]
-        if not site.x.is_float or not site.rank or not site.is_literal("dim", "correction"):
+    def lift(call: AtenNode) -> ops.Op | None:
+        dims = [call["dim"]] if isinstance(call["dim"], int) else call["dim"]
+        if not call.x.is_float or not call.rank or not call.is_literal("dim", "correction"):
             return None
-        unbiased = site["unbiased"] if "unbiased" in site.arguments else site["correction"]
-        axes = tuple(sorted({dim % site.rank for dim in dims or range(site.rank)}))
+        unbiased = call["unbiased"] if "unbiased" in call.arguments else call["correction"]
+        axes = tuple(sorted({dim % call.rank for dim in dims or range(call.rank)}))
         return ops.Reduce(statistics, axes, 1.0 if unbiased is None else float(unbiased))
 
     return lift
 
 
-def _vector_norm(site: AtenNode) -> ops.Op | Lifted | None:
-    order = site["ord"] if "ord" in site.arguments else site["p"]
-    dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"]
+def _vector_norm(call: AtenNode) -> ops.Op | Lifted | None:
+    order = call["ord"] if "ord" in call.arguments else call["p"]
+    dims = [call["dim"]] if isinstance(call["dim"], int) else call["dim"]
     # For `linalg.norm`, order 2 over two axes is the largest singular value.
-    of_matrix = site.operator == "aten::linalg_norm" and order == 2 and len(dims or range(site.rank)) != 1
-    return _reduce("length" if order in (None, 2, "fro") and not of_matrix else "other")(site)
+    of_matrix = call.operator == "aten::linalg_norm" and order == 2 and len(dims or range(call.rank)) != 1
+    return _reduce("length" if order in (None, 2, "fro") and not of_matrix else "other")(call)
 
 
 def _pool(rank: int, takes: Any) -> Lifting:
-    def lift(site: AtenNode) -> Lifted | None:
-        if site.is_used(1) or site["divisor_override"]:
+    def lift(call: AtenNode) -> Lifted | None:
+        if call.is_used(1) or call["divisor_override"]:
             return None
-        counts_zeros = site["count_include_pad"] and any(_per_axis(site["padding"], rank, 0))
-        op = ops.Pool(site.last_axes(rank), "zeros" if counts_zeros else takes)
-        return Lifted(op, site_inputs(site), (site.y,))
+        counts_zeros = call["count_include_pad"] and any(_per_axis(call["padding"], rank, 0))
+        op = ops.Pool(call.last_axes(rank), "zeros" if counts_zeros else takes)
+        return Lifted(op, call_inputs(call), (call.y,))
 
     return lift
 
 
-def _pad(site: AtenNode) -> ops.Op | None:
-    amounts = site["pad"] or site["padding"]
-    axes = tuple(site.rank - 1 - index // 2 for index, amount in enumerate(amounts) if amount != 0)
-    constant = site.operator == "aten::constant_pad_nd" or site["mode"] == "constant"
+def _pad(call: AtenNode) -> ops.Op | None:
+    amounts = call["pad"] or call["padding"]
+    axes = tuple(call.rank - 1 - index // 2 for index, amount in enumerate(amounts) if amount != 0)
+    constant = call.operator == "aten::constant_pad_nd" or call["mode"] == "constant"
     if not constant or all(isinstance(amount, int) and amount <= 0 for amount in amounts):
         return ops.Pool(axes, "average")
-    return None if site["value"] else ops.Pool(axes, "zeros")
+    return None if call["value"] else ops.Pool(axes, "zeros")
 
 
-def _transpose(site: AtenNode) -> ops.Op | None:
-    order = list(range(site.rank))
-    if site.operator == "aten::permute":
-        order = [dim % site.rank for dim in site["dims"]]
-    elif site.operator in ("aten::movedim", "aten::moveaxis"):
-        if not isinstance(site["source"], int):
+def _transpose(call: AtenNode) -> ops.Op | None:
+    order = list(range(call.rank))
+    if call.operator == "aten::permute":
+        order = [dim % call.rank for dim in call["dims"]]
+    elif call.operator in ("aten::movedim", "aten::moveaxis"):
+        if not isinstance(call["source"], int):
             return None
-        order.insert(site.axis("destination"), order.pop(site.axis("source")))
-    elif site.operator in ("aten::t", "aten::numpy_T"):
+        order.insert(call.axis("destination"), order.pop(call.axis("source")))
+    elif call.operator in ("aten::t", "aten::numpy_T"):
         order.reverse()
-    elif site.rank:
-        a, b = (dim % site.rank for dim in list(site.arguments.values())[1:3] or (-2, -1))
+    elif call.rank:
+        a, b = (dim % call.rank for dim in list(call.arguments.values())[1:3] or (-2, -1))
         order[a], order[b] = b, a
     return ops.Transpose(tuple(order))
 
 
-def _slice(site: AtenNode) -> ops.Op:
-    axis = site.axis()
-    if not isinstance(size := site.x.dims[axis], int) or not site.is_literal(
+def _slice(call: AtenNode) -> ops.Op:
+    axis = call.axis()
+    if not isinstance(size := call.x.dims[axis], int) or not call.is_literal(
         "start", "end", "step", "length"
     ):
         return ops.Pool((axis,), "average")
-    if site.operator == "aten::narrow":
-        return ops.Split(axis, (range(size)[site["start"] :][: site["length"]],))
-    return ops.Split(axis, (range(size)[site["start"] : site["end"] : site["step"]],))
+    if call.operator == "aten::narrow":
+        return ops.Split(axis, (range(size)[call["start"] :][: call["length"]],))
+    return ops.Split(axis, (range(size)[call["start"] : call["end"] : call["step"]],))
 
 
-def _split(site: AtenNode) -> ops.Op:
-    axis = site.axis()
-    sizes = static(value.dims[axis] for value in site.outputs)
+def _split(call: AtenNode) -> ops.Op:
+    axis = call.axis()
+    sizes = static(value.dims[axis] for value in call.outputs)
     return ops.Split(axis, None if sizes is None else spans(sizes))
 
 
-def _gather(site: AtenNode) -> ops.Op | None:
+def _gather(call: AtenNode) -> ops.Op | None:
     """By one vector of constant indices."""
-    given = site["indices"] or [*[None] * site.axis(), site["index"]]
+    given = call["indices"] or [*[None] * call.axis(), call["index"]]
     (axis, indices), *others = ((axis, value) for axis, value in enumerate(given) if value)
-    if others or not site.rank or indices.dtype not in ("int32", "int64"):
+    if others or not call.rank or indices.dtype not in ("int32", "int64"):
         return None
-    return gather(site.x, axis, indices)
+    return gather(call.x, axis, indices)
 
 
-def _concat(site: AtenNode) -> Lifted | None:
-    pieces, rank = tuple(site["tensors"]), len(site.y.dims)
+def _concat(call: AtenNode) -> Lifted | None:
+    pieces, rank = tuple(call["tensors"]), len(call.y.dims)
     return (
-        Lifted(ops.Concat(site["dim"] % rank), pieces) if all(len(v.dims) == rank for v in pieces) else None
+        Lifted(ops.Concat(call["dim"] % rank), pieces) if all(len(v.dims) == rank for v in pieces) else None
     )
 
 
-def _reshape(site: AtenNode) -> ops.Op | None:
-    return ops.Reshape() if site.x.dtype == site.y.dtype else None
+def _reshape(call: AtenNode) -> ops.Op | None:
+    return ops.Reshape() if call.x.dtype == call.y.dtype else None
 
 
-def _squeeze(site: AtenNode) -> ops.Op | None:
-    """Of a free size it may drop the axis on one call, and keep it on the next."""
-    dims = [site["dim"]] if isinstance(site["dim"], int) else site["dim"] or range(site.rank)
-    return ops.Reshape() if site.rank and static(site.x.dims[dim] for dim in dims) else None
+def _squeeze(call: AtenNode) -> ops.Op | None:
+    """With a dynamic size it may drop the axis on one call, and keep it on the next."""
+    dims = [call["dim"]] if isinstance(call["dim"], int) else call["dim"] or range(call.rank)
+    return ops.Reshape() if call.rank and static(call.x.dims[dim] for dim in dims) else None
 
 
-def site_inputs(site: AtenNode) -> tuple[Value, ...]:
-    return tuple(site.values[node] for node in site.node.all_input_nodes)
+def call_inputs(call: AtenNode) -> tuple[Value, ...]:
+    return tuple(call.values[node] for node in call.node.all_input_nodes)
 
 
 def _always(op: ops.Op) -> Lifting:
@@ -227,7 +227,7 @@ def _each(names: str, lifting: Lifting) -> dict[str, Lifting]:
 
 _BY_NAME: dict[str, Lifting] = {
     **_each("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution", _conv),
-    "linear": lambda site: _layer(site, ops.Dense(), site.x, site["weight"], site["bias"]),
+    "linear": lambda call: _layer(call, ops.Dense(), call.x, call["weight"], call["bias"]),
     **_each("matmul mm", _matmul),
     "addmm": _addmm,
     "add": _sum(1, 1),
@@ -244,7 +244,7 @@ _BY_NAME: dict[str, Lifting] = {
     "reciprocal": _always(ops.Product((-1,))),
     **{name: _always(ops.Function(name)) for name in ("relu", "silu", "abs", "sigmoid", "erf", "tanh")},
     **_each("leaky_relu prelu _prelu_kernel", _always(ops.Function("leaky_relu"))),
-    "gelu": lambda site: ops.Function("gelu_tanh" if site["approximate"] == "tanh" else "gelu"),
+    "gelu": lambda call: ops.Function("gelu_tanh" if call["approximate"] == "tanh" else "gelu"),
     **_each(
         "hardtanh relu6 hardswish hardsigmoid elu selu mish softplus softmax", _always(ops.Function("other"))
     ),
@@ -259,7 +259,7 @@ _BY_NAME: dict[str, Lifting] = {
     "std_mean": _reduce("deviation", "mean"),
     **_each("linalg_vector_norm linalg_norm norm frobenius_norm", _vector_norm),
     "norm_except_dim": _always(ops.Reduce(("other",), ())),
-    "select": lambda site: ops.Reduce(("pick",), (site.axis(),)),
+    "select": lambda call: ops.Reduce(("pick",), (call.axis(),)),
     **{
         name.format(rank): _pool(rank, takes)
         for rank in (1, 2, 3)
@@ -284,9 +284,9 @@ _BY_NAME: dict[str, Lifting] = {
     **_each("split split_with_sizes chunk unsafe_split", _split),
     **_each("index index_select", _gather),
     **_each("cat concat concatenate", _concat),
-    "pixel_shuffle": lambda site: ops.PixelShuffle(site["upscale_factor"], into_space=True, adjacent=True),
-    "pixel_unshuffle": lambda site: ops.PixelShuffle(
-        site["downscale_factor"], into_space=False, adjacent=True
+    "pixel_shuffle": lambda call: ops.PixelShuffle(call["upscale_factor"], into_space=True, adjacent=True),
+    "pixel_unshuffle": lambda call: ops.PixelShuffle(
+        call["downscale_factor"], into_space=False, adjacent=True
     ),
     **_each("sym_size sym_numel new_zeros new_ones new_full zeros_like ones_like", _always(ops.ShapeOf())),
 }

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
 from normfuse.frontends.job import KERNEL_SITE
-from normfuse.frontends.torch.write_target import TorchTarget, affine_spelling
-from normfuse.passes.ir import norms, ops
-from normfuse.passes.ir.graph import Graph, Node, Value, ancestry, constant
-from normfuse.passes.ir.shapes import static
+from normfuse.frontends.torch.write_target import TorchTarget
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
 from normfuse.passes.precision import rounded
 from normfuse.runtime.torch import operator_call
 
@@ -29,7 +27,7 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node], target: TorchTarget) -> None:
-    writer, original = _FxWriter(module, target), set(graph.original)
+    writer, original = _FxWriter(module), set(graph.original)
     read_as = {node.host: node for node in graph.original}
     for node in nodes:
         if node not in original:
@@ -45,8 +43,8 @@ def _needs_dense_input(node: fx.Node) -> bool:
 
 
 class _FxWriter:
-    def __init__(self, module: fx.GraphModule, target: TorchTarget) -> None:
-        self._module, self._graph, self._target = module, module.graph, target
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module, self._graph = module, module.graph
         self._written: dict[Value, fx.Node] = {}
         self._replaced: list[fx.Node] = []
         self._numbers = count()
@@ -89,7 +87,7 @@ class _FxWriter:
         if isinstance(op, ops.Constant):
             return self._store(node.y)
         if isinstance(op, ops.Dense):
-            x, weight, bias = node.inputs
+            x, weight, bias = node.x, node.weight, node.bias
             if op.writes_axis != -1:
                 product = self._call(aten.matmul.default, weight, x)
                 return self._call(aten.add.Tensor, product, bias) if bias else product
@@ -104,22 +102,17 @@ class _FxWriter:
             given = dict(zip(names, node.host.args, strict=False)) | dict(node.host.kwargs)
             options = {name: given[name] for name in names[3:] if name in given}
             return self._call(node.host.target, *node.inputs, **options)
-        if isinstance(op, ops.Affine):
-            return self._affine(node, op)
-        if isinstance(op, ops.Norm):
+        if isinstance(op, ops.BatchNorm):
+            return self._call(aten.batch_norm.default, *node.inputs, False, 0.0, op.eps, True)
+        if isinstance(op, ops.StandardNorm):
             return self._norm(node, op)
         if isinstance(op, ops.Kernel):
             kernel, arguments = operator_call(op.spec, [self._get(value) for value in node.operands])
             call = self._call(kernel, *arguments)
             call.meta[KERNEL_SITE] = op.site
             return call
-        if isinstance(op, ops.Sum) and source is None:
-            return self._call(aten.add.Tensor, *node.inputs, alpha=op.coefficients[1])
-        if isinstance(op, ops.Product) and source is None:
-            return self._call(aten.mul.Tensor if op.exponents[1] == 1 else aten.div.Tensor, *node.inputs)
-        if isinstance(op, ops.Correction):
-            return self._correction(node, op)
-        assert source is not None
+        if source is None:
+            return self._new_step(node, op)
         if isinstance(op, ops.Concat):
             return self._call(aten.cat.default, [self._get(value) for value in node.operands], op.axis)
         swaps = {
@@ -132,58 +125,30 @@ class _FxWriter:
         copy.meta.update(node.host.meta)
         return copy
 
-    def _affine(self, node: Node, op: ops.Affine) -> fx.Node:
-        def parameter(name: str, array: np.ndarray) -> Value:
-            return constant(f"{node.name}.{name}", array, node.y.dtype)
+    def _new_step(self, node: Node, op: ops.Op) -> fx.Node:
+        """An op that a pass added, which no node of the graph is a template for."""
+        if isinstance(op, ops.Sum):
+            options = {} if op.coefficients[1] == 1 else {"alpha": op.coefficients[1]}
+            return self._call(aten.add.Tensor, *node.inputs, **options)
+        if isinstance(op, ops.Product):
+            return self._call(aten.mul.Tensor if op.exponents[1] == 1 else aten.div.Tensor, *node.inputs)
+        if isinstance(op, ops.MultiplyAdd):
+            return self._call(aten.addcmul.default, *node.inputs)
+        if isinstance(op, ops.Cast):
+            return self._call(aten._to_copy.default, node.x, dtype=getattr(torch, str(node.y.dtype)))
+        if isinstance(op, ops.Reshape):
+            return self._call(aten.clone.default, node.x)
+        assert isinstance(op, ops.Correction)
+        return self._correction(node, op)
 
-        if (spelling := affine_spelling(node)) == "batch_norm":
-            scale, shift = op.map.scale.ravel(), op.map.shift.ravel()
-            # Torch wants a positive epsilon. This one and this variance add up to exactly 1 in every dtype.
-            arrays = {
-                "weight": scale,
-                "bias": shift,
-                "mean": np.zeros_like(scale),
-                "var": np.full_like(scale, 0.5),
-            }
-            parameters = (parameter(name, array) for name, array in arrays.items())
-            return self._call(aten.batch_norm.default, node.x, *parameters, False, 0.0, 0.5, True)
-        gain, bias = parameter("weight", op.map.scale), parameter("bias", op.map.shift)
-        if spelling == "addcmul":
-            return self._call(aten.addcmul.default, bias, node.x, gain)
-        y = (
-            self._call(aten.mul.Tensor, node.x, gain)
-            if op.map.scales or not op.map.shifts
-            else self._get(node.x)
-        )
-        return self._call(aten.add.Tensor, y, bias) if op.map.shifts else y
-
-    def _norm(self, node: Node, op: ops.Norm) -> fx.Node:
-        name = self._target.operator(node)
-        axes = range(1, 2) if name == "group_norm" else norms.trailing_axes(node)
-        assert axes is not None
-        shape = list(static(node.x.dims[axis] for axis in axes) or ())
-        if shape:
-            # Without either, `layer_norm` takes a path that is half as fast.
-            node = norms.spread_parameters(node, axes, fill=("gain", "bias") if name == "layer_norm" else ())
-        gain, bias = norms.operand(node, "gain"), norms.operand(node, "bias")
-        after = [
-            (aten.mul.Tensor, norms.operand(node, "scale")),
-            (aten.add.Tensor, norms.operand(node, "shift")),
-        ]
-        y = self._get(node.x)
-        if node.x.dtype != node.y.dtype:
-            y = self._call(aten._to_copy.default, y, dtype=getattr(torch, str(node.y.dtype)))
-        if name == "group_norm":
-            groups = norms.group_count(node) or self._call(aten.sym_size.int, y, 1)
-            y = self._call(aten.group_norm.default, y, groups, gain, bias, op.eps)
-        elif name == "layer_norm":
-            y = self._call(aten.layer_norm.default, y, shape, gain, bias, op.eps)
-        else:
-            y = self._call(aten.rms_norm.default, y, shape, gain, op.eps)
-            after.insert(0, (aten.add.Tensor, bias))
-        for step, operand in after:
-            y = self._call(step, y, operand) if operand else y
-        return y
+    def _norm(self, node: Node, op: ops.StandardNorm) -> fx.Node:
+        if op.form == "group":
+            groups = op.groups or self._call(aten.sym_size.int, node.x, 1)
+            return self._call(aten.group_norm.default, node.x, groups, node.gain, node.bias, op.eps)
+        shape = list(node.x.dims[-op.rank :])
+        if op.form == "layer":
+            return self._call(aten.layer_norm.default, node.x, shape, node.gain, node.bias, op.eps)
+        return self._call(aten.rms_norm.default, node.x, shape, node.gain, op.eps)
 
     def _correction(self, node: Node, op: ops.Correction) -> fx.Node:
         count = self._call(aten.new_ones.default, node.x, [])

@@ -293,3 +293,18 @@ def test_no_map_crosses_a_squeeze_that_may_drop_a_free_axis():
 def test_a_constant_on_the_left_of_a_matmul_is_not_called_an_input():
     model = parse(f"{MATRICES} {{ h = MatMul(w, x)  y = {bn('h')} }}", **weights(w=(4, 4)))
     assert optimize_onnx(model).fates == ["other-axis"]
+
+
+@pytest.mark.parametrize("shape", ["0, 4", "2, 0", "0, 0"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = ReduceMax<axes = [1]>(x) d = Sub(x, m) e = Exp(d) s = ReduceMean<axes = [1]>(e) y = Sub(d, s)",
+        "q = Mul(x, x) m = ReduceMean<axes = [1]>(q) r = Sqrt(m) y = Div(x, r)",
+    ],
+    ids=["log softmax", "RMS norm"],
+)
+def test_a_reduction_of_an_empty_tensor_ends(shape, body):
+    model = parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ {body} }}")
+    after = normfuse.optimize(model, verify=False).model
+    assert [node.op_type for node in after.graph.node] == [node.op_type for node in model.graph.node]

@@ -1,5 +1,9 @@
-"""Things shaped like a norm that the algebra cannot even follow, so that they too are reported."""
+"""Norms and look-alikes that the algebra cannot follow, found so that they too are reported."""
 
+from operator import or_
+
+from normfuse.passes.analysis.origins import float_inputs, upstream
+from normfuse.passes.analysis.solver import Direction, Solver
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.plans import Answer, Decline
@@ -7,7 +11,6 @@ from normfuse.passes.remarks import Reason
 
 _ELEMENTWISE = (ops.Sum, ops.Product, ops.MultiplyAdd, ops.Cast, ops.Reshape, ops.Transpose, ops.Expand)
 _REACH = 6
-_LONGEST_DIVISOR = 20
 
 
 def sources(graph: Graph, value: Value) -> list[Value]:
@@ -25,27 +28,30 @@ def takes_root(graph: Graph, value: Value) -> bool:
     return any(producer and _is_root(producer) for producer in producers)
 
 
-def quotient_by_root(graph: Graph, reduction: Node, of_sum: bool = False) -> Node | None:
+def quotient_by_root(graph: Graph, reduction: Node[ops.Reduce], of_sum: bool = False) -> Node | None:
     """The node that scales what was reduced, or else a sum over it, by a root of the result."""
     related = {value for value in sources(graph, reduction.x) if not value.is_constant}
-    is_root = isinstance(reduction.op, ops.Reduce) and reduction.op.statistics == ("length",)
-    trail = [(value, is_root) for value in reduction.outputs]
-    for (value, rooted), _ in zip(trail, range(2 * _REACH), strict=False):
-        for reader in filter(_passes_on, graph.readers(value)):
-            others = [other for other in reader.operands if other is not value]
+    rooted: Solver[bool] = Solver(graph, 3 * _REACH, join=or_)
+    for value in reduction.outputs:
+        rooted.state(value, reduction.op.statistics == ("length",), Direction.FORWARD)
+    for node, _ in rooted:
+        if not _passes_on(node):
+            continue
+        roots = [value for value in node.operands if rooted.facts.get(value)]
+        for root in roots if isinstance(node.op, ops.Product | ops.MultiplyAdd) else ():
+            others = [other for other in node.operands if other is not root]
             if of_sum:
                 steps = map(graph.producer, others)
                 others = [step.x for step in steps if step and isinstance(step.op, ops.Reduce)]
-            scales = rooted and isinstance(reader.op, ops.Product | ops.MultiplyAdd)
-            if scales and any(related.intersection(sources(graph, other)) for other in others):
-                return reader
-            trail.append((reader.y, rooted or _is_root(reader)))
+            if any(related.intersection(sources(graph, other)) for other in others):
+                return node
+        rooted.state(node.y, bool(roots) or _is_root(node), Direction.FORWARD)
     return None
 
 
-def other_norm(graph: Graph, node: Node) -> Answer:
+def other_norm(graph: Graph, node: Node[ops.Product]) -> Answer:
     """x / f(x), where f is a length other than the Euclidean, or pools squares: no rule rewrites those."""
-    if not isinstance(node.op, ops.Product) or len(node.operands) != 2 or node.y.is_constant:
+    if len(node.operands) != 2 or node.y.is_constant:
         return None
     for x, factor in (node.operands, node.operands[::-1]):
         if not x.is_constant and (kind := _divisor_kind(_steps_between(graph, x, factor), node)):
@@ -57,18 +63,18 @@ def other_norm(graph: Graph, node: Node) -> Answer:
 def _steps_between(graph: Graph, x: Value, value: Value) -> list[Node]:
     """The nodes that compute a value from `x` alone, one after the other."""
     steps: list[Node] = []
-    while value is not x:
-        node = graph.producer(value)
-        if node is None or len(steps) == _LONGEST_DIVISOR or isinstance(node.op, ops.Linear | ops.Norm):
-            return []
-        # `expand_as` reads a second tensor for its shape.
-        data = node.operands[:1] if isinstance(node.op, ops.Expand) else node.operands
-        found = {source for source in data if source.is_float and not source.is_constant}
-        if len(found) != 1:
-            return []
+    for node in () if value is x else upstream(graph, value, _data_inputs):
+        if isinstance(node.op, ops.Linear | ops.Norm) or len(found := _data_inputs(node)) != 1:
+            break
         steps.append(node)
-        value = found.pop()
-    return steps[::-1]
+        if x in found:
+            return steps[::-1]
+    return []
+
+
+def _data_inputs(node: Node) -> set[Value]:
+    """`expand_as` reads a second tensor only for its shape."""
+    return {value for value in float_inputs(node) if value is node.x or not isinstance(node.op, ops.Expand)}
 
 
 def _divisor_kind(steps: list[Node], quotient: Node) -> str | None:

@@ -1,18 +1,18 @@
-"""Find out whether the whole region around a per-channel map absorbs it, and plan the change.
+"""Find out whether the whole region around a per-channel affine absorbs it, and plan the change.
 
-Every value `v` in the region is replaced by some `v'`. Toward the inputs the search asks producers to *make*
-`v' = map(v)`. Toward the outputs readers are *owed* a map, `v = map(v')`. A value that is made differently
-owes its other readers the inverse. Nothing is built until every debt has found an absorber.
+Every value `v` in the region is replaced by some `v'`. Backward, a producer is asked to *apply* the affine:
+`v' = A(v)`. Forward, the affine is *deferred* to the readers: `v = A(v')`. Where a producer applies one, its
+inverse is deferred to the value's other readers. Nothing is built until every affine has found an absorber.
 """
 
-import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import replace
 
 import numpy as np
 
 from normfuse.passes import int8
+from normfuse.passes.analysis.origins import dequantizer, is_quantized_weight, upstream
+from normfuse.passes.analysis.solver import Direction, Solver
 from normfuse.passes.fold.absorbing import ABSORBERS, absorb, into_quantized_layer
 from normfuse.passes.fold.crossing import TRANSFERS, assemble, other_axis, piece
 from normfuse.passes.ir import ops
@@ -22,59 +22,39 @@ from normfuse.passes.ir.shapes import align, elements, spans, static
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
 from normfuse.passes.precision import check_inverse, check_join, check_storable, mean_cancels
-from normfuse.passes.recognize.quantization import dequantizer, is_quantized_weight
 from normfuse.passes.remarks import Reason
 from normfuse.passes.target import Target
 
-_BACKWARD, _FORWARD = 0, 1
+_SHIFT_LOOKBACK = 8
 
 
-@dataclass
-class Allowance:
-    """Keeps a pass linear in time: each search gets `own` steps, and then draws on `shared` ones."""
+class FoldSearch:
+    """One attempt to fold `affine`, backward or forward. Every method may raise a `Veto`."""
 
-    shared: int
-    own: int = 16
-
-    def step(self, taken: int, node: Node) -> None:
-        self.shared -= taken > self.own
-        if taken > self.own and self.shared < 0:
-            raise Veto(Reason.TOO_FAR, node, f"the region that it would change reaches beyond {node.name}")
-
-
-class Spread:
-    """One attempt to be rid of `affine`, backward or forward. Every method may raise a `Veto`."""
-
-    def __init__(self, graph: Graph, affine: Node, *, backward: bool, whole: Sequence[Node]) -> None:
+    def __init__(
+        self, graph: Graph, affine: Node[ops.Affine], *, backward: bool, whole: Sequence[Node], reach: int
+    ) -> None:
         """`whole` holds the graph's nodes that compute `affine`, or that `affine` is a part of."""
-        assert isinstance(affine.op, ops.Affine)
         self.graph, self.affine, self.backward = graph, affine, backward
-        self.made: dict[Value, ChannelMap] = {}
-        self.owed: dict[Value, ChannelMap] = {}
-        self.nodes: dict[Node, None] = {}
+        self.applied: dict[Value, ChannelMap] = {}
+        self.deferred: dict[Value, ChannelMap] = {}
         self.notes: list[Note] = []
         self._constants: dict[tuple[Node, Value], ChannelMap] = {}
-        self._queue: list[tuple[int, int, int, Node]] = []
-        self._serial = count()
+        self._solver: Solver[ChannelMap] = Solver(graph, reach, exclude=whole)
         kept, changed = (affine.y, affine.x) if backward else (affine.x, affine.y)
         self.replacements = {changed: kept}
-        self._visited = set(whole)
         for value in {kept, *(v for node in whole for v in (*node.operands, *node.outputs))} - {changed}:
-            self.made[value] = ChannelMap.identity(len(value.shape or ()))
-        (self._make if backward else self._owe)(changed, affine.op.map, affine)
+            self.applied[value] = ChannelMap.identity(len(value.shape or ()))
+        (self._apply if backward else self._defer)(changed, affine.op.map, affine)
 
-    def plan(self, allowance: Allowance, target: Target) -> dict[Node, Node]:
+    def plan(self, target: Target) -> dict[Node, Node]:
         """Each node of the region, with the node that replaces it."""
-        while self._queue:
-            direction, _, _, node = heapq.heappop(self._queue)
-            if node in self._visited:
-                continue
-            allowance.step(len(self.nodes), node)
-            self._visited.add(node)
-            self.nodes[node] = None
+        for node, direction in self._solver:
             if not isinstance(node.op, (*ABSORBERS, ops.ShapeOf)):
-                self._cross(node, backward=direction == _BACKWARD)
-        return {old: new for node in self.nodes for old, new in self._rebuild(node, target).items()}
+                self._cross(node, backward=direction is Direction.BACKWARD)
+        if last := self._solver.stopped_at:
+            raise Veto(Reason.TOO_FAR, last, f"the region that it would change reaches beyond {last.name}")
+        return {old: new for node in self._solver.region for old, new in self._rebuild(node, target).items()}
 
     def _cross(self, node: Node, *, backward: bool) -> None:
         try:
@@ -83,30 +63,27 @@ class Spread:
         except Veto as veto:
             if backward == self.backward or veto.reason not in (Reason.NO_ABSORBER, Reason.NONLINEAR):
                 raise
-            # Against the direction of the fold, the trouble is that the node is involved at all.
+            # This node is off the fold's path: it only shares a value with it.
             role = "is added to it" if backward else "reads a value that would change"
-            raise Veto(
-                Reason.READ_ELSEWHERE, node, f"{node.name} {role}, and cannot make up for that"
-            ) from veto
+            raise Veto(Reason.READ_ELSEWHERE, node, f"{node.name} {role}, and cannot compensate") from veto
 
-    def _make(self, value: Value, wanted: ChannelMap, reader: Node) -> None:
+    def _apply(self, value: Value, wanted: ChannelMap, reader: Node) -> None:
         if value.is_constant:
             if not self._constants.setdefault((reader, value), wanted).equals(wanted):
                 raise _conflict(value, reader)
-        elif self._assign(self.made, value, wanted, reader):
-            if (producer := self.graph.producer(value)) is None:
+        elif self._assign(self.applied, value, wanted, reader):
+            if self.graph.producer(value) is None:
                 raise Veto(Reason.NO_ABSORBER, reader, f"it would have to change the input {value.name}")
-            heapq.heappush(self._queue, (_BACKWARD, -producer.position, next(self._serial), producer))
-            self._notify_readers(value)
+            self._solver.state(value, wanted, Direction.BOTH)
 
-    def _owe(self, value: Value, debt: ChannelMap, producer: Node) -> None:
-        if self._assign(self.owed, value, debt, producer):
-            self._notify_readers(value)
+    def _defer(self, value: Value, pending: ChannelMap, producer: Node) -> None:
+        if self._assign(self.deferred, value, pending, producer):
+            self._solver.state(value, pending, Direction.FORWARD)
 
     def _assign(self, maps: dict[Value, ChannelMap], value: Value, new: ChannelMap, node: Node) -> bool:
-        """Record a value's map, and say whether that is news that its neighbours must hear."""
-        if value in self.made or value in self.owed:
-            known = maps.get(value) or self._debt(value)
+        """Record a value's affine, and say whether its producer or readers have to change."""
+        if value in self.applied or value in self.deferred:
+            known = maps.get(value) or self._pending(value)
             if not (known.equals(new) if value in maps else known.is_identity and new.is_identity):
                 raise _conflict(value, node)
             return False
@@ -119,14 +96,10 @@ class Spread:
         self.replacements.setdefault(value, value.fresh())
         return True
 
-    def _notify_readers(self, value: Value) -> None:
-        for reader in self.graph.readers(value):
-            heapq.heappush(self._queue, (_FORWARD, reader.position, next(self._serial), reader))
-
-    def _debt(self, value: Value) -> ChannelMap:
-        if value in self.made:
-            return self.made[value].inverse
-        return self.owed.get(value) or ChannelMap.identity(len(value.dims))
+    def _pending(self, value: Value) -> ChannelMap:
+        if value in self.applied:
+            return self.applied[value].inverse
+        return self.deferred.get(value) or ChannelMap.identity(len(value.dims))
 
     def _check_crossable(self, node: Node) -> None:
         if not isinstance(node.op, (*TRANSFERS, ops.Sum, ops.Concat, ops.Split)):
@@ -141,91 +114,92 @@ class Spread:
 
     def _cross_backward(self, node: Node) -> None:
         op = node.op
-        after = next(self.made[value] for value in node.outputs if value in self.replacements)
+        after = next(self.applied[value] for value in node.outputs if value in self.replacements)
         if isinstance(op, ops.Sum):
-            self._share_out(node, op, after)
+            self._apply_to_addends(node, op, after)
         elif isinstance(op, ops.Concat):
             places = _places(node, op) if after.varies_along([op.axis]) else [range(0)] * len(node.inputs)
             for value, span in zip(node.operands, places, strict=True):
-                self._make(value, piece(after, op.axis, span), node)
+                self._apply(value, piece(after, op.axis, span), node)
         elif isinstance(op, ops.Split):
-            self._make_whole(node, op, after)
+            self._apply_before_split(node, op, after)
         else:
-            self._make(node.x, TRANSFERS[type(op)].backward(op, node, after), node)
+            self._apply(node.x, TRANSFERS[type(op)].backward(op, node, after), node)
 
-    def _make_whole(self, node: Node, op: ops.Split, after: ChannelMap) -> None:
+    def _apply_before_split(self, node: Node, op: ops.Split, after: ChannelMap) -> None:
         size = elements([node.x.dims[op.axis]])
-        # Along an axis of positions rather than channels, the map has to be the same throughout.
+        # Along an axis of positions rather than channels, the affine has to be the same throughout.
         if op.positions is not None and size and (op.axis in after.axes or not after.axes):
             pairs = zip(op.positions, node.outputs, strict=True)
-            after = assemble([(span, self.made[y]) for span, y in pairs if y in self.made], op.axis, size)
-        self._make(node.x, after, node)
+            after = assemble(
+                [(span, self.applied[y]) for span, y in pairs if y in self.applied], op.axis, size
+            )
+        self._apply(node.x, after, node)
         for value, part in zip(node.outputs, _pieces(node, op, after), strict=True):
-            if value not in self.made:
-                self._owe(value, part.inverse, node)
-            elif not self.made[value].equals(part):
+            if value not in self.applied:
+                self._defer(value, part.inverse, node)
+            elif not self.applied[value].equals(part):
                 raise _conflict(value, node)
 
-    def _share_out(self, node: Node, op: ops.Sum, after: ChannelMap) -> None:
+    def _apply_to_addends(self, node: Node, op: ops.Sum, after: ChannelMap) -> None:
         """The scale goes to every addend, and the shift to the one most likely to take it."""
         addends = node.operands
-        taker = max(addends, key=lambda value: (addends.count(value) == 1, self._welcome(value)))
-        weight = sum(c for c, value in zip(op.coefficients, addends, strict=True) if value is taker)
+        shifted = max(addends, key=lambda value: (addends.count(value) == 1, self._shift_preference(value)))
+        weight = sum(c for c, value in zip(op.coefficients, addends, strict=True) if value is shifted)
         if not weight:
-            raise _conflict(taker, node)
+            raise _conflict(shifted, node)
         for value in addends:
-            share = ChannelMap.of(after.scale, after.shift / weight if value is taker else 0.0)
-            self._make(value, _on_addend(node, value, share), node)
+            share = ChannelMap.of(after.scale, after.shift / weight if value is shifted else 0.0)
+            self._apply(value, _on_addend(node, value, share), node)
 
-    def _welcome(self, value: Value) -> int:
-        """A guess at how easily `value` takes a shift."""
-        for _ in range(8):
-            if value.is_constant or (producer := self.graph.producer(value)) is None:
-                return 3 * value.is_constant
-            if isinstance(producer.op, ABSORBERS):
+    def _shift_preference(self, value: Value) -> int:
+        """A guess at how easily `value` absorbs a shift, from 0 to 3. A wrong one can only lose a fold."""
+        for node in () if value.is_constant else upstream(self.graph, value, _first_input, _SHIFT_LOOKBACK):
+            if isinstance(node.op, ABSORBERS):
                 return 2 + (self.graph.sole_reader(value) is not None)
-            pads = isinstance(producer.op, ops.Pool) and producer.op.takes == "zeros"
-            if pads or isinstance(producer.op, ops.Function | ops.Opaque | ops.Dequantize):
+            pads = isinstance(node.op, ops.Pool) and node.op.takes == "zeros"
+            if pads or isinstance(node.op, ops.Function | ops.Opaque | ops.Dequantize):
                 return 0
-            value = producer.x
-        return 1
+            if (value := node.x).is_constant:
+                break
+        return 3 if value.is_constant else int(self.graph.producer(value) is not None)
 
     def _cross_forward(self, node: Node) -> None:
         if not any(value in self.replacements for value in _data(node)):
             raise Veto(Reason.NO_ABSORBER, node, f"it cannot cross {node.name}")
         op = node.op
         if isinstance(op, ops.Sum):
-            debts = [self._add_up(node, op)]
+            results = [self._defer_past_sum(node, op)]
         elif isinstance(op, ops.Concat):
-            debts = [_join(node, op, [self._settled_debt(value, node) for value in node.operands])]
+            results = [_join(node, op, [self._fixed_pending(value, node) for value in node.operands])]
         elif isinstance(op, ops.Split):
-            debts = _pieces(node, op, self._debt(node.x))
+            results = _pieces(node, op, self._pending(node.x))
         else:
-            debts = [TRANSFERS[type(op)].forward(op, node, self._debt(node.x))]
-        for value, debt in zip(node.outputs, debts, strict=True):
-            self._owe(value, debt, node)
+            results = [TRANSFERS[type(op)].forward(op, node, self._pending(node.x))]
+        for value, pending in zip(node.outputs, results, strict=True):
+            self._defer(value, pending, node)
 
-    def _settled_debt(self, value: Value, reader: Node) -> ChannelMap:
-        """The value's debt, which from now on may not change."""
-        if value not in self.made and value not in self.owed:
-            self._make(value, ChannelMap.identity(len(value.dims)), reader)
-        return self._debt(value)
+    def _fixed_pending(self, value: Value, reader: Node) -> ChannelMap:
+        """What is deferred to the value's readers. From now on that may not change."""
+        if value not in self.applied and value not in self.deferred:
+            self._apply(value, ChannelMap.identity(len(value.dims)), reader)
+        return self._pending(value)
 
-    def _add_up(self, node: Node, op: ops.Sum) -> ChannelMap:
+    def _defer_past_sum(self, node: Node, op: ops.Sum) -> ChannelMap:
         """sum(s * v + t) = s * sum(v) + sum(t), once every addend has been brought to the scale `s`."""
         rank = len(node.y.dims)
         first = next(value for value in node.operands if value in self.replacements)
-        common = ChannelMap.of(self._debt(first).scale, 0.0, rank)
+        common = ChannelMap.of(self._pending(first).scale, 0.0, rank)
         shift = np.zeros(())
         for coefficient, value in zip(op.coefficients, node.operands, strict=True):
-            if value not in self.made and value not in self.owed:
+            if value not in self.applied and value not in self.deferred:
                 if common.scales:
                     check_inverse(common, self.affine)
-                self._make(value, _on_addend(node, value, common.inverse), node)
-            elif not self._debt(value).without_shift().equals(common):
+                self._apply(value, _on_addend(node, value, common.inverse), node)
+            elif not self._pending(value).without_shift().equals(common):
                 raise _conflict(value, node)
             else:
-                shift = shift + coefficient * self._debt(value).shift
+                shift = shift + coefficient * self._pending(value).shift
         return ChannelMap.of(common.scale, shift, rank)
 
     def _rebuild(self, node: Node, target: Target) -> dict[Node, Node]:
@@ -237,8 +211,8 @@ class Spread:
         rebuilt = replace(node, inputs=inputs, outputs=outputs)
         if not isinstance(node.op, ABSORBERS):
             return {node: rebuilt}
-        before = self._debt(node.x) if node.x in self.replacements else None
-        after = self.made[node.y] if node.y in self.replacements else None
+        before = self._pending(node.x) if node.x in self.replacements else None
+        after = self.applied[node.y] if node.y in self.replacements else None
         if quantized := [value for value in others if dequantizer(self.graph, value)]:
             is_layer = isinstance(node.op, ops.Linear) and quantized == [others[0]]
             is_stored = is_layer and is_quantized_weight(self.graph, others[0])
@@ -254,9 +228,8 @@ class Spread:
         return {node: absorb(rebuilt, before, after, target, self.notes)}
 
     def _note_risks(self, layer: Node, before: ChannelMap) -> None:
-        """The layer will read values that are not normalized, which a narrower type may not resolve."""
+        """The layer will read values that are not normalized, which int8 or float16 may not resolve."""
         op = self.affine.op
-        assert isinstance(op, ops.Affine)
         # Going backward, the layer gets the normalized values, and only its weights spread.
         if int8.input_widens(before.without_shift() if self.backward else before, op.typical_size):
             self.notes.append(Note(Topic.INT8, layer.name))
@@ -272,6 +245,10 @@ class Spread:
         changed = value.array() * wanted.scale + wanted.shift
         check_storable(changed, value, node)
         return constant(value.name, changed, value.dtype)
+
+
+def _first_input(node: Node) -> tuple[Value]:
+    return (node.x,)
 
 
 def _data(node: Node) -> tuple[Value, ...]:
@@ -305,7 +282,7 @@ def _places(node: Node, op: ops.Concat) -> list[range]:
 
 
 def _on_addend(node: Node, addend: Value, share: ChannelMap) -> ChannelMap:
-    """A map of a sum as a map of one addend, which must not be broadcast along the map's axes."""
+    """An affine of a sum, moved to one addend. That must not be broadcast along the affine's axes."""
     if addend.is_constant:
         return share
     shape = align(addend.dims, share.rank)

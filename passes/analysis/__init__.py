@@ -1,0 +1,1 @@
+"""Facts that flow over the graph, on one small solver."""

@@ -1,0 +1,1 @@
+from tests.passes.checking import checked_after_every_pass  # noqa: F401

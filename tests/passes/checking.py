@@ -1,0 +1,34 @@
+"""The IR's checker after every pass, and rules run on graphs that are written as text."""
+
+import textwrap
+
+import pytest
+
+from normfuse.frontends.onnx.write_target import OnnxTarget
+from normfuse.passes.compiler import compile_graph, observing
+from normfuse.passes.ir.checker import check
+from normfuse.passes.ir.text import parse, to_text
+
+
+@pytest.fixture(autouse=True)
+def checked_after_every_pass():
+    with observing(lambda label, stage, graph, nodes: check(graph, nodes)):
+        yield
+
+
+def graph_of(text):
+    return parse(textwrap.dedent(text))
+
+
+def compiled(before, after="fuse", target=None, **options):
+    """The text after a stage, without its comments, and what the compiler returns."""
+    texts = {}
+    with observing(lambda label, stage, graph, nodes: texts.update({stage: to_text(graph, nodes)})):
+        result = compile_graph(graph_of(before), target or OnnxTarget(None, 17), **options)
+    return [line.partition("  #")[0] for line in texts[after].splitlines()], result
+
+
+def assert_rewrites(before, expected, after="fuse", target=None):
+    """`expected` may be laid out freely, as it is parsed and printed again."""
+    found = compiled(before, after, target)[0]
+    assert found == to_text(graph_of(expected)).splitlines(), "\n".join(found)
