@@ -11,8 +11,11 @@ def seconds(block, nodes):
     model = chain(block, nodes // len(block))
     gc.collect()  # Or a small run would pay for the garbage of the large one before it.
     start = time.perf_counter()
-    normfuse.optimize(model, verify=False).model.ByteSize()
-    return time.perf_counter() - start
+    result = normfuse.optimize(model, verify=False)
+    result.model.ByteSize()
+    elapsed = time.perf_counter() - start
+    assert all(remark.reason != "shared-weight" for remark in result.report.remarks), "folds were declined"
+    return elapsed
 
 
 def main():

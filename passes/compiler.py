@@ -106,8 +106,9 @@ def _recognize(committer: Committer, target: Target) -> None:
 
 
 def _norm_extensions(target: Target) -> list[Rule]:
+    """They go first, or a fold would take a norm's own weight for an affine of the model."""
     functions = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
-    return [Rule("recognize", function, target=target) for function in functions]
+    return [Rule("recognize", function, urgent=True, target=target) for function in functions]
 
 
 def _fold_and_merge(committer: Committer, target: Target) -> None:

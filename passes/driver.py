@@ -16,22 +16,26 @@ from normfuse.passes.plans import Answer
 
 _MOST_VISITS = 32
 """Of one rule to one position. That keeps time linear, and would stop rules that undo each other."""
-_FREE_REACH, _FREE_QUERIES = 16, 48
-"""What every search may cost. Larger ones draw on a budget that grows with the graph."""
+_QUERIES_A_NODE = 2
+_FREE_REACH = 16
+"""How many nodes every search may visit. Larger ones draw on a budget that grows with the graph."""
 
 
 class Rule:
     """A function of the graph and a node. Its signature names the op that it takes, as `Node[ops.Conv]`."""
 
     def __init__(
-        self, pass_name: str, function: Callable[..., Answer], *, last_first: bool = False, **context: Any
+        self,
+        pass_name: str,
+        function: Callable[..., Answer],
+        *,
+        last_first: bool = False,
+        urgent: bool = False,
+        **context: Any,
     ) -> None:
-        self.pass_name, self.function, self.last_first, self.context = (
-            pass_name,
-            function,
-            last_first,
-            context,
-        )
+        """On a worklist, an `urgent` rule does not wait for its turn."""
+        self.pass_name, self.function, self.context = pass_name, function, context
+        self.last_first, self.urgent = last_first, urgent
         _, node, *others = inspect.signature(function).parameters.values()
         (self.takes,) = get_args(node.annotation) or (ops.Op,)
         self.searches = any(parameter.name == "reach" for parameter in others)
@@ -48,7 +52,7 @@ def run_once(committer: Committer, rule: Rule) -> bool:
 
 
 class Worklist:
-    """Runs rules to a fixed point. An earlier rule is preferred: a later one waits until it has no work."""
+    """Runs rules to a fixed point. They take turns in order, each with all the nodes that wait for it."""
 
     def __init__(self, committer: Committer, rules: Sequence[Rule]) -> None:
         self._committer, self._graph = committer, committer.graph
@@ -60,7 +64,9 @@ class Worklist:
 
     def run(self) -> None:
         self._wake()
-        while rule := next((rule for rule, nodes in self._pending.items() if nodes), None):
+        turns = Counter[Rule]()
+        while rule := min(filter(self._pending.get, self._pending), key=turns.__getitem__, default=None):
+            turns[rule] += not rule.urgent
             pending, visits = self._pending[rule], self._visits[rule]
             batch = sorted(pending, key=lambda node: node.position)
             visits.update({node.position for node in batch})
@@ -73,7 +79,7 @@ class Worklist:
         reach = {"reach": _FREE_REACH + max(self._budget, 0)} if rule.searches else {}
         with self._graph.recording() as queries:
             answer = rule.function(self._graph, node, **rule.context, **reach)
-        self._budget -= max(len(queries) - _FREE_QUERIES, 0) * rule.searches
+        self._budget -= max(len(queries) // _QUERIES_A_NODE - _FREE_REACH, 0) * rule.searches
         changed = self._committer.apply(rule.pass_name, node, answer)
         if node in self._graph:
             for value in dict.fromkeys(queries):

@@ -14,9 +14,13 @@ def chain(block, blocks):
     """`block` is a list of (operator, inputs, output). It reads "x" and gives its last output."""
     random = np.random.default_rng(0)
     arrays = {"w": random.normal(0, 0.1, (4, 4, 1, 1)), "p": random.uniform(0.9, 1.1, 4), "e": np.array(0.1)}
+    # More layers on one weight would pass the limit on its copies, and then nothing would fold.
+    arrays |= {f"w{index}": arrays["w"] for index in range(1, 1 + (blocks - 1) // 1000)}
     nodes, x = [], "input"
     for index in range(blocks):
-        names = {"x": x} | {name: name for name in arrays} | {y: f"{y}{index}" for _, _, y in block}
+        names = {"x": x, "w": f"w{index // 1000 or ''}", "p": "p", "e": "e"} | {
+            y: f"{y}{index}" for _, _, y in block
+        }
         nodes += [helper.make_node(op, [names[i] for i in inputs], [names[y]]) for op, inputs, y in block]
         x = nodes[-1].output[0]
     ends = [[helper.make_tensor_value_info(name, 1, ["n", 4, 3, 3])] for name in ("input", x)]
