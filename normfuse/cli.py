@@ -3,6 +3,8 @@
 import io
 import sys
 import traceback
+from collections.abc import Generator
+from contextlib import closing
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from types import SimpleNamespace
@@ -62,12 +64,18 @@ ReadyFor = Annotated[LaterStep | None, Option(help="Decline rewrites that would 
 Skip = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Passes or layers to leave alone. Repeatable.")
 ]
-Inputs = Annotated[Path | None, Option(metavar="X.npz", help="Inputs by name, instead of generated ones.")]
-Shapes = Annotated[
+InputFiles = Annotated[
+    list[Path] | None,
+    Option("--inputs", metavar="X.npz", help="Real inputs: an .npz or .npy file, or a folder. Repeatable."),
+]
+Reports = Annotated[
+    list[Path] | None, Option("--report", metavar="R.json|R.html", help="Write the report. Repeatable.")
+]
+ShapeSpecs = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1,3,224,224", help="A generated input's shape. Repeatable."),
 ]
-Trust = Annotated[bool, Option("--trust", help="Load a .pt2 file even if that runs code which it holds.")]
+Trust = Annotated[bool, Option("--trust", help="Load a .pt2 or .ops.so file even if that runs its code.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -95,12 +103,10 @@ def optimize(
     opset: Opset = None,
     freeze_initializers: Freeze = False,
     ready_for: ReadyFor = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
+    inputs: InputFiles = None,
+    shapes: ShapeSpecs = None,
     skip: Skip = None,
-    reports: Annotated[
-        list[Path] | None, Option("--report", metavar="R.json|R.html", help="Write the report. Repeatable.")
-    ] = None,
+    reports: Reports = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Do not check the result.")] = False,
     trust: Trust = False,
 ) -> None:
@@ -109,11 +115,12 @@ def optimize(
     from normfuse.pipeline import check_save
     from normfuse.report import progress, terminal
 
-    check_save(model, inputs, output, reports or ())
+    example = _only_file(inputs, "optimize")
+    check_save(model, example, output, reports or ())
     with console.working(f"Optimizing {model.name}"):
         result = normfuse.optimize(
             model,
-            inputs,
+            example,
             target=target.value,
             opset=opset,
             freeze_initializers=freeze_initializers,
@@ -168,14 +175,21 @@ def verify(
     context: typer.Context,
     a: First,
     b: Second,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
+    inputs: InputFiles = None,
+    shapes: ShapeSpecs = None,
     rtol: Annotated[
         float | None, Option(min=0, help="A relative tolerance, instead of the model's noise.")
     ] = None,
     atol: Annotated[
         float | None, Option(min=0, help="An absolute tolerance, instead of the model's noise.")
     ] = None,
+    min_cosine: Annotated[
+        float | None, Option(min=0, max=1, help="For a lossy pair: the least cosine similarity that passes.")
+    ] = None,
+    min_top1: Annotated[
+        float | None, Option(min=0, max=1, help="For a lossy pair: the least top-1 agreement that passes.")
+    ] = None,
+    reports: Reports = None,
     seed: Annotated[int, Option(min=0, help="The seed of generated inputs.")] = 0,
     save_failing: Annotated[
         Path | None, Option(metavar="X.npz", help="Save an input on which they differ, for --inputs.")
@@ -185,18 +199,32 @@ def verify(
 ) -> None:
     """Check that any two models compute the same function."""
     from normfuse import console
+    from normfuse.atomic import all_or_nothing, together
     from normfuse.formats import json_report
-    from normfuse.report import terminal
+    from normfuse.report import page, terminal
+    from normfuse.report.report import check_report_format
 
-    if save_failing is not None:
-        paths.check(
-            paths.read_by(a, b, example_inputs=inputs), [paths.Use(save_failing, "the failing input")]
-        )
+    for report in reports or ():
+        check_report_format(report)
+    writes = [paths.Use(report, "a report") for report in reports or ()]
+    if writes := writes + ([paths.Use(save_failing, "the failing input")] if save_failing else []):
+        paths.check(paths.read_by(a, b, samples=inputs), writes)
     chosen: dict[str, Any] = {"rtol": rtol, "atol": atol, "shapes": _parse_shapes(shapes), "seed": seed}
+    chosen |= {"min_cosine": min_cosine, "min_top1": min_top1, "trust": trust}
     with console.working(f"Comparing {a.name} and {b.name}"):
-        verdict = normfuse.verify(a, b, inputs, trust=trust, **chosen)
+        if len(files := _files(inputs)) > 1:
+            with closing(_with_progress(files)) as samples:
+                verdict = normfuse.verify(a, b, samples=samples, **chosen)
+        else:
+            verdict = normfuse.verify(a, b, *files, **chosen)
+    document = _pair_json(json_report.of_verdict(verdict), a, b, inputs, **chosen)
+    with together():
+        for report in reports or ():
+            text = document if report.suffix == ".json" else page.render_verdict(verdict, str(a), str(b))
+            with all_or_nothing(report) as staged:
+                staged.write_text(text, encoding="utf-8")
     if as_json:
-        _print_json(json_report.of_verdict(verdict), a, b, inputs, **chosen, trust=trust)
+        console.write(document)
     else:
         console.show(terminal.of_verdict(verdict))
     status = ExitStatus[verdict.status.name]
@@ -213,8 +241,8 @@ def verify(
 def bench(
     a: First,
     b: Second,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
+    inputs: InputFiles = None,
+    shapes: ShapeSpecs = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to time for.")] = 3.0,
     trust: Trust = False,
     as_json: AsJson = False,
@@ -225,9 +253,9 @@ def bench(
 
     chosen: dict[str, Any] = {"shapes": _parse_shapes(shapes), "seconds": seconds}
     with console.working(f"Timing {a.name} and {b.name}"), trusting(trust):
-        measured = measure(a, b, inputs, **chosen)
+        measured = measure(a, b, _only_file(inputs, "bench"), **chosen)
     if as_json:
-        _print_json(measured.to_dict(), a, b, inputs, **chosen, trust=trust)
+        console.write(_pair_json(measured.to_dict(), a, b, inputs, **chosen, trust=trust))
     else:
         console.show(measured.lines(str(a), str(b)))
 
@@ -328,12 +356,32 @@ def doctor(
         context.obj.status = ExitStatus.REFUSED
 
 
-def _print_json(found: dict[str, Any], a: Path, b: Path, inputs: Path | None, **chosen: Any) -> None:
-    from normfuse import console
+def _pair_json(found: dict[str, Any], a: Path, b: Path, inputs: list[Path] | None, **chosen: Any) -> str:
     from normfuse.formats import json_report
 
-    named = json_report.of_pair(found, str(a), str(b), {"inputs": inputs and str(inputs), **chosen})
-    console.write(json_report.to_json(named))
+    names = [str(path) for path in inputs or ()]
+    given = {"inputs": names[0] if names else None, "samples": names[1:]}
+    return json_report.to_json(json_report.of_pair(found, str(a), str(b), given | chosen))
+
+
+def _files(inputs: list[Path] | None) -> list[Path]:
+    from normfuse.verification.samples import files_in
+
+    return [file for path in inputs or () for file in files_in(path)]
+
+
+def _only_file(inputs: list[Path] | None, command: str) -> Path | None:
+    if len(files := _files(inputs)) > 1:
+        raise NormfuseError(f"`{command}` takes one file of inputs, so give one, and the others to `verify`.")
+    return files[0] if files else None
+
+
+def _with_progress(files: list[Path]) -> Generator[Path, None, None]:
+    from normfuse.report.progress import stage
+
+    for number, file in enumerate(files, 1):
+        with stage(f"Sample {number:,} of {len(files):,}"):
+            yield file
 
 
 def _parse_shapes(specs: list[str] | None) -> dict[str, tuple[int, ...]] | None:

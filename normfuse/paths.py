@@ -35,9 +35,14 @@ def is_onnx(model: Any) -> bool:
     return Path(model).suffix != ".pt2" if is_path(model) else comes_from(model, "onnx", "onnx_ir")
 
 
-def read_by(*models: Any, example_inputs: Any = None) -> list[Use]:
+def read_by(*models: Any, example_inputs: Any = None, samples: Any = None) -> list[Use]:
     """The files behind models and example inputs. The paths are absolute, to outlast a change of folder."""
-    uses = [Use(_entry(example_inputs), "the example inputs")] if is_path(example_inputs) else []
+    from normfuse.verification.samples import files_in
+
+    given = [example_inputs, *(samples if isinstance(samples, list | tuple) else [samples])]
+    uses = [
+        Use(_entry(file), "the example inputs") for each in given if is_path(each) for file in files_in(each)
+    ]
     for model in models:
         path = _entry(model) if is_path(model) else None
         if path is not None:

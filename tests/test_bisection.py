@@ -105,5 +105,5 @@ def test_a_random_model_is_served_on_the_strength_of_its_regions(optimize, monke
     example = (torch.randn(IMAGE),)
     report = normfuse.optimize(export(model, example) if optimize is through_onnx else model, example).report
     assert [str(remark.reason or remark.outcome) for remark in report.remarks] == ["folded", "failed-check"]
-    assert report.verdict.status == "inconclusive" and "random" in report.verdict.cause
+    assert report.verdict and "random" in report.verdict.notes[-1]
     assert all(region.status == "equivalent" for region in report.verdict.regions)

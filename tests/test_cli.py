@@ -93,7 +93,10 @@ def test_inspect_writes_nothing(run):
         ("y = Relu(x)", "zero = Sub(x, x) y = Max(x, zero)", "", 0, "equivalent"),
         ("y = Relu(x)", "y = Abs(x)", "", 1, "different"),
         ("y = Relu(x)", "y = Abs(x)", "--atol 100", 0, "equivalent"),
-        ("y = RandomNormalLike(x)", "y = RandomNormalLike(x)", "", 3, "inconclusive"),
+        ("y = RandomNormalLike(x)", "y = RandomNormalLike(x)", "", 0, "equivalent"),
+        ("y = RandomNormalLike(x)", "y = RandomUniformLike(x)", "", 3, "inconclusive"),
+        ("y = Relu(x)", "y = LeakyRelu(x)", "--min-cosine 0.99 --min-top1 0.5", 0, "equivalent"),
+        ("y = Relu(x)", "y = Abs(x)", "--min-cosine 0.99", 1, "different"),
     ],
 )
 def test_the_verdict_is_the_exit_status(run, a, b, flags, status, word):
@@ -111,6 +114,22 @@ def test_a_failing_input_can_be_replayed(run):
     assert run("verify a.onnx b.onnx --save-failing x.npz").status == 1
     assert (np.load("x.npz")["x"] < 0).any()
     assert run("verify a.onnx b.onnx --inputs x.npz").status == 1
+
+
+def test_verify_takes_every_file_of_inputs_and_writes_reports(run):
+    save_text_model("a.onnx", "y = Relu(x)")
+    save_text_model("b.onnx", "y = Abs(x)")
+    run("verify a.onnx b.onnx --save-failing bad.npz")
+    os.mkdir("data")
+    np.save("data/good.npy", np.abs(np.load("bad.npz")["x"]).astype(np.float64))
+    verify = "verify a.onnx b.onnx --atol 0"
+    assert run(f"{verify} --inputs data").status == 0
+    assert run(f"{verify} --inputs bad.npz --inputs data").status == 1
+    assert run(f"{verify} --inputs data --inputs bad.npz --report r.json --report r.html").status == 1
+    assert "bad.npz" in json.loads(Path("r.json").read_text())["cause"]
+    assert "bad.npz" in Path("r.html").read_text()
+    assert run(f"{verify} --inputs data --save-failing data/good.npy").status == 2
+    assert run("bench a.onnx b.onnx --inputs data --inputs bad.npz").status == 2
 
 
 def test_bench_finds_a_norm_that_is_spelled_out(run):

@@ -48,6 +48,12 @@ def of_verdict(verdict: Verdict) -> Document:
         "regions": [_region(check) for check in verdict.regions],
         "unpaired": list(verdict.unpaired),
         "notes": list(verdict.notes),
+        "precision": verdict.precision,
+        "out_of_range": verdict.out_of_range,
+        "layers": [
+            {"name": layer.name, "error": _figure(layer.error), "added": _figure(layer.added)}
+            for layer in verdict.layers
+        ],
     }
 
 
@@ -87,6 +93,9 @@ def _comparison(comparison: Comparison) -> Document:
         "passing_atol": _figure(comparison.passing_atol),
         "case": comparison.case,
         "detail": comparison.detail,
+        "cosine": _figure(comparison.cosine),
+        "snr_db": _figure(comparison.snr_db),
+        "top1": _figure(comparison.top1),
     }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from normfuse import __version__
 from normfuse.report import wording
 from normfuse.report.markup import Markup, element
-from normfuse.report.plot import Point, errors_against_noise
+from normfuse.report.plot import Point, errors_against_noise, errors_by_layer
 from normfuse.verification.verdict import Comparison, Verdict
 
 if TYPE_CHECKING:
@@ -27,12 +28,23 @@ _CAPTION = (
     "On the dashed line, the error is as large as the original's own rounding noise. "
     "A dot above its grey bar fails."
 )
+_LAYERS_CAPTION = "The error of each layer's result, relative to its size, in the order of execution."
 
 
 def render(report: Report) -> str:
+    return _page(_title(report), *_overview(report), *_norms(report), *_verification(report.verdict))
+
+
+def render_verdict(verdict: Verdict, a: str, b: str) -> str:
+    title = f"normfuse {__version__} report on {a} and {b}"
+    summary = element("p", _badge(verdict.status), " ", wording.evidence(verdict))
+    return _page(title, element("h1", title), summary, *_verification(verdict))
+
+
+def _page(title: str, *content: Markup) -> str:
     style = Markup(files("normfuse.report").joinpath("page.css").read_text(encoding="utf-8"))
-    head = element("head", _META, element("title", _title(report)), element("style", style))
-    body = element("body", *_overview(report), *_norms(report), *_verification(report.verdict))
+    head = element("head", _META, element("title", title), element("style", style))
+    body = element("body", *content)
     return f"<!doctype html>\n{element('html', head, body, lang='en')}\n"
 
 
@@ -74,11 +86,18 @@ def _verification(verdict: Verdict | None) -> Iterator[Markup]:
     yield element("h2", "Verification")
     points = [Point(output.name, output, is_output=True) for output in verdict.outputs]
     points += [Point(r.name, r.comparison, is_output=False) for r in verdict.regions if r.comparison]
-    if points:
+    if points := [each for each in points if each.comparison.noise >= 0 or each.comparison.error == math.inf]:
         yield element("figure", errors_against_noise(points), element("figcaption", _CAPTION))
     if verdict.first_divergence is not None:
-        yield element("p", "The models first part at ", element("code", verdict.first_divergence), ".")
+        yield element("p", "The models first differ at ", element("code", verdict.first_divergence), ".")
     yield _bullets(verdict.notes)
+    if verdict.layers:
+        yield element("figure", errors_by_layer(verdict.layers), element("figcaption", _LAYERS_CAPTION))
+        worst = wording.adding_most(verdict, _MOST_ROWS_OPEN)
+        cells = [(element("code", each.name), f"{each.added:.2g}", f"{each.error:.2g}") for each in worst]
+        yield _folded(
+            ["The layers that add most error"], _table(("Layer", "Adds", "Error"), cells), len(cells)
+        )
     checks = {
         "output": [_check(o.name, o.status, o, o.detail) for o in verdict.outputs],
         "changed region": [_check(r.name, r.status, r.comparison, r.detail) for r in verdict.regions],
@@ -93,8 +112,11 @@ def _verification(verdict: Verdict | None) -> Iterator[Markup]:
 
 
 def _check(name: str, status: str, found: Comparison | None, detail: str) -> tuple[str, ...]:
-    figures = [f"{f:.2g}" for f in (found.error, found.noise, found.tolerance)] if found else [""] * 3
-    told = element("span", found.case if found else "", element("small", detail))
+    figures = [wording.figure(f) for f in (found.error, found.noise, found.tolerance)] if found else [""] * 3
+    similarity = ", ".join(wording.similarity(found)) if found else ""
+    told = element(
+        "span", found.case if found else "", *(element("small", text) for text in (detail, similarity))
+    )
     return element("code", name), _badge(status), *figures, told
 
 

@@ -1,11 +1,12 @@
-"""The errors that verification measured, against the noise floor, as SVG."""
+"""The errors that verification measured, against the noise floor or layer by layer, as SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from normfuse.report.markup import Markup, element
-from normfuse.verification.verdict import Comparison
+from normfuse.report.wording import figure
+from normfuse.verification.verdict import Comparison, LayerError
 
 _WIDTH, _HEIGHT = 760, 380
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 730, 16, 326
@@ -27,7 +28,7 @@ class _Scale:
     high: int
 
     def share(self, value: float) -> float:
-        if not math.isfinite(value):
+        if value == math.inf:
             return 1.0
         return (math.log10(value) - self.low) / (self.high - self.low) if value > 0 else 0.0
 
@@ -46,19 +47,39 @@ class _Scale:
 
 
 def errors_against_noise(points: Sequence[Point]) -> Markup:
-    figures = [f for p in points for f in (p.comparison.error, p.comparison.noise, p.comparison.tolerance)]
-    powers = [math.log10(figure) for figure in figures if 0 < figure < math.inf] or [-7.0]
-    scale = _Scale(math.floor(min(powers)) - 1, math.ceil(max(powers)) + 1)
+    found = [point.comparison for point in points]
+    scale = _scale_for(value for each in found for value in (each.error, each.noise, each.tolerance))
     outputs_on_top = sorted(points, key=lambda point: point.is_output)
     return element(
         "svg",
         *_axes(scale),
-        *(_tolerance(point.comparison, scale) for point in points),
+        *(_tolerance(point.comparison, scale) for point in points if point.comparison.tolerance >= 0),
         *(_dot(point, scale) for point in outputs_on_top),
         viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
         role="img",
         aria_label="Verification errors against the noise floor",
     )
+
+
+def errors_by_layer(layers: Sequence[LayerError]) -> Markup:
+    scale = _scale_for(layer.error for layer in layers)
+    step = (_RIGHT - _LEFT) / len(layers)
+    places = [(round(_LEFT + (i + 0.5) * step, 1), scale.y(layer.error)) for i, layer in enumerate(layers)]
+    parts = []
+    for value, label in scale.ticks():
+        parts.append(element("path", d=f"M{_LEFT} {scale.y(value)}H{_RIGHT}", class_="grid"))
+        parts.append(element("text", label, x=_LEFT - 10, y=scale.y(value) + 4, text_anchor="end"))
+    parts.append(element("text", "layer", x=(_LEFT + _RIGHT) / 2, y=_BOTTOM + 28, text_anchor="middle"))
+    parts.append(element("path", d="M" + "L".join(f"{x} {y}" for x, y in places)))
+    for layer, (x, y) in zip(layers, places, strict=True):
+        hint = element("title", f"{layer.name}: error {layer.error:.2g}, adds {layer.added:.2g}")
+        parts.append(element("circle", hint, cx=x, cy=y, r=3, class_="fused"))
+    return element("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Error by layer")
+
+
+def _scale_for(figures: Iterable[float]) -> _Scale:
+    powers = [math.log10(each) for each in figures if 0 < each < math.inf] or [-7.0]
+    return _Scale(math.floor(min(powers)) - 1, math.ceil(max(powers)) + 1)
 
 
 def _axes(scale: _Scale) -> Iterator[Markup]:
@@ -81,7 +102,8 @@ def _tolerance(comparison: Comparison, scale: _Scale) -> Markup:
 
 def _dot(point: Point, scale: _Scale) -> Markup:
     found = point.comparison
-    hint = f"{point.label}: error {found.error:.2g}, noise {found.noise:.2g}, tolerance {found.tolerance:.2g}"
+    error, noise, tolerance = map(figure, (found.error, found.noise, found.tolerance))
+    hint = f"{point.label}: error {error}, noise {noise}, tolerance {tolerance}"
     return element(
         "circle",
         element("title", hint),

@@ -5,6 +5,7 @@ Lines are `Text`, never markup, so that nothing in a layer's name is interpreted
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from rich.text import Text
 from normfuse.passes.remarks import Outcome
 from normfuse.report import wording
 from normfuse.report.wording import Group, printable
-from normfuse.verification.verdict import Comparison, Status, Verdict
+from normfuse.verification.verdict import Comparison, Status, Verdict, severity
 
 if TYPE_CHECKING:
     from normfuse.report.report import Report
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 _MOST_NORMS_LISTED = 16
 _MOST_OF_A_KIND = 4
 _WIDEST_COLUMN = 48
+_PLOT_WIDTH = 48
+_BARS = "▁▂▃▄▅▆▇█"
 INDENT = " " * 8
 _STYLES = {
     Outcome.FOLDED: "green",
@@ -75,8 +78,8 @@ def of_verdict(verdict: Verdict, most: int = 12) -> Iterator[Text]:
     evidence = wording.evidence(verdict)
     yield line((verdict.status.capitalize(), _STYLES[verdict.status]), f": {evidence}" if evidence else "")
     if verdict.first_divergence is not None:
-        yield line("  The models first part at ", (verdict.first_divergence, "bold"), ".")
-    outputs = sorted(verdict.outputs, key=_closeness, reverse=True)
+        yield line("  The models first differ at ", (verdict.first_divergence, "bold"), ".")
+    outputs = sorted(verdict.outputs, key=severity, reverse=True)
     yield from _capped([f"{output.name}: {_figures(output)}" for output in outputs], most, "outputs")
     doubtful = [check for check in verdict.regions if check.status is not Status.EQUIVALENT]
     doubtful.sort(key=lambda check: check.status is not Status.DIFFERENT)
@@ -86,9 +89,24 @@ def of_verdict(verdict: Verdict, most: int = 12) -> Iterator[Text]:
         for check in doubtful
     ]
     yield from _capped(regions, most, "regions")
+    if verdict.layers:
+        yield from _layer_errors(verdict, min(most, 5))
     if verdict.unpaired:
         yield line(f"  Checked only through the outputs: {_some(verdict.unpaired, 60)}")
     yield from _capped(verdict.notes, most, "notes")
+
+
+def _layer_errors(verdict: Verdict, most: int) -> Iterator[Text]:
+    errors = [layer.error for layer in verdict.layers]
+    step = math.ceil(len(errors) / _PLOT_WIDTH)
+    peak = max((error for error in errors if error < math.inf), default=0)
+    shares = (min(max(errors[i : i + step]) / (peak or 1), 1) for i in range(0, len(errors), step))
+    bars = "".join(_BARS[round(share * (len(_BARS) - 1))] for share in shares)
+    yield line(
+        f"  Relative error over {wording.counted(len(errors), 'layer')}, up to {peak:.2g}: ", (bars, "cyan")
+    )
+    for layer in wording.adding_most(verdict, most):
+        yield line(f"    {layer.name} adds {layer.added:.2g}, to {layer.error:.2g}")
 
 
 def _label(group: Group) -> tuple[str, str]:
@@ -125,17 +143,15 @@ def _some(names: Sequence[str], room: int) -> str:
     return text
 
 
-def _closeness(comparison: Comparison) -> tuple[bool, float]:
-    share = comparison.error / comparison.tolerance if comparison.tolerance else comparison.error
-    return comparison.status is not Status.EQUIVALENT, share
-
-
 def _figures(comparison: Comparison) -> str:
-    figures = (
-        f"error {comparison.error:.2g}, noise floor {comparison.noise:.2g}, "
-        f"tolerance {comparison.tolerance:.2g}, passes at --atol {_rounded_up(comparison.passing_atol):.2g}"
-    )
-    told = comparison.detail or figures
+    figures = {"error": comparison.error, "noise floor": comparison.noise, "tolerance": comparison.tolerance}
+    parts = [f"{name} {value:.2g}" for name, value in figures.items() if not math.isnan(value)]
+    if math.isfinite(comparison.passing_atol):
+        parts.append(f"passes at --atol {_rounded_up(comparison.passing_atol):.2g}")
+    similarity = wording.similarity(comparison)
+    # The verdict's own line says why a lossy pair that could be measured did not pass.
+    shows_detail = comparison.detail and not (similarity and math.isfinite(comparison.error))
+    told = comparison.detail if shows_detail else ", ".join([*similarity, *parts]) or "not measured"
     return (
         f"{told} (on {comparison.case})"
         if comparison.case and comparison.status is Status.DIFFERENT

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from normfuse.passes.remarks import Outcome, Reason, Remark
-from normfuse.verification.verdict import Status, Verdict
+from normfuse.verification.verdict import Comparison, LayerError, Status, Verdict
 
 if TYPE_CHECKING:
     from normfuse.report.report import Report
@@ -66,6 +67,20 @@ def explanation(remark: Remark) -> str:
     if remark.blocker in (None, remark.name) or str(remark.blocker) in remark.detail:
         return remark.detail
     return f"{remark.detail} (at {remark.blocker})"
+
+
+def figure(value: float) -> str:
+    return "not measured" if math.isnan(value) else f"{value:.2g}"
+
+
+def similarity(output: Comparison) -> list[str]:
+    """Those of a lossy pair's figures that were measured."""
+    figures = {"cosine {:.6f}": output.cosine, "SNR {:.1f} dB": output.snr_db, "top-1 {:.2%}": output.top1}
+    return [text.format(value) for text, value in figures.items() if not math.isnan(value)]
+
+
+def adding_most(verdict: Verdict, count: int) -> list[LayerError]:
+    return sorted((layer for layer in verdict.layers if layer.added), key=lambda layer: -layer.added)[:count]
 
 
 def evidence(verdict: Verdict) -> str:

@@ -1,7 +1,7 @@
 """`verify` for any two models, and the checks that `optimize` makes of its own work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,15 @@ from normfuse.passes.regions import Region
 from normfuse.verification import regions as changed_regions
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.inputs import CannotGuess, Inputs, Shapes, with_two_rows
-from normfuse.verification.layers import LayerCheck, compare_layers
+from normfuse.verification.layer_errors import layer_errors
+from normfuse.verification.layers import compare_layers
+from normfuse.verification.lossy import FLOAT_FORMATS, Gates, lossy_format
 from normfuse.verification.obstacles import unfinished
 from normfuse.verification.outputs import OutputCheck
-from normfuse.verification.pairing import Recording
-from normfuse.verification.runner import Runner, first_run, is_torch, open_pair
+from normfuse.verification.pairing import Pairing
+from normfuse.verification.recording import Recording
+from normfuse.verification.runner import Graphs, Runner, first_run, is_torch, open_pair
+from normfuse.verification.strict import first_out_of_range, ranges_in
 from normfuse.verification.tolerance import Tolerance
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
@@ -24,53 +28,52 @@ def verify(
     b: Any,
     example_inputs: Any = None,
     *,
+    samples: Iterable[Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    min_cosine: float | None = None,
+    min_top1: float | None = None,
     shapes: Shapes | None = None,
     seed: int = 0,
 ) -> Verdict:
     """Check that `b` computes what `a` does, at the outputs and in every region where the two differ in form.
 
-    The tolerance follows from the rounding noise of `a`. With `rtol` or `atol` it is `atol + rtol * |a|`
-    instead, and only the outputs are judged. `shapes` fixes the shapes of generated inputs.
+    Args:
+        samples: further inputs, or paths of files and folders. They are read one by one.
+        rtol, atol: the tolerance is `atol + rtol * |a|` instead of following from the rounding noise of `a`,
+            and only the outputs are judged.
+        min_cosine, min_top1: the least cosine similarity and top-1 agreement that pass, instead of a
+            tolerance. A quantized model needs one.
+        shapes: the shapes of generated inputs, by name.
     """
-    tolerance = _tolerance(rtol, atol)
+    tolerance, gates = _tolerance(rtol, atol), Gates(min_cosine, min_top1)
     if seed < 0:
         raise NormfuseError(f"The seed is {seed}, so give one that is not negative.")
     try:
-        return _verify(a, b, example_inputs, tolerance, shapes, seed)
+        with open_pair(a, b, as_shipped=True) as (first, second):
+            is_given = example_inputs is not None or samples is not None
+            if not is_given and second.declares_inputs and not first.declares_inputs:
+                example_inputs = _borrowed_example(first, second, shapes, seed)
+            check = OutputCheck(first, second, tolerance, precision=lossy_format(first, second), gates=gates)
+            whole = check.run(example_inputs, shapes, seed, samples)
+            if check.inputs is None:
+                return whole
+            return _with_layer_errors(whole, check) if check.is_lossy else _with_regions(whole, check, seed)
     except Exception as error:
         return unfinished(error)
 
 
-def _verify(
-    a: Any, b: Any, example_inputs: Any, tolerance: Tolerance | None, shapes: Shapes | None, seed: int
+def compare_outputs(
+    a: Any,
+    b: Any,
+    example_inputs: Any = None,
+    *,
+    shapes: Shapes | None = None,
+    samples: Iterable[Any] | None = None,
 ) -> Verdict:
+    """The whole model only. `b` is an exact rewrite of `a`, so it has to load wherever `a` does."""
     with open_pair(a, b) as (first, second):
-        if example_inputs is None and second.declares_inputs and not first.declares_inputs:
-            example_inputs = _borrowed_example(first, second, shapes, seed)
-        outputs = OutputCheck(first, second, tolerance)
-        whole = outputs.run(example_inputs, shapes, seed)
-        if tolerance is not None:
-            whole = replace(
-                whole, notes=(*whole.notes, "With a given tolerance, only the outputs are judged.")
-            )
-        if outputs.inputs is None or (tolerance is not None and whole.status is not Status.DIFFERENT):
-            return whole
-        inside = _compare_layers(first, second, outputs.inputs, seed, probes=tolerance is None)
-    verdict = conclude(whole, inside.regions)
-    return replace(
-        verdict,
-        unpaired=tuple(inside.unpaired),
-        first_divergence=inside.first_divergence if verdict.status is Status.DIFFERENT else None,
-        notes=(*verdict.notes, *inside.notes),
-    )
-
-
-def compare_outputs(a: Any, b: Any, example_inputs: Any = None, *, shapes: Shapes | None = None) -> Verdict:
-    """The whole model only. `b` is made from `a`, so it has to load wherever `a` does."""
-    with open_pair(a, b) as (first, second):
-        return OutputCheck(first, second, second_must_load=True).run(example_inputs, shapes, seed=0)
+        return OutputCheck(first, second, second_must_load=True).run(example_inputs, shapes, 0, samples)
 
 
 def check_regions(
@@ -102,20 +105,26 @@ def check_regions(
     return changed_regions.check(runner.flow, OnnxDataflow(after), regions, attempts, seed=0)
 
 
-def conclude(whole: Verdict, regions: Sequence[RegionCheck]) -> Verdict:
-    """A region can fail a model, but cannot turn an inconclusive one into a pass."""
+def conclude(whole: Verdict, regions: Sequence[RegionCheck], *, is_complete: bool = True) -> Verdict:
+    """The verdict from the outputs and the regions.
+
+    A region that differs fails the model. If the list `is_complete`, so that the models differ nowhere else,
+    regions that all agree pass a model whose outputs could not be judged.
+    """
     verdict = replace(whole, regions=tuple(regions))
     failed = [check for check in regions if check.status is Status.DIFFERENT]
     if failed and whole.status is not Status.DIFFERENT:
         others = f" and {len(failed) - 1} more differ" if len(failed) > 1 else " differs"
-        verdict = replace(
-            verdict,
-            status=Status.DIFFERENT,
-            cause=f"The region {failed[0].name!r}{others}: {failed[0].detail}.",
-        )
+        cause = f"The region {failed[0].name!r}{others}: {failed[0].detail}."
+        verdict = replace(verdict, status=Status.DIFFERENT, cause=cause)
     if failed:
         return replace(verdict, first_divergence=failed[0].name)
     passed = sum(check.status is Status.EQUIVALENT for check in regions)
+    if whole.regions_can_decide and is_complete and passed == len(regions):
+        count = "one region, which agrees" if passed == 1 else f"{passed:,} regions, which all agree"
+        cause = f"The models differ only in {count}." if passed else "The models compute the same steps."
+        note = f"The verdict does not rest on the outputs. {whole.cause}"
+        return replace(verdict, status=Status.EQUIVALENT, cause=cause, notes=(*verdict.notes, note))
     if whole.status is Status.INCONCLUSIVE and regions:
         note = f"The whole model could not be judged; {passed} of {len(regions)} changed regions agree."
     elif passed < len(regions):
@@ -123,6 +132,63 @@ def conclude(whole: Verdict, regions: Sequence[RegionCheck]) -> Verdict:
     else:
         return verdict
     return replace(verdict, notes=(*verdict.notes, note))
+
+
+def _with_regions(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
+    if check.tolerance is not None:
+        whole = _noting(whole, "With a given tolerance, only the outputs are judged.")
+        if whole.status is not Status.DIFFERENT:
+            return whole
+    try:
+        ours, theirs = _dataflows(check)
+    except (CannotRun, NormfuseError) as failure:
+        return _noting(whole, f"Only the outputs were compared, not the layers: {str(failure).rstrip('.')}.")
+    noisy = any(each.status is Status.INCONCLUSIVE and each.noise > 0 for each in whole.outputs)
+    pairings = (Pairing(Recording(*ours[k]), Recording(*theirs[k]), noisy=noisy) for k in ours if k in theirs)
+    parts = [compare_layers(pairing, seed, probes=check.tolerance is None) for pairing in pairings]
+    # The Python code between the parts of a module is in no graph.
+    is_complete = list(ours) == list(theirs) == [""] and parts[0].is_complete
+    verdict = conclude(whole, [region for part in parts for region in part.regions], is_complete=is_complete)
+    unpaired = [name or "the whole model" for name in sorted(ours.keys() ^ theirs.keys())]
+    divergence = next(filter(None, (part.first_divergence for part in parts)), None)
+    return replace(
+        _noting(verdict, *(note for part in parts for note in part.notes)),
+        unpaired=(*unpaired, *(name for part in parts for name in part.unpaired)),
+        first_divergence=divergence if verdict.status is Status.DIFFERENT else None,
+    )
+
+
+def _with_layer_errors(whole: Verdict, check: OutputCheck) -> Verdict:
+    """Of a lossy pair. Probes would only find what it loses by design, so the outputs decide."""
+    if whole:
+        limit = check.gates or ("the given tolerance" if check.tolerance else f"{check.precision} rounding")
+        whole = replace(whole, cause=f"The outputs agree within {limit}. Nothing else was judged.")
+    if not whole.cases:
+        return whole
+    try:
+        ours, theirs = _dataflows(check)
+        layers = tuple(each for k in ours if k in theirs for each in layer_errors(ours[k], theirs[k]))
+        narrow = (ours, check.first), (theirs, check.second)
+        graphs = [g for flows, each in narrow if each.formats & FLOAT_FORMATS.keys() for g in flows.values()]
+        found = first_out_of_range(each for graph in graphs for each in ranges_in(*graph))
+    except (CannotRun, NormfuseError) as failure:
+        return _noting(whole, f"The layers' errors could not be measured: {str(failure).rstrip('.')}.")
+    whole = replace(whole, layers=layers)
+    if found is None:
+        return whole
+    whole = replace(whole, out_of_range=str(found))
+    if whole:
+        return _noting(whole, f"The value {found}.")
+    return replace(whole, cause=f"{whole.cause} The value {found}.", first_divergence=found.layer)
+
+
+def _dataflows(check: OutputCheck) -> tuple[Graphs, Graphs]:
+    assert check.inputs is not None
+    return check.first.dataflows(check.inputs), check.second.dataflows(check.second_inputs(check.inputs))
+
+
+def _noting(verdict: Verdict, *notes: str) -> Verdict:
+    return replace(verdict, notes=(*verdict.notes, *notes))
 
 
 def _borrowed_example(module: Runner, declaring: Runner, shapes: Shapes | None, seed: int) -> Inputs:
@@ -141,20 +207,3 @@ def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
     if not all(0 <= value < math.inf for value in (rtol or 0.0, atol or 0.0)):
         raise NormfuseError("A tolerance is negative or not finite, so give rtol and atol of 0 or more.")
     return Tolerance(rtol or 0.0, atol or 0.0)
-
-
-def _compare_layers(first: Runner, second: Runner, inputs: Inputs, seed: int, *, probes: bool) -> LayerCheck:
-    try:
-        ours, theirs = first.dataflows(inputs), second.dataflows(second.translate(first, inputs))
-    except (CannotRun, NormfuseError) as failure:
-        return LayerCheck(
-            notes=[f"Only the outputs were compared, not what is inside: {str(failure).rstrip('.')}."]
-        )
-    inside = LayerCheck(unpaired=[name or "the whole model" for name in sorted(ours.keys() ^ theirs.keys())])
-    for name in filter(theirs.__contains__, ours):
-        part = compare_layers(Recording(*ours[name]), Recording(*theirs[name]), seed, probes=probes)
-        inside.regions += part.regions
-        inside.unpaired += part.unpaired
-        inside.notes += part.notes
-        inside.first_divergence = inside.first_divergence or part.first_divergence
-    return inside

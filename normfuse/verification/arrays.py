@@ -1,6 +1,8 @@
 """What the checks need to know about NumPy arrays, bfloat16 ones included."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -38,6 +40,34 @@ def limits(dtype: np.dtype) -> Any:
 def for_arithmetic(array: np.ndarray) -> np.ndarray:
     """The same numbers, in a type that NumPy computes with quickly and accurately."""
     return array.astype(np.float32) if is_narrow(array) else array
+
+
+def converted(value: Any, dtype: np.dtype | None) -> Any:
+    """Floats in another float type. Anything else stays as it is."""
+    if not is_float(value) or dtype is None or dtype not in FLOATS:
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(dtype, copy=False)
+
+
+def digest(value: Any) -> Hashable:
+    """Equal only for values that are equal bit for bit."""
+    if isinstance(value, list | tuple):
+        return tuple(map(digest, value))
+    if not isinstance(value, np.ndarray):
+        return (repr(value),)
+    content = repr(value.tolist()).encode() if value.dtype == object else value.ravel().view(np.uint8)
+    return value.dtype, value.shape, hashlib.sha256(content).digest()
+
+
+def sampled(array: np.ndarray, count: int) -> np.ndarray:
+    """Some elements in float64, from the same positions in every array of this size."""
+    return array.flat[_positions(array.size, count)].astype(np.float64)
+
+
+@lru_cache(256)
+def _positions(size: int, count: int) -> np.ndarray:
+    return np.arange(size) if size <= count else np.random.default_rng(0).integers(0, size, count)
 
 
 def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

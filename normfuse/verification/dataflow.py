@@ -1,4 +1,4 @@
-"""A host graph as steps that the host runs one at a time.
+"""A graph as steps that its framework (the host) runs one at a time.
 
 Nothing here knows what an operator computes. Running step by step shows every intermediate value, rounds each
 one to its own type, and holds only the weights in use.
@@ -22,12 +22,44 @@ Watcher = Callable[["Step", list[Any], Sequence[Any]], None]
 """Is shown each step with its operands and its results."""
 
 
+LOOKUPS = frozenset({"gather", "embedding"})
+"""Operators that read rows of their first operand."""
+LAYOUT_CHANGES = frozenset(
+    [
+        "alias",
+        "cat",
+        "clone",
+        "concat",
+        "contiguous",
+        "expand",
+        "flatten",
+        "getitem",
+        "identity",
+        "permute",
+        "reshape",
+        "select",
+        "slice",
+        "split",
+        "squeeze",
+        "t",
+        "transpose",
+        "unsqueeze",
+        "view",
+    ]
+)
+"""Operators that only move numbers."""
+
+
 class CannotRun(Exception):
     """The host refused or failed. The message fits into the middle of a sentence."""
 
 
 class Unsupported(CannotRun):
     """The host lacks an operator, which says nothing against the model."""
+
+
+class UntrustedCode(Unsupported):
+    """Running the model would run native code that the user has not vouched for."""
 
 
 class NoDevice(Unsupported):
@@ -132,9 +164,21 @@ class Subgraph:
         labels = [step.label for step in self.steps if step.inputs and step.outputs[0] not in unchanged]
         return " to ".join(dict.fromkeys([*labels[:1], *labels[-1:]])) or ", ".join(self.outputs)
 
-    def kept_weights(self) -> list[Any]:
-        """As arrays, once the subgraph has run."""
-        return [self.flow.to_array(value) for values in (self._weights or {}).values() for value in values]
+    def structure(self, inputs: Iterable[str]) -> Hashable:
+        """Equal for subgraphs that have the same steps, wired alike. Names and weights do not count."""
+        numbers = {name: number for number, name in enumerate(inputs)}
+        steps = []
+        for step in self.steps:
+            operands = tuple(numbers.get(name, name) for name in step.inputs)
+            steps.append(("constant" if step.op == "constant" else step.settings, operands))
+            for name in step.outputs:
+                numbers.setdefault(name, len(numbers))
+        return tuple(steps), tuple(numbers.get(name, name) for name in self.outputs)
+
+    def weights(self) -> Iterator[Any]:
+        """As arrays, read one at a time."""
+        constants = (step for step in self.steps if step.op == "constant")
+        return (self.flow.to_array(self._compute(step, [])[0]) for step in constants)
 
     def run(self, feeds: Values, perturbation: Perturbation | None = None) -> Arrays:
         """The outputs as arrays, by position."""
@@ -144,34 +188,58 @@ class Subgraph:
     def evaluate(
         self, feeds: Values, perturbation: Perturbation | None = None, watch: Watcher | None = None
     ) -> list[Any]:
-        """With a perturbation, all that follows from the inputs or the weights is in float64."""
+        """A perturbation acts on all that follows from the inputs or the weights."""
         flow = self.flow
         values = {name: flow.from_array(name, array) for name, array in feeds.items()}
-        wide: set[str] = set()
+        moved: set[str] = set()
         readers = Counter([*self.outputs, *(name for step in self.steps for name in step.inputs)])
         for step in self.steps:
             operands = [_look_up(values, name) for name in step.inputs]
-            widens = perturbation is not None and any(
-                name in wide or self._is_source(name, values[name], feeds) for name in step.inputs
-            )
-            if perturbation is not None and widens:
-                operands = [
-                    value if name in wide else self._widen(name, value, feeds, perturbation)
-                    for name, value in zip(step.inputs, operands, strict=True)
-                ]
-            results = self._compute(step, operands, widens)
+            if perturbation is not None and any(
+                name in moved or self._is_source(name, values[name], feeds) for name in step.inputs
+            ):
+                results = self._perturbed(step, operands, moved, feeds, perturbation)
+                named = zip(step.outputs, results, strict=True)
+                moved.update(name for name, value in named if not _is_discrete(flow.to_array(value)))
+            else:
+                results = self._compute(step, operands)
             if watch is not None:
                 watch(step, operands, results)
             for name, value in zip(step.outputs, results, strict=True):
                 values.setdefault(name, value)
-                if widens and not _is_discrete(flow.to_array(value)):
-                    wide.add(name)
             _release(values, readers, step)
         return [_look_up(values, name) for name in self.outputs]
 
-    def _compute(self, step: Step, operands: list[Any], wide: bool) -> Sequence[Any]:
+    def _perturbed(
+        self,
+        step: Step,
+        operands: list[Any],
+        moved: Container[str],
+        feeds: Values,
+        perturbation: Perturbation,
+    ) -> Sequence[Any]:
+        def change(name: str, value: Any, *, moves: bool) -> Any:
+            if not is_float(array := self.flow.to_array(value)):
+                return value
+            array = perturbation.apply(array, self._least_error) if moves else perturbation.widen(array)
+            return self.flow.from_array(name, array)
+
+        # Of an embedding table, only the rows that are read need a copy.
+        if is_lookup := step.op in LOOKUPS and step.inputs[0] not in moved:
+            results = step.compute(operands, False)
+        else:
+            operands = [
+                value if name in moved else change(name, value, moves=self._is_stored(name, feeds))
+                for name, value in zip(step.inputs, operands, strict=True)
+            ]
+            results = step.compute(operands, perturbation.widens)
+        if is_lookup or (perturbation.conversion is not None and step.op not in LAYOUT_CHANGES):
+            return [change(*each, moves=True) for each in zip(step.outputs, results, strict=True)]
+        return results
+
+    def _compute(self, step: Step, operands: list[Any]) -> Sequence[Any]:
         if step.inputs or self._weights is None:
-            return step.compute(operands, wide)
+            return step.compute(operands, False)
         if step not in self._weights:
             self._weights[step] = step.compute([], False)
         return self._weights[step]
@@ -183,17 +251,6 @@ class Subgraph:
         """Arithmetic on positions and lone numbers stays as written: it often ends in a floor."""
         array = self.flow.to_array(value) if self._is_stored(name, feeds) else None
         return array is not None and is_float(array) and (name in feeds or array.size > 1)
-
-    def _widen(self, name: str, value: Any, feeds: Values, perturbation: Perturbation) -> Any:
-        array = self.flow.to_array(value)
-        if not is_float(array):
-            return value
-        wide = (
-            perturbation.apply(array, self._least_error)
-            if self._is_stored(name, feeds)
-            else array.astype(np.float64)
-        )
-        return self.flow.from_array(name, wide)
 
 
 def _release(values: dict[str, Any], readers: Counter[str], step: Step) -> None:

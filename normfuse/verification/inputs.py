@@ -2,18 +2,15 @@
 
 import math
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from os import PathLike
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
-from normfuse.verification.arrays import BFLOAT16, FLOATS, for_arithmetic, is_data, is_float
+from normfuse.verification.arrays import FLOATS, converted, for_arithmetic, is_data, is_float
 
 Inputs = dict[str, Any]
 Shapes = Mapping[str, Sequence[int]]
@@ -23,6 +20,7 @@ Dim = int | str
 _SIZES = ((16, 64), (128, 224), (4000, 256), (1, 8))
 _MOST_ELEMENTS = 1 << 24
 _BATCH = 3
+_TABLE_ROWS, _LARGEST_TABLE_ROW = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,8 @@ class InputSpec:
     """Equal strings are equal run-time sizes. None is an unknown rank."""
     table_size: int | None = None
     """The rows of the smallest table that the input indexes."""
+    moments: tuple[np.ndarray, np.ndarray] | None = field(default=None, compare=False)
+    """The mean and deviation that the model's scaler expects."""
 
 
 Signature = tuple[InputSpec, ...]
@@ -43,35 +43,58 @@ Signature = tuple[InputSpec, ...]
 class Case:
     label: str
     inputs: Inputs
+    is_extra: bool = False
+    """It may show a difference, but if it cannot be judged that casts no doubt on the other cases."""
 
 
 class CannotGuess(NormfuseError):
     """The signature does not say enough."""
 
 
-def load_inputs(path: str | PathLike[str]) -> Inputs:
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            arrays = {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise NormfuseError(f"Cannot read {path}: {error.strerror or error}, so check the path.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise NormfuseError(
-            f"{path} is not an .npz file of plain arrays, so write it with numpy.savez(path, name=array)."
-        ) from error
-    # NumPy stores bfloat16 as two nameless bytes.
-    return {name: array.view(BFLOAT16) if array.dtype == "V2" else array for name, array in arrays.items()}
+def is_empty(inputs: Inputs) -> bool:
+    """Whether there are no rows. An empty key-value cache beside other inputs is fine."""
+    arrays = [value for value in inputs.values() if isinstance(value, np.ndarray) and value.ndim]
+    return bool(arrays) and not any(array.size for array in arrays)
 
 
-def save_inputs(inputs: Mapping[str, Any] | None, path: str | PathLike[str]) -> None:
-    if inputs is None:
-        raise NormfuseError("No input made the outputs differ, so there is none to save.")
-    # Not `np.savez`, which keeps the names "file" and "allow_pickle" to itself.
-    with all_or_nothing(Path(path)) as staged, zipfile.ZipFile(staged, "w") as archive:
-        for name, value in inputs.items():
-            array = np.asarray(value)
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array)
+def with_cache_lengths(signature: Signature) -> Signature:
+    """A decoder's attention mask spans the cached tokens and the new ones, whatever its axis is called."""
+    shapes = {spec.name.lower(): spec.shape for spec in signature if spec.shape and len(spec.shape) > 1}
+    caches = (
+        shape for name, shape in shapes.items() if re.search("past|cache", name) and "encoder" not in name
+    )
+    past = next((dim for shape in caches for dim in shape[-2:0:-1] if isinstance(dim, str)), None)
+    tokens = (shape for name, shape in shapes.items() if re.search("input_ids|inputs_embeds|tokens", name))
+    new = next((shape[1] for shape in tokens), None)
+    if past is None or new is None:
+        return signature
+
+    def linked(spec: InputSpec) -> InputSpec:
+        is_mask = "mask" in spec.name.lower() and "encoder" not in spec.name.lower()
+        if not is_mask or not spec.shape or not isinstance(spec.shape[-1], str):
+            return spec
+        return replace(spec, shape=(*spec.shape[:-1], f"{past} + {new}"))
+
+    return tuple(map(linked, signature))
+
+
+def as_declared(value: Any, dtype: np.dtype | None) -> Any:
+    """NumPy saves float64 and int64 by default. Numbers take the declared type of their kind if they fit."""
+    if not isinstance(value, np.ndarray) or dtype is None or value.dtype == dtype:
+        return value
+    if is_float(value):
+        rounded = converted(value, dtype)
+        return rounded if np.array_equal(np.isfinite(rounded), np.isfinite(value)) else value
+    is_whole = value.dtype.kind in "iub" and dtype.kind in "iub"
+    return value.astype(dtype) if is_whole and np.array_equal(value.astype(dtype), value) else value
+
+
+def converted_inputs(signature: Signature, inputs: Inputs) -> Inputs:
+    """In the signature's float types, matched by name or else by position."""
+    dtypes = {spec.name: spec.dtype for spec in signature}
+    if dtypes.keys() != inputs.keys():
+        dtypes = dict(zip(inputs, dtypes.values(), strict=False))
+    return {name: converted(value, dtypes.get(name)) for name, value in inputs.items()}
 
 
 def check_fit(signature: Signature, inputs: Inputs) -> None:
@@ -137,7 +160,9 @@ def generate(signature: Signature, sizes: Mapping[str, int], seed: int) -> Case:
     return Case(_label("generated", inputs), inputs)
 
 
-def variations(signature: Signature, first: Case, generated: bool, seed: int) -> Iterator[list[Case]]:
+def variations(
+    signature: Signature, first: Case, generated: bool, seed: int, *, has_labels: bool
+) -> Iterator[list[Case]]:
     """Further inputs: from each list, the first that the model takes."""
     batches, others = _symbols(signature)
     sizes = _sizes_in(signature, first.inputs)
@@ -146,21 +171,43 @@ def variations(signature: Signature, first: Case, generated: bool, seed: int) ->
         plan = sizes | changes
         return generate(signature, plan, seed) if generated else _vary(signature, first.inputs, plan, seed)
 
-    more_rows = {dim: 2 if sizes[dim] == _BATCH else _BATCH for dim in batches}
-    yield [make(changes, seed + 1) for changes in ([more_rows, {}] if batches else [{}])]
+    # Each further image costs a whole forward pass in time and memory.
+    rows = 2 if any(len(spec.shape or ()) >= 4 for spec in signature) else _BATCH
+    more_rows = {dim: 2 + _BATCH - rows if sizes[dim] == rows else rows for dim in batches}
+    varied = [make(changes, seed + 1) for changes in ([more_rows, {}] if batches else [{}])]
+    yield varied
+    if masks := [
+        spec.name for spec in signature if "mask" in spec.name.lower() and len(spec.shape or ()) > 1
+    ]:
+        yield [_with_flipped_masks(case, masks) for case in varied]
     if any(sizes[dim] != 1 for dim in batches):
         yield [make(dict.fromkeys(batches, 1), seed + 3)]
     if others:
         # An example may be as long as the model allows, and a guess as short.
         factors = (1.5, 2) if generated else (0.5, 2)
         yield [make({dim: math.ceil(sizes[dim] * by) for dim in others}, seed + 2) for by in factors]
+    row_size = _elements(signature, sizes | dict.fromkeys(batches, 1)) if has_labels else math.inf
+    if generated and batches and row_size <= _LARGEST_TABLE_ROW:
+        # A few rows say little about labels.
+        yield [make(dict.fromkeys(batches, _TABLE_ROWS), seed + 4)]
+
+
+def _with_flipped_masks(case: Case, masks: list[str]) -> Case:
+    """Left padding for right padding. Fused attention operators often take a mask for a length."""
+    flipped = {name: np.flip(case.inputs[name], -1).copy() for name in masks}
+    return Case(f"{case.label} padded on the other side", case.inputs | flipped, is_extra=True)
 
 
 def with_two_rows(signature: Signature, candidates: list[Inputs]) -> Iterator[Inputs]:
-    """Each candidate with a batch of two, the least that shows rows being mixed up, and then as it is."""
-    batches, _ = _symbols(signature)
+    """Each candidate at small sizes, then with a batch of two, and then as it is.
+
+    Two rows are the least that shows rows being mixed up. Sizes stay the same modulo 16, for strides' sake.
+    """
+    batches, others = _symbols(signature)
     for inputs in candidates:
         sizes = _sizes_in(signature, inputs)
+        if small := {dim: 16 + sizes[dim] % 16 for dim in others if sizes[dim] > 64}:
+            yield _vary(signature, inputs, sizes | small | dict.fromkeys(batches, 2), seed=0).inputs
         if any(sizes[dim] != 2 for dim in batches):
             yield _vary(signature, inputs, sizes | dict.fromkeys(batches, 2), seed=0).inputs
         yield inputs
@@ -214,6 +261,12 @@ def _values(spec: InputSpec, shape: tuple[int, ...], length: int, random: np.ran
         # A lone number or a short list is a setting, such as a temperature or a speed.
         is_setting = len(shape) <= 1 and re.search("scale|speed|temp|sigma|rate", name)
         values = random.uniform(0.5, 1, shape) if is_setting else random.standard_normal(shape)
+        if re.search("style|speaker", name):
+            values = values / 10  # Such embeddings are small, and large ones make minutes of speech.
+        if spec.moments is not None:
+            with suppress(ValueError):  # The scaler may broadcast the input to a larger shape.
+                mean, deviation = (np.broadcast_to(each, shape) for each in spec.moments)
+                values = mean + deviation * values
     elif len(shape) <= 1 and re.search(r"len(gths?|s)?(\b|_)", name):
         values = np.full(shape, length)
     elif "position" in name and shape:
@@ -241,11 +294,11 @@ def _vary(signature: Signature, example: Inputs, sizes: Mapping[str, int], seed:
         elif value.ndim > 1 or is_data(value):
             value = _shuffle(value, random)
         inputs[spec.name] = value
-    return Case(_label("varied example", inputs), inputs)
+    return Case(_label("varied example", inputs), inputs, is_extra=True)
 
 
 def _padded(mask: np.ndarray) -> np.ndarray:
-    """A mask of one value cannot show whether a model reads it, so the end of its last row is turned over."""
+    """A mask of one value cannot show whether a model reads it, so the end of its last row is inverted."""
     if mask.ndim < 2 or not mask.size or not (mask == mask.flat[0]).all():
         return mask
     padded = mask.copy()
@@ -281,5 +334,5 @@ def _label(origin: str, inputs: Inputs) -> str:
     return f"{origin} {', '.join(sizes[:3])}".rstrip()
 
 
-def example_case(inputs: Inputs) -> Case:
-    return Case(_label("example", inputs), inputs)
+def example_case(inputs: Inputs, origin: str = "example") -> Case:
+    return Case(_label(origin, inputs), inputs)

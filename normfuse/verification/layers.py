@@ -1,15 +1,18 @@
-"""Looking inside two models: the regions between their common values, each probed on its own."""
+"""Comparing the layers of two models: the regions between their common values, each probed on its own."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
+import numpy as np
+
 from normfuse.passes.regions import Port, Region
 from normfuse.verification.dataflow import Step, Subgraph
 from normfuse.verification.lookups import at_differing_rows
-from normfuse.verification.pairing import Pairing, Recording
-from normfuse.verification.probes import ProbeInput, ProbeResult, RegionModel, probe
+from normfuse.verification.pairing import Pairing
+from normfuse.verification.probes import ProbeInput, Prober, ProbeResult, RegionModel
+from normfuse.verification.recording import Recording
 from normfuse.verification.verdict import RegionCheck, Status
 
 _MOST_STEPS = 400
@@ -20,7 +23,8 @@ _MOST_WIDENINGS = 3
 _BOUNDED = frozenset(
     {"sigmoid", "hardsigmoid", "tanh", "erf", "softmax", "_softmax", "clip", "clamp", "hardtanh", "relu6"}
 )
-_CONTROL_FLOW = frozenset({"if", "loop", "scan", "cond", "while_loop"})
+_BRANCHES = frozenset({"if", "cond"})
+_CONTROL_FLOW = _BRANCHES | {"loop", "scan", "while_loop"}
 
 
 @dataclass
@@ -29,6 +33,8 @@ class LayerCheck:
     unpaired: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     first_divergence: str | None = None
+    is_complete: bool = False
+    """Every difference between the two graphs lies in one of the regions."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +46,18 @@ class _Boundary:
     inputs: tuple[str, ...]
 
 
-def compare_layers(first: Recording, second: Recording, seed: int, *, probes: bool) -> LayerCheck:
-    """Without `probes`, only where the two runs part is found."""
-    return _Comparison(Pairing(first, second), seed).run(probes)
+def compare_layers(pairing: Pairing, seed: int, *, probes: bool) -> LayerCheck:
+    """Without `probes`, it only finds where the two runs first differ."""
+    return _RegionSearch(pairing, seed).run(probes)
 
 
-class _Comparison:
+class _RegionSearch:
     def __init__(self, pairing: Pairing, seed: int) -> None:
-        self.pairing, self.seed = pairing, seed
+        self.pairing, self.prober = pairing, Prober(seed)
         self.first, self.second = pairing.first, pairing.second
         self.order = {name: position for position, name in enumerate(self.first.activations)}
         self.covered: set[Step] = set()
+        self.both_branches: set[Step] = set()
         self.ends = {
             name: other
             for name, other in zip(self.first.flow.outputs, self.second.flow.outputs, strict=False)
@@ -59,7 +66,7 @@ class _Comparison:
             and pairing.distance(name, other) < 1
         }
         self.readers: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        self.holders: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        self.enclosing: dict[str, list[tuple[str, str]]] = defaultdict(list)
         """For each value, the pairs whose regions it lies inside."""
 
     def run(self, probes: bool) -> LayerCheck:
@@ -75,7 +82,7 @@ class _Comparison:
                 self.readers[source].append((name, other))
             for step in self.first.flow.upstream([name], sources) if sources else ():
                 for inner in set(step.outputs) - {name}:
-                    self.holders[inner].append((name, other))
+                    self.enclosing[inner].append((name, other))
         checks: dict[str, RegionCheck] = {}
         for name, other in targets:
             if self._is_identical(name, other):
@@ -101,7 +108,7 @@ class _Comparison:
 
     def _check(self, boundary: _Boundary, sides: tuple[RegionModel, RegionModel]) -> RegionCheck | None:
         """None if the two values only looked alike, and belong inside a larger region."""
-        finding = probe(*sides, [boundary.output], self.seed)
+        finding = self._with_other_branches(sides, self.prober(*sides))
         if finding.status is Status.DIFFERENT:
             passed = [boundary.output]
             if self._is_compensated(boundary.output, passed, _FARTHEST_COMPENSATION):
@@ -118,13 +125,33 @@ class _Comparison:
         label = sides[0].subgraph.label(self.pairing.identical)
         return RegionCheck(region, finding.status, label, finding.comparison, finding.detail)
 
+    def _with_other_branches(self, sides: tuple[RegionModel, RegionModel], taken: ProbeResult) -> ProbeResult:
+        """Where both models branch on the same condition, the branches that were not taken are probed too."""
+        ours, theirs = ([s for s in side.subgraph.steps if s.op in _BRANCHES] for side in sides)
+        if taken.status is not Status.EQUIVALENT or len(ours) != len(theirs):
+            return taken
+        for step, other in zip(ours, theirs, strict=True):
+            conditions = step.inputs[0], other.inputs[0]
+            if self.pairing.fixed_originals.get(conditions[1]) != conditions[0]:
+                continue
+            flipped = (
+                replace(side, fixed={**side.fixed, name: np.asarray(np.logical_not(side.fixed[name]))})
+                for side, name in zip(sides, conditions, strict=True)
+            )
+            result = self.prober(*flipped)
+            if result.status is Status.DIFFERENT:
+                return replace(result, detail=f"in the other branch of {step.label!r}, {result.detail}")
+            if result.status is Status.EQUIVALENT:
+                self.both_branches.add(step)
+        return taken
+
     def _is_inside_agreeing_region(self, boundary: _Boundary) -> bool:
         """Whether the output was paired by chance: no region starts from it, and those that hold it agree."""
         name = boundary.output
         if self.readers[name] or name in self.first.flow.outputs:
             return False
-        holders = [self._enclose(*pair, [name]) for pair in self.holders[name]]
-        return bool(holders) and all(each and self._probe(each).is_clear_pass for each in holders)
+        enclosing = [self._enclose(*pair, [name]) for pair in self.enclosing[name]]
+        return bool(enclosing) and all(each and self._probe(each).is_clear_pass for each in enclosing)
 
     def _agreeing_wider_region(
         self, boundary: _Boundary
@@ -137,7 +164,7 @@ class _Comparison:
             if wider is None or wider == boundary:
                 break
             boundary, sides = wider, self._sides(wider)
-            finding = probe(*sides, [boundary.output], self.seed)
+            finding = self.prober(*sides)
             if finding.is_clear_pass:
                 return boundary, sides, finding
         return None
@@ -167,7 +194,7 @@ class _Comparison:
         return True
 
     def _probe(self, boundary: _Boundary) -> ProbeResult:
-        return probe(*self._sides(boundary), [boundary.output], self.seed)
+        return self.prober(*self._sides(boundary))
 
     def _enclose(self, name: str, other: str, ignored: Iterable[str] = ()) -> _Boundary | None:
         """Grows backward until both models compute the output from the same, freely chosen values."""
@@ -210,39 +237,57 @@ class _Comparison:
     def _sides(self, boundary: _Boundary) -> tuple[RegionModel, RegionModel]:
         theirs = [self.pairing.partners[name] for name in boundary.inputs]
         signs = [_slot(self.first, name).non_negative for name in boundary.inputs]
-        return at_differing_rows(
-            _side(self.first, dict(zip(boundary.inputs, signs, strict=True)), boundary.output),
-            _side(self.second, dict(zip(theirs, signs, strict=True)), boundary.other),
-        )
+        first = _side(self.first, dict(zip(boundary.inputs, signs, strict=True)), boundary.output)
+        second = _side(self.second, dict(zip(theirs, signs, strict=True)), boundary.other)
+        originals = self.pairing.fixed_originals
+        shared = {name: self.first.fixed[originals[name]] for name in second.fixed if name in originals}
+        return at_differing_rows(first, replace(second, fixed={**second.fixed, **shared}))
 
     def _port(self, name: str) -> Port:
         slot = self.first.activations[name].slot
         return Port(name, None, None) if slot is None else Port(name, slot.dtype.name, slot.shape)
 
+    def _unpaired(self, recording: Recording, fixed_with_partner: Container[str]) -> list[str]:
+        """Arithmetic on shapes and constants is compared by its results."""
+
+        def is_unchecked(name: str) -> bool:
+            if name in recording.data_dependent:
+                return name not in fixed_with_partner
+            return name not in recording.digests
+
+        steps = recording.flow.in_order(recording.flow.upstream(recording.flow.outputs))
+        return [s.label for s in steps if s not in self.covered and any(map(is_unchecked, s.outputs))]
+
+    def _are_same_output(self, name: str, other: str) -> bool:
+        if name in self.first.activations:
+            return other in (self.ends.get(name), self.pairing.partners.get(name))
+        original = self.pairing.fixed_originals.get(other)
+        theirs = self.first.digests[original] if original else self.second.digests.get(other)
+        return theirs is not None and self.first.digests.get(name) == theirs
+
     def _report(self, checks: dict[str, RegionCheck], targets: list[str]) -> LayerCheck:
-        inside = LayerCheck(list(checks.values()))
-        for recording in (self.first, self.second):
-            steps = recording.flow.in_order(recording.flow.upstream(recording.flow.outputs))
-            known = recording.activations.keys() | recording.digests.keys()
-            inside.unpaired += [
-                step.label
-                for step in steps
-                if step not in self.covered
-                and any(n in recording.activations or n not in known for n in step.outputs)
-            ]
-        inside.unpaired = list(dict.fromkeys(inside.unpaired))
-        inside.notes = [
+        unpaired = [
+            *self._unpaired(self.first, self.pairing.fixed_with_partner),
+            *self._unpaired(self.second, self.pairing.fixed_originals),
+        ]
+        notes = [
             f"Only the path that the inputs took through {step.label!r} was compared."
             for step in self.first.flow.in_order(self.covered & self.first.flow.positions.keys())
-            if step.op in _CONTROL_FLOW and self.pairing.identical.isdisjoint(step.outputs)
+            if step.op in _CONTROL_FLOW
+            and self.pairing.identical.isdisjoint(step.outputs)
+            and step not in self.both_branches
         ]
+        ours, theirs = self.first.flow.outputs, self.second.flow.outputs
+        same_outputs = len(ours) == len(theirs) and all(map(self._are_same_output, ours, theirs))
+        result = LayerCheck(list(checks.values()), list(dict.fromkeys(unpaired)), notes)
+        result.is_complete = same_outputs and not unpaired and not notes
         rejoined = {name for step in self.first.flow.upstream(targets) for name in step.outputs}
         for name in self.first.activations:
             if name in checks and checks[name].status is Status.DIFFERENT:
-                return replace(inside, first_divergence=checks[name].name)
+                return replace(result, first_divergence=checks[name].name)
             if name not in rejoined and name in self.first.flow.producers:
-                return replace(inside, first_divergence=self.first.flow.producers[name].label)
-        return inside
+                return replace(result, first_divergence=self.first.flow.producers[name].label)
+        return result
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from normfuse.verification.arrays import for_arithmetic, is_matrix
+from normfuse.verification.dataflow import LOOKUPS
 from normfuse.verification.probes import RegionModel
 
 
@@ -26,7 +27,7 @@ def _lookup(side: RegionModel) -> tuple[np.ndarray, np.ndarray] | None:
     """The indices and the table, if nothing else goes into the side that would have to change with them."""
     flow = side.subgraph.flow
     readers = [step for step in side.subgraph.steps if not side.fixed.keys().isdisjoint(step.inputs)]
-    if len(side.fixed) != 1 or len(readers) != 1 or readers[0].op not in ("gather", "embedding"):
+    if len(side.fixed) != 1 or len(readers) != 1 or readers[0].op not in LOOKUPS:
         return None
     ((name, indices),) = side.fixed.items()
     source = flow.producers.get(readers[0].inputs[0])

@@ -1,7 +1,7 @@
 """Two models on one input, with as many further runs as it takes to tell rounding from a difference."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,14 +12,15 @@ from normfuse.verification.arrays import Arrays, is_float, is_narrow
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.tolerance import MARGIN, NARROW_MARGIN, Expected, Tolerance
-from normfuse.verification.verdict import Comparison, Status
+from normfuse.verification.verdict import Comparison, Status, severity
 
 # The perturbed runs to try before an error counts. A strong one moves numbers by half the margin instead of
-# one rounding error, and finds the ties of a floor or an argmax that another order of rounding could tip.
+# one rounding error, and finds the ties of a floor or an argmax that another order of rounding could flip.
 _IS_STRONG = (False, True, False, False, True, False, False, True)
 # Errors, over the tolerance, at which further runs would not change the picture.
-_COMFORTABLE, _HOPELESS = 0.5, 100
+_CLEAR_PASS, _CLEAR_FAIL = 0.5, 100
 _RUNS_OF_THE_SECOND = 3
+_RUNS_WITHOUT_FLOAT64 = 2
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,14 @@ class NoiseTest:
     """Whether the second model may hold a linear layer."""
     local: bool = False
     tolerance: Tolerance | None = None
+    conversion: np.dtype | None = None
+    """The narrower type that one of the models was converted to."""
 
     def compare(self, *, measure: bool) -> list[Comparison]:
         """Noise costs runs, so unless `measure` is set it is measured only where the answer depends on it."""
-        expectations = [Expected(name, array, self.local) for name, array in self.first.outputs.items()]
+        expectations = [
+            Expected(name, array, self.local, self.conversion) for name, array in self.first.outputs.items()
+        ]
         strengths = [0] * self.local + [self._margin / 2 if strong else 1 for strong in _IS_STRONG]
         with np.errstate(all="ignore"):
             results = [] if measure else [self._judge(expected) for expected in expectations]
@@ -51,13 +56,19 @@ class NoiseTest:
                 if results and (self.tolerance or _is_settled(results, runs)):
                     break
                 with suppress(CannotRun):
-                    sample = self.first.rerun(Perturbation(strength, seed=runs))
+                    sample = self.first.rerun(self._perturbation(strength, runs))
                     for expected in expectations:
                         expected.learn(sample.get(expected.name), strength)
                 results = [
                     self._allow_own_rounding(expected, self._judge(expected)) for expected in expectations
                 ]
         return results
+
+    def _perturbation(self, strength: float, run: int) -> Perturbation:
+        """Float64 costs several times the time and memory, so a whole float32 model first goes without."""
+        is_cheap = self.conversion is not None or run < _RUNS_WITHOUT_FLOAT64
+        widens = self.local or self._is_narrow or not is_cheap
+        return Perturbation(strength, run, widens=widens, conversion=self.conversion)
 
     def _judge(self, expected: Expected) -> Comparison:
         candidate = self.second.outputs.get(expected.name)
@@ -71,7 +82,12 @@ class NoiseTest:
         """
         room = result.tolerance * self._margin
         is_near_miss = result.status is Status.DIFFERENT and result.error <= room
-        if not is_near_miss or self.tolerance or not is_float(expected.original):
+        if (
+            not is_near_miss
+            or self.tolerance
+            or self.conversion is not None
+            or not is_float(expected.original)
+        ):
             return result
         runs = [run[expected.name] for run in self._second_in_float64 if expected.name in run]
         if len(runs) < 2 or any(run.shape != expected.original.shape for run in runs):
@@ -95,22 +111,22 @@ class NoiseTest:
             return []
 
     @cached_property
+    def _is_narrow(self) -> bool:
+        return self.holds_narrow_values or any(map(is_narrow, self.first.outputs.values()))
+
+    @property
     def _margin(self) -> int:
-        narrow = self.holds_narrow_values or any(map(is_narrow, self.first.outputs.values()))
-        return NARROW_MARGIN if narrow else MARGIN
+        return NARROW_MARGIN if self._is_narrow or self.conversion is not None else MARGIN
 
 
-def severity(comparison: Comparison) -> tuple[int, float]:
-    """Sorts comparisons by how close they came to failing."""
-    rank = [Status.EQUIVALENT, Status.INCONCLUSIVE, Status.DIFFERENT].index(comparison.status)
-    if not comparison.error:
-        return rank, 0.0
-    return rank, comparison.error / comparison.tolerance if comparison.tolerance else math.inf
+def largest(figures: Iterable[float]) -> float:
+    """Of those that were measured."""
+    return max((figure for figure in figures if not math.isnan(figure)), default=math.nan)
 
 
 def _is_settled(results: list[Comparison], runs: int) -> bool:
     worst = max(results, key=severity)
     _, closeness = severity(worst)
     if worst.status is Status.DIFFERENT:
-        return runs >= 3 and closeness > _HOPELESS
-    return runs >= 2 or closeness <= _COMFORTABLE
+        return runs >= 3 and closeness > _CLEAR_FAIL
+    return runs >= 2 or closeness <= _CLEAR_PASS

@@ -1,4 +1,4 @@
-"""Failures that are the machine's or our own. They end a check, and say nothing about the models."""
+"""Failures that are the machine's or our own, such as lack of memory. They say nothing about the models."""
 
 import re
 

@@ -1,17 +1,29 @@
-"""Inputs made to expose a wrong norm, and the check of two subgraphs on them."""
+"""Probes: inputs made to expose a wrong norm. Both models' forms of a region are compared on them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from normfuse.verification.arrays import NARROW, Arrays, for_arithmetic, is_float, is_matrix, is_narrow
+from normfuse.verification.arrays import (
+    NARROW,
+    Arrays,
+    digest,
+    for_arithmetic,
+    is_float,
+    is_matrix,
+    is_narrow,
+)
 from normfuse.verification.dataflow import CannotRun, Subgraph, Unsupported
-from normfuse.verification.noise import NoiseTest, Outputs, severity
+from normfuse.verification.noise import NoiseTest, Outputs, largest
 from normfuse.verification.tolerance import MARGIN
-from normfuse.verification.verdict import Comparison, Status
+from normfuse.verification.verdict import Comparison, Status, severity
+
+_LARGEST_UNCROPPED = 1 << 13
+_MOST_BYTES_HASHED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,12 @@ class ProbeInput:
     def like(cls, array: np.ndarray) -> "ProbeInput":
         order = sorted(range(array.ndim), key=lambda axis: -(array.strides[axis] or np.inf))
         return cls(array.shape, array.dtype, tuple(order))
+
+    def cropped(self, channel_axis: int) -> "ProbeInput":
+        """Long axes keep their length modulo 8, on which strides and pools depend."""
+        kept = channel_axis % max(len(self.shape), 1)
+        shape = (n if axis == kept or n < 16 else 8 + n % 8 for axis, n in enumerate(self.shape))
+        return replace(self, shape=tuple(shape))
 
     def fill(self, values: np.ndarray) -> np.ndarray:
         stored = np.empty([self.shape[axis] for axis in self.axis_order], self.dtype)
@@ -53,6 +71,7 @@ _FOR_EVERY_TYPE = (
     Distribution("large values", 0, 100),
     Distribution("rows that a bias turns to zeros", 0, 0, cancels_bias=True),
 )
+_NO_INPUTS = replace(_ORDINARY, label="its weights")
 _TINY = Distribution("a variance near 1e-12", 0, 1e-6)
 
 
@@ -65,6 +84,23 @@ class RegionModel:
     """In the same order on both sides."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Shapes, indices and masks keep the values that they had in the model."""
+
+    def cropped(self, channel_axis: int) -> "RegionModel":
+        slots = {name: slot.cropped(channel_axis) for name, slot in self.slots.items()}
+        shapes = {self.slots[name].shape: slot.shape for name, slot in slots.items()}
+        fixed = dict(self.fixed)
+        for name, value in fixed.items():
+            if isinstance(value, np.ndarray) and value.ndim == 1 and tuple(value[:8]) in shapes:
+                fixed[name] = np.array(shapes[tuple(value)], value.dtype)
+        return RegionModel(self.subgraph, slots, fixed)
+
+    def fingerprint(self) -> Hashable:
+        """Equal for equal regions. Large weights are hardly ever equal, and are not worth hashing."""
+        arrays = [*self.fixed.values(), *self.subgraph.weights()]
+        if sum(getattr(array, "nbytes", 0) for array in arrays) > _MOST_BYTES_HASHED:
+            return object()
+        structure = self.subgraph.structure([*self.slots, *self.fixed])
+        return structure, tuple(self.slots.values()), digest(arrays)
 
     def run(self, values: Sequence[np.ndarray]) -> Outputs:
         filled = {
@@ -89,12 +125,41 @@ class ProbeResult:
 
     @property
     def is_clear_pass(self) -> bool:
-        """Whether it agrees, and not only on such probes as drown out a random operator."""
-        return self.ordinary is not None and self.status is self.ordinary.status is Status.EQUIVALENT
+        """Whether it agrees, and could be run on ordinary values."""
+        return self.ordinary is not None and self.status is Status.EQUIVALENT
 
 
-def probe(first: RegionModel, second: RegionModel, names: Sequence[str], seed: int) -> ProbeResult:
-    """`names` are what to call the outputs."""
+class Prober:
+    """Probes regions at a small size where they run at one, and equal regions only once."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._known: dict[Hashable, ProbeResult] = {}
+
+    def __call__(self, first: RegionModel, second: RegionModel) -> ProbeResult:
+        if (key := (first.fingerprint(), second.fingerprint())) not in self._known:
+            self._known[key] = self._probe(first, second)
+        result = self._known[key]
+        if result.comparison is None:
+            return result
+        position, slash, rest = result.comparison.name.partition("/")
+        name = first.subgraph.outputs[int(position)] + slash + rest
+        return replace(result, comparison=replace(result.comparison, name=name))
+
+    def _probe(self, first: RegionModel, second: RegionModel) -> ProbeResult:
+        """Only the real size can show a difference: one form may have that size built in."""
+        shape = max((slot.shape for slot in first.slots.values()), key=math.prod, default=())
+        if math.prod(shape) > _LARGEST_UNCROPPED:
+            for axis in (1, -1) if len(shape) > 3 else (-1, 1):
+                small = first.cropped(axis)
+                if small.slots != first.slots:
+                    result = _probe(small, second.cropped(axis), self._seed)
+                    if result.is_clear_pass:
+                        return result
+        return _probe(first, second, self._seed)
+
+
+def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
     results: list[Comparison] = []
     failure = "it has no outputs"
     for label, values in _inputs(first, seed):
@@ -109,23 +174,25 @@ def probe(first: RegionModel, second: RegionModel, names: Sequence[str], seed: i
             status = Status.INCONCLUSIVE if isinstance(error, Unsupported) else Status.DIFFERENT
             return ProbeResult(status, detail=f"its second form cannot be run: {error}")
         narrow = any(slot.dtype in NARROW for slot in first.slots.values())
-        narrow |= any(map(is_narrow, first.subgraph.kept_weights()))
-        sums = any(map(is_matrix, second.subgraph.kept_weights()))
+        narrow |= any(map(is_narrow, first.subgraph.weights()))
+        sums = any(map(is_matrix, second.subgraph.weights()))
         results += NoiseTest(label, expected, found, narrow, sums, local=True).compare(measure=not results)
         if any(result.status is Status.DIFFERENT for result in results):
             break
-    return _summary(results, names) if results else ProbeResult(Status.INCONCLUSIVE, detail=failure)
+    return _summary(results) if results else ProbeResult(Status.INCONCLUSIVE, detail=failure)
 
 
-def _summary(results: list[Comparison], names: Sequence[str]) -> ProbeResult:
-    """A probe on which the original itself has no firm answer says nothing, either way."""
+def _summary(results: list[Comparison]) -> ProbeResult:
+    """A probe on which the original itself has no stable answer says nothing, either way."""
     judged = {result.name for result in results if result.status is not Status.INCONCLUSIVE}
-    telling = [r for r in results if r.status is not Status.INCONCLUSIVE or r.name not in judged]
-    worst = max(telling, key=severity)
-    position, slash, rest = worst.name.partition("/")
-    largest = max(result.passing_atol for result in telling)
-    worst = replace(worst, name=names[int(position)] + slash + rest, passing_atol=largest)
-    ordinary = max((r for r in results if r.case == _ORDINARY.label), key=severity, default=None)
+    usable = [r for r in results if r.status is not Status.INCONCLUSIVE or r.name not in judged]
+    worst = max(usable, key=severity)
+    worst = replace(worst, passing_atol=largest(result.passing_atol for result in usable))
+    ordinary = max(
+        (r for r in results if r.case in (_ORDINARY.label, _NO_INPUTS.label)), key=severity, default=None
+    )
+    if worst.status is Status.EQUIVALENT and ordinary is not None and ordinary.status is Status.INCONCLUSIVE:
+        worst = ordinary  # Zeros or large values alone may hide anything, such as a random operator.
     return ProbeResult(worst.status, worst, worst.detail and f"on {worst.case}, {worst.detail}", ordinary)
 
 
@@ -141,7 +208,7 @@ def _inputs(side: RegionModel, seed: int) -> Iterator[tuple[str, list[np.ndarray
 
 def _probes(dtypes: set[np.dtype]) -> list[Distribution]:
     if not dtypes:
-        return [replace(_ORDINARY, label="its weights")]
+        return [_NO_INPUTS]
     large_mean = Distribution("a large mean", 10 if dtypes.intersection(NARROW) else 1000, 1)
     return [*_FOR_EVERY_TYPE, large_mean, *([] if np.dtype(np.float16) in dtypes else [_TINY])]
 

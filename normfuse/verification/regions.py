@@ -10,7 +10,7 @@ import numpy as np
 from normfuse.passes.regions import Port, Region
 from normfuse.verification.arrays import is_data, is_float
 from normfuse.verification.dataflow import Dataflow, Subgraph, Values
-from normfuse.verification.probes import ProbeInput, RegionModel, probe
+from normfuse.verification.probes import ProbeInput, Prober, RegionModel
 from normfuse.verification.verdict import RegionCheck, Status
 
 _UNKNOWN_BATCH, _UNKNOWN_SIZE = 2, 16
@@ -21,16 +21,17 @@ def check(
 ) -> list[RegionCheck]:
     """`attempts` are inputs of the whole graph. A run on one gives the ports sizes that fit together."""
     ports = {port.name: port for region in regions for port in region.inputs}
-    surveys = []
+    runs = []
     for feeds in attempts:
-        surveys.append(_Survey(before, ports, feeds))
-        if not surveys[-1].guessed:
+        runs.append(_PortValues(before, ports, feeds))
+        if not runs[-1].guessed:
             break
-    found = min(surveys, key=lambda survey: survey.guessed).found
-    return [_check(before, after, region, found, seed) for region in regions]
+    found = min(runs, key=lambda run: run.guessed).found
+    prober = Prober(seed)
+    return [_check(before, after, region, found, prober) for region in regions]
 
 
-def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, seed: int) -> RegionCheck:
+def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, prober: Prober) -> RegionCheck:
     inputs, outputs = [port.name for port in region.inputs], [port.name for port in region.outputs]
     subgraphs = [Subgraph(flow, inputs, outputs, keeps_weights=True) for flow in (before, after)]
     name = subgraphs[0].label()
@@ -40,27 +41,23 @@ def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, see
         )
     slots = {each: found[each] for each in inputs if isinstance(found[each], ProbeInput)}
     fixed = {each: found[each] for each in inputs if each not in slots}
-    finding = probe(
-        RegionModel(subgraphs[0], slots, fixed), RegionModel(subgraphs[1], slots, fixed), outputs, seed
-    )
+    finding = prober(*(RegionModel(subgraph, slots, fixed) for subgraph in subgraphs))
     if finding.status is Status.INCONCLUSIVE:
         # The region may start with a root or a logarithm.
         slots = {each: replace(slot, non_negative=True) for each, slot in slots.items()}
-        finding = probe(
-            RegionModel(subgraphs[0], slots, fixed), RegionModel(subgraphs[1], slots, fixed), outputs, seed
-        )
+        finding = prober(*(RegionModel(subgraph, slots, fixed) for subgraph in subgraphs))
     return RegionCheck(region, finding.status, name, finding.comparison, finding.detail)
 
 
-class _Survey:
-    """What stands at each port in one run. For what cannot be computed, its declared shape stands in."""
+class _PortValues:
+    """The value at each port in one run. One that cannot be computed is made up from its declared shape."""
 
     def __init__(self, flow: Dataflow, ports: Mapping[str, Port], feeds: Values) -> None:
         self._flow, self._ports = flow, ports
         self._sizes: dict[str, int] = {}
         self.guessed = 0
         self.found: dict[str, Any] = {}
-        """A slot, or the value to hold."""
+        """A `ProbeInput`, or a value that stays fixed."""
         for name, value in flow.observe(feeds, ports, self._stand_in):
             if name not in ports and name not in flow.inputs:
                 continue

@@ -9,20 +9,40 @@ _PATTERN_LENGTH = 16381
 
 
 class Perturbation:
-    """Moves numbers by up to `strength` rounding errors, at random. Strength 0 only widens them."""
+    """Moves the inputs and weights of a run by up to `strength` rounding errors, at random.
 
-    def __init__(self, strength: float, seed: int) -> None:
-        self.strength = strength
+    If it `widens`, the run is in float64, and strength 0 does only that. With a `conversion`, the rounding
+    error is that type's, and every computed value is moved too, as if the model had been converted to it.
+    """
+
+    def __init__(
+        self, strength: float, seed: int, *, widens: bool = True, conversion: np.dtype | None = None
+    ) -> None:
+        self.strength, self.widens, self.conversion = strength, widens, conversion
         self._random = np.random.default_rng(seed)
-        self._pattern = self._random.uniform(-strength, strength, _PATTERN_LENGTH)
+
+    def widen(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(np.float64, copy=False) if self.widens else array
 
     def apply(self, array: np.ndarray, least_error: float = 0.0) -> np.ndarray:
-        """A float64 copy, with a rounding error taken to be `least_error` or more."""
-        wide = array.astype(np.float64)
-        if self.strength and not _is_exact(array):
-            pattern = np.roll(self._pattern, self._random.integers(_PATTERN_LENGTH))
-            wide *= np.resize(1 + pattern * max(rounding_error(array.dtype), least_error), array.shape)
-        return wide
+        """A moved copy, with a rounding error taken to be `least_error` or more."""
+        if not self.strength or _is_exact(array):
+            return self.widen(array)
+        types = [array.dtype] if self.conversion is None else [array.dtype, self.conversion]
+        reach = self.strength * max(least_error, *map(rounding_error, types))
+        moved = array.astype(np.float64 if self.widens else array.dtype, order="C")
+        flat = moved.reshape(-1)
+        factors = (1 + self._random.uniform(-reach, reach, min(flat.size, _PATTERN_LENGTH))).astype(
+            flat.dtype
+        )
+        whole = flat.size - flat.size % factors.size
+        try:
+            with np.errstate(over="raise"):
+                flat[:whole].reshape(-1, factors.size)[...] *= factors
+                flat[whole:] *= factors[: flat.size - whole]
+        except FloatingPointError:  # Only a mask lies at the very end of its type's range.
+            return self.widen(array)
+        return moved
 
 
 def rounding_error(dtype: np.dtype) -> float:

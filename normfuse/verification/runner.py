@@ -19,12 +19,13 @@ from normfuse.verification.inputs import (
     advice,
     example_case,
     guesses,
-    load_inputs,
     with_shapes,
 )
 from normfuse.verification.rounding import Perturbation
+from normfuse.verification.samples import load_inputs
 
 Run = Callable[[Inputs], Arrays]
+Graphs = dict[str, tuple[Dataflow, Inputs]]
 
 
 class Runner(ABC):
@@ -36,6 +37,10 @@ class Runner(ABC):
     declares_inputs: bool
     """The signature is a promise, not a guess from an example."""
     on_gpu: bool
+    formats: frozenset[str]
+    """Which of "float16", "bfloat16", "float8", "int8" and "int4" it computes with."""
+    samples_per_load = 1
+    """How many samples to run before the other model takes its turn."""
 
     @abstractmethod
     def accept(self, example_inputs: Any) -> Inputs:
@@ -58,12 +63,24 @@ class Runner(ABC):
         """The outputs, computed in float64 from perturbed inputs and weights."""
 
     @abstractmethod
-    def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
+    def dataflows(self, inputs: Inputs) -> Graphs:
         """The model's graphs by the name of the part, each with what it is fed for `inputs`."""
 
     @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         """One inference as users would deploy it, with nothing left to convert."""
+
+    def input_conversions(self, inputs: Inputs) -> list[Inputs]:
+        """Another model's inputs in the float types that this one may want, the likeliest first."""
+        return [inputs]
+
+    def split(self, example_inputs: Any) -> Iterator[Any]:
+        """An example with more rows than a fixed batch takes, as several."""
+        yield example_inputs
+
+    def identical_outputs(self, other: "Runner") -> tuple[str, ...]:
+        """All the outputs' names if the two are known to have the same graph and weights, or else none."""
+        return ()
 
     def join(self, other: "Runner") -> None:  # noqa: B027
         """Run on the other's device, if that one needs it and this one may choose."""
@@ -78,7 +95,7 @@ class Runner(ABC):
             example_inputs = load_inputs(example_inputs)
         example = self.default_example() if example_inputs is None else example_inputs
         if example is not None:
-            case = example_case(self.accept(example))
+            case = example_case(self.accept(next(self.split(example))))
             if example_inputs is not None or not shapes:
                 return [case], False
         self.signature = with_shapes(self.signature, shapes)
@@ -103,17 +120,20 @@ def first_run(runner: Runner, run: Run, candidates: list[Case], generated: bool)
 
 
 @contextmanager
-def open_pair(a: Any, b: Any) -> Iterator[tuple[Runner, Runner]]:
+def open_pair(a: Any, b: Any, *, as_shipped: bool = False) -> Iterator[tuple[Runner, Runner]]:
     """On one device where they can be: across two, errors and times would be the devices' too."""
-    with open_runner(a) as first, open_runner(b) as second:
+    with open_runner(a, as_shipped=as_shipped) as first, open_runner(b, as_shipped=as_shipped) as second:
         first.join(second)
         second.join(first)
         yield first, second
 
 
 @contextmanager
-def open_runner(model: Any) -> Iterator[Runner]:
-    """Neither the model nor any random generator is changed by what is done with the runner."""
+def open_runner(model: Any, *, as_shipped: bool = False) -> Iterator[Runner]:
+    """Neither the model nor any random generator is changed by what is done with the runner.
+
+    With `as_shipped`, an ONNX file runs with the operator library that lies beside it, not with a fresh one.
+    """
     if is_torch(model):
         try:
             from normfuse.frontends.torch.probing import neutral_modes
@@ -125,7 +145,7 @@ def open_runner(model: Any) -> Iterator[Runner]:
     else:
         from normfuse.verification.onnx.runner import OnnxRunner
 
-        yield OnnxRunner(model)
+        yield OnnxRunner(model, as_shipped=as_shipped)
 
 
 def is_torch(model: Any) -> bool:

@@ -14,8 +14,9 @@ import numpy as np
 from normfuse.errors import NormfuseError
 from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, is_narrow, limits, named_leaves
 from normfuse.verification.dataflow import CannotRun, Dataflow, Step, Subgraph, Values
-from normfuse.verification.inputs import Inputs, Shapes
-from normfuse.verification.runner import Runner, first_run, is_torch, open_runner
+from normfuse.verification.effects import with_effects
+from normfuse.verification.inputs import Shapes
+from normfuse.verification.runner import first_run, is_torch, open_runner
 
 # A tensor whose peak is this far below the smallest normal number has lost four bits or more everywhere.
 _UNDERFLOW = 1 / 16
@@ -64,7 +65,9 @@ def run_strictly(
     with open_runner(model) as runner, runner.loaded_strictly() as run:
         try:
             case, outputs = first_run(runner, run, *runner.candidates(example_inputs, shapes, seed))
-            return StrictRun(outputs, ranges_of(runner, case.inputs))
+            outputs = with_effects(outputs, (), case.inputs)
+            graphs = runner.dataflows(case.inputs).values()
+            return StrictRun(outputs, tuple(each for graph in graphs for each in ranges_in(*graph)))
         except CannotRun as failure:
             raise NormfuseError(f"The model cannot be run ({failure}), so run it where it can.") from failure
 
@@ -80,11 +83,7 @@ def measure_ranges(
     from normfuse.verification.torch.dataflow import opened_graphs
 
     with opened_graphs(graph) as (flow,):
-        return {each.name: each for each in _measure(flow, flow.feeds(example_inputs))}
-
-
-def ranges_of(runner: Runner, inputs: Inputs) -> tuple[ValueRange, ...]:
-    return tuple(each for flow, feeds in runner.dataflows(inputs).values() for each in _measure(flow, feeds))
+        return {each.name: each for each in ranges_in(flow, flow.feeds(example_inputs))}
 
 
 def first_out_of_range(ranges: Iterable[ValueRange]) -> ValueRange | None:
@@ -93,7 +92,7 @@ def first_out_of_range(ranges: Iterable[ValueRange]) -> ValueRange | None:
     return min(found, key=lambda each: not each.overflows, default=None)
 
 
-def _measure(flow: Dataflow, feeds: Values) -> list[ValueRange]:
+def ranges_in(flow: Dataflow, feeds: Values) -> list[ValueRange]:
     ranges = [
         ValueRange(name, name, array.dtype.name, *_size(array), overflows=_holds_infinity(array))
         for name, array in feeds.items()

@@ -1,4 +1,4 @@
-"""What one output is fixed to: a reference, and a tolerance that comes from its rounding noise."""
+"""What one output is compared with: a reference, and a tolerance that comes from its rounding noise."""
 
 import copy
 import math
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfuse.verification.arrays import for_arithmetic, is_float, is_narrow, limits
+from normfuse.verification.arrays import NARROW, for_arithmetic, is_float, limits
 from normfuse.verification.rounding import rounding_error
 from normfuse.verification.verdict import Comparison, Status
 
@@ -15,7 +15,8 @@ MARGIN, NARROW_MARGIN = 16, 4
 # A tolerance above this share of the output would let a wrong model pass.
 _LOOSEST = {MARGIN: 0.05, NARROW_MARGIN: 0.5}
 _SMALLEST_SLICE = 8
-_QUIETEST_SLICE = 1 / 32
+_LEAST_NOISE = 1 / 32
+EMPTY = "both models give an empty tensor"
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,17 @@ class Tolerance:
 
 
 class Expected:
-    """A `local` expected is a region's: each row and channel has its own tolerance, the reference is the
-    float64 result, and elements where the original has no finite value lie outside its domain."""
+    """One output of the first model.
 
-    def __init__(self, name: str, original: np.ndarray, local: bool) -> None:
-        self.name, self.original, self.local = name, original, local
+    If it is `local`, it is a region's: each row and channel has its own tolerance, the reference is the
+    float64 result, and elements where the original is not finite lie outside its domain. `conversion` is the
+    narrower type that one of the models was converted to.
+    """
+
+    def __init__(
+        self, name: str, original: np.ndarray, local: bool, conversion: np.dtype | None = None
+    ) -> None:
+        self.name, self.original, self.local, self.conversion = name, original, local, conversion
         self.reference = for_arithmetic(original)
         self.noise: np.ndarray | None = None
         self.shape_is_stable = True
@@ -46,7 +53,7 @@ class Expected:
             self.overflows |= bool(np.any(np.isfinite(sample) & ~np.isfinite(own)))
             if not strength:
                 self.reference = sample
-            distance = _finite(np.abs(self.reference - (sample if strength else own)))
+            distance = _finite(np.abs(self.reference - (for_arithmetic(sample) if strength else own)))
         else:
             distance = np.asarray(np.mean(sample != self.original) if sample.size else 0.0)
         distance = distance / max(strength, 1)
@@ -67,7 +74,7 @@ class Expected:
         if candidate.shape != self.original.shape:
             return self._unmeasured(f"the shape changed from {self.original.shape} to {candidate.shape}")
         if not candidate.size:
-            return Comparison(self.name, Status.EQUIVALENT)
+            return Comparison(self.name, Status.INCONCLUSIVE, detail=EMPTY)
         if is_float(candidate):
             return self._judge_floats(for_arithmetic(candidate), margin, tolerance)
         return self._judge_discrete(candidate, margin)
@@ -102,10 +109,10 @@ class Expected:
         """None if the NaNs and infinities leave the answer to the other elements."""
         own_finite, finite = np.isfinite(for_arithmetic(self.original)), np.isfinite(candidate)
         if np.any(own_finite & np.isfinite(self.reference) & ~finite) and not (self.local and self.overflows):
-            return self._unmeasured("NaN or infinity stands where the first model gives a number")
+            return self._unmeasured("the second model gives NaN or infinity where the first gives a number")
         if self.local:
             if np.any(finite & ~own_finite) and self.noise is None:
-                return self._unmeasured("a number stands where the first model gives NaN or infinity")
+                return self._unmeasured("only the first model gives NaN or infinity")
             comparable = np.any(finite & np.isfinite(self.reference))
             return None if comparable else self._unmeasured("it is never finite", Status.INCONCLUSIVE)
         if np.any(
@@ -118,13 +125,13 @@ class Expected:
         return None
 
     def _noise_floor(self, size: np.ndarray) -> np.ndarray:
-        dtype = self.original.dtype
+        dtype = self.original.dtype if self.conversion is None else self.conversion
         noise = size * rounding_error(dtype)
         if self.noise is not None:
             noise = np.maximum(noise, self.noise)
-        pooled = _envelope(noise) if self.local else noise.max()
+        pooled = _pooled(noise) if self.local else noise.max()
         # Hosts may flush float32's subnormal numbers to zero. Those of narrow types are computed wider.
-        smallest = limits(dtype).smallest_subnormal if is_narrow(self.original) else limits(dtype).tiny
+        smallest = limits(dtype).smallest_subnormal if dtype in NARROW else limits(dtype).tiny
         return np.maximum(pooled, float(smallest))
 
     def _conclude(
@@ -135,25 +142,26 @@ class Expected:
             detail = f"the error {error:.3g} is above the tolerance {allowed:.3g}"
             return replace(result, status=Status.DIFFERENT, detail=detail)
         if noisy:
-            detail = f"the model is chaotic: rounding alone moves it by {noise:.3g}"
+            detail = f"rounding alone moves the result by {noise:.3g}, which is too noisy to judge"
             return replace(result, status=Status.INCONCLUSIVE, detail=detail)
         return result
 
     def _unmeasured(self, detail: str, status: Status = Status.DIFFERENT) -> Comparison:
-        return Comparison(self.name, status, math.inf, passing_atol=math.inf, detail=detail)
+        error = math.inf if status is Status.DIFFERENT else math.nan
+        return Comparison(self.name, status, error, passing_atol=error, detail=detail)
 
 
-def _envelope(noise: np.ndarray) -> np.ndarray:
-    """For each element, the noise of the quietest row, column or channel that it lies in.
+def _pooled(noise: np.ndarray) -> np.ndarray:
+    """For each element, the noise of the least noisy row, column or channel that it lies in.
 
-    A few runs say little about one element's noise, and the loudest channel's would hide a quiet one's fault.
+    A few runs say little about one element's noise, and the noisiest channel would hide a fault in another.
     """
-    envelope = loudest = noise.max(keepdims=True)
+    pooled = largest = noise.max(keepdims=True)
     for axis, length in enumerate(noise.shape):
         if length > 1 and noise.size >= length * _SMALLEST_SLICE:
             others = tuple(other for other in range(noise.ndim) if other != axis)
-            envelope = np.minimum(envelope, noise.max(others, keepdims=True))
-    return np.maximum(envelope, loudest * _QUIETEST_SLICE)
+            pooled = np.minimum(pooled, noise.max(others, keepdims=True))
+    return np.maximum(pooled, largest * _LEAST_NOISE)
 
 
 def _finite(array: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What a check found. Plain data: reports render it without loading a framework."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -23,22 +24,47 @@ class Status(StrEnum):
 class Comparison:
     """One output, on the input and at the element where it came closest to failing.
 
-    For integers, booleans and strings the figures are shares of the elements. A figure is infinite
-    where there is nothing to subtract: a NaN, or another shape.
+    For integers, booleans and strings the figures are fractions of the elements. A figure that was not
+    measured is NaN. The error is infinite after a NaN or a changed shape.
     """
 
     name: str
     status: Status
-    error: float = 0.0
-    noise: float = 0.0
+    error: float = math.nan
+    noise: float = math.nan
     """How far rounding alone moves the first model's output."""
-    tolerance: float = 0.0
-    passing_atol: float = 0.0
+    tolerance: float = math.nan
+    passing_atol: float = math.nan
     """The smallest absolute tolerance that would pass on every input tried."""
     case: str = ""
     """The input, in words, such as "batch=3" or "zeros"."""
     detail: str = ""
     """What the figures do not say, such as "the shape changed from (1, 8) to (8,)"."""
+    cosine: float = math.nan
+    """For a lossy pair: the cosine similarity on the input where it is lowest."""
+    snr_db: float = math.nan
+    """For a lossy pair: the signal-to-noise ratio over all inputs, in decibels."""
+    top1: float = math.nan
+    """For a lossy pair: the fraction of all rows in which both models pick the same class."""
+
+
+def severity(comparison: Comparison) -> tuple[int, float]:
+    """Sorts comparisons by how close they came to failing."""
+    rank = [Status.EQUIVALENT, Status.INCONCLUSIVE, Status.DIFFERENT].index(comparison.status)
+    if not comparison.error > 0:
+        return rank, 0.0
+    return rank, comparison.error / comparison.tolerance if comparison.tolerance > 0 else math.inf
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """How far a layer's result in the second model is from that in the first."""
+
+    name: str
+    error: float
+    """The norm of the difference over the norm of the first model's value."""
+    added: float
+    """How much that exceeds the error of the layer's inputs."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +87,7 @@ class Verdict:
 
     status: Status
     cause: str = ""
-    """One sentence on why the models are different, or could not be judged."""
+    """Why the models are different or could not be judged, or what an unusual pass rests on."""
     outputs: tuple[Comparison, ...] = ()
     regions: tuple[RegionCheck, ...] = ()
     unpaired: tuple[str, ...] = ()
@@ -73,16 +99,28 @@ class Verdict:
     notes: tuple[str, ...] = ()
     failing_input: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     """NumPy arrays by input name, on which the outputs differ. None if only a region shows it."""
+    precision: str | None = None
+    """For a lossy pair, the number format that only one model has, such as "float16" or "int8"."""
+    layers: tuple[LayerError, ...] = ()
+    """For a lossy pair, in the order of execution."""
+    out_of_range: str | None = None
+    """For a lossy pair, the first value that overflows or underflows, in words."""
+    regions_can_decide: bool = field(default=False, repr=False, compare=False)
+    """Both models load, and the verdict is inconclusive only because their outputs showed nothing."""
 
     def __bool__(self) -> bool:
         return self.status is Status.EQUIVALENT
 
     def __str__(self) -> str:
         text = f"{self.status}: {self.cause}" if self.cause else str(self.status)
-        return f"{text} The models part at {self.first_divergence}." if self.first_divergence else text
+        if self.first_divergence:
+            return f"{text} The models first differ at {self.first_divergence}."
+        if self and self.unpaired:
+            return f"{text} (layers checked only through the outputs: {len(self.unpaired)})"
+        return text
 
     def save_failing_input(self, path: str | PathLike[str]) -> None:
         """Write an .npz file that `verify` takes as its inputs."""
-        from normfuse.verification.inputs import save_inputs
+        from normfuse.verification.samples import save_inputs
 
         save_inputs(self.failing_input, path)

@@ -14,6 +14,15 @@ def model(text, opset=18, **weights):
     return proto
 
 
+def respelled(proto):
+    """The same function in another graph, so that a check has to run it."""
+    other = onnx.ModelProto.FromString(proto.SerializeToString())
+    last = other.graph.node[-1]
+    name, last.output[0] = last.output[0], "respelled"
+    other.graph.node.append(onnx.helper.make_node("Identity", ["respelled"], [name]))
+    return other
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 

@@ -5,11 +5,15 @@ import pytest
 
 from normfuse.errors import NormfuseError
 from normfuse.verification import compare_outputs, load_inputs, verify
-from tests.verification.onnx_text import fold_pair, model, normal
+from tests.verification.onnx_text import fold_pair, model, normal, respelled
 
 
 def rows(body, width=16, dtype="float", **weights):
     return model(f"g ({dtype}[N,{width}] x) => ({dtype}[N,{width}] y) {{ {body} }}", **weights)
+
+
+def by_outputs(proto, *inputs, **options):
+    return compare_outputs(proto, respelled(proto), *inputs, **options)
 
 
 def scaled(factor):
@@ -111,19 +115,19 @@ def test_a_changed_interface_is_a_difference(text):
 
 
 def test_nan_never_passes():
-    assert verify(rows("y = Sqrt(x)"), rows("y = Sqrt(x)")).status == "inconclusive"
+    assert by_outputs(rows("y = Sqrt(x)")).status == "inconclusive"
     assert verify(rows("y = Relu(x)"), rows("r = Sqrt(x) y = Mul(r, r)"), atol=1e9).status == "different"
     assert verify(rows("y = Sqrt(x)"), rows("r = Abs(x) y = Sqrt(r)")).status == "different"
 
 
 def test_equal_infinities_pass():
     masked = rows("y = Add(x, k)", k=np.array([0, -np.inf] * 8, np.float32))
-    assert verify(masked, masked)
+    assert by_outputs(masked)
 
 
 def test_a_constant_output_shows_nothing():
     constant = rows("z = Mul(x, zero) y = Add(z, b)", zero=np.float32(0), b=normal(16))
-    assert "constant" in verify(constant, constant).cause
+    assert "constant" in by_outputs(constant).cause
 
 
 @pytest.mark.parametrize("labels", ["ArgMax<axis=1, keepdims=0>", "ArgMin<axis=1, keepdims=0>"])
@@ -148,14 +152,14 @@ def test_zipmap_scores_are_compared():
             h = Mul(x, k) p = Softmax(h) y = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 5, 6]>(p) }"""
         return model(text, k=np.float32(factor))
 
-    assert verify(classifier(1), classifier(1))
+    assert verify(classifier(1), classifier(1 + 1e-7))
     assert "y/scores" in verify(classifier(1), classifier(1.01)).cause
 
 
 def test_random_operators_are_inconclusive_but_a_fault_behind_them_is_found():
     text = "r = RandomNormalLike(x) h = Add(x, r) y = LayerNormalization<epsilon={}>(h, g)"
     a, b = (rows(text.format(eps), g=normal(16)) for eps in (0.001, 0.002))
-    verdict = verify(a, a)
+    verdict = by_outputs(a)
     assert verdict.status == "inconclusive"
     assert "random" in verdict.cause
     assert verify(a, b).status == "different"
@@ -164,16 +168,16 @@ def test_random_operators_are_inconclusive_but_a_fault_behind_them_is_found():
 def test_a_chaotic_model_is_inconclusive():
     body = " ".join(f"m{i} = Mul({f's{i - 1}' if i else 'x'}, k) s{i} = Sin(m{i})" for i in range(12))
     chaotic = rows(f"{body} y = Identity(s11)", k=np.float32(30.3))
-    verdict = verify(chaotic, chaotic)
+    verdict = by_outputs(chaotic)
     assert verdict.status == "inconclusive"
-    assert "chaotic" in verdict.cause
+    assert "too noisy" in verdict.cause and "--inputs" in verdict.cause
 
 
 def test_an_operator_that_the_runtime_lacks():
     unknown = rows("y = acme.Mystery(x)")
-    for verdict in (verify(unknown, unknown), verify(scaled(1), unknown)):
+    for verdict in (verify(unknown, respelled(unknown)), verify(scaled(1), unknown)):
         assert verdict.status == "inconclusive"
-        assert "Mystery" in verdict.cause
+        assert "Mystery" in verdict.cause and "--inputs" not in verdict.cause
     assert compare_outputs(scaled(1), unknown).status == "different"
 
 
@@ -216,7 +220,12 @@ def test_token_ids_masks_and_sizes_are_generated():
         e = Gather(table, ids) f = Cast<to=1>(attention_mask) m = Unsqueeze(f, last) y = Mul(e, m) }"""
     table = normal(50, 4)
     a = model(text, table=table, last=np.array([-1]))
-    assert verify(a, a).cases == ("generated 1x16", "generated 3x16", "generated 1x24")
+    assert by_outputs(a).cases == (
+        "generated 1x16",
+        "generated 3x16",
+        "generated 3x16 padded on the other side",
+        "generated 1x24",
+    )
     assert not verify(a, model(text, table=table * (np.arange(50) < 25)[:, None], last=np.array([-1])))
     assert not verify(a, model(text.replace("Mul(e, m)", "Identity(e)"), table=table, last=np.array([-1])))
 
@@ -224,12 +233,12 @@ def test_token_ids_masks_and_sizes_are_generated():
 def test_inputs_that_cannot_be_guessed_name_the_flag():
     a = model("g (float[N,width] x) => (float[N,37] y) { n = Neg(x) y = Add(n, b) }", b=normal(37, 37))
     b = model("g (float[N,width] x) => (float[N,5] y) { n = Neg(x) y = MatMul(n, w) }", w=normal(37, 5))
-    assert "--shape x=" in verify(b, b).cause
-    assert verify(b, b, shapes={"x": (2, 37)})
-    assert verify(a, a, (normal(37, 37, seed=1),))
+    assert "--shape x=" in by_outputs(b).cause
+    assert by_outputs(b, shapes={"x": (2, 37)})
+    assert by_outputs(a, (normal(37, 37, seed=1),))
     words = model("g (string[N] words) => (string[N] y) { y = Identity(words) }")
-    assert "'words'" in verify(words, words).cause
-    assert verify(words, words, {"words": np.array(["a", "b"])})
+    assert "'words'" in by_outputs(words).cause
+    assert by_outputs(words, {"words": np.array(["a", "b"])})
 
 
 @pytest.mark.parametrize(
@@ -307,6 +316,6 @@ def test_one_changed_row_of_a_large_embedding_is_found():
 
 @pytest.mark.parametrize("batch", [1, 2, 3])
 def test_a_batch_of_one_and_of_several_are_both_tried(batch):
-    cases = verify(scaled(2), scaled(2), {"x": normal(batch, 16)}).cases
+    cases = by_outputs(scaled(2), {"x": normal(batch, 16)}).cases
     batches = {case.split()[-1] for case in cases}
     assert "1x16" in batches and len(batches) > 1

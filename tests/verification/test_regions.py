@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
@@ -131,10 +133,14 @@ def test_kernels_really_run(dtype, kind, eps, status):
     assert status == "different" or compare_outputs(before, after)
 
 
-def test_regions_can_fail_a_model_but_not_pass_it():
+def test_regions_pass_a_model_only_if_it_differs_nowhere_else():
     good, bad = check(*fold_pair(), "x"), check(*fold_pair(spoil=lose_bias), "x")
     unjudged = Verdict(Status.INCONCLUSIVE, "It is random.")
     assert conclude(Verdict(Status.EQUIVALENT), [good])
     assert conclude(unjudged, [good]).status == "inconclusive"
     assert "1 of 1" in conclude(unjudged, [good]).notes[0]
     assert conclude(unjudged, [good, bad]).status == "different"
+    noisy = Verdict(Status.INCONCLUSIVE, "It is random.", regions_can_decide=True)
+    assert conclude(noisy, [good]) and "It is random." in conclude(noisy, [good]).notes[0]
+    assert not conclude(noisy, [good], is_complete=False)
+    assert not conclude(noisy, [good, replace(good, status=Status.INCONCLUSIVE)])

@@ -115,8 +115,9 @@ def test_nothing_of_the_callers_changes():
     module, x = Restless().eval(), example(2, 4)
     states = torch.get_rng_state(), random.getstate()
     verdict = verify(module, module, x)
-    assert [each.status for each in verdict.outputs] == ["equivalent", "inconclusive"]
-    assert "random" in verdict.cause
+    statuses = {each.name: each.status for each in verdict.outputs}
+    assert (statuses["output/0"], statuses["output/1"]) == ("equivalent", "inconclusive")
+    assert "random" in verdict.cause + "".join(verdict.notes)
     assert module.calls == 0
     assert torch.equal(x, example(2, 4))
     assert torch.equal(torch.get_rng_state(), states[0])

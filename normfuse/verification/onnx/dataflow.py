@@ -1,6 +1,8 @@
 """An ONNX model as a dataflow, with the values of its subgraphs within reach."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,16 @@ from normfuse.verification.rounding import rounding_error
 
 
 class OnnxDataflow(Dataflow):
-    """If, Loop and Scan are single steps. The steps of their bodies stand beside them, as on a first pass."""
+    """If, Loop and Scan are single steps. Their bodies' steps are listed too, as in the first iteration."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, library: Path | None = None) -> None:
         if model.functions:
             model = InlinePass()(model.clone()).model
-        self._operators = Operators(model)
+        self._operators = Operators(model, library)
         self._names: dict[ir.Value, str] = {}
         self._values: dict[str, ir.Value] = {}
         graph = model.graph
-        # The main graph has first call on a name that a subgraph uses too.
+        # The main graph keeps a name that a subgraph uses too.
         for value in (*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)):
             self._name(value)
         self._weights: set[ir.Value] = set()
@@ -66,7 +68,7 @@ class OnnxDataflow(Dataflow):
             operands = [*(value for value in node.inputs if value is not None), *captured]
             yield from self._read(operands)
             for body in bodies:
-                yield from self._first_pass(node, body)
+                yield from self._first_iteration(node, body)
                 yield from self._steps(body)
                 yield from self._read(list(body.outputs))
             if _constant(node) is None:
@@ -87,9 +89,9 @@ class OnnxDataflow(Dataflow):
             tensor = value.const_value if producer is None else _constant(producer)
             if tensor is not None and value not in self._weights:
                 self._weights.add(value)
-                yield constant_step(self._name(value), tensor.numpy)
+                yield constant_step(self._name(value), partial(_array, tensor))
 
-    def _first_pass(self, node: ir.Node, body: ir.Graph) -> Iterator[Step]:
+    def _first_iteration(self, node: ir.Node, body: ir.Graph) -> Iterator[Step]:
         if node.op_type == "Loop" and len(body.inputs) >= 2:
             yield constant_step(self._name(body.inputs[0]), lambda: np.array(0, np.int64))
             yield constant_step(self._name(body.inputs[1]), lambda: np.array(True))
@@ -114,9 +116,16 @@ def _first_slice(axis: int | None) -> Callable[[list[Any], bool], list[Any]]:
         try:
             return [operands[0] if axis is None else np.asarray(operands[0].take(0, axis))]
         except IndexError as error:
-            raise CannotRun("a loop has no first pass") from error
+            raise CannotRun("a loop has no iterations") from error
 
     return compute
+
+
+def _array(tensor: ir.TensorProtocol) -> np.ndarray:
+    """ONNX Runtime takes strings as objects, and would turn bytes into "b'cat'"."""
+    if tensor.dtype is not ir.DataType.STRING:
+        return tensor.numpy()
+    return np.char.decode(tensor.numpy().astype(bytes), errors="replace").astype(object)
 
 
 def _constant(node: ir.Node) -> ir.TensorProtocol | None:

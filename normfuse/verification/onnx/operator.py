@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 from normfuse.formats.onnx_node import DOMAIN
 from normfuse.frontends.onnx.files import to_proto
-from normfuse.verification.arrays import FLOATS, is_float
+from normfuse.verification.arrays import FLOATS, converted, is_float
 from normfuse.verification.dataflow import CannotRun, Unsupported
 from normfuse.verification.onnx.session import Kernels, Session
 
@@ -34,6 +36,9 @@ FLOAT32_ONLY = frozenset(
 )
 # Those that ONNX Runtime lacks in float64, and where the reference follows the specification at every opset.
 _FROM_REFERENCE = frozenset({"InstanceNormalization", "GlobalAveragePool"})
+_RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
 _PLAIN_ATTRIBUTES = (int, float, str, bytes)
 
 Evaluate = Callable[[dict[str, Any]], Sequence[Any]]
@@ -42,9 +47,10 @@ Evaluate = Callable[[dict[str, Any]], Sequence[Any]]
 class Operators:
     """The single-node sessions of one model. Weights are operands, so nodes that look alike share one."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, library: Path | None) -> None:
         self.model = model
-        self.kernels = Kernels(model)
+        self.kernels = Kernels(model, shipped=library)
+        self.seeds = count(1)  # To ONNX Runtime's generator, 0 and 1 are the same seed.
         self.sessions: dict[Hashable, Evaluate | CannotRun] = {}
 
 
@@ -54,6 +60,8 @@ class Operator:
         self._node, self._shared = node, shared
         own = [(f"normfuse:in{i}", value) for i, value in enumerate(node.inputs) if value is not None]
         self._operands = dict([*own, *((str(value.name), value) for value in captured)])
+        # The n-th random operator of any model draws the same numbers, so that two models can be compared.
+        self._seed = next(shared.seeds) if node.op_type in _RANDOM else None
         self.settings = self._settings()
 
     def __call__(self, operands: list[Any], wide: bool) -> Sequence[Any]:
@@ -76,6 +84,8 @@ class Operator:
         node = self._node
         if node.op_type == "Cast" and is_float(operands[0]) and _dtype(node.attributes["to"].value) in FLOATS:
             return operands
+        if node.op_type == "MeanVarianceNormalization" and self._shared.model.opset_imports[""] >= 9:
+            return [_mean_variance(operands[0], node.attributes.get_ints("axes") or (0, 2, 3))]
         if self._is_conv_with_bias(operands):
             # The sum runs in float32, where a bias in it would round every term at the bias's size.
             *terms, bias = operands
@@ -95,7 +105,7 @@ class Operator:
     def _run(self, operands: list[Any], reference: bool = False) -> Sequence[Any]:
         types = tuple(map(_type_of, operands, self._operands.values()))
         key = (self.settings, str(types), reference)
-        sessions = self._shared.sessions
+        sessions = self._shared.sessions if self._seed is None else {}
         if key not in sessions:
             try:
                 sessions[key] = self._load(self._alone(types), reference)
@@ -130,6 +140,8 @@ class Operator:
         if node.op_type == "GroupNormalization" and model.opset_imports[""] >= 21 and _is_double(types[0]):
             # By default its statistics are float32 whatever the operands are.
             attributes["stash_type"] = ir.AttrInt64("stash_type", ir.DataType.DOUBLE)
+        if self._seed is not None:
+            attributes.setdefault("seed", ir.AttrFloat32("seed", self._seed))
         copy = ir.Node(node.domain, node.op_type, operands, attributes.values(), outputs=outputs)
         graph = ir.Graph(
             list(inputs.values()),
@@ -164,6 +176,11 @@ class Operator:
         return node.domain, node.op_type, version, present, repr(attributes)
 
 
+def _mean_variance(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """As the specification has it. ONNX Runtime leaves out the epsilon."""
+    return (x - x.mean(tuple(axes), keepdims=True)) / (x.std(tuple(axes), keepdims=True) + 1e-9)
+
+
 def _type_of(operand: Any, value: ir.Value) -> ir.TypeProtocol | None:
     if isinstance(operand, np.ndarray) and not isinstance(value.type, ir.OptionalType):
         return ir.TensorType(ir.DataType.from_numpy(operand.dtype))
@@ -181,5 +198,4 @@ def _dtype(code: int) -> np.dtype:
 
 
 def _cast(values: Sequence[Any], dtype: Any) -> list[Any]:
-    with np.errstate(over="ignore"):
-        return [value.astype(dtype, copy=False) if is_float(value) else value for value in values]
+    return [converted(value, np.dtype(dtype)) for value in values]

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -14,38 +15,90 @@ import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
 from normfuse.frontends.onnx import files
-from normfuse.frontends.onnx.tensors import all_tensors
-from normfuse.verification.arrays import NARROW, Arrays, named_leaves
+from normfuse.frontends.onnx.companions import library_path
+from normfuse.frontends.onnx.protos import serialize
+from normfuse.frontends.onnx.tensors import all_tensors, replace_tensors
+from normfuse.trust import is_trusted
+from normfuse.verification.arrays import NARROW, Arrays, digest, named_leaves
 from normfuse.verification.dataflow import CannotRun, Dataflow, Subgraph
-from normfuse.verification.inputs import Inputs, check_fit
+from normfuse.verification.inputs import Inputs, as_declared, check_fit, converted_inputs
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.dataflow import OnnxDataflow
+from normfuse.verification.onnx.formats import read_formats
 from normfuse.verification.onnx.session import Kernels, Session
 from normfuse.verification.onnx.signature import read_signature
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner, by_name_or_position
 
-_LARGEST_IN_MEMORY = 256 << 20
+_LARGEST_IN_MEMORY = 16 << 20
+# Shape inference reads axes and sizes only from tensors that are inside the model file.
+_SMALLEST_EXTERNAL = 1024
 
 
 class OnnxRunner(Runner):
     declares_inputs = True
+    samples_per_load = 64
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, as_shipped: bool = False) -> None:
         if not isinstance(model, ir.Model | onnx.ModelProto | str | PathLike):
             raise NormfuseError(
                 f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
             )
         self._model = model if isinstance(model, ir.Model) else files.load(model)
         self.signature = read_signature(self._model)
-        self.on_gpu = Kernels(self._model).on_gpu
+        kernels = Kernels(self._model)
+        self.on_gpu = kernels.on_gpu
+        ships = as_shipped and kernels.operators and isinstance(model, str | PathLike)
+        self._library = library_path(model) if ships else None
+        self.formats = read_formats(self._model)
         types = {tensor.dtype.numpy() for tensor in all_tensors(self._model)}
         self.is_narrow = any(dtype in NARROW for dtype in (*types, *(spec.dtype for spec in self.signature)))
 
     def join(self, other: Runner) -> None:
         self.on_gpu |= isinstance(other, OnnxRunner) and other.on_gpu and not gpu.obstacle()
+        if isinstance(other, OnnxRunner):  # Only one of the two may still have its scaler.
+            moments = {spec.name: spec.moments for spec in other.signature}
+            self.signature = tuple(
+                replace(spec, moments=spec.moments or moments.get(spec.name)) for spec in self.signature
+            )
+
+    def identical_outputs(self, other: Runner) -> tuple[str, ...]:
+        return self.flow.outputs if self._is_identical(other) else ()
+
+    def _is_identical(self, other: Runner) -> bool:
+        if not isinstance(other, OnnxRunner) or self._interface() != other._interface():
+            return False
+        if (self._library or other._library) and is_trusted():
+            return False  # The two libraries may hold any code.
+        ours, theirs = (Subgraph(each.flow, (), each.flow.outputs) for each in (self, other))
+        if ours.structure(self.flow.inputs) != theirs.structure(other.flow.inputs):
+            return False
+        return all(digest(a) == digest(b) for a, b in zip(ours.weights(), theirs.weights(), strict=True))
+
+    def input_conversions(self, inputs: Inputs) -> list[Inputs]:
+        return [converted_inputs(self.signature, inputs)]
+
+    def split(self, example_inputs: Any) -> Iterator[Any]:
+        inputs = self._arrays(example_inputs)
+        batches = {spec.shape[0] if spec.shape else None for spec in self.signature}
+        rows = {np.shape(inputs.get(spec.name))[:1] for spec in self.signature}
+        ranks_fit = all(np.ndim(inputs.get(spec.name)) == len(spec.shape or ()) for spec in self.signature)
+        if len(batches) == len(rows) == 1 and ranks_fit and isinstance(batch := batches.pop(), int):
+            (count,) = rows.pop()
+            if count > batch > 0 and count % batch == 0:
+                names = [spec.name for spec in self.signature]
+                for start in range(0, count, batch):
+                    yield inputs | {name: inputs[name][start : start + batch] for name in names}
+                return
+        yield inputs
 
     def accept(self, example_inputs: Any) -> Inputs:
+        inputs = self._arrays(example_inputs)
+        check_fit(self.signature, inputs)
+        return inputs
+
+    def _arrays(self, example_inputs: Any) -> Inputs:
+        """Further arrays, such as labels, are left out if every input is there."""
         names = [spec.name for spec in self.signature]
         if not isinstance(example_inputs, Mapping):
             values = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
@@ -53,12 +106,12 @@ class OnnxRunner(Runner):
                 raise NormfuseError(f"The model takes {len(names)} inputs, so give one for each of {names}.")
             example_inputs = dict(zip(names, values, strict=True))
         known = [value.name for value in self._model.graph.inputs]
-        if unknown := [name for name in example_inputs if name not in known]:
+        unknown = [name for name in example_inputs if name not in known]
+        if unknown and not (names and example_inputs.keys() >= set(names)):
             raise NormfuseError(f"The model has no input {unknown[0]!r}, so name the inputs {names}.")
         dtypes = {spec.name: spec.dtype for spec in self.signature}
-        inputs = {name: _as_array(value, dtypes.get(name)) for name, value in example_inputs.items()}
-        check_fit(self.signature, inputs)
-        return inputs
+        arrays = {name: _as_array(v, dtypes.get(name)) for name, v in example_inputs.items() if name in known}
+        return {name: as_declared(array, dtypes.get(name)) for name, array in arrays.items()}
 
     def translate(self, other: Runner, inputs: Inputs) -> Inputs:
         names = [spec.name for spec in self.signature]
@@ -94,16 +147,27 @@ class OnnxRunner(Runner):
 
     @cached_property
     def flow(self) -> OnnxDataflow:
-        return OnnxDataflow(self._model)
+        return OnnxDataflow(self._model, self._library)
+
+    def _interface(self) -> list[object]:
+        graph = self._model.graph
+        outputs = [(value.name, value.type) for value in graph.outputs]
+        return [self.signature, [value.name for value in graph.inputs], outputs]
 
     def _session(self, deployed: bool) -> Session:
-        model, kernels = self._model, Kernels(self._model, on_gpu=self.on_gpu)
+        model, kernels = self._model, Kernels(self._model, on_gpu=self.on_gpu, shipped=self._library)
         if sum(tensor.nbytes for tensor in all_tensors(model)) <= _LARGEST_IN_MEMORY:
             return Session(files.to_proto(model).SerializeToString(), kernels, deployed=deployed)
         # The runtime maps the weights from the file, which outlives its name.
         with tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
             path = Path(folder, "model.onnx")
-            files.save(model, path)
+            try:
+                _save_with_data(model, path)
+            except OSError as error:
+                raise NormfuseError(
+                    f"Cannot write a copy of the model to check it: {str(error.strerror).lower()}, "
+                    "so make room in the temporary folder, or set TMPDIR."
+                ) from error
             return Session(path, kernels, deployed=deployed)
 
     def _named(self, results: list[Any]) -> Arrays:
@@ -112,6 +176,27 @@ class OnnxRunner(Runner):
             for value, each in zip(self._model.graph.outputs, results, strict=True)
         }
         return {name: np.asarray(leaf) for name, leaf in named_leaves("", outputs)}
+
+
+def _save_with_data(model: ir.Model, path: Path) -> None:
+    """One weight at a time. Serializing them all would hold two more copies."""
+    light = model.clone()
+    with path.with_name("data").open("wb") as data:
+
+        def move_out(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+            if tensor.dtype is ir.DataType.STRING:
+                return tensor
+            if tensor.nbytes < _SMALLEST_EXTERNAL:
+                return ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape, name=tensor.name)
+            data.write(bytes(-data.tell() % 64))
+            offset, length = data.tell(), data.write(tensor.tobytes())
+            shape = ir.Shape(tensor.shape.numpy())
+            return ir.ExternalTensor(
+                "data", offset, length, tensor.dtype, shape=shape, name=tensor.name or ""
+            )
+
+        replace_tensors(light, move_out)
+    path.write_bytes(serialize(light).SerializeToString())
 
 
 def _unzipped(result: Any) -> Any:

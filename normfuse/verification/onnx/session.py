@@ -17,20 +17,25 @@ from normfuse.verification.arrays import BFLOAT16
 from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
 from normfuse.verification.obstacles import is_obstacle
 from normfuse.verification.onnx import gpu
+from normfuse.verification.onnx.library import register_shipped
 
 _LACKING = re.compile(
     "NOT_IMPLEMENTED|is not a registered function/op|No Op registered|Unsupported model IR|official support"
+    "|Dilation not supported"
 )
 
 
 class Kernels:
     """What a session needs for the normfuse nodes of one model."""
 
-    def __init__(self, model: ir.Model, *, on_gpu: bool = False) -> None:
+    def __init__(self, model: ir.Model, *, on_gpu: bool = False, shipped: Path | None = None) -> None:
+        """`shipped` is where the model's own library should lie. Without it, one is built."""
         bodies = (model.graph, *(function.graph for function in model.functions.values()))
         nodes = [node for body in bodies for node in body.all_nodes() if node.domain == DOMAIN]
         self._model = model if nodes else None
         self._library: Path | None = None
+        self._shipped = shipped
+        self.operators = {node.op_type for node in nodes}
         self.on_gpu = on_gpu or any(node.attributes.get_string("device") == "cuda" for node in nodes)
 
     def register(self, options: ort.SessionOptions, *, tf32: bool = True) -> list[Any]:
@@ -38,13 +43,21 @@ class Kernels:
         if self.on_gpu and (obstacle := gpu.obstacle()):
             raise NoDevice(f"its kernels need a GPU, and {obstacle}")
         if self._model is not None:
-            from normfuse.kernels.ort_library import library_for
-
-            with as_kernel_error():
-                if self._library is None or not self._library.exists():
-                    self._library = library_for(self._model)
-                options.register_custom_ops_library(str(self._library))
+            if self._shipped is not None:
+                register_shipped(options, self._shipped, self.operators, self._built)
+            else:
+                with as_kernel_error():
+                    options.register_custom_ops_library(str(self._built()))
         return [(gpu.PROVIDER, {"use_tf32": str(int(tf32))})] * self.on_gpu + ["CPUExecutionProvider"]
+
+    def _built(self) -> Path:
+        from normfuse.kernels.ort_library import library_for
+
+        if self._library is None or not self._library.exists():
+            with as_kernel_error():
+                self._library = self._model and library_for(self._model)
+        assert self._library is not None
+        return self._library
 
 
 class Session:

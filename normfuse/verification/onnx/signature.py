@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from normfuse.verification.inputs import Dim, InputSpec, Signature
+from normfuse.verification.inputs import Dim, InputSpec, Signature, with_cache_lengths
+from normfuse.verification.onnx.scaler import expected_moments
 
 _KEEPS_VALUES = frozenset(
     {
@@ -24,7 +25,7 @@ _KEEPS_VALUES = frozenset(
 
 def read_signature(model: ir.Model) -> Signature:
     """An input that has an initializer keeps that value."""
-    return tuple(_spec(value) for value in model.graph.inputs if value.const_value is None)
+    return with_cache_lengths(tuple(_spec(each) for each in model.graph.inputs if each.const_value is None))
 
 
 def _spec(value: ir.Value) -> InputSpec:
@@ -32,7 +33,8 @@ def _spec(value: ir.Value) -> InputSpec:
     if not isinstance(value.type, ir.TensorType):
         return InputSpec(name, None, None)
     shape = None if value.shape is None else tuple(_dim(value, axis) for axis in range(len(value.shape)))
-    return InputSpec(name, value.type.dtype.numpy(), shape, min(_table_sizes(value), default=None))
+    table_size = min(_table_sizes(value), default=None)
+    return InputSpec(name, value.type.dtype.numpy(), shape, table_size, expected_moments(value))
 
 
 def _dim(value: ir.Value, axis: int) -> Dim:

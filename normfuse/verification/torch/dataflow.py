@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import count
 from statistics import mode
 from typing import Any
 
@@ -31,7 +32,10 @@ class FxDataflow(Dataflow):
             name: value.device for name, value in known.items() if isinstance(value, torch.Tensor)
         }
         self._usual_device = mode([*self._devices.values(), torch.device("cpu")])
-        steps = [_step(module, node) for node in graph.nodes if node.op not in ("placeholder", "output")]
+        seeds = count()
+        steps = [
+            _step(module, node, seeds) for node in graph.nodes if node.op not in ("placeholder", "output")
+        ]
         results: list[fx.Node] = []
         fx.map_arg(graph.output_node().args, results.append)
         inputs = graph.find_nodes(op="placeholder")
@@ -89,7 +93,8 @@ def _table_sizes(node: fx.Node) -> Iterator[int]:
             yield from _table_sizes(user)
 
 
-def _step(module: fx.GraphModule, node: fx.Node) -> Step:
+def _step(module: fx.GraphModule, node: fx.Node, seeds: Iterator[int]) -> Step:
+    """The n-th random operator of any graph draws the same numbers, so that two graphs can be compared."""
     if node.op == "get_attr":
         return constant_step(node.name, partial(operator.attrgetter(str(node.target)), module))
     operands = node.all_input_nodes
@@ -99,17 +104,23 @@ def _step(module: fx.GraphModule, node: fx.Node) -> Step:
     layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
     op = getattr(node.target, "__name__", "").partition(".")[0]
     inputs = tuple(operand.name for operand in operands)
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    seed = next(seeds) if is_random and "attention" not in op and "dropout" not in op else None
     label = layers[-1] if layers else node.name
-    return Step(label, op, settings, inputs, (node.name,), partial(_compute, node))
+    return Step(label, op, settings, inputs, (node.name,), partial(_compute, node, seed))
 
 
-def _compute(node: fx.Node, operands: list[Any], wide: bool) -> list[Any]:
+def _compute(node: fx.Node, seed: int | None, operands: list[Any], wide: bool) -> list[Any]:
     values = dict(zip(node.all_input_nodes, operands, strict=True))
     target: Any = node.target
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     has_indices = any(
         t.is_cuda and not t.is_floating_point() for t in operands if isinstance(t, torch.Tensor)
     )
+    if seed is not None:
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(seed)
     with host_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
         if not wide or target is operator.getitem:
             return [target(*args, **kwargs)]

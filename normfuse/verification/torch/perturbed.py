@@ -1,4 +1,4 @@
-"""Running torch operators in float64, one weight at a time, with no float64 copy of the model."""
+"""Running torch operators on perturbed or float64 weights, one at a time, with no copy of the model."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,22 +32,30 @@ class PerturbedMode(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         floats = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if _is_float(leaf)]
-        if operator.is_view or not any(t.dtype == torch.float64 or self._is_source(t) for t in floats):
+        is_moved = any(t.dtype == torch.float64 or self._is_source(t) for t in floats)
+        if operator.is_view or not (is_moved or (floats and self._perturbation.conversion is not None)):
             return operator(*args, **kwargs)
         if operator._schema.is_mutable:
             written = kwargs.get("out", args[0])
             if self._widens and _is_float(written):
                 args, kwargs = _retyped((args, kwargs), written.dtype)
             return operator(*args, **kwargs)
+        if operator is torch.ops.aten.embedding.default:  # Only the rows that are read need a copy.
+            return self._perturb(operator(*args, **kwargs))
         args, kwargs = pytree.tree_map_only(self._is_source, self._perturb, (args, kwargs))
-        return call_wide(operator, args, kwargs) if self._widens else operator(*args, **kwargs)
+        result = call_wide(operator, args, kwargs) if self._widens else operator(*args, **kwargs)
+        if self._perturbation.conversion is not None:
+            return pytree.tree_map_only(_is_float, self._perturb, result)
+        return result
 
     def _is_source(self, value: Any) -> bool:
         return _is_float(value) and _storage(value) in self._sources
 
     def _perturb(self, tensor: torch.Tensor) -> torch.Tensor:
-        wide = to_tensor(self._perturbation.apply(to_array(tensor)), tensor.device)
-        return wide if self._widens else wide.to(tensor.dtype)
+        moved = to_tensor(self._perturbation.apply(to_array(tensor)), tensor.device)
+        moved = moved if self._widens else moved.to(tensor.dtype)
+        # The model may go on to take a view that depends on the layout.
+        return moved if tensor.is_contiguous() else torch.empty_like(tensor, dtype=moved.dtype).copy_(moved)
 
 
 def _retyped(tree: Any, dtype: torch.dtype) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -19,11 +19,13 @@ from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.capture import capture
 from normfuse.frontends.torch.copying import private_copy, sharing_copy
 from normfuse.frontends.torch.interface import Call
-from normfuse.verification.arrays import Arrays
+from normfuse.verification.arrays import Arrays, converted, digest
 from normfuse.verification.dataflow import CannotRun, Dataflow
-from normfuse.verification.inputs import Inputs, InputSpec, Signature
+from normfuse.verification.effects import CHANGED_BUFFER, OVERWRITTEN_INPUT, SECOND_CALL
+from normfuse.verification.inputs import Inputs, InputSpec, Signature, as_declared, converted_inputs
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner
+from normfuse.verification.torch import state
 from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
 from normfuse.verification.torch.perturbed import PerturbedMode
@@ -31,18 +33,23 @@ from normfuse.verification.torch.tensors import to_array, to_tensor
 
 
 class TorchRunner(Runner):
-    """Runs a private copy. Inputs are the example's tensors; its other arguments stay as they are."""
+    """Each run has a fresh copy of the model. Inputs are the example's tensors; other arguments stay."""
 
     def __init__(self, model: Any) -> None:
         self._model = files.load(model) if isinstance(model, str | PathLike) else model
         self._program = self._model if isinstance(self._model, ExportedProgram) else None
-        self._module = private_copy(self._program.module() if self._program else accept_module(self._model))
+        self._module = self._program.module() if self._program else accept_module(self._model)
+        self._writes_parameters: bool | None = None
+        """Once a run has shown that it does not, the copies share the parameters."""
         self._parameters = inspect.signature(self._module.forward)
         weights = [*self._module.parameters(), *self._module.buffers()]
         self._has_weights = bool(weights)
         self._device = weights[0].device if weights else torch.device("cpu")
         self.on_gpu = self._device.type == "cuda"
         self.is_narrow = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
+        self.formats = state.read_formats(self._module)
+        floats = (weight for weight in weights if weight.is_floating_point())
+        self._float_type = next((to_array(torch.empty(0, dtype=w.dtype)).dtype for w in floats), None)
         self.declares_inputs = self._program is not None
         self.signature = ()
 
@@ -51,6 +58,29 @@ class TorchRunner(Runner):
             raise NormfuseError("A module does not declare its inputs, so give example inputs.")
         args, kwargs = exported.example_call(self._program)
         return self._parameters.bind(*args, **kwargs).arguments
+
+    def input_conversions(self, inputs: Inputs) -> list[Inputs]:
+        if self._program is not None:
+            return [converted_inputs(_declared(self._program, inputs), inputs)]
+        return [{name: converted(array, self._float_type) for name, array in inputs.items()}, inputs]
+
+    def split(self, example_inputs: Any) -> Iterator[Any]:
+        """Arrays from a file lose NumPy's default float64, and those that are no argument are left out."""
+
+        def narrowed(array: np.ndarray) -> np.ndarray:
+            return as_declared(array, self._float_type) if array.dtype == np.float64 else array
+
+        parameters = self._parameters.parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if isinstance(example_inputs, Mapping) and not takes_any:
+            example_inputs = {
+                name: value
+                for name, value in example_inputs.items()
+                if str(name).partition("/")[0] in parameters or not isinstance(value, np.ndarray)
+            }
+        if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(example_inputs)):
+            example_inputs = pytree.tree_map_only(np.ndarray, narrowed, example_inputs)
+        yield example_inputs
 
     def accept(self, example_inputs: Any) -> Inputs:
         if not isinstance(example_inputs, Mapping):
@@ -85,11 +115,11 @@ class TorchRunner(Runner):
         return nullcontext(run)
 
     def run_perturbed(self, inputs: Inputs, perturbation: Perturbation) -> Arrays:
-        try:
-            return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=True))
-        except CannotRun:
-            # Python code that checks types, as nn.LSTM does, sees float64 meet a weight that is not.
-            return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=False))
+        # Python code that checks types, as nn.LSTM does, refuses float64 beside a weight that is not.
+        with suppress(CannotRun):
+            if perturbation.widens:
+                return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=True))
+        return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=False))
 
     def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
         self._check_indices(inputs)
@@ -99,11 +129,11 @@ class TorchRunner(Runner):
         return {part.name: (flow, flow.feeds(part.inputs)) for part, flow in flows}
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
-        args, kwargs = self._call(inputs)
+        module, (args, kwargs) = self._copy(), self._call(inputs)
 
         def call() -> None:
             with host_errors():
-                self._module(*args, **kwargs)
+                module(*args, **kwargs)
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
 
@@ -139,12 +169,17 @@ class TorchRunner(Runner):
         self.signature = _declared(self._program, inputs) if self._program else _batched(inputs)
         return inputs
 
-    def _call(self, inputs: Inputs) -> Call:
-        """With fresh tensors, because a model may write to its arguments."""
-        tensors = [
+    def _copy(self) -> torch.nn.Module:
+        return (sharing_copy if self._writes_parameters is False else private_copy)(self._module)
+
+    def _tensors(self, inputs: Inputs) -> list[torch.Tensor]:
+        """Fresh ones, because a model may write to its arguments."""
+        return [
             to_tensor(a, device).clone() for a, device in zip(inputs.values(), self._devices, strict=True)
         ]
-        arguments = trees.unflatten(tensors, self._template)
+
+    def _call(self, inputs: Inputs, tensors: list[torch.Tensor] | None = None) -> Call:
+        arguments = trees.unflatten(tensors or self._tensors(inputs), self._template)
         bound = inspect.BoundArguments(self._parameters, arguments)
         call = bound.args, bound.kwargs
         return exported.arrange(self._program, call) if self._program else call
@@ -152,17 +187,36 @@ class TorchRunner(Runner):
     def _run(
         self, inputs: Inputs, mode: Callable[[Any], AbstractContextManager[Any]] | None = None
     ) -> Arrays:
-        """Each run starts from the model's state as it was given."""
-        module, (args, kwargs) = sharing_copy(self._module), self._call(inputs)
-        sources = [*trees.flatten((args, kwargs))[0], *module.parameters(), *module.buffers()]
-        with host_errors(), without_tf32(), ExitStack() as modes:
-            if mode is not None:
-                modes.enter_context(CheckedIndices() if self._uses_gpu else nullcontext())
-                modes.enter_context(mode(sources))
-            result = module(*args, **kwargs)
-        kinds = (torch.Tensor, np.ndarray, int, float, str)
-        leaves = _leaves("output", result)
-        return {name: np.array(to_array(leaf)) for name, leaf in leaves if isinstance(leaf, kinds)}
+        """Each run starts from the model's state as it was given. Its side effects count as outputs."""
+        module, tensors = self._copy(), self._tensors(inputs)
+
+        def call(tensors: list[torch.Tensor]) -> Arrays:
+            args, kwargs = self._call(inputs, tensors)
+            with host_errors(), without_tf32(), ExitStack() as modes:
+                if mode is not None:
+                    modes.enter_context(CheckedIndices() if self._uses_gpu else nullcontext())
+                    modes.enter_context(mode([*tensors, *module.parameters(), *module.buffers()]))
+                result = module(*args, **kwargs)
+            kinds = (torch.Tensor, np.ndarray, int, float, str)
+            leaves = _leaves("output", result)
+            return {name: np.array(to_array(leaf)) for name, leaf in leaves if isinstance(leaf, kinds)}
+
+        outputs = call(tensors)
+        if self._writes_parameters is None:
+            self._writes_parameters = state.writes_parameters(module, self._module)
+        effects = {
+            f"{OVERWRITTEN_INPUT}{position}": to_array(tensor)
+            for position, (tensor, given) in enumerate(zip(tensors, inputs.values(), strict=True))
+            if digest(to_array(tensor)) != digest(given)
+        }
+        if state.has_changed(module, self._module):
+            before = dict(self._module.named_buffers())
+            changed = (each for each in module.named_buffers() if state.differs(each[1], before.get(each[0])))
+            effects |= {CHANGED_BUFFER + name: np.array(to_array(buffer)) for name, buffer in changed}
+            with suppress(CannotRun):  # A full cache may refuse the same input twice.
+                again = call(self._tensors(inputs)).items()
+                effects |= {SECOND_CALL + k: v for k, v in again if digest(v) != digest(outputs.get(k))}
+        return outputs | effects
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

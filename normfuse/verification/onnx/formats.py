@@ -1,0 +1,27 @@
+"""The narrow number formats that an ONNX model computes with."""
+
+import re
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+_QUANTIZED = re.compile("[Qq]uantize|^QLinear|Integer|^QGemm|^QAttention|^QEmbed")
+_FOUR_BITS = re.compile("NBits|Bnb4|FpQ4")
+
+
+def read_formats(model: ir.Model) -> frozenset[str]:
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    return frozenset(name for graph in graphs for node in graph.all_nodes() for name in _formats(node))
+
+
+def _formats(node: ir.Node) -> Iterator[str]:
+    types = {value.dtype.name for value in node.inputs if value is not None and value.dtype is not None}
+    if node.op_type == "Cast" and (target := node.attributes.get("to")) and isinstance(target.value, int):
+        types.add(ir.DataType(target.value).name)
+    yield from (name.lower() for name in types & {"FLOAT16", "BFLOAT16"})
+    if any(name.startswith("FLOAT8") for name in types):
+        yield "float8"
+    elif _FOUR_BITS.search(node.op_type) or types & {"INT4", "UINT4"}:
+        yield "int8" if node.attributes.get_int("bits") == 8 else "int4"
+    elif _QUANTIZED.search(node.op_type):
+        yield "int8"

@@ -1,0 +1,40 @@
+"""The operator library that ships beside an ONNX file. It is native code, so loading it runs it."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import onnxruntime as ort
+
+from normfuse.kernels.cache import cached_file
+from normfuse.trust import is_trusted
+from normfuse.verification.dataflow import CannotRun, UntrustedCode
+
+_ELF = b"\x7fELF"
+_WAY_OUT = "so optimize the original again, and keep the library with the model"
+
+
+def register_shipped(
+    options: ort.SessionOptions, path: Path, operators: Iterable[str], build: Callable[[], Path]
+) -> None:
+    """Loads the file only if it is byte for byte what `build` makes, or if the user trusts it."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        cause = str(error.strerror).lower()
+        raise CannotRun(f"its operator library {path} cannot be read ({cause}), {_WAY_OUT}") from error
+    if not content.startswith(_ELF):
+        raise CannotRun(f"{path} is not a shared library, {_WAY_OUT}")
+    if missing := sorted(name for name in operators if name.encode() not in content):
+        raise CannotRun(f"{path} was built for another model and lacks {missing[0]}, {_WAY_OUT}")
+    if not is_trusted() and content != build().read_bytes():
+        raise UntrustedCode(
+            f"{path} is not the library that normfuse builds for it on this machine, "
+            "so give --trust if its code may be run, or optimize the original again"
+        )
+    # Under a name of its own, because the loader keeps serving whatever a path held first.
+    copy = cached_file(hashlib.sha256(content).digest(), ".so", lambda: content)
+    try:
+        options.register_custom_ops_library(str(copy))
+    except Exception as error:  # ONNX Runtime's exceptions have no common base.
+        raise CannotRun(f"{path} cannot be loaded, {_WAY_OUT}") from error

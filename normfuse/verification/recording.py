@@ -1,0 +1,173 @@
+"""One run of a graph, with each value sorted as an activation, a fixed value or a constant."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from normfuse.verification.arrays import NARROW, digest, for_arithmetic, is_float, is_matrix, sampled
+from normfuse.verification.dataflow import LAYOUT_CHANGES, Dataflow, Step, Values
+from normfuse.verification.inputs import is_two_valued
+from normfuse.verification.probes import ProbeInput
+
+_SAMPLE_SIZE = 128
+_READ_SHAPES = frozenset({"shape", "size", "sym_size", "sym_numel", "sym_stride"})
+_CONDITIONS = frozenset(
+    [
+        "and",
+        "eq",
+        "equal",
+        "ge",
+        "greater",
+        "greaterorequal",
+        "gt",
+        "le",
+        "less",
+        "lessorequal",
+        "logical_not",
+        "lt",
+        "ne",
+        "not",
+        "or",
+    ]
+)
+_NEVER_NEGATIVE = frozenset(
+    [
+        "_softmax",
+        "abs",
+        "exp",
+        "hardsigmoid",
+        "linalg_vector_norm",
+        "pow",
+        "reducel1",
+        "reducel2",
+        "reducesumsquare",
+        "relu",
+        "relu6",
+        "rsqrt",
+        "sigmoid",
+        "softmax",
+        "softplus",
+        "sqrt",
+        "square",
+        "std",
+        "var",
+    ]
+)
+_CLAMPS = frozenset(
+    ["clamp", "clamp_min", "clip", "dequantizelinear", "fusedconv", "fusedgemm", "hardtanh", "max", "maximum"]
+)
+_KEEP_SIGN = LAYOUT_CHANGES.union(
+    [
+        "_to_copy",
+        "adaptive_avg_pool2d",
+        "add",
+        "amax",
+        "averagepool",
+        "avg_pool2d",
+        "cast",
+        "div",
+        "dropout",
+        "gather",
+        "globalaveragepool",
+        "globalmaxpool",
+        "max_pool2d",
+        "maxpool",
+        "mean",
+        "min",
+        "mul",
+        "pad",
+        "reciprocal",
+        "reducemax",
+        "reducemean",
+        "reducesum",
+        "sum",
+        "tanh",
+        "to",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A value that carries the data. A tuple or a condition has no slot: probes go in before it."""
+
+    slot: ProbeInput | None = None
+    sample: np.ndarray | None = None
+
+
+class Recording:
+    def __init__(self, flow: Dataflow, feeds: Values) -> None:
+        self.flow = flow
+        self.activations: dict[str, Activation] = {}
+        self.fixed: dict[str, Any] = {}
+        """Shapes, indices and masks: they follow from the inputs, but cannot take just any value."""
+        self.data_dependent: set[str] = set()
+        """The fixed values that follow from the inputs' contents, not only from their shapes."""
+        self.digests: dict[str, Hashable] = {}
+        """Of fixed values and constants."""
+        self.order: list[str] = []
+        self.narrow_types: set[np.dtype] = set()
+        self._matrices: set[str] = set()
+        self._signed: set[str] = set()
+        for name, value in flow.observe(feeds, flow.outputs):
+            self._note(name, flow.to_array(value), flow.producers.get(name))
+
+    def is_weighted(self, step: Step) -> bool:
+        """Whether it is a linear layer, whose output may be taken for a free value."""
+        return any(name in self._matrices for name in step.inputs)
+
+    def _note(self, name: str, array: Any, step: Step | None) -> None:
+        self.order.append(name)
+        operands = step.inputs if step else ()
+        from_activation = any(operand in self.activations for operand in operands)
+        from_input = step is None or from_activation or any(operand in self.fixed for operand in operands)
+        has_floats = is_float(array) and array.size
+        if has_floats and array.dtype in NARROW:
+            self.narrow_types.add(array.dtype)
+        if has_floats and from_input and (from_activation or _starts_activation(name, array, step)):
+            if step is None or not self._is_non_negative(step, array):
+                self._signed.add(name)
+            self.activations[name] = _activation(array, non_negative=name not in self._signed)
+        elif step and from_activation and (isinstance(array, list | tuple) or _is_condition(step, array)):
+            self.activations[name] = Activation()
+            self._signed.add(name)
+        else:
+            self.digests[name] = digest(array)
+            if is_matrix(array) or (has_floats and for_arithmetic(array).min() < 0):
+                self._signed.add(name)
+            if from_input:
+                self.fixed[name] = array
+            elif is_matrix(array):
+                self._matrices.add(name)
+            reads_data = from_activation or not self.data_dependent.isdisjoint(operands)
+            if step is None or (reads_data and step.op not in _READ_SHAPES):
+                self.data_dependent.add(name)
+
+    def _is_non_negative(self, step: Step, array: np.ndarray) -> bool:
+        """On every input. That one run saw no negative number does not make a ReLU behind it redundant."""
+        if not (least := for_arithmetic(array).min()) >= 0:
+            return False
+        is_square = step.op == "mul" and len(step.inputs) == 2 and len(set(step.inputs)) == 1
+        if step.op in _NEVER_NEGATIVE or is_square or (step.op in _CLAMPS and least == 0):
+            return True
+        return (step.op in _KEEP_SIGN or step.op in _CLAMPS) and self._signed.isdisjoint(step.inputs)
+
+
+def _is_condition(step: Step, array: Any) -> bool:
+    return step.op in _CONDITIONS and isinstance(array, np.ndarray) and array.size > 1
+
+
+def _starts_activation(name: str, array: np.ndarray, step: Step | None) -> bool:
+    """An input, or an embedding of integers. Not a mask, and not arithmetic on a shape."""
+    if step is None:
+        return "mask" not in name.lower() and not (is_two_valued(array) and array.min() != array.max())
+    return array.ndim > 1 and not is_two_valued(for_arithmetic(array))
+
+
+def _activation(array: np.ndarray, *, non_negative: bool) -> Activation:
+    sample = sampled(array, _SAMPLE_SIZE)
+    # Masked scores are all alike, and would hide the others.
+    sample = np.where(np.abs(sample) < 1e30, sample, 0)
+    return Activation(replace(ProbeInput.like(array), non_negative=non_negative), sample)
