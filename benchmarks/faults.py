@@ -177,3 +177,88 @@ def small_model(name: str, seed: int, dtype: torch.dtype) -> tuple[nn.Module, tu
             if tensor.is_floating_point():
                 tensor.normal_().exp_() if key == "running_var" else tensor.normal_()
     return model.to(dtype), (torch.randn(shape).to(dtype),)
+
+
+Built = tuple[nn.Module, nn.Module, tuple[torch.Tensor, ...]]
+
+
+def _dropped_relu() -> Built:
+    layer, norm = nn.Linear(6, 6), nn.LayerNorm(6)
+    layer.bias.data.fill_(8)
+    return (
+        nn.Sequential(layer, nn.ReLU(), norm).eval(),
+        nn.Sequential(layer, norm).eval(),
+        (torch.randn(2, 6),),
+    )
+
+
+def _overwritten_input() -> Built:
+    layer = nn.Linear(6, 6)
+    a, b = (nn.Sequential(nn.ReLU(inplace), layer).eval() for inplace in (False, True))
+    return a, b, (torch.randn(2, 6),)
+
+
+class _RunningSum(nn.Module):
+    def __init__(self, decay: float) -> None:
+        super().__init__()
+        self.decay = decay
+        self.register_buffer("total", torch.zeros(6))
+        self.eval()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = x + self.total
+        self.total += self.decay * x.mean(0)
+        return y
+
+
+class _Masked(nn.Module):
+    def __init__(self, as_length: bool) -> None:
+        super().__init__()
+        self.as_length = as_length
+        self.eval()
+
+    def forward(self, x: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        if self.as_length:
+            return x * (torch.arange(x.shape[1]) < attention_mask.sum(1, keepdim=True))
+        return x * attention_mask
+
+
+class _Classifier(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.layer = layer
+        self.register_buffer("mean", torch.tensor([900.0, -300, 50, 2000]))
+        self.register_buffer("deviation", torch.tensor([2.0, 10, 0.5, 30]))
+        self.eval()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layer((x - self.mean) / self.deviation).argmax(1)
+
+
+def scaled_classifiers() -> Built:
+    """One class's bias is off, which inputs far from the scaler's mean never show."""
+    a = _Classifier(nn.Linear(4, 3))
+    b = copy.deepcopy(a)
+    b.layer.bias.data[0] += 0.3
+    return a, b, (a.mean[None],)
+
+
+def overflowing() -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    """The norm's input is beyond float16, though every weight fits."""
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.LayerNorm(16)).eval()
+    for layer in model[:2]:
+        layer.weight.data *= 600
+    return model, (torch.randn(4, 16),)
+
+
+HIDDEN: dict[str, Callable[[], Built]] = {
+    "ReLU dropped on positive values": _dropped_relu,
+    "input overwritten": _overwritten_input,
+    "state updated wrongly": lambda: (_RunningSum(0.1), _RunningSum(0.9), (torch.randn(2, 6),)),
+    "only with left padding": lambda: (
+        _Masked(False),
+        _Masked(True),
+        (torch.randn(2, 8), torch.ones(2, 8).long()),
+    ),
+}
+EXPORTABLE = ("ReLU dropped on positive values", "only with left padding")

@@ -1,9 +1,11 @@
-"""How many planted faults `verify` catches, and how many correct pairs it doubts, beside a fixed allclose.
+"""How many planted faults `verify` catches, and how many correct pairs it doubts, beside fixed tolerances.
 
-python -m benchmarks.verifier [--only faults|correct] [--small] [--seed N]
+python -m benchmarks.verifier [--only faults|hidden|correct|lossy] [--small] [--onnx] [--seed N]
 """
 
 import argparse
+import copy
+import inspect
 import io
 import random
 import sys
@@ -20,11 +22,16 @@ import onnx
 import onnxruntime as ort
 import onnxslim
 import torch
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from polygraphy.comparator import CompareFunc, IterationResult
+from polygraphy.logger import G_LOGGER
 from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 import normfuse
 from benchmarks import faults, zoo
+from normfuse.verification.effects import with_effects
 from normfuse.verification.runner import open_runner
 
 # A fault counts as beyond rounding where it moves a channel of its layer by this many ulps.
@@ -40,7 +47,9 @@ class Pair:
     name: str
     a: Any
     b: Any
-    example: Example
+    example: Example | None
+    """None where `verify` is to generate the inputs. The peers then get standard normal ones."""
+    min_cosine: float | None = None
 
 
 def subjects(seed: int, small: bool) -> Iterator[tuple[str, nn.Module, Example]]:
@@ -83,6 +92,36 @@ def planted(seed: int, small: bool) -> Iterator[Pair]:
                 yield Pair(fault if is_real else WITHIN_ROUNDING, label, a, b, example)
 
 
+def hidden(seed: int, small: bool) -> Iterator[Pair]:
+    """Faults that one ordinary run does not show."""
+    for kind, build in faults.HIDDEN.items():
+        torch.manual_seed(seed)
+        a, b, example = build()
+        yield Pair(kind, "module", a, b, example)
+        if kind in faults.EXPORTABLE:
+            names = list(inspect.signature(a.forward).parameters)
+            yield Pair(kind, "ONNX", _export(a, example, names), _export(b, example, names), example)
+    a, b, example = faults.scaled_classifiers()
+    yield Pair("labels behind a scaler", "ONNX", _export(a, example), _export(b, example), None)
+    model, example = faults.overflowing()
+    yield Pair("float16 overflow", "module", model, copy.deepcopy(model).half(), example)
+    yield Pair(
+        "float16 overflow", "ONNX", _export(model, example), _half(_export(model, example), True), example
+    )
+
+
+def lossy(seed: int, small: bool) -> Iterator[Pair]:
+    for name, model, example in subjects(seed, small):
+        if next(model.parameters()).dtype != torch.float32:
+            continue
+        exported = _export(model, example)
+        yield Pair("float16, float32 interface", name, exported, _half(exported, True), example)
+        yield Pair("float16, float16 interface", name, exported, _half(exported, False), example)
+        yield Pair("module in float16", name, model, copy.deepcopy(model).half(), example)
+        yield Pair("module in bfloat16", name, model, copy.deepcopy(model).bfloat16(), example)
+        yield Pair("int8, `--min-cosine 0.99`", name, exported, _int8(exported), example, min_cosine=0.99)
+
+
 def correct(seed: int, small: bool) -> Iterator[Pair]:
     deep = () if small else ("densenet121", "resnetv2_50x1_bit", "mobileone_s0", "convnext_atto", "unet2d")
     models = [*subjects(seed, small), *((name, *zoo.module(name)) for name in deep)]
@@ -108,30 +147,34 @@ def correct(seed: int, small: bool) -> Iterator[Pair]:
         yield from (Pair(kind, name, a, b, example) for kind, (a, b) in rewrites.items())
 
 
-def allclose(pair: Pair) -> bool:
+def peers_differ(pair: Pair) -> list[bool]:
+    """By `allclose(rtol=1e-3, atol=1e-4)` and by Polygraphy's default comparison, on one input."""
+    example = pair.example or tuple(torch.randn_like(x) for x in faults.scaled_classifiers()[2])
     outputs = []
     for model in (pair.a, pair.b):
         with open_runner(model) as runner, runner.loaded() as run:
-            outputs.append(list(run(runner.accept(pair.example)).values()))
-    return all(np.allclose(b, a, rtol=1e-3, atol=1e-4) for a, b in zip(*outputs, strict=True))
+            inputs = runner.accept(example)
+            found = with_effects(run(runner.input_conversions(inputs)[0]), (), inputs)
+            outputs.append({str(i): each.astype(np.float64) for i, each in enumerate(found.values())})
+    a, b = outputs
+    return [
+        not all(np.allclose(b[name], a[name], rtol=1e-3, atol=1e-4) for name in a),
+        not all(CompareFunc.simple()(IterationResult(b), IterationResult(a)).values()),
+    ]
 
 
 def tabulate(pairs: Iterator[Pair], heading: str, expected: str, seed: int) -> None:
-    rows: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4, int))
+    rows: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(5, int))
     for pair in pairs:
-        verdict = normfuse.verify(pair.a, pair.b, pair.example, seed=seed)
-        rows[pair.kind] += [
-            1,
-            verdict.status == "different",
-            verdict.status == "inconclusive",
-            not allclose(pair),
-        ]
+        verdict = normfuse.verify(pair.a, pair.b, pair.example, seed=seed, min_cosine=pair.min_cosine)
+        statuses = (verdict.status == status for status in ("different", "inconclusive"))
+        rows[pair.kind] += [1, *statuses, *peers_differ(pair)]
         print(f"{verdict.status}: {pair.kind}, {pair.name}", file=sys.stderr)
         if verdict.status != expected and pair.kind != WITHIN_ROUNDING:
             print(f"{pair.kind}, {pair.name}: {verdict}", flush=True)
     uncounted = {WITHIN_ROUNDING: rows.pop(WITHIN_ROUNDING)} if WITHIN_ROUNDING in rows else {}
-    print(f"\n| {heading} | pairs | `verify`: different | inconclusive | `allclose`: different |")
-    print("|---|--:|--:|--:|--:|")
+    print(f"\n| {heading} | pairs | `verify`: different | inconclusive | `allclose` | Polygraphy |")
+    print("|---|--:|--:|--:|--:|--:|")
     for kind, row in {**rows, "**all**": sum(rows.values()), **uncounted}.items():
         print(f"| {kind} | {' | '.join(map(str, row))} |", flush=True)
 
@@ -148,15 +191,25 @@ def _norm_input_shapes(model: nn.Module, example: Example) -> dict[str, torch.Si
     return shapes
 
 
-def _export(model: nn.Module, example: Example) -> onnx.ModelProto:
+def _export(model: nn.Module, example: Example, names: list[str] | None = None) -> onnx.ModelProto:
     """Through the tracing exporter, which is quick, with its own folding off. It has no RMS norm."""
     model = faults.rewritten(model, faults.norms_of(model, (nn.RMSNorm,)), None)
-    names = [f"input{position}" for position in range(len(example))]
+    names = names or [f"input{position}" for position in range(len(example))]
     file = io.BytesIO()
     batch = {name: {0: "batch"} for name in names}
     settings: Any = {"input_names": names, "output_names": ["output"], "dynamic_axes": batch}
     torch.onnx.export(model, example, file, dynamo=False, do_constant_folding=False, **settings)
     return onnx.ModelProto.FromString(file.getvalue())
+
+
+def _half(model: onnx.ModelProto, keep_io_types: bool) -> onnx.ModelProto:
+    return convert_float_to_float16(copy.deepcopy(model), keep_io_types=keep_io_types)
+
+
+def _int8(model: onnx.ModelProto) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(copy.deepcopy(model), path := Path(folder, "model.onnx"))
+        return onnx.load(path)
 
 
 def _runtime_optimized(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -170,16 +223,26 @@ def _runtime_optimized(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def main() -> None:
+    tables = {
+        "faults": (planted, "fault in a norm", "different"),
+        "hidden": (hidden, "hidden fault", "different"),
+        "correct": (correct, "correct pair", "equivalent"),
+        "lossy": (lossy, "correct lossy pair", "equivalent"),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("faults", "correct"))
+    parser.add_argument("--only", choices=tables, nargs="+", default=list(tables))
     parser.add_argument("--small", action="store_true", help="leave out the pretrained and the deep models")
+    parser.add_argument(
+        "--onnx", action="store_true", help="leave out the pairs of modules, which are slower"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    if options.only != "correct":
-        tabulate(planted(options.seed, options.small), "fault", "different", options.seed)
-    if options.only != "faults":
-        tabulate(correct(options.seed, options.small), "correct pair", "equivalent", options.seed)
+    G_LOGGER.module_severity = G_LOGGER.CRITICAL
+    for make, heading, expected in map(tables.get, options.only):
+        pairs = make(options.seed, options.small)
+        chosen = (pair for pair in pairs if not (options.onnx and isinstance(pair.a, nn.Module)))
+        tabulate(chosen, heading, expected, options.seed)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from normfuse.passes.regions import Port
-from normfuse.verification.arrays import Arrays, is_float, named_leaves
+from normfuse.verification.arrays import Arrays, is_data, is_float, named_leaves
 from normfuse.verification.rounding import Perturbation
 
 Values = Mapping[str, Any]
@@ -221,6 +221,7 @@ class Subgraph:
         def change(name: str, value: Any, *, moves: bool) -> Any:
             if not is_float(array := self.flow.to_array(value)):
                 return value
+            moves |= is_data(array)  # A weight that is computed from constants was rounded too.
             array = perturbation.apply(array, self._least_error) if moves else perturbation.widen(array)
             return self.flow.from_array(name, array)
 
@@ -228,8 +229,12 @@ class Subgraph:
         if is_lookup := step.op in LOOKUPS and step.inputs[0] not in moved:
             results = step.compute(operands, False)
         else:
+            # A resize's scales decide its shape by a floor.
+            kept = step.inputs[1:] if step.op in ("resize", "upsample") else ()
             operands = [
-                value if name in moved else change(name, value, moves=self._is_stored(name, feeds))
+                value
+                if name in moved or name in kept
+                else change(name, value, moves=self._is_stored(name, feeds))
                 for name, value in zip(step.inputs, operands, strict=True)
             ]
             results = step.compute(operands, perturbation.widens)

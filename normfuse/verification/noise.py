@@ -1,9 +1,9 @@
 """Two models on one input, with as many further runs as it takes to tell rounding from a difference."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -43,6 +43,8 @@ class NoiseTest:
     tolerance: Tolerance | None = None
     conversion: np.dtype | None = None
     """The narrower type that one of the models was converted to."""
+    usual_tolerances: Mapping[str, float] = field(default_factory=dict)
+    """A region's on ordinary values, by output."""
 
     def compare(self, *, measure: bool) -> list[Comparison]:
         """Noise costs runs, so unless `measure` is set it is measured only where the answer depends on it."""
@@ -77,10 +79,10 @@ class NoiseTest:
     def _allow_own_rounding(self, expected: Expected, result: Comparison) -> Comparison:
         """A near miss passes if it is the second model's own rounding, which a correct rewrite can raise.
 
-        A shift that one layer adds and another takes off leaves the rounding of their weights behind. A sum
-        of thousands of terms that starts from a folded bias rounds at the size of that bias every time.
+        A shift that one layer adds and another takes off leaves the rounding of their weights behind, however
+        small the input is. A long sum that starts from a folded bias rounds at that bias's size every time.
         """
-        room = result.tolerance * self._margin
+        room = largest([result.tolerance, self.usual_tolerances.get(expected.name, 0)]) * self._margin
         is_near_miss = result.status is Status.DIFFERENT and result.error <= room
         if (
             not is_near_miss

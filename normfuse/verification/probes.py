@@ -176,7 +176,9 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
         narrow = any(slot.dtype in NARROW for slot in first.slots.values())
         narrow |= any(map(is_narrow, first.subgraph.weights()))
         sums = any(map(is_matrix, second.subgraph.weights()))
-        results += NoiseTest(label, expected, found, narrow, sums, local=True).compare(measure=not results)
+        usual = {result.name: result.tolerance for result in results if result.case == _ORDINARY.label}
+        test = NoiseTest(label, expected, found, narrow, sums, local=True, usual_tolerances=usual)
+        results += test.compare(measure=not results)
         if any(result.status is Status.DIFFERENT for result in results):
             break
     return _summary(results) if results else ProbeResult(Status.INCONCLUSIVE, detail=failure)

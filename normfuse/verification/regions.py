@@ -32,7 +32,8 @@ def check(
 
 
 def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, prober: Prober) -> RegionCheck:
-    inputs, outputs = [port.name for port in region.inputs], [port.name for port in region.outputs]
+    inputs = [port.name for port in region.inputs]
+    outputs = [port.name for port in region.outputs if not _is_unread_item(port.name, before, after)]
     subgraphs = [Subgraph(flow, inputs, outputs, keeps_weights=True) for flow in (before, after)]
     name = subgraphs[0].label()
     if unknown := [each for each in inputs if each not in found]:
@@ -47,6 +48,13 @@ def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, pro
         slots = {each: replace(slot, non_negative=True) for each, slot in slots.items()}
         finding = prober(*(RegionModel(subgraph, slots, fixed) for subgraph in subgraphs))
     return RegionCheck(region, finding.status, name, finding.comparison, finding.detail)
+
+
+def _is_unread_item(name: str, before: Dataflow, after: Dataflow) -> bool:
+    """An fx graph has no node for an item that nothing reads, so its port goes by the name of the tuple."""
+    if name in after.producers:
+        return False
+    return {step.op for step in before.steps if name in step.inputs} == {"getitem"}
 
 
 class _PortValues:

@@ -32,9 +32,10 @@ class Perturbation:
         reach = self.strength * max(least_error, *map(rounding_error, types))
         moved = array.astype(np.float64 if self.widens else array.dtype, order="C")
         flat = moved.reshape(-1)
-        factors = (1 + self._random.uniform(-reach, reach, min(flat.size, _PATTERN_LENGTH))).astype(
-            flat.dtype
-        )
+        # Equal numbers round alike, so the errors of a tensor that holds only one add up.
+        is_uniform = (flat[:64] == flat[0]).all() and (flat == flat[0]).all()
+        length = 1 if is_uniform else min(flat.size, _PATTERN_LENGTH)
+        factors = (1 + self._random.uniform(-reach, reach, length)).astype(flat.dtype)
         whole = flat.size - flat.size % factors.size
         try:
             with np.errstate(over="raise"):

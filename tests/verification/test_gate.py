@@ -244,6 +244,26 @@ def test_mean_variance_normalization_keeps_its_kernel():
     assert remark.outcome == "fused"
 
 
+def test_a_fold_that_another_reader_undoes_is_kept():
+    text = """g (float[N,16] x) => (float[N,16] y, float[N,16] z) {
+        h = Gemm(x, w, mean) n = BatchNormalization(h, gain, bias, mean, variance)
+        y = Relu(n) z = Gemm(h, v, mean) }"""
+    statistics = {"gain": 1 + normal(16) / 8, "bias": 2 * normal(16, seed=1), "mean": np.zeros(16, "f")}
+    original = model(
+        text, w=normal(16, 16), v=normal(16, 16, seed=1), variance=np.ones(16, "f"), **statistics
+    )
+    report = normfuse.optimize(original).report
+    assert report.verdict and [remark.outcome for remark in report.remarks] == ["folded"]
+
+
+def test_noise_is_measured_through_a_resize_by_a_third():
+    text = """g (float[1,9,30] x) => (float[1,9,10] y) {{
+        r = Resize(x, "", scales) m = Mul(r, k) s = Sin(m) y = {} }}"""
+    constants = {"scales": np.float32([1, 1, 1 / 3]), "k": np.float32(300.3)}
+    a, b = (model(text.format(op), **constants) for op in ("Add(s, s)", "Sum(s, s)"))
+    assert compare_outputs(a, b).outputs[0].noise > 1e-5
+
+
 def test_regions_are_probed_small_and_equal_ones_once(monkeypatch):
     shapes, probe = [], probes._probe
 

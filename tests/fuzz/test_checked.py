@@ -1,0 +1,36 @@
+"""With the check on, no correct rewrite of a random graph is dropped.
+
+The long run: pytest tests/fuzz/test_checked.py --graphs=100000, which checks a twentieth as many.
+"""
+
+import numpy as np
+import pytest
+
+import normfuse
+from normfuse.verification import check_regions
+from tests.fuzz.graphs import random_graph
+from tests.fuzz.hosts import Onnx, _annotate, compile_graph, rewrite
+
+
+def false_alarms(seed):
+    """In either frontend. The other fuzz tests show that the rewrites are right."""
+    random = np.random.default_rng(seed)
+    first, rest = random.integers(2**32), random.integers(2**32, size=random.integers(2, 11))
+    net = random_graph(int(first), rest.tolist())
+    report = normfuse.optimize(Onnx(net, "portable").original).report
+    alarms = [remark.name for remark in report.remarks if remark.reason == "failed-check"]
+    alarms += [note for note in report.notes if "failed its check" in note]
+    module = net.to_torch()
+    _annotate(module, net.feeds())
+    rewritten, compiled = rewrite(module, "portable", compile_graph)
+    checks = check_regions(module, rewritten, compiled.regions, tuple(net.feeds()[0]))
+    return alarms + [f"{check.name}: {check.detail}" for check in checks if check.status == "different"]
+
+
+def test_no_false_alarm(graphs):
+    assert not {seed: alarms for seed in range(graphs // 20) if (alarms := false_alarms(seed))}
+
+
+@pytest.mark.parametrize("seed", [752, 885])
+def test_a_split_with_an_item_that_nothing_reads(seed):
+    assert not false_alarms(seed)
