@@ -1,6 +1,7 @@
 """A verification gate: another tool's result ships only if it still computes the same function.
 
 Usage: python examples/verification_gate.py FOLDER
+A float16 conversion is judged by float16's rounding.
 In a shell, `normfuse verify A B` is the same gate: only equivalent models exit with status 0.
 """
 
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import onnx
 import onnxruntime
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import normfuse
 from normfuse.demo import demo_model
@@ -27,6 +29,11 @@ def optimize_with_onnxruntime(source: Path, out: Path) -> Path:
     return out
 
 
+def convert_to_float16(source: Path, out: Path) -> Path:
+    onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), out)
+    return out
+
+
 def lose_epsilon(source: Path, out: Path) -> Path:
     """A fault that ordinary inputs hardly show at the outputs."""
     model = onnx.load(source)
@@ -39,4 +46,5 @@ def lose_epsilon(source: Path, out: Path) -> Path:
 original = Path(sys.argv[1], "original.onnx")
 onnx.save(demo_model(), original)
 gate(original, optimize_with_onnxruntime(original, original.with_name("runtime.onnx")))
+gate(original, convert_to_float16(original, original.with_name("float16.onnx")))
 gate(original, lose_epsilon(original, original.with_name("faulty.onnx")))

@@ -8,7 +8,11 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 EXPECTED = {
     "export_pipeline.py": ["2 norms: 2 folded", "Against the module: equivalent"],
     "deploy_with_kernels.py": ["1 norm: 1 fused", "Equivalent", "shape (2, 50, 384)"],
-    "verification_gate.py": ["runtime.onnx ships", "faulty.onnx is held back: different"],
+    "verification_gate.py": [
+        "runtime.onnx ships",
+        "float16.onnx ships",
+        "faulty.onnx is held back: different",
+    ],
 }
 
 

@@ -56,7 +56,7 @@ def digest(value: Any) -> Hashable:
         return tuple(map(digest, value))
     if not isinstance(value, np.ndarray):
         return (repr(value),)
-    content = repr(value.tolist()).encode() if value.dtype == object else value.ravel().view(np.uint8)
+    content = repr(value.tolist()).encode() if value.dtype == object else value.ravel().view(np.uint8).data
     return value.dtype, value.shape, hashlib.sha256(content).digest()
 
 

@@ -217,7 +217,7 @@ class _RegionSearch:
         return self.first.activations[name].slot is None or (step is not None and step.op in _BOUNDED)
 
     def _related(self, inputs: set[str]) -> set[str]:
-        """Such as x and its mean, which a rewrite may rely on and separate probes would tear apart."""
+        """Such as x and its mean. A rewrite may rely on their relation, so they cannot be probed apart."""
         families = {name: self._family(name) for name in inputs} if len(inputs) > 1 else {}
         return {
             max(a, b, key=self.order.__getitem__)

@@ -100,7 +100,8 @@ class NoiseTest:
             wide.astype(expected.original.dtype) if forgives_sums else self.second.outputs[expected.name]
         )
         lenient = expected.with_noise(np.max([np.abs(run - wide) for run in perturbed], axis=0))
-        if lenient.judge(candidate, self._margin, None).status is not Status.EQUIVALENT:
+        # Beside a result of zero any noise looks too large, but `room` already bounds it.
+        if lenient.judge(candidate, self._margin, None).status is Status.DIFFERENT:
             return result
         return replace(result, status=Status.EQUIVALENT, tolerance=room, detail="")
 

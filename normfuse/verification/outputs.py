@@ -350,7 +350,9 @@ def _over_cases(results: list[Comparison]) -> Comparison:
     results = [result for result in results if result.detail != EMPTY] or results
     worst = max(results, key=severity)
     figures = ("error", "noise", "tolerance") if worst.status is Status.EQUIVALENT else ()
-    found = {name: largest(getattr(each, name) for each in results) for name in (*figures, "passing_atol")}
+    found: dict[str, Any] = {
+        name: largest(getattr(each, name) for each in results) for name in (*figures, "passing_atol")
+    }
     return replace(worst, **found)
 
 

@@ -245,15 +245,12 @@ def test_mean_variance_normalization_keeps_its_kernel():
 
 
 def test_a_fold_that_another_reader_undoes_is_kept():
-    text = """g (float[N,16] x) => (float[N,16] y, float[N,16] z) {
-        h = Gemm(x, w, mean) n = BatchNormalization(h, gain, bias, mean, variance)
-        y = Relu(n) z = Gemm(h, v, mean) }"""
-    statistics = {"gain": 1 + normal(16) / 8, "bias": 2 * normal(16, seed=1), "mean": np.zeros(16, "f")}
-    original = model(
-        text, w=normal(16, 16), v=normal(16, 16, seed=1), variance=np.ones(16, "f"), **statistics
-    )
-    report = normfuse.optimize(original).report
-    assert report.verdict and [remark.outcome for remark in report.remarks] == ["folded"]
+    text = """g (float[N,16,4,4] x) => (float[N,16,4,4] y, float[N,16,4,4] z) {
+        h = Conv(x, w) n = BatchNormalization(h, gain, bias, mean, variance) y = Relu(n) z = Conv(h, v) }"""
+    weights = {"w": normal(16, 16, 1, 1), "v": normal(16, 16, 1, 1, seed=1), "gain": 1 + normal(16) / 8}
+    statistics = {"bias": normal(16, seed=1), "mean": normal(16, seed=2), "variance": np.ones(16, "f")}
+    report = normfuse.optimize(model(text, **weights, **statistics)).report
+    assert report.verdict and [remark.outcome for remark in report.remarks] == ["folded"], str(report)
 
 
 def test_noise_is_measured_through_a_resize_by_a_third():

@@ -48,8 +48,8 @@ class OnnxRunner(Runner):
         self.signature = read_signature(self._model)
         kernels = Kernels(self._model)
         self.on_gpu = kernels.on_gpu
-        ships = as_shipped and kernels.operators and isinstance(model, str | PathLike)
-        self._library = library_path(model) if ships else None
+        ships = as_shipped and kernels.operators
+        self._library = library_path(model) if ships and isinstance(model, str | PathLike) else None
         self.formats = read_formats(self._model)
         types = {tensor.dtype.numpy() for tensor in all_tensors(self._model)}
         self.is_narrow = any(dtype in NARROW for dtype in (*types, *(spec.dtype for spec in self.signature)))
@@ -81,8 +81,9 @@ class OnnxRunner(Runner):
     def split(self, example_inputs: Any) -> Iterator[Any]:
         inputs = self._arrays(example_inputs)
         batches = {spec.shape[0] if spec.shape else None for spec in self.signature}
-        rows = {np.shape(inputs.get(spec.name))[:1] for spec in self.signature}
-        ranks_fit = all(np.ndim(inputs.get(spec.name)) == len(spec.shape or ()) for spec in self.signature)
+        shapes = {spec: getattr(inputs.get(spec.name), "shape", ()) for spec in self.signature}
+        rows = {shape[:1] for shape in shapes.values()}
+        ranks_fit = all(len(shape) == len(spec.shape or ()) for spec, shape in shapes.items())
         if len(batches) == len(rows) == 1 and ranks_fit and isinstance(batch := batches.pop(), int):
             (count,) = rows.pop()
             if count > batch > 0 and count % batch == 0:
@@ -186,11 +187,11 @@ def _save_with_data(model: ir.Model, path: Path) -> None:
         def move_out(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             if tensor.dtype is ir.DataType.STRING:
                 return tensor
+            shape = ir.Shape(tensor.shape.numpy())
             if tensor.nbytes < _SMALLEST_EXTERNAL:
-                return ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape, name=tensor.name)
+                return ir.LazyTensor(lambda: tensor, tensor.dtype, shape, name=tensor.name)
             data.write(bytes(-data.tell() % 64))
             offset, length = data.tell(), data.write(tensor.tobytes())
-            shape = ir.Shape(tensor.shape.numpy())
             return ir.ExternalTensor(
                 "data", offset, length, tensor.dtype, shape=shape, name=tensor.name or ""
             )

@@ -13,22 +13,22 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _LONGEST_CHAIN = 8
 
 
-class Moments(NamedTuple):
+class InputStatistics(NamedTuple):
     mean: np.ndarray
     deviation: np.ndarray
 
 
-_STANDARD = Moments(np.zeros(()), np.ones(()))
+_STANDARD = InputStatistics(np.zeros(()), np.ones(()))
 
 
-def expected_moments(value: ir.Value) -> Moments | None:
+def expected_moments(value: ir.Value) -> InputStatistics | None:
     """Both broadcast against the input. None if no scaler reads it."""
     with np.errstate(all="ignore"):
         found = _before_readers(value, ())
     return found if found is not None and all(np.isfinite(each).all() for each in found) else None
 
 
-def _before_readers(value: ir.Value, chain: tuple[str, ...]) -> Moments | None:
+def _before_readers(value: ir.Value, chain: tuple[str, ...]) -> InputStatistics | None:
     """What `value` should be for the end of the scaler to be standard normal."""
     found = columns = None
     for node, position in value.uses() if len(chain) < _LONGEST_CHAIN else ():
@@ -44,19 +44,21 @@ def _before_readers(value: ir.Value, chain: tuple[str, ...]) -> Moments | None:
     return found or columns or (_STANDARD if is_scaler else None)
 
 
-def _before(node: ir.Node, position: int, chain: tuple[str, ...]) -> Moments | None:
+def _before(node: ir.Node, position: int, chain: tuple[str, ...]) -> InputStatistics | None:
     op, result = node.op_type, node.outputs[0]
     constants = [_constant(each) for each in node.inputs]
     if op == "BatchNormalization" and position == 0:
         mean, variance, shape = constants[3], constants[4], node.inputs[0].shape  # type: ignore[union-attr]
         if mean is None or variance is None or shape is None:
             return None
-        return Moments(*(each.reshape(-1, *[1] * (len(shape) - 2)) for each in (mean, np.sqrt(variance))))
+        return InputStatistics(
+            *(each.reshape(-1, *[1] * (len(shape) - 2)) for each in (mean, np.sqrt(variance)))
+        )
     if op == "Scaler":
         offset, scale = (
             np.array(node.attributes.get_floats(n) or [d]) for n, d in (("offset", 0), ("scale", 1))
         )
-        return Moments(offset, 1 / np.abs(np.where(scale == 0, 1, scale)))
+        return InputStatistics(offset, 1 / np.abs(np.where(scale == 0, 1, scale)))
     if (
         op in _ARITHMETIC
         and (k := constants[1 - position]) is not None
@@ -65,27 +67,31 @@ def _before(node: ir.Node, position: int, chain: tuple[str, ...]) -> Moments | N
         if (after := _before_readers(result, (*chain, op))) is None:
             return None
         if op in ("Add", "Sub"):
-            return Moments(after.mean + (k if op == "Sub" else -k), after.deviation)
+            return InputStatistics(after.mean + (k if op == "Sub" else -k), after.deviation)
         factor = k if op == "Div" else 1 / k
-        return Moments(after.mean * factor, after.deviation * np.abs(factor))
+        return InputStatistics(after.mean * factor, after.deviation * np.abs(factor))
     if op in _KEEP_COLUMNS:
         return _before_readers(result, (*chain, op))
     if op == "Concat" and _is_last_axis(node) and (after := _before_readers(result, (*chain, op))):
         widths = [_width(each) for each in node.inputs]
         start = sum(widths[:position])
         rows = (np.broadcast_to(each.squeeze(), sum(widths)) for each in after)
-        return Moments(*(row[start : start + widths[position]] for row in rows))
+        return InputStatistics(*(row[start : start + widths[position]] for row in rows))
     return None
 
 
-def _with_columns(known: Moments | None, node: ir.Node, chain: tuple[str, ...]) -> Moments | None:
+def _with_columns(
+    known: InputStatistics | None, node: ir.Node, chain: tuple[str, ...]
+) -> InputStatistics | None:
     """A column transformer picks some columns for each of its scalers."""
     indices = _constant(node.inputs[1])
     if indices is None or (node.op_type == "Gather" and not _is_last_axis(node)):
         return known
     if (picked := _before_readers(node.outputs[0], (*chain, node.op_type))) is None:
         return known
-    rows = Moments(*(np.broadcast_to(each, _width(node.inputs[0])).copy() for each in known or _STANDARD))
+    rows = InputStatistics(
+        *(np.broadcast_to(each, _width(node.inputs[0])).copy() for each in known or _STANDARD)
+    )
     for row, values in zip(rows, picked, strict=True):
         row[indices.astype(int).ravel()] = values.ravel()
     return rows

@@ -53,9 +53,9 @@ class Kernels:
     def _built(self) -> Path:
         from normfuse.kernels.ort_library import library_for
 
-        if self._library is None or not self._library.exists():
+        if self._model is not None and (self._library is None or not self._library.exists()):
             with as_kernel_error():
-                self._library = self._model and library_for(self._model)
+                self._library = library_for(self._model)
         assert self._library is not None
         return self._library
 
