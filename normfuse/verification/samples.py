@@ -24,8 +24,10 @@ def files_in(path: str | PathLike[str]) -> list[Path]:
 
 
 def load_inputs(path: str | PathLike[str]) -> Any:
-    """Arrays by name, or a tuple if they were saved without names. Of a folder, the first file's."""
-    path = files_in(path)[0]
+    """Arrays by name, or a tuple if they were saved without names."""
+    path, *others = files_in(path)
+    if others:
+        raise NormfuseError(f"The folder {path.parent} holds several samples, so name one file here.")
     try:
         with path.open("rb") as file:
             content = np.load(file)

@@ -10,7 +10,7 @@ from torch import nn
 
 import normfuse
 from normfuse.errors import NormfuseError
-from normfuse.verification import compare_outputs, probes, verify
+from normfuse.verification import compare_outputs, load_inputs, probes, verify
 from tests.verification.onnx_text import fold_pair, model, normal
 from tests.verification.test_onnx import rows, scaled
 
@@ -40,6 +40,8 @@ def test_every_sample_is_checked_and_read_lazily(tmp_path):
     assert verify(relu, capped, tmp_path, atol=0)
     np.save(tmp_path / "2.npy", bad)
     assert "2.npy" in verify(relu, capped, tmp_path, atol=0).cause
+    with pytest.raises(NormfuseError, match="several samples"):
+        load_inputs(tmp_path)
     for samples in ([], {"x": good}, [good, normal(2, 3)]):
         with pytest.raises(NormfuseError, match="sample"):
             verify(relu, capped, samples=samples)
