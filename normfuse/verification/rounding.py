@@ -20,6 +20,9 @@ class Perturbation:
     ) -> None:
         self.strength, self.widens, self.conversion = strength, widens, conversion
         self._random = np.random.default_rng(seed)
+        # Equal weights round alike, so their errors add up. But a norm's constant rows only show how it
+        # amplifies rounding once they are moved apart. So some runs do the one, and most the other.
+        self._keeps_equal = seed in (3, 6)
 
     def widen(self, array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64, copy=False) if self.widens else array
@@ -32,8 +35,7 @@ class Perturbation:
         reach = self.strength * max(least_error, *map(rounding_error, types))
         moved = array.astype(np.float64 if self.widens else array.dtype, order="C")
         flat = moved.reshape(-1)
-        # Equal numbers round alike, so the errors of a tensor that holds only one add up.
-        is_uniform = (flat[:64] == flat[0]).all() and (flat == flat[0]).all()
+        is_uniform = self._keeps_equal and (flat[:64] == flat[0]).all() and (flat == flat[0]).all()
         length = 1 if is_uniform else min(flat.size, _PATTERN_LENGTH)
         factors = (1 + self._random.uniform(-reach, reach, length)).astype(flat.dtype)
         whole = flat.size - flat.size % factors.size

@@ -31,6 +31,7 @@ def test_no_false_alarm(graphs):
     assert not {seed: alarms for seed in range(graphs // 20) if (alarms := false_alarms(seed))}
 
 
-@pytest.mark.parametrize("seed", [752, 885])
-def test_a_split_with_an_item_that_nothing_reads(seed):
+@pytest.mark.parametrize("seed", [752, 885, 84, 274])
+def test_false_alarms_that_were_found(seed):
+    """Splits with an item that nothing reads, and norms that amplify the rounding of constant rows."""
     assert not false_alarms(seed)
