@@ -19,7 +19,7 @@ class Rewrite:
 
 
 @dataclass
-class _Status:
+class _NormRecord:
     subject: Subject
     outcome: Outcome = Outcome.KEPT
     done: list[str] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Committer:
         self.made_by: dict[Node, Rewrite] = {}
         self._notes: list[Note] = []
         self._decline_notes: dict[tuple[str, int], tuple[Note, ...]] = {}
-        self._statuses: dict[Subject, _Status] = {}
+        self._records: dict[Subject, _NormRecord] = {}
 
     def apply(self, name: str, node: Node, answer: Answer) -> bool:
         """Act on what a rule of the pass `name` answered for a node, and say whether the graph changed."""
@@ -63,8 +63,8 @@ class Committer:
         return [*self._notes, *(note for notes in self._decline_notes.values() for note in notes)]
 
     def remarks(self) -> list[Remark]:
-        statuses = sorted(self._statuses.values(), key=lambda status: status.subject.position)
-        return [status.remark() for status in statuses]
+        records = sorted(self._records.values(), key=lambda record: record.subject.position)
+        return [record.remark() for record in records]
 
     def _commit(self, name: str, anchor: Node, plan: Plan) -> Decline | None:
         earlier = tuple({self.made_by[node]: None for node in plan.removed if node in self.made_by})
@@ -82,12 +82,12 @@ class Committer:
             self.made_by.update(dict.fromkeys(added, rewrite))
         self._notes += plan.notes
         for subject in plan.subjects:
-            status = self._status(subject)
-            status.outcome = plan.outcome or status.outcome
-            status.done.insert(0 if plan.outcome else len(status.done), plan.detail)
+            record = self._record(subject)
+            record.outcome = plan.outcome or record.outcome
+            record.done.insert(0 if plan.outcome else len(record.done), plan.detail)
             explains_fold = plan.outcome == Outcome.FUSED and isinstance(anchor.op, ops.Affine)
-            unfolded = status.obstacle if explains_fold else None
-            status.obstacle = plan.otherwise or (
+            unfolded = record.obstacle if explains_fold else None
+            record.obstacle = plan.otherwise or (
                 unfolded and replace(unfolded, detail=f"not folded: {unfolded.detail}")
             )
         return None
@@ -135,14 +135,14 @@ class Committer:
 
     def _note_decline(self, decline: Decline) -> None:
         for subject in decline.subjects:
-            status = self._status(subject)
-            if status.outcome == Outcome.KEPT:
-                status.obstacle = decline
+            record = self._record(subject)
+            if record.outcome == Outcome.KEPT:
+                record.obstacle = decline
 
-    def _status(self, subject: Subject) -> _Status:
-        status = self._statuses.setdefault(subject, _Status(subject))
-        status.subject = subject
-        return status
+    def _record(self, subject: Subject) -> _NormRecord:
+        record = self._records.setdefault(subject, _NormRecord(subject))
+        record.subject = subject
+        return record
 
 
 def _unmerged(plan: Plan, why: str) -> tuple[Note, ...]:

@@ -36,10 +36,10 @@ def to_text(
     graph: Graph, nodes: Sequence[Node] | None = None, digest: Callable[[np.ndarray], str] | None = None
 ) -> str:
     """The graph's live nodes, or else `nodes`. A large array is `...`, or else its `digest`."""
-    return "".join(f"{line}\n" for line in _Printer(graph, digest).lines(nodes or graph.live()))
+    return "".join(f"{line}\n" for line in _GraphPrinter(graph, digest).lines(nodes or graph.live()))
 
 
-class _Printer:
+class _GraphPrinter:
     def __init__(self, graph: Graph, digest: Callable[[np.ndarray], str] | None) -> None:
         self._graph, self._digest = graph, digest
         self._names: dict[Value, str] = {}
