@@ -12,6 +12,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -96,8 +97,8 @@ def main() -> None:
     print("| model | seconds | target | peak MB | target |\n|---|--:|--:|--:|--:|")
     for name in sys.argv[1:] or MODELS:
         for scale in (1, 10):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(pool.apply(measure, (name, scale)), flush=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                print(pool.submit(measure, name, scale).result(), flush=True)
 
 
 if __name__ == "__main__":

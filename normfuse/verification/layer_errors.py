@@ -13,6 +13,8 @@ from normfuse.verification.verdict import LayerError
 _SAMPLE_SIZE = 2048
 # Values under other names count as the same one only if they are this close.
 _NEAR = 0.5
+# A mean is often near zero, where a relative error says nothing.
+_SKIPPED = LAYOUT_CHANGES | {"reducemean", "mean"}
 
 Sampled = dict[str, tuple[tuple[int, ...], np.ndarray]]
 
@@ -29,7 +31,7 @@ def layer_errors(first: tuple[Dataflow, Values], second: tuple[Dataflow, Values]
         inherited = max((errors.get(name, 0.0) for name in step.inputs), default=0.0)
         for name in step.outputs:
             errors[name] = inherited
-            if name not in ours or step.op in LAYOUT_CHANGES:
+            if name not in ours or step.op in _SKIPPED:
                 continue
             shape, sample = ours[name]
             if name in theirs and theirs[name][0] == shape and other_flow.producers[name].op == step.op:

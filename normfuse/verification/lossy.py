@@ -15,8 +15,8 @@ FLOAT_FORMATS = {"bfloat16": BFLOAT16, "float16": np.dtype(np.float16)}
 _QUANTIZED = ("int4", "float8", "int8")
 # From here on the difference is float32's rounding, as when quantized weights were only unpacked.
 _EXACT_DB = 100
-# Exporters mask a logit with this or less.
-_MASKED = -9_900
+# Exporters mask a score by adding -10,000 or less.
+_MASKED = -9_000
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,10 @@ def measured_only(name: str, expected: np.ndarray, found: np.ndarray | None) -> 
 
 def unmasked(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Without the elements that both models mask, each with its own type's lowest number."""
-    lowest = [each.min(initial=0) for each in (a, b)]
-    if not max(lowest) <= _MASKED:
-        return a, b
-    kept = ~((a <= 0.99 * lowest[0]) & (b <= 0.99 * lowest[1]))
-    is_mask = np.abs(a[kept]).max(initial=0) < -lowest[0] / 50 and kept.any()
-    return (a[kept], b[kept]) if is_mask else (a, b)
+    masked = (a <= _MASKED) & (b <= _MASKED)
+    if not masked.any() or masked.all() or np.abs(a[~masked]).max() > -_MASKED / 4:
+        return a, b  # Nothing is masked, or the values are simply large.
+    return a[~masked], b[~masked]
 
 
 class Similarity:

@@ -92,6 +92,14 @@ def test_the_figures_and_gates_of_a_quantized_pair():
         verify(block(), int8, min_top1=99)
 
 
+def test_a_mask_is_no_error():
+    mask = np.float32([0] * 12 + [-3e38] * 4)
+    masked = rows("h = MatMul(x, w) s = Add(h, mask) y = Softmax(s)", w=10 * W, mask=mask)
+    verdict = verify(masked, half(masked, keep_io_types=True, max_finite_val=65504))
+    assert verdict and verdict.out_of_range is None
+    assert len(verdict.layers) == 3 and max(layer.error for layer in verdict.layers) < 0.05
+
+
 def test_no_gate_passes_a_nan_or_what_it_cannot_measure():
     assert verify(rows("y = Abs(x)"), rows("y = Sqrt(x)"), min_cosine=0).status == "different"
     assert not verify(rows("y = Sqrt(x)"), rows("r = Sqrt(x) y = Add(r, r)"), min_cosine=0)
