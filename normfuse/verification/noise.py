@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from normfuse.verification.arrays import Arrays, is_float, is_narrow
+from normfuse.verification.arrays import NARROW, Arrays, converted, is_float, is_narrow
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.tolerance import MARGIN, NARROW_MARGIN, Expected, Tolerance
@@ -49,7 +49,8 @@ class NoiseTest:
     def compare(self, *, measure: bool) -> list[Comparison]:
         """Noise costs runs, so unless `measure` is set it is measured only where the answer depends on it."""
         expectations = [
-            Expected(name, array, self.local, self.conversion) for name, array in self.first.outputs.items()
+            Expected(name, array, self.local, self._rounded_to(name))
+            for name, array in self.first.outputs.items()
         ]
         strengths = [0] * self.local + [self._margin / 2 if strong else 1 for strong in _IS_STRONG]
         with np.errstate(all="ignore"):
@@ -65,6 +66,15 @@ class NoiseTest:
                     self._allow_own_rounding(expected, self._judge(expected)) for expected in expectations
                 ]
         return results
+
+    def _rounded_to(self, name: str) -> np.dtype | None:
+        """A narrow model may cast its result to float32. ONNX Runtime may then skip a rounding."""
+        found = self.second.outputs.get(name)
+        if self.conversion is not None or self.local or not self.holds_narrow_values:
+            return self.conversion
+        if found is None or found.dtype != np.float32:
+            return None
+        return next((dtype for dtype in NARROW if np.array_equal(converted(found, dtype), found)), None)
 
     def _perturbation(self, strength: float, run: int) -> Perturbation:
         """Float64 costs several times the time and memory, so a whole float32 model first goes without."""
