@@ -21,7 +21,7 @@ from normfuse.frontends.onnx.tensors import all_tensors, replace_tensors
 from normfuse.trust import is_trusted
 from normfuse.verification.arrays import NARROW, Arrays, digest, named_leaves
 from normfuse.verification.dataflow import CannotRun, Dataflow, Subgraph
-from normfuse.verification.inputs import Inputs, as_declared, check_fit, converted_inputs
+from normfuse.verification.inputs import Inputs, InputSpec, as_declared, check_fit, converted_inputs
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.dataflow import OnnxDataflow
 from normfuse.verification.onnx.formats import read_formats
@@ -81,7 +81,9 @@ class OnnxRunner(Runner):
     def split(self, example_inputs: Any) -> Iterator[Any]:
         inputs = self._arrays(example_inputs)
         batches = {spec.shape[0] if spec.shape else None for spec in self.signature}
-        shapes = {spec: getattr(inputs.get(spec.name), "shape", ()) for spec in self.signature}
+        shapes: dict[InputSpec, tuple[int, ...]] = {
+            spec: getattr(inputs.get(spec.name), "shape", ()) for spec in self.signature
+        }
         rows = {shape[:1] for shape in shapes.values()}
         ranks_fit = all(len(shape) == len(spec.shape or ()) for spec, shape in shapes.items())
         if len(batches) == len(rows) == 1 and ranks_fit and isinstance(batch := batches.pop(), int):
