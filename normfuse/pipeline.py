@@ -1,7 +1,7 @@
 """read -> passes -> write -> tune -> verify"""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +11,8 @@ from normfuse import paths, verification
 from normfuse.atomic import together
 from normfuse.bisection import Bisection
 from normfuse.errors import NormfuseError
-from normfuse.frontends.job import Attempt, Job
+from normfuse.formats import saved_module
+from normfuse.frontends.job import Attempt, GraphOptimizer, Job, LaterGraph, LiveJob, Rewritable
 from normfuse.options import Options
 from normfuse.passes.committer import skips
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
@@ -23,6 +24,7 @@ from normfuse.report.progress import stage
 from normfuse.report.report import check_report_format
 from normfuse.trust import trusting
 from normfuse.tuning import Tuner
+from normfuse.verification import Status, Verdict
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def optimize(
         model: an `nn.Module`, `fx.GraphModule`, `ExportedProgram`, `onnx.ModelProto` or `onnx_ir.Model`,
             or the path of an .onnx or .pt2 file. It is not changed.
         example_inputs: a tensor, a tuple, a dict by name or the path of an .npz file. Optional where the
-            model declares its inputs.
+            model declares its inputs. For a module, also a function that takes the model and uses it.
         target: "portable" for standard operators only; "cpu" or "cuda" for generated kernels too. A live
             module defaults to its device, and anything else to "portable".
         opset: convert an ONNX model to this opset first.
@@ -129,32 +131,69 @@ def _run(model: Any, example_inputs: Any, options: Options, *, tries_kernels: bo
     with stage("Reading the model"), trusting(options.trust):
         job = _open(model, example_inputs, options)
 
-    attempt, tuner, verdict = _attempt(job, options), Tuner(job.target), None
+    def pair(rewritten: Any) -> tuple[Any, Any, Any]:
+        if isinstance(job, LiveJob):
+            return job.pair(rewritten, example_inputs)
+        return job.original, rewritten, example_inputs
+
+    attempt, verdict = _settle(job, options, pair, tries_kernels=tries_kernels)
+    coverage = job.finish(verdict) if isinstance(job, LiveJob) else list
+    name = os.fspath(model) if paths.is_path(model) else type(model).__name__
+    stated = options.to_dict() | {"target": job.target, "inputs": inputs_file}
+    report = Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict, name, stated, coverage)
+    return Result(report, job, attempt.model, reads)
+
+
+def _settle(
+    job: Rewritable, options: Options, pair: Callable[[Any], Any], *, tries_kernels: bool
+) -> tuple[Attempt, Verdict | None]:
+    """Rewrite, tune and check. `pair` gives the verifier's arguments for an attempt's model."""
+    attempt, tuner = _attempt(job, options), Tuner(job.target)
     # With no check, a CPU's kernels can wait for their first call.
     if tries_kernels and (job.target == "cuda" or (job.target == "cpu" and options.verify)):
         tuner.try_kernels(attempt, partial(_attempt, job, options, ()), options.shapes)
         if any(trial != KernelTrial() for trial in tuner.trials.values()):
             attempt = _attempt(job, options, (), tuner.trials)
-    if options.verify:
-        compare = partial(
-            verification.compare_outputs, job.original, example_inputs=example_inputs, shapes=options.shapes
-        )
-        attempt_without = partial(_attempt, job, options, trials=tuner.trials)
-        attempt, verdict = Bisection(attempt_without, compare, options.shapes).first_sound_attempt(attempt)
-        verdict = tuner.qualified(verdict)
+    if not options.verify:
+        return attempt, None
 
-    name = os.fspath(model) if paths.is_path(model) else type(model).__name__
-    stated = options.to_dict() | {"target": job.target, "inputs": inputs_file}
-    report = Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict, name, stated)
-    return Result(report, job, attempt.model, reads)
+    def compare(model: Any) -> Verdict:
+        if (arguments := pair(model)) is None:
+            return Verdict(Status.INCONCLUSIVE, "An export has no data to run the whole graph on.")
+        return verification.compare_outputs(*arguments, shapes=options.shapes)
+
+    attempt_without = partial(_attempt, job, options, trials=tuner.trials)
+    attempt, verdict = Bisection(attempt_without, compare, options.shapes).first_sound_attempt(attempt)
+    return attempt, tuner.qualified(verdict)
+
+
+@dataclass(frozen=True)
+class _GraphOptimizer:
+    """An optimized module carries this, for the calls and the weights that it meets later."""
+
+    options: Options
+
+    def __call__(self, graph: LaterGraph) -> tuple[Attempt, Verdict | None]:
+        return _settle(graph, self.options, graph.pair, tries_kernels=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_optimizer, (saved_module.encode(self.options.to_dict()),)
+
+
+def restore_optimizer(record: Mapping[str, Any]) -> GraphOptimizer:
+    return _GraphOptimizer(Options(**saved_module.decode(record)))
 
 
 def _attempt(
-    job: Job, options: Options, dropped: Collection[str] = (), trials: Mapping[str, KernelTrial] | None = None
+    job: Rewritable,
+    options: Options,
+    dropped: Collection[str] = (),
+    trials: Mapping[str, KernelTrial] | None = None,
 ) -> Attempt:
-    names, skip = set(PASSES), options.globs
+    names, globs = set(PASSES), options.globs
 
-    def compile_(graph: Graph, target: Target, label: str) -> Compiled:
+    def compile_(graph: Graph, target: Target, label: str, *, skip: Collection[str] = ()) -> Compiled:
+        skip = [*globs, *skip]
         names.update(node.name for node in graph.original)
         return compile_graph(
             graph, target, label, skip=skip, dropped=dropped, ready_for=options.ready_for, trials=trials
@@ -162,7 +201,7 @@ def _attempt(
 
     with stage("Rewriting"):
         attempt = job.attempt(compile_)
-    idle = [glob for glob in skip if not any(skips(glob, name) for name in names)]
+    idle = [glob for glob in globs if not any(skips(glob, name) for name in names)]
     notes = [f"Nothing was skipped for {glob!r}, which names no pass and no layer." for glob in idle]
     return replace(attempt, notes=[*notes, *attempt.notes])
 
@@ -182,7 +221,7 @@ def _open(model: Any, inputs: Any, options: Options) -> Job:
     if options.freeze_initializers:
         raise NormfuseError("Only an ONNX model has initializers to freeze, so leave that option out.")
     try:
-        from normfuse.frontends.torch.job import TorchJob
+        from normfuse.frontends.torch.job import open_job
     except ModuleNotFoundError as error:
         raise NormfuseError("A .pt2 file needs torch, so install normfuse with its [torch] extra.") from error
-    return TorchJob(model, inputs, options.target)
+    return open_job(model, inputs, options.target, _GraphOptimizer(options))

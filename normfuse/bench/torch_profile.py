@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from normfuse import torch_internals
 from normfuse.bench.shares import RUNS, norm_nodes, share
 from normfuse.frontends.torch import files
 from normfuse.frontends.torch.capture import capture
@@ -23,7 +24,7 @@ class _Stopwatch(fx.Interpreter):
         self.durations: dict[fx.Node, list[float]] = defaultdict(list)
 
     def run_node(self, n: fx.Node) -> Any:
-        if not isinstance(n.target, torch._ops.OperatorBase):
+        if not isinstance(n.target, torch_internals.OpOverload | torch_internals.HigherOrderOperator):
             return super().run_node(n)
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         start = time.perf_counter()

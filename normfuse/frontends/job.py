@@ -1,9 +1,9 @@
 """What the pipeline asks of a frontend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from normfuse.passes.compiler import Compiled
 from normfuse.passes.ir.graph import Graph
@@ -14,8 +14,12 @@ from normfuse.passes.target import Target
 KERNEL_SITE = "normfuse.site"
 """The key of `ops.Kernel.site` in the `meta` of a kernel's node, in either frontend."""
 
-Compile = Callable[[Graph, Target, str], Compiled]
-"""Runs the passes on one of a model's graphs. The string tells it from the others."""
+
+class Compile(Protocol):
+    def __call__(
+        self, graph: Graph, target: Target, label: str, /, *, skip: Collection[str] = ()
+    ) -> Compiled:
+        """Runs the passes on one of a model's graphs, but for `skip`. The label tells it from the others."""
 
 
 @dataclass(frozen=True)
@@ -37,16 +41,63 @@ class Attempt:
     changes: Sequence[Change]
 
 
-class Job(Protocol):
-    """A private copy of the user's model, which can be rewritten any number of times."""
+@dataclass(frozen=True)
+class GraphRecord:
+    """One graph that was traced from a module's call."""
 
-    original: Any
+    remarks: tuple[Remark, ...]
+    verdict: Any
+    """A `Verdict`, or None if nothing is checked."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How the calls of one module have run, apart from those inside another module's graph."""
+
+    module: str
+    """Its name, which is "" for the model itself."""
+    optimized: int
+    unoptimized: Mapping[str, int]
+    """How many calls ran the module's own code, by the reason. Its children may have run optimized."""
+    graphs: tuple[GraphRecord, ...]
+
+
+class Rewritable(Protocol):
     target: str
 
     def attempt(self, compile_: Compile) -> Attempt: ...
+
+
+class LaterGraph(Rewritable, Protocol):
+    def pair(self, model: Any) -> tuple[Any, Any, Any] | None:
+        """The original, an attempt's model and inputs, as the verifier takes them. None if there is no data."""
+
+
+GraphOptimizer = Callable[[LaterGraph], tuple[Attempt, Any]]
+"""Rewrites and checks a graph that a model meets after `optimize` has returned. Also gives the verdict."""
+
+
+class Job(Rewritable, Protocol):
+    """A private copy of the user's model, which can be rewritten any number of times."""
+
+    original: Any
 
     def deliver(self, model: Any) -> Any:
         """An attempt's model, as the kind of thing that the user gave."""
 
     def save(self, model: Any, path: Path) -> list[Path]:
         """Write an attempt's or a delivered model, and return the files."""
+
+
+@runtime_checkable
+class LiveJob(Job, Protocol):
+    """The job of a module, which goes on after `optimize`."""
+
+    def pair(self, model: Any, example_inputs: Any) -> tuple[Any, Any, Any]:
+        """The original, an attempt's model and inputs, as the verifier takes them."""
+
+    def finish(self, verdict: Any) -> Callable[[], list[Coverage]]:
+        """Ends the check. The result tells how the model's calls have run since."""
+
+    def plain_source(self) -> tuple[Any, Any]:
+        """An unoptimized copy of the model as it is now, and the example for it."""

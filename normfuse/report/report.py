@@ -1,7 +1,7 @@
 """The report that `optimize` and `inspect` return."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.formats import json_report
+from normfuse.frontends.job import Coverage
 from normfuse.passes.remarks import Outcome, Remark
 from normfuse.report import page, terminal, wording
 from normfuse.verification.verdict import Verdict
@@ -27,10 +28,15 @@ class Report:
     """Its path as given, or else its class."""
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What `optimize` was called with, as plain data."""
+    coverage: Callable[[], list[Coverage]] = field(default=list, compare=False)
+    """Call it to learn which calls of an optimized module have run optimized so far, and why others did not."""
 
     @property
     def counts(self) -> dict[Outcome, int]:
         return {outcome: sum(remark.outcome is outcome for remark in self.remarks) for outcome in Outcome}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"coverage": self.coverage().copy}
 
     def __str__(self) -> str:
         return "\n".join(line.plain for line in terminal.in_full(self))

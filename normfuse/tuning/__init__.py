@@ -27,8 +27,10 @@ class Tuner:
         shapes: Shapes | None,
     ) -> None:
         """Where memory runs out, the remaining kernels keep their default schedule."""
+        if not attempt.changes:
+            return
         try:
-            if is_torch(attempt.model):
+            if is_torch(attempt.changes[0].before):
                 from normfuse.tuning import torch
 
                 torch.visit_kernel_calls(attempt, self.try_out)

@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx, nn
-from torch._dynamo import OptimizedModule as CompiledModule
 
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch.interface import Call
+from normfuse.frontends.torch.trees import Call
 
 # Tools such as `parametrize` and fx add these to a model in eval mode, and leave their flag set.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, fx.GraphModule)
 
 
 def accept_module(model: Any) -> nn.Module:
-    if isinstance(model, CompiledModule):
-        model = model._orig_mod
+    model = torch_internals.uncompiled(model)
     if isinstance(model, Mapping):
         raise NormfuseError(
             "A checkpoint holds weights but no model; load it into its nn.Module and pass that."

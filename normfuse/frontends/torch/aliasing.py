@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
+
+from normfuse import torch_internals
 
 aten = torch.ops.aten
 
@@ -47,38 +48,41 @@ class Aliases:
             return own
         if target is operator.getitem:
             return own if inputs[0] == {node.args[0]} else inputs[0]
-        if isinstance(target, HigherOrderOperator):
+        if isinstance(target, torch_internals.HigherOrderOperator):
             return own.union(*inputs)
-        if not isinstance(target, OpOverload) or not gives_tensors(target):
+        if not isinstance(target, torch_internals.OpOverload) or not gives_tensors(target):
             return frozenset()
-        if any(result.alias_info for result in target._schema.returns):
+        if any(result.alias_info for result in torch_internals.schema(target).returns):
             return inputs[0]
         composite = target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-        return own.union(*inputs) if composite and target._opname not in _ALLOCATING else own
+        return (
+            own.union(*inputs)
+            if composite and torch_internals.operator_name(target) not in _ALLOCATING
+            else own
+        )
 
 
-def gives_tensors(op: OpOverload) -> bool:
-    return any("Tensor" in str(result.type) for result in op._schema.returns)
+def gives_tensors(op: Any) -> bool:
+    return any("Tensor" in str(result.type) for result in torch_internals.schema(op).returns)
 
 
-def share_memory(a: Any, b: Any) -> bool:
-    return isinstance(a, torch.Tensor) and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
-
-
-def counterpart(op: Any) -> OpOverload | None:
+def counterpart(op: Any) -> Any | None:
     """`add` for `add_`, and `add_` for `add`, in the overload that takes the same arguments."""
-    if not isinstance(op, OpOverload) or op.namespace != "aten":
+    if not isinstance(op, torch_internals.OpOverload) or op.namespace != "aten":
         return None
-    name = op._opname
+    name = torch_internals.operator_name(op)
     if name.startswith("__"):
-        name = f"__{name[3:]}" if op._schema.is_mutable else f"__i{name[2:]}"
+        name = f"__{name[3:]}" if torch_internals.schema(op).is_mutable else f"__i{name[2:]}"
     else:
-        name = name.removesuffix("_") if op._schema.is_mutable else f"{name}_"
+        name = name.removesuffix("_") if torch_internals.schema(op).is_mutable else f"{name}_"
     packet = getattr(aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     matches = (o for o in overloads if _parameters(o) == _parameters(op))
-    return next((o for o in matches if o._schema.is_mutable != op._schema.is_mutable), None)
+    return next(
+        (o for o in matches if torch_internals.schema(o).is_mutable != torch_internals.schema(op).is_mutable),
+        None,
+    )
 
 
-def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+def _parameters(op: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in torch_internals.schema(op).arguments]

@@ -1,35 +1,41 @@
 """`torch.compile(model, backend="normfuse")`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
-from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch import fx, nn
 
-from normfuse.frontends.torch import functional
-from normfuse.frontends.torch.bindings import use_bindings
-from normfuse.frontends.torch.job import fuse_graph
-from normfuse.frontends.torch.lowering import copy_graph, separate_outputs
+from normfuse import torch_internals
+from normfuse.frontends.torch.live import aten
+from normfuse.frontends.torch.live.later import GraphJob
+from normfuse.frontends.torch.live.traced import Rewriting, Rewritten, TracedGraph
+from normfuse.passes import compiler
 
 
 def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Fuses norms into kernels. Weights are inputs of this graph, so none is folded or goes stale."""
-    tensors = [value for value in example_inputs if isinstance(value, torch.Tensor)]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return graph.forward  # The kernels have no backward pass.
-    device = "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"
+    _compile_encoders()
+    try:
+        module = aten.to_aten(graph, example_inputs, {})
+    except aten.Untraceable:  # Gradients, for one: the kernels have no backward pass.
+        return graph.forward
+    traced, held = TracedGraph(module, {}, _fuse), list(aten.attributes_of(graph).values())
+    return (lambda *args: traced(*args, *held)) if held else traced
 
-    def fuse(aten_graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        functional.simplify(aten_graph.graph)
-        aten_graph.recompile()
-        with unset_fake_temporarily():  # The passes evaluate the constants that the graph makes.
-            fused = fuse_graph(aten_graph, device)
-        body = copy_graph(fused.graph)
-        separate_outputs(body, aten_graph.graph)
-        use_bindings(body)
-        return make_boxed_func(fx.GraphModule(fused, body).forward)
 
-    return aot_autograd(fw_compiler=fuse)(graph, example_inputs)
+def _fuse(traced: TracedGraph, args: Sequence[Any]) -> Rewritten:
+    def compile_(graph: Any, target: Any, label: str, skip: Collection[str] = ()) -> compiler.Compiled:
+        return compiler.compile_graph(graph, target, label, skip=("bake", "fold", "merge"))
+
+    rewriting = Rewriting(traced, args, is_checked=False)
+    return rewriting.assemble(GraphJob(rewriting, None).attempt(compile_).changes)
+
+
+def _compile_encoders() -> None:
+    """`generate()` calls the encoder of a model past `Module.compile`, which covers only its own calls."""
+    for value in torch_internals.traced_frame().f_locals.values():
+        is_compiled = isinstance(value, nn.Module) and torch_internals.call_override(value) is not None
+        if is_compiled and getattr(getattr(value, "config", None), "is_encoder_decoder", False):
+            encoder = value.get_encoder()
+            if torch_internals.call_override(encoder) is None:
+                encoder.compile(backend=compile_graph)

@@ -5,8 +5,8 @@ import sys
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from normfuse import torch_internals
 from normfuse.frontends.torch.functional import arguments
 
 aten = torch.ops.aten
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 _TORCH = """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution embedding prelu
     batch_norm layer_norm group_norm instance_norm rms_norm native_layer_norm native_group_norm
-    _native_batch_norm_legit_no_training max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool1d
+    max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool1d
     cat stack where einsum rsub zeros ones full arange zeros_like ones_like full_like lstm gru
 """
 _NN = """
@@ -30,24 +30,27 @@ _METHODS = """
     reshape flatten squeeze unsqueeze transpose permute t expand expand_as select narrow unbind chunk
     split_with_sizes contiguous clone detach type_as copy_
 """
-_FUNCTIONS = {name: getattr(torch, name) for name in _TORCH.split()}
-_FUNCTIONS |= {name: getattr(torch._C._nn, name) for name in _NN.split()}
 _METHOD_NAMES = {name: name for name in _METHODS.split()} | {"sym_size": "size"}
 
 
 def use_bindings(graph: fx.Graph) -> None:
+    functions = {name: getattr(torch, name) for name in _TORCH.split()}
+    functions |= {name: getattr(torch_internals.nn_bindings, name) for name in _NN.split()}
     for node in list(graph.nodes):
         op = node.target
-        if not isinstance(op, OpOverload) or op.namespace != "aten":
+        if not isinstance(op, torch_internals.OpOverload) or op.namespace != "aten":
             continue
-        if op._opname in _FUNCTIONS:
-            node.target = _FUNCTIONS[op._opname]
+        if torch_internals.operator_name(op) in functions:
+            node.target = functions[torch_internals.operator_name(op)]
         elif op is aten.slice.Tensor:
             node.target, node.args, node.kwargs = operator.getitem, (node.args[0], _index(node)), {}
         elif op is aten.to.dtype:
             _call_method(node, "to")
-        elif op._opname in _METHOD_NAMES and str(op._schema.arguments[0].type) == "Tensor":
-            _call_method(node, _METHOD_NAMES[op._opname])
+        elif (
+            torch_internals.operator_name(op) in _METHOD_NAMES
+            and str(torch_internals.schema(op).arguments[0].type) == "Tensor"
+        ):
+            _call_method(node, _METHOD_NAMES[torch_internals.operator_name(op)])
 
 
 def _call_method(node: fx.Node, name: str) -> None:

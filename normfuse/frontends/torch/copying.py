@@ -6,13 +6,14 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import trees
 
 
-def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -> nn.Module:
+def own_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -> nn.Module:
     """A deep copy, in which the object with each id in `substitutes` is replaced instead of copied."""
     # Hook-based weight norm caches a weight with autograd history, which deepcopy refuses.
     memo: dict[int, Any] = {
@@ -28,9 +29,25 @@ def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -
             f"The module cannot be copied ({first_line(error)}); remove the attribute that prevents it."
         ) from error
     for child in duplicate.modules():
-        tables: list[dict[Any, Any]] = [vars(child), child._forward_hooks, child._forward_pre_hooks]
+        tables: list[dict[Any, Any]] = [
+            vars(child),
+            torch_internals.forward_hooks(child),
+            torch_internals.forward_pre_hooks(child),
+        ]
+        tables.append(getattr(vars(child).get("forward"), "__dict__", {}))  # It may wrap a patched one.
         for table in tables:
             table.update({k: _rebind(v, memo) for k, v in table.items() if isinstance(v, FunctionType)})
+    return duplicate
+
+
+def private_copy(module: nn.Module, substitutes: dict[int, Any] | None = None) -> nn.Module:
+    """A copy to run. A GraphModule keeps its class, so that graphs traced from the original still fit it."""
+    if not isinstance(module, fx.GraphModule):
+        return own_copy(module, substitutes)
+    duplicate, holder = object.__new__(type(module)), nn.Module()
+    vars(holder).update(vars(module))
+    kept = {id(module): duplicate, id(module.graph): module.graph, id(module.meta): module.meta}
+    vars(duplicate).update(vars(own_copy(holder, kept | (substitutes or {}))))
     return duplicate
 
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry
 from torch.export.graph_signature import (
     InputKind,
@@ -16,20 +14,33 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.utils import _pytree as pytree
 
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch import functional, trees
+from normfuse.frontends.torch import functional, probing, trees
+from normfuse.frontends.torch.accepting import as_call
+from normfuse.frontends.torch.exporting import exporting
 from normfuse.frontends.torch.flat import Flat, Weight, flatten_program
-from normfuse.frontends.torch.interface import Call
 from normfuse.frontends.torch.lowering import copy_graph, results, separate_outputs
-from normfuse.frontends.torch.tracing import exporting
+from normfuse.frontends.torch.trees import Call
 
 _INPUT_ORDER = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = {
     InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
     InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
 }
+
+
+@probing.neutral_modes()
+def flatten_with_inputs(program: ExportedProgram, example_inputs: Any) -> tuple[Flat, tuple[Any, ...]]:
+    """The program's flat graph, and arguments for it."""
+    call = arrange(program, example_call(program) if example_inputs is None else as_call(example_inputs))
+    flat = flatten_copy(program)
+    probing.check_fit(build_program(program, flat, flat.graph).module(), call)
+    return flat, (
+        *torch_internals.pytree.tree_leaves(trees.clone(call)),
+        *(weight.copy().tensor for weight in flat.state),
+    )
 
 
 def flatten_copy(program: ExportedProgram) -> Flat:
@@ -40,10 +51,9 @@ def flatten_copy(program: ExportedProgram) -> Flat:
         )
     private = copy.copy(program)
     memo: dict[int, Any] = {}
-    private._state_dict = {name: memo.setdefault(id(t), _clone(t)) for name, t in program.state_dict.items()}
-    private._constants = {
-        n: _clone(c) if isinstance(c, torch.Tensor) else c for n, c in program.constants.items()
-    }
+    state = {name: memo.setdefault(id(t), _clone(t)) for name, t in program.state_dict.items()}
+    constants = {n: _clone(c) if isinstance(c, torch.Tensor) else c for n, c in program.constants.items()}
+    torch_internals.with_weights(private, state, constants)
     with exporting():
         return flatten_program(private)
 
@@ -64,13 +74,13 @@ def example_call(program: ExportedProgram) -> Call:
         return program.example_inputs
     specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     values = [node.meta["val"] for node, spec in specs if spec.kind == InputKind.USER_INPUT]
-    return pytree.tree_unflatten(map(_example_like, values), program.call_spec.in_spec)
+    return torch_internals.pytree.tree_unflatten(map(example_like, values), program.call_spec.in_spec)
 
 
-def _example_like(value: Any) -> Any:
+def example_like(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return stand_in(list(map(_example_like, value.shape)), value.dtype, value.device)
-    if isinstance(value, torch.SymInt):
+        return stand_in(list(map(example_like, value.shape)), value.dtype, value.device)
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return 2 if value.node.hint is None else value.node.hint
     return value
 
@@ -136,12 +146,12 @@ def build_program(original: ExportedProgram, flat: Flat, rewritten: fx.GraphModu
         state_dict={weight.name: weight.tensor for weight in weights.values() if weight.persistent},
         range_constraints=dict(original.range_constraints),
         module_call_graph=[root, *(ModuleCallEntry(entry.fqn) for entry in original.module_call_graph[1:])],
-        example_inputs=pytree.tree_map_only(torch.Tensor, _clone, original.example_inputs),
+        example_inputs=torch_internals.pytree.tree_map_only(torch.Tensor, _clone, original.example_inputs),
         constants={weight.name: weight.tensor for weight in weights.values() if not weight.persistent},
         verifiers=original.verifiers,
     )
     program.graph_module.meta.update(original.graph_module.meta)
-    program._guards_code = list(original._guards_code)
+    torch_internals.copy_guards(original, program)
     return program
 
 
@@ -158,11 +168,8 @@ def _mutation(node: fx.Node, weights: dict[fx.Node, Weight], copies: dict[fx.Nod
 
 
 def _fill_values(graph: fx.Graph, weights: dict[fx.Node, torch.Tensor]) -> None:
-    """Exporters and the file format need every node's type, and new nodes have none yet."""
-    mode: Any = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+    mode = torch_internals.detect_fake_mode([node.meta.get("val") for node in graph.nodes])
     for node, tensor in weights.items():
         node.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
-    with exporting(), enable_python_dispatcher(), mode, mode.shape_env.suppress_guards(), torch.no_grad():
-        for node in graph.nodes:
-            if node.op == "call_function" and "val" not in node.meta:
-                node.meta["val"] = functional.evaluate(node.target, node)
+    with exporting():
+        functional.describe_new_nodes(graph, None, mode)

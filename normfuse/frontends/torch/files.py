@@ -2,24 +2,24 @@
 
 import os
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
+from normfuse import torch_internals
 from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch.copying import first_line
-from normfuse.frontends.torch.exported import stand_in
-from normfuse.frontends.torch.graph_module import GATE
-from normfuse.frontends.torch.module import OptimizedModule
+from normfuse.formats.templates import Branch, Template
+from normfuse.frontends.torch import exported, trees
+from normfuse.frontends.torch.copying import first_line, sharing_copy
+from normfuse.frontends.torch.exporting import export, exporting
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.screening import code_in
-from normfuse.frontends.torch.tracing import export, exporting
-from normfuse.frontends.torch.trees import Branch, Template
 from normfuse.trust import is_trusted
 
 
@@ -64,42 +64,51 @@ def _check_archive(path: Path) -> None:
         raise NormfuseError(f"{path} is a pickled checkpoint, which holds no graph; {advice}.")
 
 
-def save(model: nn.Module | ExportedProgram, path: str | os.PathLike[str]) -> None:
-    """Writes a program, or a module that `optimize` returned."""
-    with all_or_nothing(Path(path)) as staged, neutral_modes(), exporting():
-        try:
-            program = model if isinstance(model, ExportedProgram) else _export(model)
-            with staged.open("wb") as stream:
-                torch.export.save(program, stream)
-        except (NormfuseError, OSError):
-            raise
-        except Exception as error:
-            raise NormfuseError(
-                f"The model cannot be written as .pt2 ({first_line(error)}); save it with torch.save instead."
-            ) from error
+def save(
+    model: nn.Module | ExportedProgram, path: Path, call: trees.Call = ((), {}), result: Any = None
+) -> list[Path]:
+    """Writes a program, or a module as it runs for `call`, for which it gives `result`."""
+    if path.suffix == ".onnx":
+        raise NormfuseError(f"A torch model is written as .pt2, so for {path} use torch.onnx.export on it.")
+    with all_or_nothing(path) as staged, neutral_modes():
+        program = model if isinstance(model, ExportedProgram) else _program_of(model, call, result)
+        with staged.open("wb") as stream, exporting(), _failing_in_torch():
+            torch.export.save(program, stream)
+    return [path]
 
 
-def _export(model: nn.Module) -> ExportedProgram:
-    entry = getattr(model, GATE, model)
-    if not isinstance(entry, OptimizedModule):
+@contextmanager
+def _failing_in_torch() -> Iterator[None]:
+    try:
+        yield
+    except (NormfuseError, OSError):
+        raise
+    except Exception as error:
         raise NormfuseError(
-            "A .pt2 file holds one graph, and this model has several; save it with torch.save instead."
-        )
-    interface = entry._executable.interface_for(entry._dtype)
-    if foreign := _foreign_types((*interface.arguments, interface.result)):
+            f"The model cannot be written as .pt2 ({first_line(error)}); save it with torch.save instead."
+        ) from error
+
+
+def _program_of(model: nn.Module, call: trees.Call, result: Any) -> ExportedProgram:
+    tensors, template = trees.flatten(call)
+    if foreign := _foreign_types((template, trees.flatten(result)[1])):
         raise NormfuseError(
             f"A .pt2 file cannot describe a {foreign[0].__name__}; optimize a call without one (for a cache, "
             "use_cache=False), or save the module with torch.save."
         )
-    device = next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
-    tensors = [stand_in(tensor.example_shape, tensor.dtype, device) for tensor in interface.tensors]
-    return export(model, interface.call_with(tensors))
+    made_up = trees.unflatten([exported.stand_in(t.shape, t.dtype, t.device) for t in tensors], template)
+    with _failing_in_torch():
+        whole = export(sharing_copy(model), made_up)
+    flat = exported.flatten_copy(whole)  # Without the weights that were folded away.
+    return exported.build_program(whole, flat, flat.graph)
 
 
 def _foreign_types(templates: Iterable[Template]) -> list[type]:
     """The containers that torch's pytree does not know."""
     branches = [template for template in templates if isinstance(template, Branch)]
     foreign = [
-        b.kind for b in branches if b.kind not in pytree.SUPPORTED_NODES and not issubclass(b.kind, tuple)
+        b.kind
+        for b in branches
+        if b.kind not in torch_internals.pytree.SUPPORTED_NODES and not issubclass(b.kind, tuple)
     ]
     return foreign or [kind for branch in branches for kind in _foreign_types(branch.children)]

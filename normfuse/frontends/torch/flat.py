@@ -9,13 +9,14 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import functional
 
 _DROPOUTS: Any = dict.fromkeys(
-    (op for op in functional.DROPOUTS if not op._schema.is_mutable),
-    lambda x, p, train: NotImplemented if train and p else x,
+    functional.DROPOUTS[::2], lambda x, p, train: NotImplemented if train and p else x
 )
+"""Those that do not work in place."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class Flat:
         return Weight(value, target, InputKind.BUFFER)
 
 
-def flatten_program(program: ExportedProgram, prefix: str = "") -> Flat:
-    """The result shares its tensors with `program`. `prefix` is taken off the names of weights and layers."""
+def flatten_program(program: ExportedProgram) -> Flat:
+    """The result shares its tensors with `program`."""
     graph = _plain_graph(program)
     if not functional.make_functional(graph):
         # The general way is slower to capture, and spells `reshape` and batch norm in lower-level operators.
@@ -80,21 +81,20 @@ def flatten_program(program: ExportedProgram, prefix: str = "") -> Flat:
         if node is not (first := next(iter(graph.nodes))):
             first.prepend(node)
     graph.eliminate_dead_code()
-    _shorten_layer_names(graph, prefix)
 
     attributes = {
         n.target: program.graph_module.get_submodule(n.target) for n in graph.find_nodes(op="get_attr")
     }
     for branch in (inner for body in attributes.values() for inner in body.modules()):
-        vars(branch)["_tracer_cls"] = None  # Unpickling would call export's tracer, and fail.
+        torch_internals.forget_tracer(branch)
     weights = {}
     for node in (node for node in stored if node not in state):
         if node.users:
-            weight = _weight(program, stored[node], prefix)
+            weight = _weight(program, stored[node])
             weights[_read_as_attribute(node, weight.name)] = weight
         graph.erase_node(node)
     module = fx.GraphModule(attributes | {target: weight.tensor for target, weight in weights.items()}, graph)
-    return Flat(module, weights, tuple(_weight(program, stored[node], prefix) for node in state), updates)
+    return Flat(module, weights, tuple(_weight(program, stored[node]) for node in state), updates)
 
 
 def _plain_graph(program: ExportedProgram) -> fx.Graph:
@@ -113,7 +113,7 @@ def _split_outputs(graph: fx.Graph, program: ExportedProgram) -> tuple[list[Any]
     return results, {spec.target: value for spec, value in outputs if spec.kind != OutputKind.USER_OUTPUT}
 
 
-def _weight(program: ExportedProgram, spec: InputSpec, prefix: str) -> Weight:
+def _weight(program: ExportedProgram, spec: InputSpec) -> Weight:
     name = spec.target or spec.arg.name
     tensor = program.state_dict.get(name, program.constants.get(name))
     if not isinstance(tensor, torch.Tensor):
@@ -123,10 +123,10 @@ def _weight(program: ExportedProgram, spec: InputSpec, prefix: str) -> Weight:
     if spec.kind == InputKind.CONSTANT_TENSOR:
         tensor = tensor.detach().clone()  # It may be a global, which a copy of the module still shares.
     persistent = spec.kind == InputKind.PARAMETER or bool(spec.persistent)
-    return Weight(tensor, name.removeprefix(prefix), spec.kind, persistent)
+    return Weight(tensor, name, spec.kind, persistent)
 
 
-def attribute_target(name: str, otherwise: str) -> str:
+def _attribute_target(name: str, otherwise: str) -> str:
     """`name`, unless a GraphModule cannot hold it or fx cannot spell it."""
     pieces = name.split(".")
     taken = (
@@ -138,18 +138,8 @@ def attribute_target(name: str, otherwise: str) -> str:
 
 
 def _read_as_attribute(placeholder: fx.Node, name: str) -> str:
-    target = attribute_target(name, placeholder.name)
+    target = _attribute_target(name, placeholder.name)
     with placeholder.graph.inserting_before(min(placeholder.users)):
         attribute = placeholder.graph.create_node("get_attr", target)
     placeholder.replace_all_uses_with(attribute, propagate_meta=True)
     return target
-
-
-def _shorten_layer_names(graph: fx.Graph, prefix: str) -> None:
-    for node in graph.nodes:
-        if prefix and (stack := node.meta.get("nn_module_stack")):
-            node.meta["nn_module_stack"] = {
-                key: (f"{path}.".removeprefix(prefix)[:-1], kind)
-                for key, (path, kind) in stack.items()
-                if f"{path}.".startswith(prefix)
-            }

@@ -1,20 +1,20 @@
 """Edits that make an exported graph functional and plain, and leave its operators as the model wrote them."""
 
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from normfuse import torch_internals
 from normfuse.frontends.torch.aliasing import Aliases, counterpart
 
 aten = torch.ops.aten
 GRAD_REGION = torch.ops.higher_order.wrap_with_set_grad_enabled
 AUTOCAST_REGION = torch.ops.higher_order.wrap_with_autocast
-SCATTERS: dict[Any, OpOverload] = {
+SCATTERS: dict[Any, Any] = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
 }
@@ -100,7 +100,7 @@ def _expand_cosine_similarity(node: fx.Node) -> None:
     if (
         a.dtype != b.dtype
         or min(a.ndim, b.ndim) < -axis
-        or not statically_known_true(a.shape[axis] == b.shape[axis])
+        or not torch_internals.symbolic_shapes.statically_known_true(a.shape[axis] == b.shape[axis])
     ):
         return  # The operator promotes and broadcasts before it takes the norms.
     with node.graph.inserting_before(node):
@@ -116,7 +116,9 @@ def make_functional(graph: fx.Graph) -> bool:
     False, with the graph spoiled, if it changes a placeholder or if a change is seen through another alias.
     """
     writers: list[Any] = []
-    for node in [node for node in graph.nodes if isinstance(node.target, OpOverload) and _mutates(node)]:
+    for node in [
+        node for node in graph.nodes if isinstance(node.target, torch_internals.OpOverload) and _mutates(node)
+    ]:
         pure = None if updates_statistics(node) else counterpart(node.target)
         if pure is None or _promotes(pure, node):
             return False
@@ -157,7 +159,7 @@ def _scatter_to_base(node: Any) -> fx.Node:
     return whole
 
 
-def _promotes(pure: OpOverload, node: fx.Node) -> bool:
+def _promotes(pure: Any, node: fx.Node) -> bool:
     """`half.add_(float)` stays half, and `add` does not."""
     fake = node.meta["val"]
     with fake.fake_mode.shape_env.suppress_guards():
@@ -165,34 +167,22 @@ def _promotes(pure: OpOverload, node: fx.Node) -> bool:
 
 
 def _mutates(node: fx.Node) -> bool:
-    return node.target._schema.is_mutable or updates_statistics(node)  # type: ignore[union-attr]
+    return torch_internals.schema(node.target).is_mutable or updates_statistics(node)  # type: ignore[union-attr]
 
 
 def updates_statistics(node: fx.Node) -> bool:
     """Norms in training mode write their running statistics, though their schemas do not say so."""
-    if not isinstance(node.target, OpOverload) or not re.search("(batch|instance)_norm", node.target._opname):
+    if not isinstance(node.target, torch_internals.OpOverload) or not re.search(
+        "(batch|instance)_norm", torch_internals.operator_name(node.target)
+    ):
         return False
     named = arguments(node)
     return bool(named.get("running_mean") and (named.get("training") or named.get("use_input_stats")))
 
 
-def written_in_place(graph: fx.Graph) -> dict[str, str]:
-    """For each node that the model wrote as an in-place operation, the name of the value it overwrote."""
-    return {
-        node.name: node.args[0].name
-        for node in graph.nodes
-        if re.search(r"([^_]_|\.__setitem__)$", node.meta.get("torch_fn", ("", ""))[1])
-        and counterpart(node.target)
-        and torch.Tag.inplace_view not in counterpart(node.target).tags  # type: ignore[union-attr]
-        and isinstance(node.args[0], fx.Node)
-        and node.meta["val"].dtype == node.args[0].meta["val"].dtype
-        and statically_known_true(sym_eq(node.meta["val"].shape, node.args[0].meta["val"].shape))
-    }
-
-
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen call's arguments by name, with the defaults filled in."""
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    declared = torch_internals.schema(node.target).arguments  # type: ignore[union-attr]
     given = dict(zip((argument.name for argument in declared), node.args, strict=False))
     return {argument.name: argument.default_value for argument in declared} | given | dict(node.kwargs)
 
@@ -202,7 +192,23 @@ def evaluate(op: Callable[..., Any], node: fx.Node) -> Any:
     return op(*args, **kwargs)
 
 
-def _emit(origin: fx.Node, op: OpOverload, *args: Any, value: Any = None) -> fx.Node:
+def describe_new_nodes(graph: fx.Graph, root: Any, mode: Any) -> None:
+    """Exporters need every node's type, and quantizers the function that it came from."""
+    with torch_internals.enable_python_dispatcher(), mode, mode.shape_env.suppress_guards(), torch.no_grad():
+        for node in graph.nodes:
+            if node.op == "get_attr" and "val" not in node.meta:
+                if isinstance(value := getattr(root, node.target, None), torch.Tensor):
+                    node.meta["val"] = mode.from_tensor(value, static_shapes=True)
+            elif torch_internals.schema(node.target):
+                if "val" not in node.meta:
+                    node.meta["val"] = evaluate(node.target, node)
+                name = torch_internals.operator_name(node.target)
+                node.meta.setdefault("torch_fn", (f"{node.name}_new", f"builtin_function_or_method.{name}"))
+            elif node.target is operator.getitem and "val" not in node.meta:
+                node.meta["val"] = evaluate(node.target, node)
+
+
+def _emit(origin: fx.Node, op: Any, *args: Any, value: Any = None) -> fx.Node:
     node = origin.graph.call_function(op, args)
     node.meta = origin.meta | {"val": evaluate(op, node) if value is None else value}
     return node

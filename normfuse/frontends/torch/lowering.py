@@ -1,4 +1,4 @@
-"""From a flat functional graph to one that does a call's whole work, side effects included."""
+"""Giving a rewritten functional graph the memory behaviour of the original."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,33 +7,9 @@ import torch
 from torch import fx
 
 from normfuse.frontends.torch.aliasing import Aliases, counterpart
-from normfuse.frontends.torch.flat import Flat, Weight
-from normfuse.frontends.torch.functional import SCATTERS, written_in_place
 
 aten = torch.ops.aten
-_SCATTERED_VIEW = {scatter: view for view, scatter in SCATTERS.items()}
-
-
-def lower(flat: Flat, rewritten: fx.GraphModule) -> tuple[fx.Graph, dict[str, Weight | fx.GraphModule]]:
-    """A graph from the arguments to the results, and what each of its `get_attr` nodes reads."""
-    graph = copy_graph(rewritten.graph)
-    separate_outputs(graph, flat.graph.graph)
-    placeholders = graph.find_nodes(op="placeholder")
-    outputs = list(results(graph))
-    count = len(outputs) - len(flat.updates)
-    updates = {placeholders[index]: value for index, value in zip(flat.updates, outputs[count:], strict=True)}
-    work_in_place(graph, written_in_place(flat.graph.graph), updates)
-    _write_back(graph, list(updates))
-    _follow_device(graph)
-
-    attributes = flat.attributes_of(rewritten)
-    for node, weight in zip(reversed(placeholders), reversed(flat.state), strict=False):
-        attributes[node.name] = weight.copy()
-        with graph.inserting_before(placeholders[-1].next):
-            node.replace_all_uses_with(graph.create_node("get_attr", node.name))
-    for node in placeholders[len(placeholders) - len(flat.state) :]:
-        graph.erase_node(node)
-    return graph, attributes
+_READ_MEMORY = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 
 def copy_graph(source: fx.Graph) -> fx.Graph:
@@ -55,6 +31,7 @@ def separate_outputs(graph: fx.Graph, original: fx.Graph) -> None:
     with graph.inserting_before(graph.output_node()):
         for index in _shared_outputs(graph) - _shared_outputs(original):
             outputs[index] = graph.call_function(aten.clone.default, (outputs[index],))
+            outputs[index].meta = dict(results(original)[index].meta)
     graph.output_node().args = (tuple(outputs),)
 
 
@@ -68,76 +45,70 @@ def _shared_outputs(graph: fx.Graph) -> set[int]:
     return shared
 
 
-def work_in_place(graph: fx.Graph, written: Mapping[str, str], updates: Mapping[fx.Node, fx.Node]) -> None:
-    """Overwrites a value that is dead anyway, where the model did: functional operators allocate and copy."""
+def work_in_place(graph: fx.Graph, written: Mapping[str, str]) -> None:
+    """Overwrites a value that is dead anyway, where the model did: functional operators allocate.
+
+    `written` has, by the name of each such node, the name of the value that it overwrote.
+    """
     aliases = Aliases(graph)
-
-    def may_overwrite(node: fx.Node) -> bool:
-        value: Any = node.args[0]
-        ours = aliases.is_temporary(value) or updates.get(value) is node
+    for node in graph.nodes:
+        if node.name not in written or not (mutating := counterpart(node.target)):
+            continue
+        value = node.args[0]
         others = [source for source in node.all_input_nodes if source is not value]
-        return ours and aliases.dies_at(value, node) and not any(aliases.overlap(value, o) for o in others)
-
-    scatters = [node for node in graph.nodes if node.target in _SCATTERED_VIEW and may_overwrite(node)]
-    for node in graph.nodes:
         # After a rewrite, another first operand may be the smaller one of a broadcast.
-        same_shape = node.name in written and (
-            len(node.all_input_nodes) == 1 or written[node.name] == getattr(node.args[0], "name", None)
-        )
-        if same_shape and (mutating := counterpart(node.target)) and may_overwrite(node):
+        same_shape = not others or written[node.name] == value.name
+        is_free = aliases.is_temporary(value) and aliases.dies_at(value, node)
+        if same_shape and is_free and not any(aliases.overlap(value, other) for other in others):
             node.target = mutating
-    for node in reversed(scatters):
-        _scatter_in_place(node, aliases)
 
 
-def _scatter_in_place(scatter: Any, aliases: Aliases) -> None:
-    """`base[index] = value` again: the functional form copies all of `base` for each level of the index."""
-    graph = scatter.graph
-    base = scatter.args[0]
-    destination, value, spent = base, scatter, []
-    with graph.inserting_before(scatter):
-        while True:
-            parent, inner, *where = value.args
-            view = _SCATTERED_VIEW[value.target]
-            destination, value = graph.call_function(view, (destination, *where)), inner
-            old = value.args[0] if value.target in (*_SCATTERED_VIEW, aten.copy.default) else None
-            replaces_view = old is not None and old.target is view and old.args == (parent, *where)
-            if not replaces_view or len(value.users) > 1 or aliases.overlap(base, value.args[1]):
-                break
-            spent.append(value)
-            if value.target is aten.copy.default:
-                value = value.args[1]
-                break
-        graph.call_function(aten.copy_.default, (destination, value))
-    scatter.replace_all_uses_with(base)
-    for node in (scatter, *spent):
-        graph.erase_node(node)
+def restore_layouts(graph: fx.Graph) -> None:
+    """A rewrite may lay a value out otherwise, which the caller and operators on raw memory would see."""
+    aliases = Aliases(graph)
+    seen = [node.all_input_nodes[0] for node in graph.nodes if node.target in _READ_MEMORY]
+    seen += graph.output_node().all_input_nodes
+    temporaries = [value for value in seen if aliases.is_temporary(value)]
+    for node in sorted({*temporaries, *(owner for value in temporaries for owner in aliases.owners[value])}):
+        if (order := _memory_order(node.meta.get("val"))) is not None:
+            _lay_out(node, order)
 
 
-def _write_back(graph: fx.Graph, changed: list[fx.Node]) -> None:
-    outputs = list(results(graph))
-    count = len(outputs) - len(changed)
-    with graph.inserting_before(graph.output_node()):
-        for placeholder, value in zip(changed, outputs[count:], strict=True):
-            graph.call_function(aten.copy_.default, (placeholder, value))
-            outputs = [placeholder if output is value else output for output in outputs]
-    graph.output_node().args = (tuple(outputs[:count]),)
+def _memory_order(example: Any) -> list[int] | None:
+    """The axes from the outermost to the innermost. None unless it is a dense tensor with several."""
+    if not isinstance(example, torch.Tensor) or example.layout != torch.strided or example.dim() < 2:
+        return None
+    hints = [
+        [size if isinstance(size, int) else size.node.hint for size in sizes] for sizes in _sizes(example)
+    ]
+    if None in (*hints[0], *hints[1]):
+        return None
+    like = torch.empty_strided(*hints, device="meta")
+    order = list(range(like.dim()))
+    if not like.is_contiguous():
+        order.sort(key=lambda axis: -like.stride(axis))
+    return order if like.permute(order).is_contiguous() else None
 
 
-def _follow_device(graph: fx.Graph) -> None:
-    """Export writes down the example's device. Read it at run time instead, from a tensor that was on it."""
-    holders: dict[torch.device, fx.Node] = {}
-    for node in graph.nodes:
-        if node.op in ("get_attr", "placeholder") and isinstance(value := node.meta.get("val"), torch.Tensor):
-            holders.setdefault(value.device, node)
-        for device in (a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.device)):
-            if device in holders:
-                with graph.inserting_before(node):
-                    substitute(node, device, graph.call_function(getattr, (holders[device], "device")))
+def _sizes(example: torch.Tensor) -> Any:
+    return example.shape, example.stride()
 
 
-def substitute(node: fx.Node, old: Any, new: Any) -> None:
-    """Replaces a device or a dtype among a node's arguments."""
-    node.args, node.kwargs = fx.node.map_aggregate(
-        (node.args, node.kwargs), lambda a: new if type(a) is type(old) and a == old else a
-    )
+def _lay_out(node: fx.Node, order: list[int]) -> None:
+    graph, readers, rank = node.graph, list(node.users), len(order)
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    with graph.inserting_before(node.next):
+        if order == sorted(order):
+            steps = [graph.call_function(aten.contiguous.default, (node,))]
+        elif order == [0, *range(2, rank), 1] and rank in formats:
+            steps = [graph.call_function(aten.contiguous.default, (node,), {"memory_format": formats[rank]})]
+        else:
+            steps = [graph.call_function(aten.permute.default, (node, order))]
+            steps.append(graph.call_function(aten.contiguous.default, (steps[-1],)))
+            steps.append(
+                graph.call_function(aten.permute.default, (steps[-1], [*map(order.index, range(rank))]))
+            )
+    for step in steps:
+        step.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+    for reader in readers:
+        reader.replace_input_with(node, steps[-1])

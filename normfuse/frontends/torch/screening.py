@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 
 import torch
 from torch.export.pt2_archive import PT2ArchiveReader, constants
-from torch.utils import _pytree as pytree
-from torch.utils._sympy import functions
+
+from normfuse import torch_internals
 
 _NAME = re.compile(r"[\w.\- :/@#+,<>]*")
 _QUOTABLE = re.compile(r"""[^'"\\\r\n]*""")
@@ -33,7 +33,6 @@ _SYMPY_CALLS = (
 )
 _CALLS = {
     *_SYMPY_CALLS.split(),
-    *(name for name, value in vars(functions).items() if isinstance(value, type) and name[0].isupper()),
     *("abs", "min", "max", "round", "int", "float", "cast_symbool_to_symint_guardless"),
 }
 _ATTRIBUTE_CALLS = re.compile(r"math\.[a-z]\w*|torch\._?sym_\w+|L\[.*\.(size|stride|storage_offset)")
@@ -95,7 +94,7 @@ def _only_tensors(content: bytes) -> bool:
     known = torch.serialization.get_safe_globals()
     try:
         with torch.serialization.safe_globals(
-            [t for t in pytree.SUPPORTED_SERIALIZED_TYPES if t not in known]
+            [t for t in torch_internals.pytree.SUPPORTED_SERIALIZED_TYPES if t not in known]
         ):
             if content:
                 torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
@@ -140,7 +139,10 @@ def _is_plain(text: str, field: str) -> bool:
 def _is_arithmetic(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
         callee = ast.unparse(node.func)
-        if callee not in _CALLS and not _ATTRIBUTE_CALLS.fullmatch(callee):
+        is_torchs = callee[0].isupper() and isinstance(
+            vars(torch_internals.sympy_functions).get(callee), type
+        )
+        if callee not in _CALLS and not is_torchs and not _ATTRIBUTE_CALLS.fullmatch(callee):
             return False
     elif isinstance(node, ast.Attribute):
         if node.attr.startswith("__"):

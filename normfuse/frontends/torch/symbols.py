@@ -8,19 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import sympy
 import torch
 from torch import fx, nn
-from torch._ops import OpOverload
-from torch._prims_common import is_contiguous_or_false
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.functions import FloorDiv
 
+from normfuse import torch_internals
 from normfuse.frontends.torch.aliasing import gives_tensors
 
 aten = torch.ops.aten
@@ -42,7 +35,11 @@ def supervising(module: nn.Module) -> Iterator[None]:
     with ExitStack() as tracing:
 
         def begin(_: nn.Module, *call: Any) -> None:
-            for fake in [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, FakeTensor)][:1]:
+            for fake in [
+                leaf
+                for leaf in torch_internals.pytree.tree_leaves(call)
+                if isinstance(leaf, torch_internals.FakeTensor)
+            ][:1]:
                 tracing.enter_context(_supervised(fake))
 
         with (
@@ -55,7 +52,7 @@ def supervising(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def _supervised(fake: Any) -> Iterator[None]:
     """Steps into the modes that are tracing with this tensor. Export offers no hook for that."""
-    mode, recorder = fake.fake_mode, get_proxy_mode()
+    mode, recorder = fake.fake_mode, torch_internals.get_proxy_mode()
     evaluate, record = mode.dispatch, recorder.__torch_dispatch__  # type: ignore[union-attr]
     off_the_record = mode.shape_env.suppress_guards
 
@@ -74,7 +71,7 @@ def _supervised(fake: Any) -> Iterator[None]:
             _settle_rank(*args, **(kwargs or {}))
         if op in _CHOOSE_A_BACKEND and args[0].is_cuda:
             for vector in (each for each in args[1:5] if each is not None):
-                torch._check(args[0].shape[1] == vector.shape[0])
+                torch_internals.assume(args[0].shape[1] == vector.shape[0])
             with off_the_record():
                 return record(op, types, args, kwargs)
         dense = _on_dense_operands(op, args, kwargs or {})
@@ -82,14 +79,14 @@ def _supervised(fake: Any) -> Iterator[None]:
             result = record(op, types, args, kwargs)
         if dense is not None:
             for actual, expected in zip(_sizes(result), _sizes(dense), strict=True):
-                torch._check(actual == expected)
+                torch_internals.assume(actual == expected)
         _require_simple(result)
         return result
 
     with (
-        patch.object(mode, "dispatch", evaluate_quietly),
-        patch.object(recorder, "__torch_dispatch__", record_quietly),
-        patch.object(FakeTensor, "contiguous", contiguous),
+        torch_internals.patched(mode, "dispatch", evaluate_quietly),
+        torch_internals.patched(recorder, "__torch_dispatch__", record_quietly),
+        torch_internals.patched(torch_internals.FakeTensor, "contiguous", contiguous),
     ):
         yield
 
@@ -101,17 +98,19 @@ def _settle_rank(x: torch.Tensor, dim: int | list[int] | None = None) -> None:
         bool(x.shape[axis] == 1)
 
 
-def _record_recurrent(recorder: Any, op: OpOverload, args: Any) -> Any:
+def _record_recurrent(recorder: Any, op: Any, args: Any) -> Any:
     """torch finds these shapes by unrolling the sequence, which fixes its length."""
     x, hidden, weights, bidirectional = args[0], args[1], args[2], args[7]
-    states = pytree.tree_leaves(hidden)
-    torch._check(x.shape[2] == weights[0].shape[1])
-    with disable_proxy_modes_tracing():
+    states = torch_internals.pytree.tree_leaves(hidden)
+    torch_internals.assume(x.shape[2] == weights[0].shape[1])
+    with torch_internals.proxy_tensor.disable_proxy_modes_tracing():
         sequence = x.new_empty(*x.shape[:2], states[0].shape[2] * (2 if bidirectional else 1))
         results = (sequence, *(state.new_empty(state.shape) for state in states))
     tracer = recorder.tracer
-    proxy = tracer.create_proxy("call_function", op, pytree.tree_map(tracer.unwrap_proxy, args), {})
-    return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
+    proxy = tracer.create_proxy(
+        "call_function", op, torch_internals.pytree.tree_map(tracer.unwrap_proxy, args), {}
+    )
+    return torch_internals.proxy_tensor.track_tensor_tree(results, proxy, constant=None, tracer=tracer)
 
 
 def _on_dense_operands(op: Any, args: Any, kwargs: Any) -> Any:
@@ -119,25 +118,39 @@ def _on_dense_operands(op: Any, args: Any, kwargs: Any) -> Any:
 
     This run leaves on the record whatever the shape really depends on.
     """
-    if not isinstance(op, OpOverload) or op._schema.is_mutable or op is aten.as_strided.default:
+    if (
+        not isinstance(op, torch_internals.OpOverload)
+        or torch_internals.schema(op).is_mutable
+        or op is aten.as_strided.default
+    ):
         return None
     if op.namespace != "aten" or _DATA_DEPENDENT.intersection(op.tags) or not gives_tensors(op):
         return None
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    with disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
-        if has_free_unbacked_symbols(tensors) or all(map(is_contiguous_or_false, tensors)):
+    tensors = [
+        leaf for leaf in torch_internals.pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)
+    ]
+    with (
+        torch_internals.proxy_tensor.disable_proxy_modes_tracing(),
+        torch_internals.function_modes_disabled(),
+    ):
+        if torch_internals.has_unbacked_symbols(tensors) or all(
+            map(torch_internals.is_contiguous_or_false, tensors)
+        ):
             return None
-        args, kwargs = pytree.tree_map_only(torch.Tensor, _dense, (args, kwargs))
+        args, kwargs = torch_internals.pytree.tree_map_only(torch.Tensor, _dense, (args, kwargs))
         return op(*args, **kwargs)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if is_contiguous_or_false(tensor) else tensor.new_empty(tensor.shape)
+    return tensor if torch_internals.is_contiguous_or_false(tensor) else tensor.new_empty(tensor.shape)
 
 
 def _sizes(result: Any) -> list[int | torch.SymInt]:
     return [
-        size for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor) for size in leaf.shape
+        size
+        for leaf in torch_internals.pytree.tree_leaves(result)
+        if isinstance(leaf, torch.Tensor)
+        for size in leaf.shape
     ]
 
 
@@ -154,11 +167,17 @@ def _require_simple(result: Any) -> None:
 
 def require_meaningful(graph: fx.Graph) -> None:
     """An image that is flattened to a fixed width is free in name only, and hides where its channels go."""
-    fakes = [value for node in graph.nodes if isinstance(value := node.meta.get("val"), FakeTensor)]
+    fakes = [
+        value for node in graph.nodes if isinstance(value := node.meta.get("val"), torch_internals.FakeTensor)
+    ]
     guards = [guard.expr for fake in fakes[:1] for guard in fake.fake_mode.shape_env.guards]  # type: ignore[union-attr]
     equations = [guard.args for guard in guards if isinstance(guard, sympy.Eq)]
     fixed = [side for sides in equations if any(each.is_Integer for each in sides) for side in sides]
-    quotients = {quotient for size in _expressions(fakes) for quotient in size.atoms(FloorDiv)}
+    quotients = {
+        quotient
+        for size in _expressions(fakes)
+        for quotient in size.atoms(torch_internals.sympy_functions.FloorDiv)
+    }
     has_fixed_area = any(size.is_Mul and len(size.free_symbols) > 1 for size in fixed)
     if has_fixed_area or any(q.divisor.is_Integer and len(q.free_symbols) > 2 for q in quotients):
         raise Entangled("its sizes are tied to each other")

@@ -1,9 +1,11 @@
-"""Small models, and a trip through capture that needs no passes."""
+"""Small models, and ways to see what a call runs."""
+
+from collections import Counter
 
 import torch
 from torch import nn
 
-from normfuse.frontends.torch.capture import capture
+import normfuse
 
 
 class Lambda(nn.Module):
@@ -38,9 +40,8 @@ def conv_block(channels=4):
     return randomized(nn.Sequential(*layers))
 
 
-def round_trip(model, example_inputs=None):
-    captured = capture(model, example_inputs)
-    return captured.assemble([part.graph for part in captured.parts])
+def optimized(model, example_inputs=None, **options):
+    return normfuse.optimize(model, example_inputs, **{"verify": False} | options).model
 
 
 def operators(graph_module):
@@ -52,7 +53,18 @@ def assert_agree(a, b, *args, **kwargs):
         torch.testing.assert_close(a(*args, **kwargs), b(*args, **kwargs))
 
 
-def kernel_calls(model, *args, **kwargs):
-    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+def calls(model, *args, **kwargs):
+    """How often each operator runs in a call, once its graph exists."""
+    with torch.no_grad():
         model(*args, **kwargs)
-    return sum(event.name.startswith("normfuse::") for event in profile.events())
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(*args, **kwargs)
+    return Counter(event.name for event in profile.events())
+
+
+def kernel_calls(model, *args, **kwargs):
+    return sum(n for name, n in calls(model, *args, **kwargs).items() if name.startswith("normfuse::"))
+
+
+def batch_norms(model, *args, **kwargs):
+    return calls(model, *args, **kwargs)["aten::batch_norm"]

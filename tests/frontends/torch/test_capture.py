@@ -1,3 +1,5 @@
+"""Whatever the original does in a call, the optimized model does too."""
+
 import copy
 import random
 
@@ -6,15 +8,31 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations
 
 import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch.capture import capture
-from tests.frontends.torch.models import Lambda, assert_agree, conv_block, operators, round_trip
+from normfuse.passes.remarks import Outcome, Reason
+from tests.frontends.torch.models import (
+    Lambda,
+    assert_agree,
+    batch_norms,
+    conv_block,
+    operators,
+    optimized,
+    randomized,
+)
 
 IMAGE = torch.randn(1, 4, 6, 6)
 ROWS = torch.randn(3, 4)
+
+
+def dense_block():
+    return randomized(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+
+
+def outcomes(report):
+    return {remark.name: remark.reason or remark.outcome for remark in report.remarks}
 
 
 def test_the_callers_model_inputs_and_generators_are_untouched():
@@ -24,64 +42,36 @@ def test_the_callers_model_inputs_and_generators_are_untouched():
 
     model, x = Lambda(forward, block=conv_block(), calls=torch.zeros(())), IMAGE.clone()
     state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    result = round_trip(model, x)
+    result = optimized(model, x, verify=True)
     assert torch.equal(torch.get_rng_state(), generator)
-    assert torch.equal(x, IMAGE)
-    result(x)
+    assert torch.equal(x, IMAGE) and result.calls == 0
+    assert batch_norms(result, x) == 0
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert "forward" not in vars(model)
     pointers = [{tensor.data_ptr() for tensor in m.state_dict().values()} for m in (model, result)]
     assert pointers[0].isdisjoint(pointers[1])
 
 
 def test_a_patched_forward_runs_on_the_copy():
-    model = Lambda(lambda self, x: x * self.calls.add_(1), calls=torch.zeros(()))
+    model = Lambda(
+        lambda self, x: self.block(x) * self.calls.add_(1), block=dense_block(), calls=torch.zeros(())
+    )
     forward = model.forward
     model.forward = lambda x: forward(x) + 1
-    assert torch.equal(round_trip(model, ROWS)(ROWS), ROWS + 1)
-    assert model.calls == 0
+    result = optimized(model, ROWS)
+    assert_agree(result, lambda x: model.block(x) + 1, ROWS)
+    assert model.calls == 0 and batch_norms(result, ROWS) == 0
 
 
-def test_a_global_tensor_is_not_shared():
-    gain = torch.ones(4)
-    result = round_trip(Lambda(lambda self, x: x * gain), ROWS)
-    gain.zero_()
-    assert torch.equal(result(ROWS), ROWS)
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        nn.utils.weight_norm,
-        nn.utils.spectral_norm,
-        parametrizations.weight_norm,
-        parametrizations.spectral_norm,
-    ],
-)
-def test_a_reparametrized_weight_is_computed_from_the_stored_tensors(wrap):
-    model = wrap(nn.Linear(4, 4)).eval()
-    model(ROWS)
-    model.load_state_dict({name: torch.rand_like(value) for name, value in model.state_dict().items()})
-    captured = capture(model, ROWS)
-    graph = captured.parts[0].graph
-    assert not graph.graph.find_nodes(op="placeholder")[1:]
-    assert not any("Hooks" in note or "attributes" in note for note in captured.notes)
-    assert_agree(captured.assemble([graph]), model, ROWS)
-
-
-def test_the_graph_is_functional_and_high_level():
-    def forward(self, x):
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            x = x.float() * 2
-        y = self.block(x)
-        y += x
-        return F.dropout(F.instance_norm(y), training=False).view(-1)
-
-    graph = capture(Lambda(forward, block=conv_block()), IMAGE).parts[0].graph
-    names = [name.split(".")[1] for name in operators(graph)]
-    assert names == ["to", "mul", "detach", "conv2d", "batch_norm", "relu", "add", "instance_norm", "reshape"]
-    stacks = [node.meta["nn_module_stack"] for node in graph.graph.nodes if "batch_norm" in node.name]
-    assert [path for path, _ in stacks[0].values()] == ["", "block", "block.1"]
+def test_the_callers_modes_stay_out_of_the_result():
+    model = conv_block()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        result = optimized(model, IMAGE.clone())
+    assert_agree(result, model, IMAGE)
+    assert result(IMAGE).requires_grad
+    with torch.inference_mode():
+        assert_agree(result, model, IMAGE)
+        assert batch_norms(result, IMAGE) == 0
 
 
 @pytest.mark.parametrize(("shape", "expands"), [((4,), True), ((3, 1), False)])
@@ -91,7 +81,7 @@ def test_cosine_similarity_shows_its_norms_unless_the_axis_broadcasts(shape, exp
     )
     captured = capture(model, ROWS)
     assert operators(captured.parts[0].graph).count("aten.linalg_vector_norm.default") == 2 * expands
-    assert_agree(captured.assemble([captured.parts[0].graph]), model, ROWS)
+    assert_agree(lambda x: captured.parts[0].graph(x)[0], model, ROWS)
 
 
 def through_a_view(self, x):
@@ -151,6 +141,12 @@ def assigns_to_a_buffer(self, x):
     return x * before, before
 
 
+def assigns_data(self, x):
+    y = x + self.mean
+    self.mean.data = y.mean(0)
+    return y
+
+
 def tracks_statistics(self, x):
     return F.batch_norm(x, self.mean, self.var, training=True) + self.mean
 
@@ -160,56 +156,63 @@ def tracks_statistics(self, x):
     [
         *(through_a_view, through_a_view_that_outlives_a_change),
         *(seen_through_an_older_view, assigned_in_a_loop, assigned_after_a_copy, promoted),
-        *(changes_its_input, counts_in_a_buffer, assigns_to_a_buffer, tracks_statistics),
+        *(changes_its_input, counts_in_a_buffer, assigns_to_a_buffer, assigns_data, tracks_statistics),
     ],
 )
 def test_changes_in_place_keep_their_effects(forward):
-    model = Lambda(forward, total=torch.ones(()), mean=torch.zeros(4), var=torch.ones(4))
-    result = round_trip(model, ROWS)
-    assert type(result).__name__ == "OptimizedModule"
+    def around(self, x):
+        return forward(self, self.block(x)), forward(self, x), self.block(x)
+
+    model = Lambda(around, block=dense_block(), total=torch.ones(()), mean=torch.zeros(4), var=torch.ones(4))
+    result = optimized(model, ROWS)
     for _ in range(2):
-        x = torch.randn(5, 4)
+        x = torch.randn(3, 4)
         ours, theirs = x.clone(), x.clone()
-        torch.testing.assert_close(result(ours), model(theirs))
+        with torch.no_grad():
+            torch.testing.assert_close(result(ours), model(theirs))
         assert torch.equal(ours, theirs)
+    torch.testing.assert_close(result.state_dict(), model.state_dict())
+    assert batch_norms(result, x) == 2 * (forward is tracks_statistics)
 
 
-def test_a_changed_input_is_returned_as_itself_and_may_not_alias_another():
-    result = round_trip(Lambda(lambda self, x, y: (x.add_(1), y * 2)), (ROWS, ROWS))
-    x = ROWS.clone()
-    assert result(x, ROWS)[0] is x
-    with pytest.raises(NormfuseError, match="shares memory"):
-        result(x, x[:])
+@torch.no_grad()
+def test_whether_a_step_copies_or_aliases_follows_the_layout_of_each_call():
+    def forward(self, x):
+        y = self.block[:2](x.contiguous().div_(255))
+        return y.reshape(y.shape[0], -1).relu_().sum(1), y
+
+    def turned(self, x):
+        y = self.block[:2](x)
+        return y.reshape(y.shape[0], -1).relu_().sum(1), y
+
+    for function in (forward, turned):
+        model = Lambda(function, block=nn.Sequential(*conv_block()))
+        result = optimized(model, IMAGE.clone())
+        for layout in (torch.channels_last, torch.contiguous_format):
+            ours, theirs = (IMAGE.clone(memory_format=layout) for _ in range(2))
+            torch.testing.assert_close(result(ours), model(theirs), check_stride=True)
+            assert torch.equal(ours, theirs)
 
 
+@torch.no_grad()
 def test_a_rewrite_cannot_make_the_module_overwrite_or_return_its_input():
-    captured = capture(Lambda(lambda self, x: ((x * 1).relu_(), x * 1)), ROWS)
-    graph = copy.deepcopy(captured.parts[0].graph)
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
-        node.replace_all_uses_with(node.args[0])
-        graph.graph.erase_node(node)
+    model = Lambda(lambda self, x: (self.norm(x).relu_(), self.norm(x)), norm=nn.BatchNorm1d(4, eps=0.5))
+    model.norm.running_var.fill_(0.5)
     x = ROWS.clone()
-    captured.assemble([graph])(x)[1].zero_()
+    optimized(model, ROWS, target="portable")(x)[1].zero_()
     assert torch.equal(x, ROWS)
 
 
-def test_the_callers_modes_stay_out_of_the_result():
-    model = conv_block()
-    with torch.inference_mode(), torch.autocast("cpu"):
-        result = round_trip(model, IMAGE.clone())
-    assert_agree(result, model, IMAGE)
-    assert result(IMAGE).requires_grad
+@pytest.mark.parametrize("compile_", [optimized, lambda model, _: torch.compile(model, backend="normfuse")])
+def test_results_and_raw_views_keep_their_strides(compile_):
+    def forward(self, x):
+        x = x.transpose(1, 2)
+        y = self.gain * (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt()
+        return 2 * y.as_strided((y.shape[0], 3, 6), y.stride()), y[1:]
 
-
-def test_hooks_that_change_values_are_captured_and_the_others_reported():
-    model, seen = conv_block(), []
-    model[0].register_forward_hook(lambda module, args, output: seen.append(output.numpy().copy()))
-    model[1].register_forward_hook(lambda module, args, output: output * 3)
-    model[2].register_forward_pre_hook(lambda module, args: (args[0].add_(1), None)[1])
-    captured = capture(model, IMAGE)
-    assert [part.name for part in captured.parts] == [""]
-    assert "Hooks that only watch no longer fire, on: 0." in captured.notes
-    assert_agree(captured.assemble([captured.parts[0].graph]), model, torch.randn(2, 4, 5, 5))
+    model, x = Lambda(forward, gain=nn.Parameter(torch.rand(6) + 1)), torch.randn(2, 6, 4)
+    with torch.no_grad():
+        torch.testing.assert_close(compile_(model, x)(x), model(x), check_stride=True)
 
 
 @pytest.mark.parametrize("inside", [True, False])
@@ -222,9 +225,19 @@ def test_features_that_a_hook_keeps_for_the_model_are_not_frozen(inside):
     model = Lambda(forward, block=conv_block(), features={})
     store = model.features if inside else features
     model.block[0].register_forward_hook(lambda module, args, output: store.update(conv=output * 2))
-    result = round_trip(model, IMAGE)
+    result = optimized(model, IMAGE)
     assert model.features == {}
     assert_agree(result, model, torch.randn(1, 4, 6, 6))
+
+
+def test_hooks_that_watch_or_act_only_sometimes_still_do():
+    model, seen = nn.Sequential(dense_block(), dense_block(), dense_block()).eval(), []
+    model[0][0].register_forward_hook(lambda _, args, y: y.clamp(-20, 20) if y.abs().max() > 20 else None)
+    model[1][0].register_forward_hook(lambda _, args, y: seen.append(y.tolist()))
+    result = optimized(model, ROWS)
+    seen.clear()
+    assert_agree(result, model, 100 * ROWS)
+    assert len(seen) == 2 and batch_norms(result, ROWS) == 2
 
 
 def counts_calls(self, x):
@@ -252,6 +265,15 @@ def grows_a_buffer(self, x):
     return self.block(self.frames)
 
 
+def counts_in_numpy(self, x):
+    self.counter[0] += 1
+    return self.block(x) * float(self.counter[0])
+
+
+def draws_from_its_generator(self, x):
+    return self.block(x) * self.generator.random()
+
+
 def draws_in_python(self, x):
     return self.block(x) * random.random() * np.random.rand()
 
@@ -264,26 +286,106 @@ def draws_in_python(self, x):
         keeps_a_history,
         fills_an_empty_buffer,
         grows_a_buffer,
+        counts_in_numpy,
+        draws_from_its_generator,
         draws_in_python,
     ],
 )
 def test_python_state_is_never_frozen(forward):
-    model = Lambda(forward, block=conv_block(), steps=0, previous=None, history=[], frames=IMAGE)
+    state = {
+        "steps": 0,
+        "previous": None,
+        "history": [],
+        "counter": np.ones(1),
+        "generator": random.Random(0),
+    }
+    model = Lambda(forward, block=conv_block(), frames=IMAGE, **state)
     model.register_buffer("mean", None)
-    assert [part.name for part in capture(model, IMAGE).parts] == ["block"]
+    result = optimized(model, IMAGE)
+    for seed in range(3):
+        x, found = torch.randn_like(IMAGE), []
+        for each in (result, model):
+            random.seed(seed)
+            np.random.seed(seed)
+            found.append(torch.no_grad()(each)(x))
+        torch.testing.assert_close(*found)
 
 
-def test_a_cache_or_an_attribute_that_is_only_written_does_not_prevent_capture():
+def test_a_forward_that_needs_a_new_graph_for_each_call_is_left_to_its_children(monkeypatch):
+    monkeypatch.setattr("normfuse.frontends.torch.live.tracer.MOST_GRAPHS_IN_A_ROW", 2)
+    model = Lambda(keeps_a_history, block=conv_block(), history=[])
+    result = normfuse.optimize(model, IMAGE, verify=False)
+    for _ in range(5):
+        assert_agree(result.model, model, IMAGE)
+    whole, block = result.report.coverage()
+    assert "too often" in next(iter(whole.unoptimized)) and (block.module, block.optimized) == ("block", 2)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_stock_transformer_encoder_still_zeroes_its_padding():
+    def forward(self, x, padding):
+        return self.encoder(self.embed(x).unflatten(0, (2, 3)), src_key_padding_mask=padding)
+
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = Lambda(forward, embed=dense_block(), encoder=nn.TransformerEncoder(layer, 1))
+    x, padding = torch.randn(6, 4), torch.zeros(2, 3, dtype=torch.bool)
+    result = normfuse.optimize(model, (x, padding))
+    assert result.report.verdict and outcomes(result.report)["embed.1"] == Outcome.FOLDED
+    padding[1, 2] = True
+    assert_agree(result.model, model, x, padding)
+
+
+def test_a_model_that_branches_on_data_is_optimized_part_by_part():
     def forward(self, x):
-        if self.table is None or len(self.table) != len(x):
-            self.table = torch.arange(x.shape[0])[:, None]
-        self.last = x + self.table
-        return self.last
+        positive = x.sum() > 0
+        for block in self.stages:
+            x = block(x)
+        return x if positive else self.rare(x)
 
-    model = Lambda(forward, table=None, last=None)
-    captured = capture(model, ROWS)
-    assert "A call no longer sets these attributes: last." in captured.notes
-    assert_agree(captured.assemble([captured.parts[0].graph]), model, torch.randn(5, 4))
+    model = Lambda(forward, stages=nn.ModuleList([conv_block(), conv_block()]), rare=conv_block())
+    result = normfuse.optimize(model, IMAGE.abs(), target="portable")
+    assert outcomes(result.report) == {
+        "stages.0.1": Outcome.FOLDED,
+        "stages.1.1": Outcome.FOLDED,
+        "rare.1": Reason.NOT_CAPTURED,
+    }
+    assert any("depends on the values in a tensor: the model." in note for note in result.report.notes)
+    assert_agree(result.model, model, -IMAGE.abs())
+    rare = result.report.coverage()[-1]
+    assert rare.module == "rare" and rare.graphs[0].verdict and rare.graphs[0].remarks[0].outcome == "folded"
+
+
+def test_a_norm_called_as_a_function_outside_the_graphs_is_reported():
+    class Gated(nn.Module):
+        def forward(self, x):
+            return F.group_norm(x, 2) if x.sum() > 0 else x
+
+    [remark] = normfuse.inspect(Gated().eval(), IMAGE).remarks
+    assert (remark.kind, remark.reason) == ("group norm", Reason.NOT_CAPTURED)
+
+
+def under_autocast(self, x):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return self.block(x)
+
+
+def in_a_branch(self, x):
+    return torch.cond(x.sum() > 0, self.block, lambda x: self.block[0](x), (x,))
+
+
+def in_inference_mode(self, x):
+    with torch.inference_mode():
+        return self.block[1](self.block[0](x))
+
+
+@pytest.mark.parametrize("forward", [under_autocast, in_a_branch, in_inference_mode])
+def test_a_norm_in_a_block_with_rules_of_its_own_is_reported(forward):
+    model = Lambda(forward, block=nn.Sequential(*conv_block()[:2]))
+    result = normfuse.optimize(model, IMAGE, target="portable", verify=False)
+    assert [(remark.kind, bool(remark.reason)) for remark in result.report.remarks] == [("batch norm", True)]
+    with torch.no_grad():
+        ours, theirs = result.model(IMAGE), model(IMAGE)
+    assert torch.equal(ours, theirs) and ours.is_inference() == theirs.is_inference()
 
 
 def half_in_training():
@@ -304,7 +406,7 @@ def half_in_training():
         (conv_block, (IMAGE, IMAGE), "do not fit"),
         (conv_block, {"image": IMAGE}, "do not fit"),
         (conv_block, None, "pass example_inputs"),
-        (lambda: conv_block().state_dict(), IMAGE, "checkpoint"),
+        (conv_block, lambda: None, "example function fails"),
         (lambda: torch.jit.script(conv_block()), IMAGE, "TorchScript"),
         (lambda: conv_block().to("meta"), IMAGE, "has no data"),
         (lambda: nn.LazyLinear(2).eval(), ROWS, "has no data"),
@@ -312,14 +414,5 @@ def half_in_training():
 )
 def test_bad_input_gets_one_sentence(model, example, message):
     with pytest.raises(NormfuseError, match=message) as refusal:
-        capture(model(), example)
+        normfuse.optimize(model(), example)
     assert "\n" not in str(refusal.value)
-
-
-@pytest.mark.parametrize(("example", "covered", "other"), [(2, 3, 1), (1, 1, 2)])
-def test_whether_squeeze_drops_an_axis_is_fixed_by_the_example(example, covered, other):
-    model = Lambda(lambda self, x: self.norm(x).squeeze(0).softmax(0), norm=nn.LayerNorm(4))
-    result = normfuse.optimize(model, torch.randn(example, 5, 4), verify=False).model
-    assert_agree(model, result, torch.randn(covered, 7, 4))
-    with pytest.raises(NormfuseError, match="optimized for calls where"):
-        result(torch.randn(other, 5, 4))

@@ -9,7 +9,7 @@ import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import files
 from normfuse.frontends.torch.capture import capture
-from tests.frontends.torch.models import Lambda, assert_agree, conv_block, round_trip
+from tests.frontends.torch.models import Lambda, assert_agree, conv_block, optimized
 
 IMAGES = torch.randn(2, 4, 6, 6)
 
@@ -32,10 +32,10 @@ class Streaming(nn.Module):
 def test_a_program_keeps_its_shapes_state_and_structure(tmp_path):
     shapes = {"x": {0: Dim("batch", max=8)}, "repeats": None, "seen": None}
     program = torch.export.export(Streaming(), (IMAGES, 3), {"seen": torch.zeros(1)}, dynamic_shapes=shapes)
-    result = round_trip(program, {"seen": torch.zeros(1), "x": IMAGES.numpy()})
+    result = optimized(program, {"seen": torch.zeros(1), "x": IMAGES.numpy()})
     assert result.range_constraints == program.range_constraints
     files.save(result, tmp_path / "a b.pt2")
-    for ours in (result.module(), round_trip(files.load(tmp_path / "a b.pt2")).module()):
+    for ours in (result.module(), optimized(files.load(tmp_path / "a b.pt2")).module()):
         theirs = Streaming()
         theirs.load_state_dict(program.state_dict)
         seen, x = torch.zeros(1), torch.randn(5, 4, 6, 6)
@@ -53,7 +53,7 @@ def test_a_program_without_an_example_is_captured_from_its_declared_inputs():
 
 def test_the_module_of_a_program_gives_a_graph_module():
     model = conv_block()
-    result = round_trip(torch.export.export(model, (IMAGES,)).module(), IMAGES)
+    result = optimized(torch.export.export(model, (IMAGES,)).module(), IMAGES)
     assert isinstance(result, torch.fx.GraphModule)
     assert_agree(result, model, IMAGES)
 
@@ -61,20 +61,38 @@ def test_the_module_of_a_program_gives_a_graph_module():
 @pytest.mark.parametrize("prepare", [lambda model: model, torch.fx.symbolic_trace])
 def test_a_saved_module_keeps_its_free_sizes(prepare, tmp_path):
     model = conv_block().to(memory_format=torch.channels_last)
-    files.save(round_trip(prepare(model), IMAGES[:1]), tmp_path / "model.pt2")
-    assert_agree(files.load(tmp_path / "model.pt2").module(), model, torch.randn(3, 4, 7, 9))
+    normfuse.optimize(prepare(model), IMAGES[:1], verify=False).save(tmp_path / "model.pt2")
+    program = files.load(tmp_path / "model.pt2")
+    assert_agree(program.module(), model, torch.randn(3, 4, 7, 9))
+    assert len(program.state_dict) + len(program.constants) == 2
+
+
+def test_memory_layout_does_not_tie_the_batch_size_of_a_saved_module(tmp_path):
+    model = nn.Sequential(nn.Flatten(2), nn.TransformerEncoderLayer(36, 2, 8, batch_first=True)).eval()
+    normfuse.optimize(model, IMAGES[:1], verify=False).save(tmp_path / "model.pt2")
+    assert_agree(files.load(tmp_path / "model.pt2").module(), model, torch.randn(3, 4, 6, 6))
+
+
+def test_python_state_is_not_frozen_into_a_file(tmp_path):
+    def forward(self, x):
+        self.steps += 1
+        return self.block(x) * self.steps
+
+    result = normfuse.optimize(Lambda(forward, block=conv_block(), steps=0), IMAGES, verify=False)
+    with pytest.raises(NormfuseError, match="would freeze"):
+        result.save(tmp_path / "model.pt2")
 
 
 def test_a_result_that_the_format_cannot_describe_is_not_written(tmp_path):
     model = Lambda(lambda self, x: [SimpleNamespace(keys=x + 1)])
     with pytest.raises(NormfuseError, match="cannot describe a SimpleNamespace"):
-        files.save(round_trip(model, IMAGES), tmp_path / "model.pt2")
+        normfuse.optimize(model, IMAGES, verify=False).save(tmp_path / "model.pt2")
 
 
 def test_a_model_in_parts_is_not_written(tmp_path):
     model = Lambda(lambda self, x: self.block(x) if x.sum() != 0 else x, block=conv_block())
     with pytest.raises(NormfuseError, match=r"torch\.save"):
-        files.save(round_trip(model, IMAGES), tmp_path / "model.pt2")
+        normfuse.optimize(model, IMAGES, verify=False).save(tmp_path / "model.pt2")
     assert not list(tmp_path.iterdir())
 
 

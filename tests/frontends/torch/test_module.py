@@ -1,261 +1,342 @@
+"""What `optimize` returns for a module is the user's own model: in use, under change, and on its way out."""
+
 import copy
+import gc
 import inspect
 import io
+import pickletools
 import subprocess
 import sys
-from collections import namedtuple
-from dataclasses import dataclass
+import weakref
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import fx, nn
-from torch.utils import _pytree as pytree
+from torch.nn.utils import parametrizations
 
+import normfuse
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch import module as returned
-from tests.frontends.torch.models import Lambda, assert_agree, conv_block, round_trip
+from normfuse.formats import saved_module
+from normfuse.frontends.torch.live import traced, weights
+from normfuse.passes.fold import absorbing
+from normfuse.passes.ir.maps import ChannelMap
+from tests.frontends.torch.models import (
+    Lambda,
+    assert_agree,
+    batch_norms,
+    calls,
+    conv_block,
+    kernel_calls,
+    operators,
+    optimized,
+    randomized,
+)
 
-IMAGE = torch.randn(1, 4, 6, 6)
-TOKENS = torch.tensor([[1, 2, 3]])
-Pair = namedtuple("Pair", "first second")
+IMAGE = torch.randn(2, 4, 6, 6)
+RELEASED = Path(__file__).parents[2] / "released/1"
 
 
-@dataclass(slots=True)
-class Encoding:
-    hidden: torch.Tensor
-    extras: dict
-
-
-class Encoder(nn.Module):
+class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.config = {"width": 4}
-        self.embed, self.norm, self.head = nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9)
-        self.head.weight = self.embed.weight
-        self.unused = nn.Linear(4, 4)
-        self.eval()
+        self.body, self.norm, self.head = conv_block(), nn.LayerNorm(4), nn.Linear(4, 3)
+        self.temperature = 2.0
+        randomized(self)
 
-    def forward(self, tokens: torch.Tensor, mask=None, *, scale: float = 1.0, **others) -> torch.Tensor:
-        hidden = self.embed(tokens) + torch.arange(tokens.shape[1], device=tokens.device)[:, None]
-        if tokens.shape[1] > 8:
-            hidden = -hidden
-        return self.head(self.norm(hidden.float().to(hidden.dtype))) * scale
+    def forward(self, x: torch.Tensor, mask=None, *, as_dict: bool = False):
+        y = self.body(x).mean((2, 3))
+        y = self.head(self.norm(y if mask is None else y * mask)) / self.temperature
+        return {"y": y} if as_dict else y
+
+    def features(self, x):
+        return self.body(x)
 
 
 @pytest.fixture(scope="module")
-def encoders():
-    model = Encoder()
-    return model, round_trip(model, TOKENS)
+def first():
+    model = Net()
+    return model, normfuse.optimize(model, IMAGE, verify=False)
 
 
-def test_it_looks_like_the_original(encoders):
-    model, result = encoders
+@pytest.fixture
+def pair(first):
+    """Copies share their graphs, so these cost no new trace."""
+    return copy.deepcopy(first[0]), copy.deepcopy(first[1].model)
+
+
+def reloaded(model):
+    torch.save(model, stream := io.BytesIO())
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+def test_it_is_a_copy_of_the_model(pair):
+    model, result = pair
+    assert type(result) is Net and repr(result) == repr(model)
     assert inspect.signature(result.forward) == inspect.signature(model.forward)
-    assert result.config == model.config and result.config is not model.config
-    assert set(result.state_dict()) == {name for name in model.state_dict() if "unused" not in name}
-    assert result.head.weight is result.embed.weight
-    assert result.eval() is result and not any(module.training for module in result.modules())
-    with pytest.raises(NormfuseError, match="inference only"):
-        result.train()
+    torch.testing.assert_close(result.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_agree(result, model, IMAGE)
+    assert (batch_norms(result, IMAGE), kernel_calls(result, IMAGE)) == (0, 1)
 
 
-def test_it_takes_other_sizes_and_other_spellings_of_the_call(encoders):
-    assert_agree(*encoders, torch.randint(9, (5, 8)))
-    assert_agree(*encoders, torch.randint(9, (2, 1)), None)
-    assert_agree(*encoders, tokens=torch.randint(9, (4, 3)).t(), scale=1.0)
+def test_other_calls_run_optimized_too(pair):
+    model, result = pair
+    for args, kwargs in [((torch.randn(1, 4, 5, 7), torch.rand(4)), {"as_dict": True})]:
+        assert_agree(result, model, *args, **kwargs)
+        assert batch_norms(result, *args, **kwargs) == 0
+    assert_agree(result.features, model.features, IMAGE)
+    assert batch_norms(result.features, IMAGE) == 0
 
 
-@pytest.mark.parametrize(
-    ("args", "kwargs", "message"),
-    [
-        ((TOKENS.repeat(1, 3),), {}, r"tokens.shape\[1\] <= 8, but it got \(1, 9\)"),
-        ((TOKENS[0],), {}, "rank 2, but it is a torch.int64 tensor of rank 1"),
-        ((TOKENS.int(),), {}, "torch.int32"),
-        ((None,), {}, "it is None"),
-        ((TOKENS, TOKENS), {}, "mask is None"),
-        ((TOKENS,), {"scale": 2.0}, "scale is 1.0, but it is 2.0"),
-        ((TOKENS,), {"causal": True}, "causal"),
-    ],
-)
-def test_a_call_that_the_graph_does_not_cover_is_refused(encoders, args, kwargs, message):
-    with pytest.raises(NormfuseError, match=message):
-        encoders[1](*args, **kwargs)
+def test_a_bad_call_raises_the_models_own_error_and_spoils_no_other():
+    model = conv_block()
+    result = optimized(model, IMAGE)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="to have 4 channels"):
+        result(IMAGE[:, :3])
+    assert batch_norms(result, IMAGE[:1]) == 0
 
 
-@pytest.mark.parametrize(
-    "branches", [lambda n, m: n == 3, lambda n, m: n % 2 == 1, lambda n, m: n < m, lambda n, m: n * m > 11]
-)
-def test_no_size_silently_takes_the_examples_branch(branches):
-    model = Lambda(lambda self, x: x + 1 if branches(*x.shape) else x - 1)
-    result = round_trip(model, torch.randn(3, 4))
-    for x in (torch.randn(n, m) for n in range(7) for m in range(7)):
-        if branches(*x.shape):
-            assert_agree(result, model, x)
-        else:
-            with pytest.raises(NormfuseError):
-                result(x)
+def test_gradients_and_training_are_the_originals(pair):
+    for mode in (False, True):
+        for each in pair:
+            each.train(mode)(IMAGE).square().sum().backward()
+        torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in pair), rtol=0, atol=0)
+    for each in pair:
+        torch.optim.SGD(each.eval().parameters(), 0.01).step()
+    assert_agree(*pair, IMAGE)
+    assert batch_norms(pair[1], IMAGE) == 0
+    x = IMAGE.clone().requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(m.requires_grad_(False)(x).sum(), x) for m in pair))
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.Sequential(nn.Flatten(2), nn.TransformerEncoderLayer(36, 2, 8, batch_first=True)),
-        lambda: Lambda(
-            lambda self, x: self.block(x.permute(0, 3, 2, 1).square().permute(0, 3, 1, 2)), block=conv_block()
-        ),
-        lambda: Lambda(lambda self, x: x.transpose(0, 2)[1:].contiguous().view(5, -1)),
-    ],
-)
-def test_memory_layout_does_not_tie_the_batch_size(make, batch):
-    model = make().eval()
-    result = round_trip(model, torch.randn(batch, 4, 6, 6))
-    for other in (1, 3):
-        assert_agree(result, model, torch.randn(other, 4, 6, 6))
+def swap_data(model):
+    norm = model.body[1]
+    norm.weight.data, norm.bias.data = norm.bias.data, norm.weight.data
 
 
-@pytest.mark.parametrize(
-    "layer", [nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3), nn.GRU(4, 5), nn.RNN(4, 5)]
-)
-def test_a_recurrent_layer_takes_any_length(layer):
-    model = Lambda(
-        lambda self, x: pytree.tree_map(lambda y: y.reshape(y.numel()), self.layer(x)), layer=layer
-    )
-    assert_agree(round_trip(model, torch.randn(1, 3, 4)), model, torch.randn(2, 6, 4))
+CHANGES = {
+    "attribute": lambda m: setattr(m, "temperature", 5.0),
+    "epsilon": lambda m: setattr(m.body[1], "eps", 0.5),
+    "hook": lambda m: m.body[0].register_forward_hook(lambda layer, args, y: y * 2),
+    "state": lambda m: m.load_state_dict(Net().state_dict()),
+    "assigned state": lambda m: m.load_state_dict(Net().state_dict(), assign=True),
+    "one element through data": lambda m: m.body[0].weight.data[1, 2, 0, 1].add_(3),
+    "through numpy": lambda m: m.body[1].running_mean.numpy().fill(1),
+    "new data": lambda m: setattr(m.body[1].running_var, "data", torch.rand(4) + 1),
+    "swapped data": swap_data,
+    "shared memory": lambda m: m.share_memory().body[1].running_var.mul_(2),
+    "layer": lambda m: m.body.__setitem__(1, nn.Identity()),
+    "one layer training": lambda m: m.body[1].train(),
+}
 
 
-def test_structures_come_back_as_they_were():
-    def forward(self, batch):
-        a, b = batch["pair"]
-        return Pair(Encoding(a + b, {"rows": a.shape[0], "shape": a.shape}), [None, "text", a.max(0)])
-
-    result = round_trip(Lambda(forward), ({"pair": [torch.ones(2), torch.ones(2)]},))
-    x = torch.arange(5.0)
-    encoding, rest = output = result({"pair": [x, x]})
-    assert type(output) is Pair and torch.equal(encoding.hidden, 2 * x)
-    assert encoding.extras == {"rows": 5, "shape": x.shape}
-    assert rest[:2] == [None, "text"] and rest[2].indices == 4
-    with pytest.raises(NormfuseError, match="items"):
-        result({"pair": [x, x, x]})
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_honoured(pair, change):
+    with torch.no_grad():
+        before = pair[1](IMAGE)
+        for each in pair:
+            torch.manual_seed(1)
+            CHANGES[change](each)
+        assert not torch.allclose(pair[0](IMAGE), before)
+    assert_agree(*pair, IMAGE)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_it_converts_to_other_dtypes(dtype):
-    model = Lambda(lambda self, x: self.block(x + torch.ones(1, dtype=x.dtype)), block=conv_block())
-    result = round_trip(model, IMAGE).to(dtype)
-    assert result.dtype == dtype
-    assert_agree(result, model.to(dtype), IMAGE.to(dtype))
-    with pytest.raises(NormfuseError, match=str(dtype)):
-        result(IMAGE)
+@pytest.mark.filterwarnings("ignore")
+def test_quantized_layers_run(pair):
+    model, result = (torch.ao.quantization.quantize_dynamic(each, {nn.Linear}) for each in pair)
+    assert type(result.head) is type(model.head) is not nn.Linear
+    assert_agree(result, model, IMAGE)
+    assert batch_norms(result, IMAGE) == 0
 
 
-def test_narrowing_keeps_what_the_model_computes_in_float32():
-    def forward(self, x):
-        wide = x.float()
-        return self.fc((wide * wide.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype))
-
-    model = Lambda(forward, fc=nn.Linear(4, 4))
-    assert_agree(round_trip(model, torch.randn(2, 4)).half(), model.half(), torch.randn(3, 4).half() * 1e4)
-
-
-def test_it_moves_to_other_devices(encoders):
-    assert copy.deepcopy(encoders[1]).to("meta")(TOKENS.to("meta")).is_meta
+def test_a_write_is_seen_by_every_graph_that_folded_the_weight(pair):
+    for each in pair:
+        torch.no_grad()(each.features)(IMAGE), torch.no_grad()(each)(IMAGE)
+        each.body[1].bias.data += 1
+    assert_agree(*pair, IMAGE)
+    assert_agree(pair[0].features, pair[1].features, IMAGE)
 
 
-def test_a_deep_copy_is_independent(encoders):
-    duplicate = copy.deepcopy(encoders[1]).double()
-    assert duplicate.head.weight is duplicate.embed.weight
-    assert duplicate(TOKENS).dtype == torch.float64
-    assert_agree(*encoders, TOKENS)
+def test_folds_are_judged_again_for_autocast_and_other_types():
+    model, x = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 4)).eval(), 290 + torch.randn(8, 6)
+    model[0].running_mean.fill_(290)
+    result = optimized(model, x, target="portable")
+    assert batch_norms(result, x) == 0
+    with torch.autocast("cpu"):
+        assert_agree(result, model, x)
+    assert_agree(result.half(), model.half(), x.half())
 
 
-def test_it_loads_in_a_process_that_lacks_the_original_class(encoders, tmp_path):
-    traced = round_trip(fx.symbolic_trace(block := conv_block()), IMAGE)
-    torch.save(
-        [(encoders[1], TOKENS, encoders[0](TOKENS)), (traced, IMAGE, block(IMAGE))], tmp_path / "saved.pt"
-    )
-    script = (
-        "import torch\n"
-        "for module, x, y in torch.load('saved.pt', weights_only=False):\n"
-        "    torch.testing.assert_close(module(x), y)"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+def test_weights_that_change_in_every_call_are_no_longer_folded(monkeypatch):
+    monkeypatch.setattr(traced, "_MOST_CHANGES_IN_A_ROW", 2)
+    result = normfuse.optimize(model := conv_block(), IMAGE, target="portable", verify=False)
+    for _ in range(5):
+        for each in (model, result.model):
+            each[1].running_mean += 1
+        assert_agree(result.model, model, IMAGE)
+    assert len(result.report.coverage()[0].graphs) == 3
 
 
-def test_every_kind_of_operator_and_argument_can_be_stored():
-    def forward(self, x):
-        y = x.clone(memory_format=torch.channels_last)[..., : x.shape[3] // 2]
-        y = y + torch.ones(1, layout=torch.strided, device=x.device).clamp(max=float("inf"))
-        y = torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
-        return y[y > 0]
+@torch.no_grad()
+def test_only_the_weights_that_a_fold_changes_are_kept_and_only_while_they_serve():
+    def kept():
+        gc.collect()
+        return [tensor for tensor in weights._shared.values() if tensor.numel() >= 7 * 7]
 
-    model = Lambda(forward)
-    result = round_trip(model, IMAGE)
-    assert isinstance(result, returned.OptimizedModule)
-    torch.save(result, stream := io.BytesIO())
-    loaded = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
-    for x in (torch.rand(2, 4, 5, 8), -1 - torch.rand(2, 4, 5, 8)):
-        assert_agree(loaded, model, x)
+    before = len(kept())
+    result = optimized(nn.Sequential(conv_block(7), nn.Conv2d(7, 7, 1)).eval(), torch.randn(1, 7, 4, 4))
+    for _ in range(2):
+        result[0][1].weight += 1
+        result(torch.randn(1, 7, 4, 4)), result(torch.randn(2, 7, 5, 5))
+        assert len(kept()) <= before + 1
+    folded = weakref.ref(next(tensor for tensor in kept() if tensor.shape == (7, 7, 3, 3)))
+    del result
+    kept(), kept()
+    assert folded() is None
 
 
-def test_another_stored_format_is_refused(encoders, monkeypatch):
-    torch.save(encoders[1], stream := io.BytesIO())
-    monkeypatch.setattr(returned, "FORMAT_VERSION", returned.FORMAT_VERSION + 1)
-    with pytest.raises(NormfuseError, match="saved in format 1"):
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm, parametrizations.weight_norm])
+def test_a_reparametrized_weight_follows_the_stored_tensors(wrap):
+    model, x = wrap(nn.Linear(4, 4)).eval(), torch.randn(3, 4)
+    result = normfuse.optimize(model, x, verify=False)
+    assert [remark.outcome for remark in result.report.remarks] == ["baked"]
+    state = {name: torch.rand_like(value) for name, value in model.state_dict().items()}
+    for each in (model, result.model):
+        each.load_state_dict(state)
+    assert_agree(result.model, model, x)
+
+
+def test_a_later_graph_is_checked_like_the_first(monkeypatch):
+    result = normfuse.optimize(model := conv_block(), IMAGE, target="portable")
+    vectors = absorbing._channel_vectors
+
+    def spoiled(layer, crossing, axis, size):
+        return vectors(layer, crossing and ChannelMap(crossing.scale, crossing.shift * 0.99), axis, size)
+
+    monkeypatch.setattr(absorbing, "_channel_vectors", spoiled)
+    assert_agree(result.model, model, torch.randn(3, 4, 5, 5))
+    result.model(IMAGE)
+    (row,) = result.report.coverage()
+    assert (row.optimized, row.unoptimized) == (1, {"gradients are needed": 1})
+    assert [graph.remarks[0].reason for graph in row.graphs] == [None, "failed-check"]
+    assert all(graph.verdict for graph in row.graphs)
+    program = torch.export.export(result.model, (IMAGE,))
+    assert_agree(program.module(), model, IMAGE)
+
+
+def test_an_error_of_ours_is_not_taken_for_the_models(monkeypatch):
+    monkeypatch.setattr(traced.pieces, "cut", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        optimized(conv_block(), IMAGE)
+
+
+def test_generate_runs_its_encoder_and_its_cache_optimized(tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
+    model, tokens = randomized(transformers.T5ForConditionalGeneration(config)), torch.randint(2, 50, (2, 6))
+
+    def generate(model):
+        return model.generate(tokens, min_new_tokens=2, max_new_tokens=2)
+
+    result = normfuse.optimize(model, generate, verify=False)
+    assert torch.equal(generate(result.model), generate(model))
+    assert not calls(generate, result.model)["aten::rsqrt"]
+    assert {row.module for row in result.report.coverage() if not row.unoptimized} == {"", "encoder"}
+    result.model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_a_function_as_the_example_is_checked():
+    result = normfuse.optimize(Net(), lambda model: model.features(IMAGE))
+    assert result.report.verdict and result.report.verdict.regions
+    assert [(r.name, str(r.reason or r.outcome)) for r in result.report.remarks] == [
+        ("body.1", "folded"),
+        ("norm", "not-captured"),
+    ]
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, fx.symbolic_trace])
+def test_copies_and_pickles_stay_optimized_and_independent(prepare):
+    result = optimized(prepare(model := nn.Sequential(conv_block()).eval()), IMAGE)
+    for duplicate in (copy.deepcopy(result), reloaded(result)):
+        assert isinstance(duplicate, fx.GraphModule) == (prepare is fx.symbolic_trace)
+        assert_agree(duplicate, model, IMAGE)
+        assert batch_norms(duplicate, IMAGE) == 0
+        next(duplicate.parameters()).data.zero_()
+        assert_agree(result, model, IMAGE)
+
+
+def test_a_saved_model_names_only_what_stays_and_outlives_a_rename_in_torch(tmp_path):
+    model = nn.Sequential(conv_block(), nn.GroupNorm(2, 4)).eval()
+    torch.save((optimized(model, IMAGE), IMAGE, model(IMAGE)), tmp_path / "saved.pt")
+    pickled = zipfile.ZipFile(tmp_path / "saved.pt").read("saved/data.pkl")
+    names = {arg.replace(" ", ".") for op, arg, _ in pickletools.genops(pickled) if op.name == "GLOBAL"}
+    assert {name for name in names if "normfuse" in name} < set(saved_module.PICKLED_NAMES)
+    script = f"""
+import numpy, torch
+from normfuse import torch_internals
+torch_internals._PATHS.update(dict.fromkeys([*torch_internals._LIVE, *torch_internals._KERNELS], "torch:gone"))
+torch.set_grad_enabled(False)
+model, x, y = torch.load("saved.pt", weights_only=False)
+torch.testing.assert_close(model(x), y)
+folder = {str(RELEASED)!r}
+expected = numpy.load(folder + "/expected.npz")
+y = torch.load(folder + "/module.pt", weights_only=False)(torch.from_numpy(expected["x"]))["y"]
+numpy.testing.assert_allclose(y, expected["y"], rtol=1e-5, atol=1e-5)
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0 and "lacks torch.gone" in run.stderr, run.stderr
+
+
+def test_another_stored_format_is_refused(pair, monkeypatch):
+    torch.save(pair[1], stream := io.BytesIO())
+    monkeypatch.setattr(saved_module, "VERSION", 3)
+    with pytest.raises(NormfuseError, match="saved in format 2"):
         torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
 
-def test_it_goes_through_export_compile_and_capture(encoders):
-    model, result = encoders
-    assert_agree(torch.export.export(result, (TOKENS,)).module(), model, TOKENS)
-    assert_agree(torch.compile(result, backend="aot_eager", fullgraph=True), model, TOKENS)
-    assert_agree(round_trip(result, TOKENS), model, torch.randint(9, (2, 5)))
+def test_export_sees_the_optimized_graph_with_the_weights_of_the_moment(pair):
+    for each in pair:
+        each.body[1].running_mean.data += 1
+    wrapped = Lambda(lambda self, x: self.inner(x) + 1, inner=pair[1])
+    program = torch.export.export(wrapped, (IMAGE,), dynamic_shapes=[({0: torch.export.Dim.AUTO},)])
+    assert [name for name in operators(program) if "norm" in name] == ["normfuse.norm.default"]
+    assert_agree(program.module(), lambda x: pair[0](x) + 1, torch.randn(3, 4, 6, 6))
+    # PT2E's quantizers find layers by this.
+    (conv,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)
+    assert conv.meta["torch_fn"][1].endswith(".conv2d")
+    assert batch_norms(pair[1], IMAGE) == 0
 
 
-def test_gradients_flow_and_stop_as_in_the_original():
-    def forward(self, x):
-        with torch.no_grad():
-            gate = x.sigmoid()
-        return self.block(x) * gate
-
-    model, x = Lambda(forward, block=conv_block()), IMAGE.clone().requires_grad_()
-    torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (round_trip(model, x), model)))
-    frozen = Lambda(torch.no_grad()(forward), block=conv_block())
-    assert not round_trip(frozen, x)(x).requires_grad
+def test_onnx_export_sees_the_optimized_graph(pair):
+    exported = torch.onnx.export(pair[1], (IMAGE,), optimize=False, verbose=False)
+    assert "BatchNormalization" not in {node.op_type for node in exported.model.graph}
+    assert_agree(lambda x: exported(x)[0], pair[0], IMAGE)
 
 
-@pytest.mark.parametrize("enabled", [False, True])
-def test_the_models_own_autocast_blocks_hold(enabled):
-    def forward(self, x):
-        with torch.autocast("cpu", enabled=enabled):
-            return self.block(x)
+@pytest.mark.parametrize("freezing", [False, True])
+def test_an_outer_compile_sees_the_optimized_graph(pair, freezing):
+    seen = []
 
-    model = Lambda(forward, block=conv_block())
-    result = round_trip(model, IMAGE)
-    assert_agree(result, model, IMAGE)
-    with torch.autocast("cpu"), pytest.raises(NormfuseError, match="autocast"):
-        result(IMAGE)
+    def backend(graph, _):
+        seen.extend(operators(graph))
+        return graph.forward
 
-
-def test_names_are_never_code():
-    model = nn.Sequential()
-    model.add_module('a"); raise SystemExit #', conv_block())
-    model.add_module("graph", nn.ModuleDict({"code": conv_block()}).code)
-    result = round_trip(model.eval(), IMAGE)
-    assert_agree(result, model, IMAGE)
-    assert set(dict(result.named_parameters())) == set(dict(model.named_parameters()))
+    torch.compiler.reset()
+    compiled = torch.compile(pair[1], backend=backend, fullgraph=True)
+    with torch_internals.inductor_config.patch(freezing=freezing):
+        for _ in range(2):
+            assert_agree(compiled, pair[0], IMAGE)
+            for each in pair:
+                each.body[1].bias.data += 1
+    assert any("conv2d" in name for name in seen) and not any("batch_norm" in name for name in seen)
 
 
-@pytest.mark.parametrize("pack", [lambda y: y, lambda y: {"y": [y, None]}, lambda y: Pair(y, y + 1)])
-def test_a_graph_module_gives_a_graph_module(pack):
-    class Packing(nn.Sequential):
-        def forward(self, image):
-            return pack(super().forward(image))
-
-    model = fx.symbolic_trace(Packing(*conv_block()).eval())
-    result = round_trip(model, IMAGE)
-    assert isinstance(result, fx.GraphModule)
-    assert_agree(result, model, image=torch.randn(3, 4, 5, 5))
-    assert_agree(fx.Interpreter(copy.deepcopy(result).double()).run, model.double(), IMAGE.double())
-    with pytest.raises(NormfuseError, match="rank 4"):
-        result(IMAGE[0])
+def test_an_optimized_model_can_be_optimized_again(pair):
+    result = normfuse.optimize(pair[1], IMAGE, skip="fuse", verify=False)
+    assert_agree(result.model, pair[0], IMAGE)
+    assert (batch_norms(result.model, IMAGE), kernel_calls(result.model, IMAGE)) == (0, 0)

@@ -2,9 +2,8 @@
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
-from normfuse.frontends.torch.lowering import substitute
+from normfuse import torch_internals
 
 aten = torch.ops.aten
 
@@ -18,7 +17,9 @@ def convert(graph: fx.Graph, old: torch.dtype, new: torch.dtype) -> None:
         _keep_wide_stretches(graph, old, new)
     else:
         for node in graph.nodes:
-            substitute(node, old, new)
+            node.args, node.kwargs = fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda argument: new if argument is old else argument
+            )
 
 
 def _keep_wide_stretches(graph: fx.Graph, wide: torch.dtype, narrow: torch.dtype) -> None:
@@ -42,13 +43,13 @@ def _needs_one_dtype(node: fx.Node, widened: set[fx.Node]) -> bool:
         return True
     op = node.target
     if (
-        not isinstance(op, OpOverload)
+        not isinstance(op, torch_internals.OpOverload)
         or torch.Tag.pointwise in op.tags
         or op in (aten.cat.default, aten.index.Tensor)
     ):
         return False
     tensors: list[fx.Node] = []
-    for declared, argument in zip(op._schema.arguments, node.args, strict=False):
+    for declared, argument in zip(torch_internals.schema(op).arguments, node.args, strict=False):
         if "Tensor" in str(declared.type):
             fx.map_arg(argument, tensors.append)
     return not widened.issuperset(tensors)

@@ -1,0 +1,50 @@
+"""`torch.export`, with as many sizes left free as the model allows."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from normfuse import torch_internals
+from normfuse.frontends.torch import symbols, trees
+
+_ALL_AXES, _BATCH_AXIS, _NO_AXIS = slice(None), slice(1), slice(0)
+
+
+def export(module: nn.Module, call: trees.Call) -> ExportedProgram:
+    for free_axes in (_ALL_AXES, _BATCH_AXIS):
+        with contextlib.suppress(Exception):  # Whatever is not due to the free sizes is raised again below.
+            return _export(module, call, free_axes)
+    return _export(module, call, _NO_AXIS)
+
+
+def _export(module: nn.Module, call: trees.Call, free_axes: slice) -> ExportedProgram:
+    shapes = ShapesCollection()
+    for tensor in trees.flatten(call)[0]:
+        shapes[tensor] = dict.fromkeys(range(tensor.ndim)[free_axes], Dim.AUTO)
+    with exporting(), symbols.supervising(module):
+        program = torch.export.export(module, *call, dynamic_shapes=shapes)
+    if free_axes == _ALL_AXES:
+        symbols.require_meaningful(program.graph)
+    return program
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """Sizes of 1 stay symbolic, and export keeps its warnings, logs and partial graphs to itself."""
+    threshold = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            torch_internals.shape_config.patch(backed_size_oblivious=True),
+        ):
+            yield
+    finally:
+        logging.disable(threshold)

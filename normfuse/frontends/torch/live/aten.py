@@ -1,0 +1,123 @@
+"""From a Dynamo graph to an ATen graph with the same inputs, outputs and side effects."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from normfuse import torch_internals
+from normfuse.frontends.torch import functional
+from normfuse.frontends.torch.copying import first_line
+
+ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
+# Calls without a result that an ATen graph keeps, or can do without.
+_STATEMENTS = {ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD, "_log_api_usage_once", "_check", "_assert_async"}
+NEEDS_GRADIENTS = "gradients are needed"
+
+
+class Untraceable(Exception):
+    """No graph stands for this call. The message says why, as a clause."""
+
+
+def attributes_of(graph: fx.GraphModule) -> dict[str, Tensor]:
+    """The weights that a Dynamo graph holds itself, as it does for Inductor's freezing."""
+    return dict((*graph.named_parameters(), *graph.named_buffers()))
+
+
+def to_aten(graph: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str]) -> fx.GraphModule:
+    """To be called in a backend. The result takes `inputs`, and then the graph's attributes.
+
+    `names` has the name of each of the user's modules, by its id.
+    """
+    attributes = attributes_of(graph)
+    _require_traceable(graph.graph, [*inputs, *attributes.values()])
+    mode = torch_internals.TracingContext.get().fake_mode
+    fakes = list(map(torch_internals.fake_input, graph.graph.find_nodes(op="placeholder"), inputs))
+    fakes += [mode.from_tensor(tensor, static_shapes=True) for tensor in attributes.values()]
+    interpreter = _Naming(graph, names)
+
+    def run(*values: Any) -> Any:
+        held = {f"graph.{name}": value for name, value in zip(attributes, values[len(inputs) :], strict=True)}
+        return torch.func.functional_call(_Holder(graph, interpreter), held, values[: len(inputs)])
+
+    try:
+        with mode, torch_internals.enable_python_dispatcher():
+            traced = torch_internals.make_fx(run, pre_dispatch=True)(*fakes)
+            functional.simplify(traced.graph)
+    except Exception as error:
+        raise Untraceable(f"torch cannot trace its operators ({first_line(error)})") from error
+    _drop_idle_autocast(traced.graph)
+    traced.recompile()
+    return traced
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+class _Holder(nn.Module):
+    def __init__(self, graph: fx.GraphModule, interpreter: fx.Interpreter) -> None:
+        super().__init__()
+        self.graph, self.interpreter = graph, interpreter
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.interpreter.run(*inputs)
+
+
+class _Naming(fx.Interpreter):
+    """Gives the nodes that are being recorded the names of the layers that made them."""
+
+    def __init__(self, graph: fx.GraphModule, names: Mapping[int, str]) -> None:
+        super().__init__(graph)
+        self._names, self.extra_traceback = {str(key): name for key, name in names.items()}, False
+
+    def run_node(self, n: fx.Node) -> Any:
+        recording = torch_internals.get_proxy_mode().tracer.graph
+        last = next(reversed(recording.nodes), None)
+        result = super().run_node(n)
+        stack = {}
+        for key, (source, kind) in n.meta.get("nn_module_stack", {}).items():
+            name = self._names.get(key.partition("@")[0], source.partition("].")[2])
+            stack[key] = (name, kind)
+        for node in reversed(recording.nodes):
+            if node is last:
+                break
+            node.meta["nn_module_stack"] = stack
+        return result
+
+
+def _require_traceable(graph: fx.Graph, inputs: Sequence[Any]) -> None:
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    enables_grad = torch.is_grad_enabled() or any(name_of(n) == SET_GRAD and n.args[0] for n in calls)
+    if enables_grad and any(tensor.requires_grad for tensor in tensors):
+        raise Untraceable(NEEDS_GRADIENTS)
+    for tensor in tensors:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            raise Untraceable(
+                "it reads a tensor that is quantized, sparse, nested, empty of data or a subclass"
+            )
+    for node in graph.nodes:
+        values = torch_internals.pytree.tree_leaves(node.meta.get("example_value"))
+        # Dynamo asserts what it assumed of such sizes, so its graph could refuse a call.
+        if torch_internals.has_unbacked_symbols([v for v in values if isinstance(v, _SYMBOLIC)]):
+            raise Untraceable("it reads a number or a size that depends on the values in a tensor")
+    for node in calls:
+        is_recorded = node.target is operator.setitem or torch_internals.schema(node.target)
+        if node.meta.get("example_value") is None and not is_recorded and name_of(node) not in _STATEMENTS:
+            raise Untraceable(f"it changes a setting of torch, through {name_of(node)}")
+
+
+_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _drop_idle_autocast(graph: fx.Graph) -> None:
+    """Switching autocast off where it is off would only cut the graph. Dynamo guards that it is."""
+    switches = [node for node in graph.nodes if name_of(node) in (ENTER_AUTOCAST, EXIT_AUTOCAST)]
+    enables = any(name_of(node) == ENTER_AUTOCAST and node.args[2] for node in switches)
+    if not enables and not torch_internals.any_autocast_enabled():
+        for node in reversed(switches):
+            graph.erase_node(node)

@@ -1,0 +1,164 @@
+"""How calls of the user's own modules come to run optimized, with their classes left as they are.
+
+The model gets a `forward` attribute, which copies and pickles keep. Its inner modules get what
+`Module.compile` would give them, for the calls that do not come through it: `generate()` calls an encoder
+directly, and a module that no one graph covers calls its children from its own code.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any
+
+from torch import fx, nn
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+from normfuse import torch_internals
+from normfuse.frontends.torch.live import outer
+from normfuse.frontends.torch.live.graphs import Graphs
+
+_OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
+
+
+class Forward:
+    """The `forward` of an optimized model."""
+
+    def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, graphs: Graphs) -> None:
+        """`patched` is a `forward` that the module had as an attribute of its own."""
+        self.module, self.patched, self.graphs = module, patched, graphs
+        self.name, self.calls = "", graphs.calls_of("")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        forward = type(module).forward if self.patched is None else self._call_patched
+        if is_dynamo_compiling():
+            torch_internals.comptime(_join_compile)
+        elif is_exporting():
+            outer.join_export(self.graphs, module, "")
+        else:
+            return self.calls(forward, module, args, kwargs)
+        return forward(module, *args, **kwargs)
+
+    def _call_patched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.patched(*args, **kwargs)  # type: ignore[misc]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.patched or MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OF_A_FUNCTION:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # When this is restored, the layers are complete and the model is not.
+        layers = _with_own_calls(self.module)
+        return {"graphs": self.graphs, "module": self.module, "patched": self.patched, "layers": layers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Forward.__init__(self, state["module"], state["patched"], state["graphs"])
+        _take_over(state["layers"], self.graphs)
+
+
+class _InnerCall:
+    def __init__(self, module: nn.Module, name: str, graphs: Graphs) -> None:
+        self._module, self.name, self.graphs = weakref.ref(module), name, graphs
+        self.calls = graphs.calls_of(name)
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        if is_dynamo_compiling():
+            torch_internals.comptime(_join_compile)
+        elif is_exporting():
+            outer.join_export(self.graphs, module, self.name)
+        else:
+            return self.calls(torch_internals.call_with_hooks, module, args, kwargs)
+        return torch_internals.call_with_hooks(module, *args, **kwargs)
+
+
+def _join_compile(context: Any) -> None:
+    entry = torch_internals.traced_local(context, "self")
+    outer.join_compile(entry.graphs, entry.module, entry.name)
+
+
+def install(model: nn.Module, graphs: Graphs) -> None:
+    uninstall(model)
+    vars(model)["forward"] = Forward(model, vars(model).get("forward"), graphs)
+    _take_over(_with_own_calls(model), graphs)
+    if isinstance(model, fx.GraphModule):
+        _keep_in_copies(model)
+
+
+def uninstall(model: nn.Module) -> None:
+    """Also from the parts that were optimized on their own."""
+    for module in model.modules():
+        if isinstance(torch_internals.call_override(module), _InnerCall):
+            torch_internals.override_call(module, None)
+        if isinstance(forward := vars(module).get("forward"), Forward):
+            del vars(module)["forward"]
+            vars(module).update({} if forward.patched is None else {"forward": forward.patched})
+
+
+def graphs_in(model: nn.Module) -> list[Graphs]:
+    """Those of the model, or of its optimized parts."""
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return list(dict.fromkeys(forward.graphs for forward in forwards if isinstance(forward, Forward)))
+
+
+def _with_own_calls(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    # The model's own hooks, such as that of weight norm, run outside its `forward`.
+    found = [("", model)] if torch_internals.forward_pre_hooks(model) else []
+    for name, layer in list(model.named_modules())[1:]:
+        # One stock layer on its own gains less than a graph's guards cost.
+        is_stock = type(layer).__module__.startswith("torch.") and not list(layer.children())
+        if not is_stock and ".parametrizations" not in f".{name}":
+            found.append((name, layer))
+    return found
+
+
+def _take_over(layers: Iterable[tuple[str, nn.Module]], graphs: Graphs) -> None:
+    for name, layer in layers:
+        torch_internals.override_call(layer, _InnerCall(layer, name, graphs))
+
+
+def _keep_in_copies(model: fx.GraphModule) -> None:
+    """A GraphModule rebuilds itself from its graph, without its `forward`. Each has a class of its own."""
+    kind: Any = type(model)
+    kind.__deepcopy__ = lambda self, memo: _again(
+        fx.GraphModule.__deepcopy__(self, memo), *graphs_in(self)[:1]
+    )
+    kind.__reduce__ = _reduce_graph_module
+    kind.graph = property(_graph_of, fx.GraphModule.graph.fset)  # type: ignore[attr-defined]
+
+
+def _graph_of(model: fx.GraphModule) -> fx.Graph:
+    """`torch.export` interprets a GraphModule's graph, and never calls its `forward`."""
+    if is_exporting() and isinstance(forward := vars(model).get("forward"), Forward):
+        outer.join_export(forward.graphs, model, "")
+    return fx.GraphModule.graph.fget(model)  # type: ignore[attr-defined]
+
+
+def _reduce_graph_module(model: fx.GraphModule) -> tuple[Any, ...]:
+    rebuild, (attributes, *rest) = fx.GraphModule.__reduce__(model)
+    forward = attributes.pop("forward", None)
+    return restore_graph_module, (rebuild, (attributes, *rest), getattr(forward, "graphs", None))
+
+
+def restore_graph_module(rebuild: Callable[..., Any], args: Any, graphs: Graphs | None) -> nn.Module:
+    return _again(rebuild(*args), graphs)
+
+
+def _again(model: nn.Module, graphs: Graphs | None = None) -> nn.Module:
+    if graphs is not None:
+        install(model, graphs)
+    return model

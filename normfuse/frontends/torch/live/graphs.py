@@ -1,0 +1,200 @@
+"""What the copies of one optimized model share: its graphs, and the record of its calls."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from normfuse import torch_internals
+from normfuse.frontends.job import Coverage, GraphOptimizer, GraphRecord
+from normfuse.frontends.torch import trees
+from normfuse.frontends.torch.live import aten, tracer
+from normfuse.frontends.torch.live.aten import Untraceable
+from normfuse.frontends.torch.live.later import GraphJob
+from normfuse.frontends.torch.live.traced import Rewriting, Rewritten, TracedGraph
+from normfuse.frontends.torch.live.tracer import MISS, Tracer
+
+NO_NORMS = "it has no norms"
+
+
+@dataclass
+class Journal:
+    """Graphs hold this and not the tracers, which could otherwise never be freed."""
+
+    optimizer: GraphOptimizer | None
+    """None leaves every graph as it was traced."""
+    target: str | None
+    records: dict[str, list[GraphRecord]] = field(default_factory=lambda: defaultdict(list))
+    recording: list[tuple[str, Rewriting]] | None = None
+    """While the example runs, its graphs are only collected, to be optimized together."""
+
+    def optimize(self, name: str, traced: TracedGraph, args: Sequence[Any]) -> Rewritten | None:
+        if self.recording is None:
+            rewriting = Rewriting(traced, args)
+            return rewriting.assemble(self.settle(name, rewriting))
+        if all(other.traced is not traced for _, other in self.recording):
+            self.recording.append((name, Rewriting(traced, args)))
+        return None
+
+    def settle(self, name: str, rewriting: Rewriting) -> Any:
+        """The changes that pass their check."""
+        assert self.optimizer is not None
+        job = GraphJob(rewriting, self.target)
+        attempt, verdict = self.optimizer(job)
+        self.records[name].append(GraphRecord(tuple(attempt.remarks), verdict))
+        return attempt.changes
+
+
+class Calls:
+    """Those of the module with one name."""
+
+    def __init__(self, name: str, graphs: "Graphs") -> None:
+        self.name, self._graphs = name, graphs
+        self.optimized, self.unoptimized = 0, Counter[str]()
+        self.obstacles: dict[Hashable, str] = {}
+        self.tracer: Tracer | None = None
+        self.has_norms = True
+
+    def __call__(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not self.has_norms:
+            reason = NO_NORMS
+        elif is_training(module):
+            reason = "it is in training mode"
+        elif torch.is_grad_enabled() and getattr(next(module.parameters(), None), "requires_grad", False):
+            reason = aten.NEEDS_GRADIENTS
+        elif self.tracer is None or (result := self.tracer.run(forward, module, args, kwargs)) is MISS:
+            return self._miss(forward, module, args, kwargs)
+        else:
+            self.optimized += 1
+            return result
+        self.unoptimized[reason] += 1
+        return forward(module, *args, **kwargs)
+
+    def _miss(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        kind = tracer.kind_of_call(args, kwargs)
+        if reason := self.obstacles.get(kind) or self._graphs.why_not_trace(self.name, args, kwargs):
+            self.unoptimized[reason] += 1
+            return forward(module, *args, **kwargs)
+        try:
+            self.tracer = self.tracer or Tracer()
+            result = self.tracer.trace_and_run(self._backend, forward, module, args, kwargs)
+        except Untraceable as obstacle:
+            reason = str(obstacle)
+        else:
+            self.optimized += 1
+            return result
+        # Noted only afterwards: a call that the model itself refuses says nothing about others.
+        result = forward(module, *args, **kwargs)
+        self.obstacles[kind] = reason
+        self.unoptimized[reason] += 1
+        return result
+
+    def _backend(self, module: nn.Module, graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        tracer.require_same_as_eager(module, graph.graph)
+        traced = aten.to_aten(graph, inputs, layer_names(module, self.name))
+        known, names = weight_names(module, self.name), {}
+        for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+            source = torch_internals.source_of(node)
+            # What is converted from NumPy or a Python number has a source that starts with the conversion.
+            is_stored = source.startswith(("L['module']", "L['forward']", "G["))
+            if is_stored and isinstance(inputs[index], Tensor):
+                names[index] = known.get(id(inputs[index]), "constant")
+        return TracedGraph(traced, names, partial(self._graphs.journal.optimize, self.name))
+
+
+class Graphs:
+    def __init__(self, optimizer: GraphOptimizer | None, target: str | None) -> None:
+        self.journal = Journal(optimizer, target)
+        self.calls: dict[str, Calls] = {}
+        self._only_shapes: set[Hashable] | None = None
+        self._example_shapes: set[Hashable] = set()
+        self.unsupported: str | None = None
+        try:
+            torch_internals.require_live()
+        except torch_internals.UnsupportedTorch as error:
+            warnings.warn(f"The model runs unoptimized: {error}", stacklevel=1)
+            self.unsupported = str(error)
+
+    def calls_of(self, name: str) -> Calls:
+        return self.calls.setdefault(name, Calls(name, self))
+
+    def why_not_trace(self, name: str, args: Any, kwargs: Any) -> str | None:
+        if self.unsupported:
+            return self.unsupported
+        watched = torch_internals.dispatch_mode_count() or torch_internals.functorch_is_active()
+        if watched or torch_internals.in_forward_ad() or torch.jit.is_tracing():
+            return "a tracer, a dispatch mode or a function transform watches its operators"
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return "a CUDA graph is being captured"
+        if self.journal.recording is not None:
+            self._example_shapes.add(_shapes(name, args, kwargs))
+        elif self._only_shapes is not None and _shapes(name, args, kwargs) not in self._only_shapes:
+            return "it is being checked"
+        return None
+
+    @contextmanager
+    def recording(self) -> Iterator[list[tuple[str, Rewriting]]]:
+        self.journal.recording = []
+        try:
+            yield self.journal.recording
+        finally:
+            self.journal.recording = None
+
+    def start_check(self) -> None:
+        """Other shapes get their graphs, and their checks, when the user brings them."""
+        self._only_shapes = self._example_shapes
+
+    def end_check(self) -> None:
+        self._only_shapes = None
+        for calls in self.calls.values():
+            calls.optimized = 0
+            calls.unoptimized.clear()
+
+    def coverage(self) -> list[Coverage]:
+        rows = (
+            Coverage(
+                name, calls.optimized, dict(calls.unoptimized), tuple(self.journal.records.get(name, ()))
+            )
+            for name, calls in self.calls.items()
+        )
+        return [row for row in rows if row.optimized or row.unoptimized or row.graphs]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Graphs":
+        """Guards look at a module's structure, and weights are known by their values."""
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return Graphs, (self.journal.optimizer, self.journal.target)
+
+
+def layer_names(module: nn.Module, prefix: str) -> Mapping[int, str]:
+    return {id(layer): name for name, layer in module.named_modules(prefix=prefix)}
+
+
+def weight_names(module: nn.Module, prefix: str) -> Mapping[int, str]:
+    names = {}
+    for path, layer in module.named_modules(prefix=prefix):
+        own = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        for name, value in (*own, *vars(layer).items()):
+            if isinstance(value, Tensor):
+                names.setdefault(id(value), f"{path}.{name}".lstrip("."))
+    return names
+
+
+def is_training(module: nn.Module) -> bool:
+    """fx leaves the flag of a GraphModule set, and its graph does not read it."""
+    return module.training and not isinstance(module, fx.GraphModule)
+
+
+def _shapes(name: str, args: Any, kwargs: Any) -> Hashable:
+    return name, *sorted(tuple(item.shape) for item in trees.items((args, kwargs)) if _has_shape(item))
+
+
+def _has_shape(item: Any) -> bool:
+    return isinstance(item, Tensor) and not item.is_nested

@@ -1,0 +1,156 @@
+"""A module on its way through the pipeline."""
+
+import gc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from normfuse.errors import NormfuseError
+from normfuse.frontends.job import Attempt, Compile, Coverage, GraphOptimizer, GraphRecord
+from normfuse.frontends.torch import files, probing, trees
+from normfuse.frontends.torch.accepting import as_call
+from normfuse.frontends.torch.copying import own_copy, private_copy, sharing_copy
+from normfuse.frontends.torch.live import forward, notes
+from normfuse.frontends.torch.live.graphs import Graphs
+from normfuse.frontends.torch.live.later import GraphJob
+from normfuse.frontends.torch.live.traced import Rewriting
+from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
+
+_WORTH_COLLECTING = 64 << 20
+"""Bytes of weights. An optimized copy refers to itself, so those that a check made wait for the collector."""
+
+
+class Use(nn.Module):
+    """A function that uses a model, as a module with no inputs."""
+
+    def __init__(self, model: nn.Module, function: Callable[[nn.Module], Any]) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        self.use = lambda model: function(model)  # A copy shares a plain function, and what that holds.
+
+    def forward(self) -> Any:
+        with probing.untouched_generators():  # Sampling then repeats.
+            return self.use(self.model)
+
+
+class ModuleJob:
+    def __init__(self, model: nn.Module, inputs: Any, target: str | None, optimizer: GraphOptimizer) -> None:
+        self.original = model
+        self._function = inputs if callable(inputs) else None
+        self._call = ((), {}) if self._function else as_call(inputs)
+        tensors = (v for v in (*model.parameters(), *trees.items(self._call)) if isinstance(v, torch.Tensor))
+        device = next((tensor.device.type for tensor in tensors), "cpu")
+        self.target = target or (device if device in KERNEL_DEVICES else "portable")
+        with probing.neutral_modes():
+            self._model = own_copy(model)
+            forward.uninstall(self._model)
+            probing.check_fit(self._scratch(), self._call, is_function=self._function is not None)
+            self._graphs = Graphs(optimizer, self.target)
+            forward.install(self._model, self._graphs)
+            self._recorded = _record(self._scratch(), self._call, self._graphs)
+        self._obstacles = {
+            name: next(iter(calls.unoptimized))
+            for name, calls in self._graphs.calls.items()
+            if calls.unoptimized
+        }
+        self._graphs.start_check()
+
+    def attempt(self, compile_: Compile) -> Attempt:
+        """The model is the same in every attempt, and runs the rewrites of the latest."""
+        remarks, said, changes = [], [], []
+        self._graphs.journal.records.clear()
+        for name, rewriting in self._recorded:
+            attempt = rewriting.attempt(self.target, compile_)
+            rewriting.traced.keep(rewriting.assemble(attempt.changes), rewriting.args)
+            self._graphs.journal.records[name].append(GraphRecord(tuple(attempt.remarks), None))
+            known = {(remark.name, remark.kind) for remark in remarks}
+            remarks += [remark for remark in attempt.remarks if (remark.name, remark.kind) not in known]
+            said += attempt.notes
+            changes += attempt.changes
+        traced = [(name, rewriting.traced.module.graph) for name, rewriting in self._recorded]
+        remarks += notes.untraced_norms(self._model, traced, self._obstacles)
+        said += notes.on_obstacles(self._obstacles)
+        return Attempt(self._model, remarks, list(dict.fromkeys(said)), changes)
+
+    def pair(self, model: Any, example_inputs: Any) -> tuple[Any, Any, Any]:
+        if self._function is None:
+            return self.original, model, example_inputs
+        return Use(self.original, self._function), Use(model, self._function), ()
+
+    def finish(self, verdict: Any) -> Callable[[], list[Coverage]]:
+        self._graphs.end_check()
+        for name, records in self._graphs.journal.records.items():
+            records[:] = [GraphRecord(record.remarks, record.verdict or verdict) for record in records]
+            layers = self._model.get_submodule(name).modules()
+            if not any(record.remarks for record in records) and not any(map(notes.norms_in, layers)):
+                for other in self._graphs.calls.values():
+                    other.has_norms &= not notes.within(other.name, name)
+        self._recorded = []
+        if (
+            sum(weight.nbytes for weight in self._model.parameters() if not weight.is_sparse)
+            > _WORTH_COLLECTING
+        ):
+            gc.collect()
+        return self._graphs.coverage
+
+    def deliver(self, model: Any) -> Any:
+        return model
+
+    def save(self, model: Any, path: Path) -> list[Path]:
+        if self._function is not None:
+            raise NormfuseError(
+                "A .pt2 file holds one call, and the example was a function, so use torch.save or torch.export."
+            )
+        with probing.neutral_modes():
+            scratch = sharing_copy(model)
+            forward.uninstall(scratch)
+            call = self._call_for(model)
+            return files.save(model, path, call, probing.stateless_result(scratch, call))
+
+    def plain_source(self) -> tuple[nn.Module, Any]:
+        """A copy of the model as it is now with no optimization, and the example call or function for it."""
+        with probing.neutral_modes():
+            model = own_copy(self._model)
+        forward.uninstall(model)
+        return model, self._function or self._call_for(model)
+
+    def _call_for(self, model: nn.Module) -> trees.Call:
+        """The example, converted as the model has been since."""
+        tensors, template = trees.flatten(self._call)
+        for old, new in list(zip(self.original.parameters(), model.parameters(), strict=False))[:1]:
+            tensors = [t.to(new.device) if t.device == old.device else t for t in tensors]
+            tensors = [t.to(new.dtype) if t.dtype == old.dtype else t for t in tensors]
+        return trees.unflatten(tensors, template)
+
+    def _scratch(self) -> nn.Module:
+        """The example may change the model's state, and a function anything."""
+        if self._function is None:
+            return sharing_copy(self._model)
+        return Use(private_copy(self._model), self._function)
+
+
+def graphs_of(model: nn.Module, inputs: Any) -> Iterator[tuple[str, fx.GraphModule, tuple[Any, ...]]]:
+    """The flat graphs that a call runs, each with the name of its module and its inputs."""
+    with probing.neutral_modes():
+        scratch, call = private_copy(model), as_call(inputs)
+        optimized = forward.graphs_in(scratch)
+        forward.uninstall(scratch)
+        probing.check_fit(sharing_copy(scratch), call)
+        forward.install(scratch, graphs := Graphs(None, None))
+        for name, rewriting in _record(scratch, call, graphs):
+            flats = rewriting.flats
+            for each in optimized[:1]:
+                attempt, _ = each.journal.optimizer(GraphJob(rewriting, each.journal.target))  # type: ignore[misc]
+                flats = [change.after for change in attempt.changes]
+            for flat, example in zip(flats, rewriting.inputs, strict=True):
+                yield name, flat, example
+
+
+def _record(model: nn.Module, call: Any, graphs: Graphs) -> list[tuple[str, Rewriting]]:
+    args, kwargs = trees.clone(call)
+    with graphs.recording() as recorded, torch.no_grad():
+        model(*args, **kwargs)
+    return recorded

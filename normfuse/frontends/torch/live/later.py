@@ -1,0 +1,57 @@
+"""A graph that is made after `optimize` has returned, on its way through the same pipeline."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from normfuse.frontends.job import Attempt, Compile
+from normfuse.frontends.torch.live.traced import Rewriting, executable
+from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
+
+
+class GraphJob:
+    def __init__(self, rewriting: Rewriting, target: str | None) -> None:
+        self._rewriting = rewriting
+        # Kernels follow a model that has moved to another device.
+        has_kernels = target != "portable" and rewriting.device in KERNEL_DEVICES
+        self.target = rewriting.device if has_kernels else "portable"
+
+    def attempt(self, compile_: Compile) -> Attempt:
+        return self._rewriting.attempt(self.target, compile_)
+
+    def pair(self, model: Any) -> tuple[Any, Any, Any] | None:
+        rewriting = self._rewriting
+        if not rewriting.is_real:
+            return None
+        graphs = (rewriting.traced.module, rewriting.assemble(model).graph)
+        before, after = (_Replay(_as_called(graph, rewriting), rewriting.args) for graph in graphs)
+        return before, after, ()
+
+
+def _as_called(graph: fx.GraphModule, rewriting: Rewriting) -> Callable[..., Any]:
+    run, overwritten, autocast = executable(graph), rewriting.traced.overwritten, rewriting.autocast
+
+    def call(*args: Any) -> Any:
+        given = [arg.clone() if index in overwritten else arg for index, arg in enumerate(args)]
+        with autocast():
+            return run(*given), [given[index] for index in overwritten]
+
+    return call
+
+
+class _Replay(nn.Module):
+    """One call of a graph. Its tensors are parameters, so that the verifier can measure rounding on them."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.args = nn.ParameterList(
+            nn.Parameter(arg.detach(), requires_grad=False) if isinstance(arg, torch.Tensor) else arg
+            for arg in args
+        )
+        self.eval()
+
+    def forward(self) -> Any:
+        return self.function(*self.args)

@@ -1,0 +1,148 @@
+"""An outer `torch.compile` or `torch.export` traces the user's own code. Its graph is then rewritten."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from normfuse import torch_internals
+from normfuse.frontends.torch import functional
+from normfuse.frontends.torch.live import aten, inductor, tracer
+from normfuse.frontends.torch.live.aten import Untraceable
+from normfuse.frontends.torch.live.graphs import Graphs, is_training, layer_names, weight_names
+from normfuse.frontends.torch.live.traced import Rewriting, TracedGraph, lock
+
+_EDIT = "normfuse_edit"
+
+
+@dataclass
+class _Traced:
+    """The optimized modules that an outer tracer has met in one graph."""
+
+    graphs: Graphs
+    name: str
+    layers: dict[int, str] = field(default_factory=dict)
+    weights: dict[int, str] = field(default_factory=dict)
+
+    def add(self, module: nn.Module, name: str) -> None:
+        if id(module) not in self.layers:
+            self.layers |= layer_names(module, name)
+            self.weights |= weight_names(module, name)
+
+
+def join_compile(graphs: Graphs, module: nn.Module, name: str) -> None:
+    """To be called while Dynamo traces a call of `module`."""
+    output = torch_internals.traced_frame().output
+    if tracer.is_tracing() or output.export or is_training(module) or graphs.unsupported:
+        return
+    if not isinstance(output.compiler_fn, _BeforeBackend):
+        output.compiler_fn = _BeforeBackend(output.compiler_fn, _Traced(graphs, name))
+    output.compiler_fn.traced.add(module, name)
+
+
+class _BeforeBackend:
+    def __init__(self, backend: Callable[..., Any], traced: _Traced) -> None:
+        self.backend, self.traced = backend, traced
+        self.__name__ = getattr(backend, "__name__", "normfuse")
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        try:
+            module = aten.to_aten(graph, inputs, self.traced.layers)
+        except Untraceable as obstacle:
+            self.traced.graphs.calls_of(self.traced.name).unoptimized[f"in torch.compile, {obstacle}"] += 1
+            return self.backend(graph, inputs)
+        frozen = list(aten.attributes_of(graph).values())
+        known = self.traced.weights
+        names = {
+            index: known[id(value)] for index, value in enumerate((*inputs, *frozen)) if id(value) in known
+        }
+        optimize = partial(self.traced.graphs.journal.optimize, self.traced.name)
+        traced = TracedGraph(module, names, optimize, partial(_compile, self.backend, frozen))
+        if "inductor" in self.__name__.lower():
+            traced.wants_kernel = inductor.wants_kernel
+        return lambda *args: traced(*args, *frozen)
+
+
+def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> Callable[..., Any]:
+    """Folded weights are computed at the first call, so the user's backend gets its graph from a new trace."""
+    graph, root = module.graph, module
+    placeholders = graph.find_nodes(op="placeholder")
+    given = len(placeholders) - len(frozen)
+    for node, tensor in zip(placeholders[given:], frozen, strict=True):
+        if node.users:
+            setattr(root, name := f"frozen_{node.name}", tensor)
+            with graph.inserting_before(min(node.users)):
+                node.replace_all_uses_with(graph.create_node("get_attr", name))
+    used = [index for index, node in enumerate(placeholders) if node.users]
+    for node in placeholders:
+        if not node.users:
+            graph.erase_node(node)
+    if "inductor" in getattr(backend, "__name__", "").lower():
+        inductor.keep_kernels(graph)
+    for name, buffer in list(root.named_buffers(recurse=False)):
+        if not name.startswith("frozen_"):  # Inductor freezes parameters only.
+            delattr(root, name)
+            root.register_parameter(name, nn.Parameter(buffer, requires_grad=False))
+    compiled = torch.compile(fx.GraphModule(root, graph), backend=backend)
+    return lambda *args: compiled(*[args[index] for index in used])
+
+
+def join_export(graphs: Graphs, module: nn.Module, name: str) -> None:
+    """To be called before a call of `module` on the fake tensors of `torch.export`."""
+    mode = torch_internals.get_proxy_mode()
+    if mode is None or not mode.pre_dispatch or is_training(module) or graphs.unsupported:
+        return
+    recorder = mode.tracer
+    if not hasattr(recorder, _EDIT):
+        setattr(recorder, _EDIT, _Traced(graphs, name))
+        prefix = next((path for path, _ in reversed(recorder.module_stack.values())), "")
+        torch_internals.when_traced(recorder, partial(_edit_export, recorder, prefix))
+    getattr(recorder, _EDIT).add(module, name)
+    # The ids of the fake weights are those in `weights`, and their nodes are only known by the tensors.
+    for fake in (*module.parameters(), *module.buffers()):
+        if (slot := recorder.tensor_tracker.get(fake)) is not None:
+            slot.proxy.node.meta[_EDIT] = fake
+
+
+def _edit_export(recorder: Any, prefix: str) -> None:
+    found: _Traced = getattr(recorder, _EDIT)
+    graph, root = recorder.graph, recorder.root
+    placeholders = graph.find_nodes(op="placeholder")
+    fakes = {index: node.meta.pop(_EDIT) for index, node in enumerate(placeholders) if _EDIT in node.meta}
+    mode = torch_internals.detect_fake_mode([node.meta.get("val") for node in placeholders])
+    reals = torch_internals.real_tensors(mode)
+    weights = {index: reals[id(fake)] for index, fake in fakes.items() if id(fake) in reals}
+    if any(tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter) for tensor in weights.values()):
+        return
+    with lock, mode.shape_env.suppress_guards():
+        functional.simplify(graph)
+        copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        copy.output(copy.graph_copy(graph, copies))
+        _rename_layers(copy, prefix, found.name)
+        names = {index: found.weights[id(fakes[index])] for index in weights}
+        traced = TracedGraph(fx.GraphModule(root, copy), names, partial(found.graphs.journal.optimize, ""))
+        rewriting = Rewriting(
+            traced, [weights.get(index) for index in range(len(placeholders))], is_real=False
+        )
+        changes = found.graphs.journal.settle(found.name, rewriting)
+        rewriting.splice_into(root, {new: old for old, new in copies.items()}, changes)
+        stack = {}
+        for node in graph.nodes:
+            stack = node.meta.get("nn_module_stack") or stack
+            stack = stack[_EDIT][1] if _EDIT in stack else stack
+            if node.op not in ("placeholder", "output"):
+                node.meta["nn_module_stack"] = stack
+        functional.describe_new_nodes(graph, root, mode)
+
+
+def _rename_layers(graph: fx.Graph, prefix: str, name: str) -> None:
+    """Remarks and skip lists go by the names in the optimized model. Export's own stack is kept, to restore."""
+    for node in graph.nodes:
+        stack = node.meta.get("nn_module_stack", {})
+        path = next((path for path, _ in reversed(stack.values())), "")
+        if prefix and f"{path}.".startswith(f"{prefix}."):
+            path = path[len(prefix) + 1 :]
+        node.meta["nn_module_stack"] = {_EDIT: (".".join(filter(None, (name, path))), stack)}

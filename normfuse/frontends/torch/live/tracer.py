@@ -1,0 +1,155 @@
+"""The graphs of one module's calls. TorchDynamo traces each, guards it and replays its side effects."""
+
+import logging
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from normfuse import torch_internals
+from normfuse.frontends.torch.copying import first_line
+from normfuse.frontends.torch.live import aten
+from normfuse.frontends.torch.live.aten import Untraceable
+from normfuse.frontends.torch.live.traced import lock
+
+MISS = object()
+"""No graph covers the call, and nothing of it has run."""
+MOST_GRAPHS = 32
+MOST_GRAPHS_IN_A_ROW = 8
+"""With none used twice. A forward that counts its calls in Python would be traced anew for each."""
+
+Backend = Callable[[nn.Module, fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_numbers = count()
+_state = threading.local()
+
+
+def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return MISS
+    return forward(module, *args, **kwargs)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        # Dynamo keeps graphs, limits and what it learns of sizes by code object, so each tracer has its own.
+        scope = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch, "MISS": MISS}
+        code = _call.__code__.replace(co_name=f"normfuse_call_{next(_numbers)}")
+        self._call = FunctionType(code, scope)
+        weakref.finalize(self, _release, self._call).atexit = False
+        self._compiled = torch.compile(self._call, backend=_compile, fullgraph=True)
+        self.graphs = self._in_a_row = 0
+
+    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """The result of a graph whose guards hold, or MISS."""
+        prior = torch_internals.set_eval_frame(False)
+        try:
+            result = self._call(forward, module, args, kwargs)
+        finally:
+            torch_internals.set_eval_frame(prior)
+        if result is not MISS:
+            self._in_a_row = 0
+        return result
+
+    def trace_and_run(self, backend: Backend, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Raises `Untraceable` before anything has run."""
+        if self.graphs >= MOST_GRAPHS or self._in_a_row >= MOST_GRAPHS_IN_A_ROW:
+            raise Untraceable("it needed a new graph too often, as one that keeps Python state does")
+        with lock, _tracing(partial(backend, module)) as trace:
+            try:
+                result = self._compiled(forward, module, args, kwargs)
+            except Exception as error:
+                if trace.has_started:
+                    raise
+                raise _obstacle(error, trace) from None
+        if result is MISS:
+            raise Untraceable("torch.compile is switched off")
+        self.graphs, self._in_a_row = self.graphs + 1, self._in_a_row + 1
+        return result
+
+
+def is_tracing() -> bool:
+    """Whether the Dynamo that is at work is normfuse's own."""
+    return getattr(_state, "trace", None) is not None
+
+
+def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """Calls of one kind mostly meet the same obstacle."""
+    values = [(type(v), v.requires_grad, v.is_nested) if isinstance(v, Tensor) else type(v) for v in args]
+    named = [(name, value if type(value) is bool else type(value)) for name, value in kwargs.items()]
+    return (torch.is_grad_enabled(), *values, *named)
+
+
+class _Trace:
+    def __init__(self, backend: Callable[..., Any]) -> None:
+        self.backend, self.has_started = backend, False
+        self.failure: Exception | None = None
+
+
+@contextmanager
+def _tracing(backend: Callable[..., Any]) -> Iterator[_Trace]:
+    """What torch would say of a failed trace is no news to the user: the report has it."""
+    outer, threshold = getattr(_state, "trace", None), logging.root.manager.disable
+    _state.trace = _Trace(backend)
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), torch_internals.dynamo_settings(2 * MOST_GRAPHS):
+            warnings.filterwarnings("ignore", module=r"torch\._")
+            yield _state.trace
+    finally:
+        _state.trace = outer
+        logging.disable(threshold)
+
+
+def _compile(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    trace: _Trace = _state.trace
+    try:
+        run = trace.backend(graph, inputs)
+    except Exception as error:
+        trace.failure = error
+        raise
+    trace.backend = None  # type: ignore[assignment]  # The graph must not keep the module alive.
+
+    def call(*args: Any) -> Any:
+        trace.has_started = True
+        return run(*args)
+
+    return call
+
+
+def _obstacle(error: Exception, trace: _Trace) -> Exception:
+    """An error of normfuse's own backend stays what it is."""
+    if trace.failure is not None:
+        return trace.failure
+    cause = first_line(error)
+    if "data-dependent" in str(error).lower()[:200] or "data dependent" in cause.lower():
+        return Untraceable("its control flow depends on the values in a tensor")
+    return Untraceable(f"torch.compile cannot trace it as one graph ({cause})")
+
+
+def _release(function: FunctionType) -> None:
+    torch_internals.forget_graphs(function.__code__)
+
+
+def require_same_as_eager(module: nn.Module, graph: fx.Graph) -> None:
+    """Refuses what Dynamo is known to trace into another function."""
+    if torch_internals.draws_python_randoms():
+        raise Untraceable("it draws random numbers outside torch")
+    # Traced, `nn.TransformerEncoder` leaves its nested-tensor path, which zeroes the padded positions.
+    encoders = {str(id(m)) for m in module.modules() if getattr(m, "use_nested_tensor", False)}
+    for node in graph.nodes if encoders else ():
+        stack = {str(id(module)), *(key.partition("@")[0] for key in node.meta.get("nn_module_stack", {}))}
+        if node.op.startswith("call") and stack & encoders and not _is_unmasked_layer(node):
+            raise Untraceable("nn.TransformerEncoder treats padding differently when it is traced")
+
+
+def _is_unmasked_layer(node: fx.Node) -> bool:
+    return aten.name_of(node) == "_transformer_encoder_layer_fwd" and node.args[-2] is None

@@ -1,0 +1,302 @@
+"""The only door to private and experimental torch. Each use stands here, with its reason.
+
+Names are looked up on first use, as `torch_internals.NAME`. So a rename in torch costs the feature that needs
+the name, and never the import of normfuse or the loading of a saved model.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pkgutil import resolve_name
+from random import Random
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from normfuse.errors import NormfuseError
+
+
+class UnsupportedTorch(NormfuseError):
+    """This version of torch lacks something private that normfuse uses."""
+
+
+_GRAPHS = {
+    # The types of the operators in a graph have no public name.
+    "OpOverload": "torch._ops:OpOverload",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    # Exported programs describe their arguments with it, and transformers registers its outputs there.
+    "pytree": "torch.utils._pytree",
+    # The Python bindings of operators that `torch.nn.functional` wraps. The wrappers cost a microsecond each.
+    "nn_bindings": "torch._C:_nn",
+    # Autocast can be asked about, and switched off, only for one device type at a time otherwise.
+    "any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "autocast_disabled": "torch._C:_DisableAutocast",
+    # Whether two tensors share storage, without making it writable.
+    "is_alias_of": "torch._C:_is_alias_of",
+    # The documented way to intercept operators lives in a private module.
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+}
+_LIVE = {
+    # What `torch.compile(module)` returns, which is unwrapped.
+    "CompiledModule": "torch._dynamo:OptimizedModule",
+    # The ATen graph of a Dynamo graph, with composite operators such as `batch_norm` left whole.
+    "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
+    "TracingContext": "torch._guards:TracingContext",
+    "has_unbacked_symbols": "torch.fx.experimental.symbolic_shapes:has_free_unbacked_symbols",
+    # Runs a cached graph if its guards hold, and compiles nothing. `torch.compile`'s wrapper takes 10 µs.
+    "set_eval_frame": "torch._C._dynamo.eval_frame:set_eval_frame",
+    # Frees a function's graphs, which Dynamo would keep for the life of the process.
+    "reset_code": "torch._C._dynamo.eval_frame:reset_code",
+    # Settings, patched only while normfuse traces, and the errors that tell torch's failures from ours.
+    "dynamo_config": "torch._dynamo.config",
+    "inductor_config": "torch._inductor.config",
+    "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
+    # Runs a function while an outer `torch.compile` traces, to put the rewrite before its backend.
+    "comptime": "torch._dynamo.comptime:comptime",
+    "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    # The tracer of an outer `torch.export`, and a way to compute on real weights while it is active.
+    "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
+    "dispatch_modes_disabled": "torch.utils._python_dispatch:_disable_current_modes",
+    "function_modes_disabled": "torch._C:DisableTorchFunction",
+    # Copy-on-write marks show every write to a weight. Version counters miss those through `.data`.
+    "lazy_clone": "torch:_lazy_clone",
+    "is_copy_on_write": "torch._C:_is_cow_tensor",
+    "storage_address": "torch._C:_data_address",
+    # Whether a dispatch mode, a functorch transform or forward-mode autograd watches the operators.
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "functorch_is_active": "torch._C:_are_functorch_transforms_active",
+    "forward_ad": "torch.autograd.forward_ad",
+}
+_EXPORT = {
+    # Symbolic sizes: exporting with sizes of 1 left free, and reasoning about sizes without fixing them.
+    "shape_config": "torch.fx.experimental._config",
+    "symbolic_shapes": "torch.fx.experimental.symbolic_shapes",
+    "proxy_tensor": "torch.fx.experimental.proxy_tensor",
+    "sympy_functions": "torch.utils._sympy.functions",
+    "is_contiguous_or_false": "torch._prims_common:is_contiguous_or_false",
+    "assume": "torch:_check",
+    # New nodes of an exported program need fake values.
+    "FakeTensor": "torch._subclasses:FakeTensor",
+    "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+}
+_KERNELS = {
+    # One native call checks all the operands of a kernel. In Python that takes longer than a small norm.
+    "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
+    # A kernel reads raw memory, so it must know that nothing wraps or records a tensor.
+    "dispatch_keys": "torch._C:_dispatch_keys",
+    "thread_dispatch_keys": "torch._C:_dispatch_tls_local_include_set",
+    "dispatch_key": "torch._C:_dispatch_key_parse",
+    "has_storage": "torch._C:_has_storage",
+    # Whether autocast widens `rms_norm` differs between versions of torch.
+    "has_kernel_for_dispatch_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    # The library that holds torch's thread pool.
+    "extension_file": "torch._C:__file__",
+    # `torch.cuda.current_stream()` builds an object, which takes as long as a launch.
+    "current_raw_stream": "torch._C:_cuda_getCurrentRawStream",
+}
+_PATHS = _GRAPHS | _LIVE | _EXPORT | _KERNELS
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PATHS:
+        raise AttributeError(name)
+    try:
+        value = globals()[name] = resolve_name(_PATHS[name])
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedTorch(
+            f"torch {torch.__version__} lacks {_PATHS[name].replace(':', '.')}, which normfuse uses, "
+            "so update normfuse or install an earlier torch."
+        ) from error
+    return value
+
+
+def require_live() -> None:
+    """Looks up all that an optimized module needs, so that nothing is found missing in the middle of a call."""
+    for name in (*_GRAPHS, *_LIVE):
+        if name not in globals():
+            __getattr__(name)
+
+
+def _get(name: str) -> Any:
+    return globals()[name] if name in globals() else __getattr__(name)
+
+
+# Operators. Their schemas say what they write and alias, and have no public accessor.
+
+
+def schema(op: Any) -> Any:
+    """None for what is no operator."""
+    return getattr(op, "_schema", None)
+
+
+def operator_name(op: Any) -> str:
+    """Such as "add" for `aten.add.Tensor`."""
+    return op._opname
+
+
+def replace_operator_call(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Patches one of our own operators: the dispatcher's way back into Python is slower than a small norm."""
+    if hasattr(op, "_op"):
+        op._op = wrap(op._op)
+
+
+def is_profiling() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+
+
+def in_forward_ad() -> bool:
+    return getattr(_get("forward_ad"), "_current_level", 0) >= 0
+
+
+def version_of(tensor: Tensor) -> int:
+    """For storage that cannot be copy-on-write, such as shared memory."""
+    return tensor._version
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+# Modules. `nn.Module` has no public way to list hooks, or to take over a call without changing the class.
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def load_state_dict_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._load_state_dict_pre_hooks
+
+
+def tables(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """By attribute name. Reading these skips `Module.__getattr__`, which takes a microsecond a level."""
+    return {name: vars(module)[name] for name in ("_parameters", "_buffers", "_modules")}
+
+
+def call_override(module: nn.Module) -> Any:
+    """What `Module.compile` sets. Dynamo looks past it, and neither a copy nor a pickle keeps it."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def override_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`module(...)`, past any override."""
+    return module._call_impl(*args, **kwargs)
+
+
+def uncompiled(module: Any) -> Any:
+    return module._orig_mod if isinstance(module, _get("CompiledModule")) else module
+
+
+# Exported programs. Their parts can be read in public, but not replaced.
+
+
+def with_weights(program: Any, state_dict: dict[str, Any], constants: dict[str, Any]) -> None:
+    program._state_dict, program._constants = state_dict, constants
+
+
+def copy_guards(source: Any, program: Any) -> None:
+    program._guards_code = list(source._guards_code)
+
+
+def forget_tracer(module: nn.Module) -> None:
+    """Unpickling would call export's tracer, and fail."""
+    vars(module)["_tracer_cls"] = None
+
+
+@contextmanager
+def patched(holder: Any, name: str, value: Any) -> Iterator[None]:
+    """Export offers no hook into its fake mode and its recorder, which keeping sizes free needs."""
+    own = vars(holder).get(name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        delattr(holder, name) if own is None else setattr(holder, name, own)
+
+
+def real_tensors(fake_mode: Any) -> dict[int, Tensor]:
+    """By the id of the fake tensor that stands for each. Export hides a module's weights while it traces."""
+    converter = fake_mode.fake_tensor_converter
+    known = converter.meta_converter.describer.lookup_tensor.items()
+    return {id(fake): real for real, key in known if (fake := converter.tensor_memo.get(key)) is not None}
+
+
+def when_traced(tracer: Any, edit: Callable[[], None]) -> None:
+    """Calls `edit` once an export's graph is complete, which is when `make_fx` first prunes it."""
+    graph = tracer.graph
+
+    def prune(*args: Any, **kwargs: Any) -> Any:
+        del graph.eliminate_dead_code
+        with _get("dispatch_modes_disabled")(), _get("function_modes_disabled")():
+            edit()
+        return graph.eliminate_dead_code(*args, **kwargs)
+
+    graph.eliminate_dead_code = prune
+
+
+# Dynamo.
+
+
+@contextmanager
+def dynamo_settings(most_graphs: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(
+            _get("dynamo_config").patch(
+                skip_nnmodule_hook_guards=False,  # A hook that is added later must fire.
+                specialize_float=True,  # An epsilon must be a number for the passes.
+                allow_rnn=True,
+                recompile_limit=most_graphs,
+                suppress_errors=False,
+            )
+        )
+        stack.enter_context(_get("inductor_config").patch(freezing=False))  # It would freeze the weights.
+        yield
+
+
+def forget_graphs(code: CodeType) -> None:
+    _get("reset_code")(code)
+
+
+def source_of(placeholder: fx.Node) -> str:
+    """Where Dynamo reads an input from, such as "L['args'][0]"."""
+    return placeholder.meta["grapharg"].source.name
+
+
+def fake_input(placeholder: fx.Node, value: Any) -> Any:
+    """With the symbolic sizes that Dynamo gave it, so that what a backend assumes of them is guarded."""
+    context = _get("TracingContext").get()
+    if not isinstance(value, Tensor):
+        return value
+    symbolic = context.tensor_to_context.get(value)
+    return context.fake_mode.from_tensor(
+        value, symbolic_context=symbolic, source=placeholder.meta["grapharg"].source
+    )
+
+
+def traced_frame() -> Any:
+    """The frame that Dynamo is compiling: `f_locals`, and `output` with its `compiler_fn` and `export`."""
+    return _get("InstructionTranslator").current_tx()
+
+
+def draws_python_randoms() -> bool:
+    """Whether the frame uses Python's `random`. Dynamo freezes the state of a generator of the user's."""
+    output = traced_frame().output
+    return bool(output.random_calls) or any(isinstance(each, Random) for each in output.side_effects.keepalive)
+
+
+def traced_local(context: Any, name: str) -> Any:
+    """The object in a local variable of the function that called `comptime`."""
+    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
