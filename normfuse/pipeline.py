@@ -1,6 +1,7 @@
 """read -> passes -> write -> tune -> verify"""
 
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -26,6 +27,8 @@ from normfuse.trust import trusting
 from normfuse.tuning import Tuner
 from normfuse.verification import Status, Verdict
 
+_PLAIN_KINDS = ("batch norm", "frozen batch norm", "weight norm", "spectral norm", "weight standardization")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -33,11 +36,40 @@ class Result:
     _job: Job = field(repr=False)
     _rewritten: Any = field(repr=False)
     _reads: Sequence[paths.Use] = field(repr=False)
+    _options: Options = field(repr=False)
 
     @cached_property
     def model(self) -> Any:
         """The optimized model, of the kind that came in."""
         return self._job.deliver(self._rewritten)
+
+    def plain(self) -> Any:
+        """A copy of a module with the rewrites made in its layers, which needs no normfuse.
+
+        Weight norm, spectral norm and weight standardization become plain weights, and a batch norm that is
+        folded into a layer becomes `nn.Identity`. It is always checked. `plain_report` says what was left.
+        """
+        model, report = self._plain()
+        vars(self)["plain_report"] = report
+        if left := [each.name for each in report.remarks if each.reason and each.kind in _PLAIN_KINDS]:
+            names = ", ".join(left[:4]) + (f" and {len(left) - 4} more" if len(left) > 4 else "")
+            warnings.warn(f"The plain model keeps {names}; `plain_report` says why.", stacklevel=2)
+        return model
+
+    @cached_property
+    def plain_report(self) -> Report:
+        """What the latest `plain()` did to each norm, and its verdict."""
+        return self._plain()[1]
+
+    def _plain(self) -> tuple[Any, Report]:
+        if not isinstance(self._job, LiveJob):
+            raise NormfuseError('Only a module has layers to rewrite, so use `model` with target="portable".')
+        from normfuse.frontends.torch.plain.job import PlainJob
+
+        job = PlainJob(*self._job.plain_source(), self._options.globs)
+        attempt, verdict = _settle(job, replace(self._options, verify=True), job.pair, tries_kernels=False)
+        found = {"remarks": tuple(attempt.remarks), "notes": tuple(attempt.notes), "verdict": verdict}
+        return attempt.model, replace(self.report, target=job.target, coverage=list, **found)
 
     def save(
         self, path: str | os.PathLike[str], *, reports: Iterable[str | os.PathLike[str]] = ()
@@ -141,7 +173,7 @@ def _run(model: Any, example_inputs: Any, options: Options, *, tries_kernels: bo
     name = os.fspath(model) if paths.is_path(model) else type(model).__name__
     stated = options.to_dict() | {"target": job.target, "inputs": inputs_file}
     report = Report(tuple(attempt.remarks), job.target, tuple(attempt.notes), verdict, name, stated, coverage)
-    return Result(report, job, attempt.model, reads)
+    return Result(report, job, attempt.model, reads, options)
 
 
 def _settle(

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.autograd import forward_ad, profiler
 
 from normfuse.errors import NormfuseError
 
@@ -48,10 +49,9 @@ _LIVE = {
     "set_eval_frame": "torch._C._dynamo.eval_frame:set_eval_frame",
     # Frees a function's graphs, which Dynamo would keep for the life of the process.
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
-    # Settings, patched only while normfuse traces, and the errors that tell torch's failures from ours.
+    # Settings, patched only while normfuse traces.
     "dynamo_config": "torch._dynamo.config",
     "inductor_config": "torch._inductor.config",
-    "BackendCompilerFailed": "torch._dynamo.exc:BackendCompilerFailed",
     # Runs a function while an outer `torch.compile` traces, to put the rewrite before its backend.
     "comptime": "torch._dynamo.comptime:comptime",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
@@ -63,10 +63,9 @@ _LIVE = {
     "lazy_clone": "torch:_lazy_clone",
     "is_copy_on_write": "torch._C:_is_cow_tensor",
     "storage_address": "torch._C:_data_address",
-    # Whether a dispatch mode, a functorch transform or forward-mode autograd watches the operators.
+    # Whether a dispatch mode or a functorch transform watches the operators.
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
     "functorch_is_active": "torch._C:_are_functorch_transforms_active",
-    "forward_ad": "torch.autograd.forward_ad",
 }
 _EXPORT = {
     # Symbolic sizes: exporting with sizes of 1 left free, and reasoning about sizes without fixing them.
@@ -93,7 +92,11 @@ _KERNELS = {
     "has_kernel_for_dispatch_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     # The library that holds torch's thread pool.
     "extension_file": "torch._C:__file__",
-    # `torch.cuda.current_stream()` builds an object, which takes as long as a launch.
+    # Allocation without the dispatcher, and the stream and the device without Python objects. A kernel must
+    # beat torch's own norm from end to end, and a small one takes a few microseconds in all.
+    "empty_strided_cpu": "torch._C._dynamo.guards:_empty_strided_cpu",
+    "empty_strided_cuda": "torch._C._dynamo.guards:_empty_strided_cuda",
+    "current_cuda_device": "torch._C:_cuda_getDevice",
     "current_raw_stream": "torch._C:_cuda_getCurrentRawStream",
 }
 _PATHS = _GRAPHS | _LIVE | _EXPORT | _KERNELS
@@ -113,7 +116,7 @@ def __getattr__(name: str) -> Any:
 
 
 def require_live() -> None:
-    """Looks up all that an optimized module needs, so that nothing is found missing in the middle of a call."""
+    """Looks up all that an optimized module needs, so that nothing goes missing in the middle of a call."""
     for name in (*_GRAPHS, *_LIVE):
         if name not in globals():
             __getattr__(name)
@@ -143,11 +146,11 @@ def replace_operator_call(op: Any, wrap: Callable[[Callable[..., Any]], Callable
 
 
 def is_profiling() -> bool:
-    return getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+    return getattr(profiler, "_is_profiler_enabled", True)
 
 
 def in_forward_ad() -> bool:
-    return getattr(_get("forward_ad"), "_current_level", 0) >= 0
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def version_of(tensor: Tensor) -> int:
@@ -294,7 +297,9 @@ def traced_frame() -> Any:
 def draws_python_randoms() -> bool:
     """Whether the frame uses Python's `random`. Dynamo freezes the state of a generator of the user's."""
     output = traced_frame().output
-    return bool(output.random_calls) or any(isinstance(each, Random) for each in output.side_effects.keepalive)
+    return bool(output.random_calls) or any(
+        isinstance(each, Random) for each in output.side_effects.keepalive
+    )
 
 
 def traced_local(context: Any, name: str) -> Any:

@@ -70,7 +70,7 @@ class Rewritable(Protocol):
 
 class LaterGraph(Rewritable, Protocol):
     def pair(self, model: Any) -> tuple[Any, Any, Any] | None:
-        """The original, an attempt's model and inputs, as the verifier takes them. None if there is no data."""
+        """The original, an attempt's model and inputs, as the verifier takes them. None without data."""
 
 
 GraphOptimizer = Callable[[LaterGraph], tuple[Attempt, Any]]
@@ -100,4 +100,4 @@ class LiveJob(Job, Protocol):
         """Ends the check. The result tells how the model's calls have run since."""
 
     def plain_source(self) -> tuple[Any, Any]:
-        """An unoptimized copy of the model as it is now, and the example for it."""
+        """An unoptimized copy of the model as it is now, and the example call or function for it."""

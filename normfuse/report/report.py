@@ -29,7 +29,7 @@ class Report:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What `optimize` was called with, as plain data."""
     coverage: Callable[[], list[Coverage]] = field(default=list, compare=False)
-    """Call it to learn which calls of an optimized module have run optimized so far, and why others did not."""
+    """Call it to learn which calls of the model have run optimized so far, and why the others have not."""
 
     @property
     def counts(self) -> dict[Outcome, int]:

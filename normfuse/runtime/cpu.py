@@ -11,12 +11,13 @@ from uuid import uuid4
 import llvmlite.binding as llvm
 import torch
 
+from normfuse import torch_internals
 from normfuse.formats.variant import DTYPES, Variant
 from normfuse.kernels.cpu import ELEMENTS_A_TASK, object_code
 from normfuse.kernels.cpu.processor import host_processor
 
 # Part of torch's stable C interface. Looking it up through the extension module finds it in libtorch.
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+_parallel_for = ctypes.CDLL(torch_internals.extension_file).torch_parallel_for
 _libc = ctypes.CDLL(None)
 _HUGE_PAGE = 2 << 20
 

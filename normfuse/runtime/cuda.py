@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from normfuse import torch_internals
 from normfuse.errors import KernelError
 from normfuse.formats.cuda_program import RECORD_BYTES, Program
 from normfuse.formats.variant import Variant
@@ -41,7 +42,7 @@ def launcher(variant: Variant, sizes: tuple[int, ...], device: torch.device) -> 
     run = driver.prepare(index, len(variant.pointers), if_aligned, otherwise, sizes)
     pack, stream, check = (
         struct.Struct(f"{len(variant.pointers) + 2}Q").pack,
-        torch._C._cuda_getCurrentRawStream,
+        torch_internals.current_raw_stream,
         driver.check,
     )
     scratch_bytes = [plan.records.at(batch, positions) * RECORD_BYTES for plan in plans]

@@ -15,7 +15,7 @@ from normfuse.frontends.torch.live.job import graphs_of
 @dataclass(frozen=True)
 class Part:
     name: str
-    """The module whose call it is, or "" for the whole model. Further graphs of one module end in "#2" and on."""
+    """The module whose call it is, or "" for the model. A module's further graphs end in "#2" and on."""
     graph: fx.GraphModule
     inputs: tuple[Any, ...]
 

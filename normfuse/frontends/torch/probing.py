@@ -53,8 +53,8 @@ def stateless_result(model: nn.Module, call: trees.Call) -> Any:
         pairs = zip(trees.flatten(trees.clone(first))[0], trees.flatten(run(buffers))[0], strict=False)
         if not all(a.shape == b.shape and torch.allclose(a, b, 1e-3, 1e-5, equal_nan=True) for a, b in pairs):
             raise NormfuseError(
-                "The model keeps state or draws random numbers outside torch, which a .pt2 file would freeze; "
-                "save it with torch.save instead."
+                "The model keeps state or draws random numbers outside torch, which a .pt2 file would "
+                "freeze; save it with torch.save instead."
             )
     return first
 

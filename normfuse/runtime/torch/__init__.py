@@ -6,16 +6,14 @@ They are composite: to autograd, fake tensors, compilers and exporters they are 
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _len_torch_dispatch_stack
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
+from normfuse import torch_internals
 from normfuse.errors import KernelError
 from normfuse.formats.kernel_spec import decode, encode
 from normfuse.passes.spec import KernelSpec
@@ -26,7 +24,6 @@ _MAX_SHAPES = 4096
 _MAX_PLANS_A_SHAPE = 8
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _WATCHERS = ("Python", "PreDispatch", "Tracer", "Functionalize", "FuncTorchDynamicLayerFrontMode")
-_NOT_PLAIN_KEYS = [torch._C._dispatch_key_parse(name) for name in (*_WATCHERS, "Negative", "ZeroTensor")]
 
 
 class _Plan(NamedTuple):
@@ -39,7 +36,7 @@ class _Plan(NamedTuple):
 _plans: dict[tuple[str, torch.Size], list[_Plan]] = {}
 
 
-def operator_call(spec: KernelSpec, operands: Sequence[Any]) -> tuple[torch._ops.OpOverload, tuple[Any, ...]]:
+def operator_call(spec: KernelSpec, operands: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
     """The target and the arguments of an fx node that computes `spec` from `operands`."""
     packet = torch.ops.normfuse.norm_and_sum if spec.gives_sum else torch.ops.normfuse.norm
     return packet.default, (encode(spec), list(operands))
@@ -50,21 +47,39 @@ def _standard(spec: KernelSpec, operands: Sequence[Tensor]) -> Outputs:
     return (y, total) if spec.gives_sum else y
 
 
+@cache
+def _not_plain_keys() -> list[Any]:
+    return [torch_internals.dispatch_key(name) for name in (*_WATCHERS, "Negative", "ZeroTensor")]
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is just its memory, and nothing records what happens to it."""
-    keys = torch._C._dispatch_keys(tensor) | torch._C._dispatch_tls_local_include_set()
+    keys = torch_internals.dispatch_keys(tensor) | torch_internals.thread_dispatch_keys()
     return (
-        not any(map(keys.has, _NOT_PLAIN_KEYS))
+        not any(map(keys.has, _not_plain_keys()))
         and tensor.layout == torch.strided
         and not tensor.is_nested
-        and torch._C._has_storage(tensor)
+        and torch_internals.has_storage(tensor)
     )
 
 
 def _compute(text: str, operands: Sequence[Tensor]) -> Outputs:
     spec = decode(text)
-    if forward_ad._current_level >= 0 or not all(map(_is_plain, operands)):
-        return _standard(spec, operands)
+    try:
+        function = _function_for(text, spec, operands)
+    except torch_internals.UnsupportedTorch as error:
+        _warn(error)
+        function = partial(_standard, spec)
+    return function(operands)
+
+
+def _warn(error: Exception) -> None:
+    warnings.warn(f"A normfuse kernel cannot run here, so the standard operators do. {error}", stacklevel=1)
+
+
+def _function_for(text: str, spec: KernelSpec, operands: Sequence[Tensor]) -> Function:
+    if torch_internals.in_forward_ad() or not all(map(_is_plain, operands)):
+        return partial(_standard, spec)
     key = (text, operands[0].shape)
     plan = next((plan for plan in _plans.get(key, ()) if plan.fits(*operands)), None)
     if plan is None:
@@ -72,7 +87,7 @@ def _compute(text: str, operands: Sequence[Tensor]) -> Outputs:
         if len(_plans) >= _MAX_SHAPES:
             _plans.clear()
         _plans[key] = [plan, *_plans.get(key, ())][:_MAX_PLANS_A_SHAPE]
-    return (plan.with_grad if is_grad_enabled() else plan.without_grad)(operands)
+    return plan.with_grad if is_grad_enabled() else plan.without_grad
 
 
 def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _Plan:
@@ -80,12 +95,10 @@ def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _Plan:
     try:
         fastest = kernel_call(spec, operands) or fallback
     except KernelError as error:
-        warnings.warn(
-            f"A normfuse kernel cannot run here, so the standard operators do. {error}", stacklevel=1
-        )
+        _warn(error)
         fastest = fallback
     # The check that guards torch.compile's graphs: one native call for all the operands.
-    guards = TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    guards = torch_internals.TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return _Plan(guards.check, fallback if any(t.requires_grad for t in operands) else fastest, fastest)
 
 
@@ -93,11 +106,15 @@ def _with_shortcut(dispatch: Callable[..., Outputs]) -> Callable[..., Outputs]:
     """The dispatcher's way back into Python takes longer than a small norm, so skip it if nobody watches."""
 
     def call(spec: str, operands: Sequence[Tensor]) -> Outputs:
-        if type(operands[0]) in _PLAIN_TYPES and not (
-            has_torch_function(operands)
-            or _len_torch_dispatch_stack()
-            or profiler._is_profiler_enabled
-            or forward_ad._current_level >= 0
+        if (
+            _plans
+            and type(operands[0]) in _PLAIN_TYPES
+            and not (
+                has_torch_function(operands)
+                or torch_internals.dispatch_mode_count()
+                or torch_internals.is_profiling()
+                or torch_internals.in_forward_ad()
+            )
         ):
             for fits, with_grad, without_grad in _plans.get((spec, operands[0].shape), ()):
                 if fits(*operands):
@@ -113,5 +130,4 @@ for _name, _results in (("norm", "Tensor"), ("norm_and_sum", "(Tensor, Tensor)")
     # vmap and the TorchScript tracer look inside a composite only if it is registered for them too.
     for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Tracer"):
         _library.impl(_name, _compute, _key)
-    _overload = getattr(torch.ops.normfuse, _name).default
-    _overload._op = _with_shortcut(_overload._op)
+    torch_internals.replace_operator_call(getattr(torch.ops.normfuse, _name).default, _with_shortcut)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normfuse import torch_internals
 from normfuse.passes.spec import KernelSpec
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -15,7 +16,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
-_AUTOCASTS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 
 
 def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,9 @@ def autocast_widens(spec: KernelSpec, x: Tensor) -> bool:
         or spec.wide_parameters
     ):
         return False
-    return _AUTOCASTS_RMS_NORM if spec.kind == "rms" else spec.kind != "affine"
+    if spec.kind == "rms":
+        return torch_internals.has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+    return spec.kind != "affine"
 
 
 def fixed_format(spec: KernelSpec, x: Tensor) -> torch.memory_format | None:

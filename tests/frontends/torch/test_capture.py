@@ -164,7 +164,8 @@ def test_changes_in_place_keep_their_effects(forward):
         return forward(self, self.block(x)), forward(self, x), self.block(x)
 
     model = Lambda(around, block=dense_block(), total=torch.ones(()), mean=torch.zeros(4), var=torch.ones(4))
-    result = optimized(model, ROWS)
+    whole = normfuse.optimize(model, ROWS, verify=False)
+    result = whole.model
     for _ in range(2):
         x = torch.randn(3, 4)
         ours, theirs = x.clone(), x.clone()
@@ -172,7 +173,8 @@ def test_changes_in_place_keep_their_effects(forward):
             torch.testing.assert_close(result(ours), model(theirs))
         assert torch.equal(ours, theirs)
     torch.testing.assert_close(result.state_dict(), model.state_dict())
-    assert batch_norms(result, x) == 2 * (forward is tracks_statistics)
+    assert outcomes(whole.report)["block.1"] == Outcome.FOLDED
+    assert not any(row.unoptimized for row in whole.report.coverage() if row.module)
 
 
 @torch.no_grad()

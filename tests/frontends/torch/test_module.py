@@ -279,7 +279,7 @@ def test_a_saved_model_names_only_what_stays_and_outlives_a_rename_in_torch(tmp_
     script = f"""
 import numpy, torch
 from normfuse import torch_internals
-torch_internals._PATHS.update(dict.fromkeys([*torch_internals._LIVE, *torch_internals._KERNELS], "torch:gone"))
+torch_internals._PATHS.update(dict.fromkeys(torch_internals._LIVE | torch_internals._KERNELS, "torch:gone"))
 torch.set_grad_enabled(False)
 model, x, y = torch.load("saved.pt", weights_only=False)
 torch.testing.assert_close(model(x), y)

@@ -102,7 +102,7 @@ class ModuleJob:
     def save(self, model: Any, path: Path) -> list[Path]:
         if self._function is not None:
             raise NormfuseError(
-                "A .pt2 file holds one call, and the example was a function, so use torch.save or torch.export."
+                "A .pt2 file holds one call, not an example function, so use torch.save or torch.export."
             )
         with probing.neutral_modes():
             scratch = sharing_copy(model)

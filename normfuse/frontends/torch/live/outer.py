@@ -67,7 +67,7 @@ class _BeforeBackend:
 
 
 def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> Callable[..., Any]:
-    """Folded weights are computed at the first call, so the user's backend gets its graph from a new trace."""
+    """Folded weights are computed at the first call, so the user's backend gets a new trace."""
     graph, root = module.graph, module
     placeholders = graph.find_nodes(op="placeholder")
     given = len(placeholders) - len(frozen)
@@ -101,7 +101,7 @@ def join_export(graphs: Graphs, module: nn.Module, name: str) -> None:
         prefix = next((path for path, _ in reversed(recorder.module_stack.values())), "")
         torch_internals.when_traced(recorder, partial(_edit_export, recorder, prefix))
     getattr(recorder, _EDIT).add(module, name)
-    # The ids of the fake weights are those in `weights`, and their nodes are only known by the tensors.
+    # The module holds fake weights for now, and only the tracer knows their placeholders.
     for fake in (*module.parameters(), *module.buffers()):
         if (slot := recorder.tensor_tracker.get(fake)) is not None:
             slot.proxy.node.meta[_EDIT] = fake
@@ -139,7 +139,7 @@ def _edit_export(recorder: Any, prefix: str) -> None:
 
 
 def _rename_layers(graph: fx.Graph, prefix: str, name: str) -> None:
-    """Remarks and skip lists go by the names in the optimized model. Export's own stack is kept, to restore."""
+    """Remarks and skip lists go by the names in the optimized model. Export's own are kept inside."""
     for node in graph.nodes:
         stack = node.meta.get("nn_module_stack", {})
         path = next((path for path, _ in reversed(stack.values())), "")

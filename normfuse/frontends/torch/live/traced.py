@@ -127,7 +127,7 @@ def _is_in_use(cached: _Cached) -> bool:
 
 
 def executable(module: fx.GraphModule) -> Callable[..., Any]:
-    """A plain function, with its weights bound as arguments: `Module.__getattr__` takes a microsecond each."""
+    """A function with its weights bound as arguments: `Module.__getattr__` takes a microsecond each."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     held = {f"_held_{node.name}": node for node in module.graph.find_nodes(op="get_attr")}
@@ -153,7 +153,7 @@ class Rewriting:
     def __init__(
         self, traced: TracedGraph, args: Sequence[Any], *, is_real: bool = True, is_checked: bool = True
     ) -> None:
-        """Unless `is_real`, only the weights among `args` have data. Unless `is_checked`, it has no inputs."""
+        """Unless `is_real`, only the weights among `args` have data. Only a check needs inputs."""
         self.traced, self.args, self.is_real = traced, args, is_real
         self.autocast = probing.current_autocast()
         self._label = f"{next(_numbers)}."
@@ -208,7 +208,7 @@ class Rewriting:
             name = str(node.target)
             tensor = getattr(after, name)
             if name in sources:
-                # A kernel's access to a weight would count as a write, so it gets a copy of one that is watched.
+                # A kernel's access would count as a write, so it gets a copy of a weight that is watched.
                 if not self.is_real or id(tensor) not in self._read or tensor.numel() > _LARGEST_COPIED:
                     return nodes[sources[name]]
                 tensor = tensor.clone()

@@ -44,7 +44,7 @@ class Tracer:
         scope = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch, "MISS": MISS}
         code = _call.__code__.replace(co_name=f"normfuse_call_{next(_numbers)}")
         self._call = FunctionType(code, scope)
-        weakref.finalize(self, _release, self._call).atexit = False
+        weakref.finalize(self, _release, self._call)
         self._compiled = torch.compile(self._call, backend=_compile, fullgraph=True)
         self.graphs = self._in_a_row = 0
 

@@ -52,7 +52,7 @@ def fingerprint(tensor: Tensor) -> tuple[bytes, Contents]:
 
 
 def unchanged_since_now(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """A quick test that tensors are these, not written to since their `fingerprint`. It may wrongly say no."""
+    """A quick test that tensors are these, unwritten since their `fingerprint`. It may wrongly say no."""
     is_marked, address = torch_internals.is_copy_on_write, torch_internals.storage_address
     marks_set, addresses = _marks_set, list(map(address, tensors))
     identities = list(map(id, tensors))

@@ -1,0 +1,171 @@
+import io
+import pickle
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import normfuse
+from normfuse.errors import NormfuseError
+from tests.frontends.torch.models import Lambda, assert_agree, conv_block, randomized
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:torch.quant"
+)
+IMAGE = torch.randn(2, 4, 4, 4)
+
+
+def result_for(model, example=IMAGE, **options):
+    return normfuse.optimize(model, example, target="portable", verify=False, **options)
+
+
+def fates(result):
+    return {remark.name: str(remark.reason or remark.outcome) for remark in result.plain_report.remarks}
+
+
+def test_batch_norms_become_identities_and_other_tools_take_the_result():
+    head = nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 4), nn.BatchNorm1d(4)
+    model = randomized(nn.Sequential(torchvision.models.resnet.BasicBlock(4, 4), *head))
+    result = result_for(model)
+    plain = result.plain()
+    assert result.plain_report.verdict and set(fates(result).values()) == {"folded"}
+    assert [type(layer) for layer in (plain[0].bn1, plain[0].bn2, plain[2], plain[4])] == [nn.Identity] * 4
+    assert b"normfuse" not in pickle.dumps(plain)
+    assert_agree(torch.jit.script(plain), model, torch.randn(3, 4, 4, 4))
+    assert "quantized" in type(torch.ao.quantization.quantize_dynamic(plain)[3]).__module__
+    assert_agree(result.model, model, IMAGE)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+    ],
+)
+def test_a_reparametrized_weight_loads_into_the_layer_without_it(wrap):
+    model, bare = nn.Sequential(wrap(nn.Conv2d(4, 4, 1))).eval(), nn.Sequential(nn.Conv2d(4, 4, 1))
+    plain = result_for(model).plain()
+    bare.load_state_dict(plain.state_dict())
+    plain.load_state_dict(bare.state_dict())
+    torch.save(plain, io.BytesIO())
+    assert type(plain[0]) is nn.Conv2d
+    assert_agree(bare, model, IMAGE)
+
+
+def test_a_hifigan_loads_into_its_class_without_weight_norm():
+    sizes = {"upsample_rates": [2], "upsample_kernel_sizes": [4], "resblock_kernel_sizes": [3]}
+    config = transformers.SpeechT5HifiGanConfig(
+        model_in_dim=4,
+        upsample_initial_channel=8,
+        resblock_dilation_sizes=[[1]],
+        initializer_range=0.3,
+        **sizes,
+    )
+    model, bare, x = (
+        transformers.SpeechT5HifiGan(config),
+        transformers.SpeechT5HifiGan(config),
+        torch.randn(5, 4),
+    )
+    model.apply_weight_norm()
+    bare.load_state_dict(result_for(model.eval(), x).plain().state_dict())
+    assert_agree(bare.eval(), model, x)
+
+
+def test_subclasses_become_stock_layers_where_those_do_the_same():
+    layers = (
+        timm.layers.StdConv2d(4, 4, 3),
+        timm.layers.BatchNormAct2d(4),
+        timm.layers.StdConv2dSame(4, 4, 1, 2),
+    )
+    model = randomized(nn.Sequential(*layers))
+    with pytest.warns(UserWarning, match="keeps 2"):
+        plain = result_for(model).plain()
+    assert type(plain[0]) is nn.Conv2d and type(plain[1][-1]) is nn.ReLU and type(plain[2]) is type(layers[2])
+    assert_agree(plain, model, torch.randn(1, 4, 7, 6))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x, gain=None):
+        y = self.bn(self.conv(x))
+        return y if gain is None or y.sum() > 0 else y * gain
+
+
+class Flag(Pair):
+    def forward(self, x, raw=False):
+        y = self.conv(x)
+        return y if raw else self.bn(y)
+
+
+class Optional(Pair):
+    def forward(self, x, skip=None):
+        y = self.conv(x)
+        return self.bn(y if skip is None else y + skip)
+
+
+class OnData(Pair):
+    def forward(self, x):
+        return self.bn(x if x.sum() > 1e9 else self.conv(x))
+
+
+class OtherMethod(Pair):
+    def features(self, x):
+        return self.conv(x)
+
+
+class Keeps(Pair):
+    def forward(self, x):
+        self.last = self.conv(x)
+        return self.bn(self.last)
+
+
+class ReadsWeight(Pair):
+    def forward(self, x, penalty=False):
+        return self.bn(self.conv(x)) + (self.conv.weight.sum() if penalty else 0)
+
+
+def hooked():
+    model = Pair()
+    model.conv.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize("make", [Flag, Optional, OnData, OtherMethod, Keeps, ReadsWeight, hooked])
+def test_what_another_call_could_observe_is_left_and_named(make):
+    result = result_for(randomized(make()))
+    with pytest.warns(UserWarning, match="keeps bn"):
+        assert isinstance(result.plain().bn, nn.BatchNorm2d)
+    assert fates(result) == {"bn": "no-absorber"}
+
+
+def test_branches_elsewhere_prevent_nothing():
+    assert fates(result_for(randomized(Pair()))) == {"bn": "folded"}
+
+
+def test_a_parent_that_reaches_in_and_a_norm_on_another_axis_prevent_a_fold():
+    model = Lambda(lambda self, x: self.block(x) + self.block[:1](x), block=conv_block())
+    assert fates(result_for(model)) == {"block.1": "no-absorber"}
+    model = randomized(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    assert fates(result_for(model, IMAGE[0])) == {"1": "no-absorber"}
+
+
+def test_the_passes_reasons_and_the_skip_list_hold():
+    model = randomized(
+        nn.Sequential(nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding=1), nn.ReLU(), conv_block())
+    )
+    assert fates(result_for(model, skip="3")) == {"0": "zero-padding", "3.1": "skipped"}
+
+
+def test_only_a_module_has_a_plain_form():
+    with pytest.raises(NormfuseError, match="Only a module"):
+        result_for(torch.export.export(conv_block(), (IMAGE,))).plain()
