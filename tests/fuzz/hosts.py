@@ -17,7 +17,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 import normfuse
-from normfuse.frontends.torch.job import rewrite
+from normfuse.frontends.torch.capture import capture
+from normfuse.frontends.torch.rewriting import rewrite
 from normfuse.kernels.ort_library import library_for
 from normfuse.passes.compiler import compile_graph
 from tests.fuzz.net import to_numpy
@@ -127,7 +128,7 @@ class _Wrapper(torch.nn.Module):
 
 
 class Module(FlatGraph):
-    """Through `normfuse.optimize`, which finds out by itself which sizes are dynamic."""
+    """Through `normfuse.optimize`, which traces again for other sizes."""
 
     def __init__(self, net, target):
         super().__init__(net, target)
@@ -139,8 +140,8 @@ class Module(FlatGraph):
 
     def contents(self, model):
         """Node and weight names differ from one capture to the next."""
-        graphs = [module for module in model.modules() if isinstance(module, fx.GraphModule)]
-        tensors = sorted(to_numpy(tensor).tobytes() for tensor in model.state_dict().values())
+        graphs = [part.graph for part in capture(model, tuple(self._net.feeds()[0])).parts]
+        tensors = sorted(to_numpy(t).tobytes() for graph in graphs for t in graph.state_dict().values())
         return [n.target for g in graphs for n in g.graph.nodes if n.op == "call_function"], tensors
 
     def show(self, model):

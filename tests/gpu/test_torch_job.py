@@ -16,7 +16,7 @@ import normfuse
 from normfuse.cli import main
 from normfuse.doctor.models import SMALL
 from normfuse.frontends.torch.backend import compile_graph
-from normfuse.frontends.torch.module import OptimizedModule
+from normfuse.frontends.torch.live import traced
 from normfuse.kernels.cuda import build, bundle, nvrtc
 from normfuse.runtime import cuda
 from tests.emulator import FOLDER as EMULATED
@@ -116,7 +116,7 @@ def test_a_batch_norm_limits_no_batch():
     model = nn.Sequential(nn.BatchNorm1d(2), nn.Conv1d(2, 2, 1)).eval().cuda()
     result = normfuse.optimize(model, torch.randn(2, 2, 3).cuda(), verify=False)
     assert fates(result.report) == ["folded"]
-    assert result.model(torch.randn(70_000, 2, 3).cuda()).shape == (70_000, 2, 3)
+    assert torch.no_grad()(result.model)(torch.randn(70_000, 2, 3).cuda()).shape == (70_000, 2, 3)
 
 
 class Tables(nn.Module):
@@ -147,7 +147,7 @@ def test_no_index_out_of_range_reaches_the_gpu(look_up):
 
 def test_running_out_of_memory_is_no_difference(monkeypatch):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval().cuda(), torch.randn(2, 4).cuda()
-    monkeypatch.setattr(OptimizedModule, "__call__", lambda *_: torch.empty(2**40, device="cuda"))
+    monkeypatch.setattr(traced, "executable", lambda _: lambda *_: torch.empty(2**40, device="cuda"))
     result = normfuse.optimize(model, x)
     assert fates(result.report) == ["folded"]
     for verdict in (result.report.verdict, normfuse.verify(model, result.model, x)):

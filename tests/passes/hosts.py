@@ -62,6 +62,8 @@ class Optimized:
     report: normfuse.Report
     operators: Counter
     model: object
+    weights: list = ()
+    """The tensors that a torch model's graph reads."""
 
     def count(self, family):
         return sum(self.operators[name] for name in FAMILIES.get(family, (family,)))
@@ -107,12 +109,25 @@ def through_torch(model, *shapes, dtype=torch.float32, opset=None, dynamic=(), *
     inputs = examples(shapes, dtype)
     model = copy.deepcopy(model).to(dtype) if dtype != torch.float32 else model
     options = {"target": "portable", "verify": False} | options
-    result = normfuse.optimize(model, inputs, **options)
+    if dynamic:  # A module's first graph is for the example's sizes alone.
+        free = torch.export.ShapesCollection()
+        for tensor in inputs:
+            free[tensor] = dict.fromkeys(dynamic, torch.export.Dim.AUTO)
+        result = normfuse.optimize(torch.export.export(model, inputs, dynamic_shapes=free), **options)
+        program, optimized = result.model, result.model.module()
+    else:
+        result = normfuse.optimize(model, inputs, **options)
+        optimized = result.model.requires_grad_(False)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            program = torch.export.export(optimized, inputs)
     with torch.no_grad():
-        assert_close(*(torch.utils._pytree.tree_leaves(m(*inputs)) for m in (result.model, model)))
-        graph = torch.export.export(result.model, inputs).graph
-    names = (node.target._opname for node in graph.nodes if hasattr(node.target, "_opname"))
-    return Optimized(result.report, Counter(name.rstrip("_") for name in names), result.model)
+        for each in (optimized,) if dynamic else (optimized, program.module()):
+            assert_close(*(torch.utils._pytree.tree_leaves(m(*inputs)) for m in (each, model)))
+    names = (node.target._opname for node in program.graph.nodes if hasattr(node.target, "_opname"))
+    stored = program.state_dict | program.constants
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    weights = [stored[spec.target].detach() for node, spec in specs if spec.target and node.users]
+    return Optimized(result.report, Counter(name.rstrip("_") for name in names), optimized, weights)
 
 
 def export(model, inputs, opset=17, dynamic=()):

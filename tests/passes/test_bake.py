@@ -74,7 +74,7 @@ def test_small_constant_is_not_blown_up(optimize):
     model = Net(lambda m, x: x @ (m.row / m.row.norm()).expand(64, 64), row=torch.randn(1, 64))
     result = optimize(model.eval(), (2, 64))
     sizes = (
-        [tensor.numel() for tensor in result.model.state_dict().values()]
+        [tensor.numel() for tensor in result.weights]
         if optimize is through_torch
         else [len(tensor.raw_data) // 4 for tensor in result.model.graph.initializer]
     )

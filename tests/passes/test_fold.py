@@ -262,7 +262,7 @@ def test_own_gain_does_not_copy_a_tied_embedding():
         table=nn.Embedding(9, 4),
     )
     result = through_torch(randomized(model), torch.tensor([[1, 2, 8]]))
-    assert sum(tensor.numel() for tensor in result.model.state_dict().values()) == 9 * 4 + 4
+    assert sum(tensor.numel() for tensor in result.weights) == 9 * 4 + 4
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def by_operator(m):
 def test_torch_weights_stay_integers(weight):
     result = through_torch(quantized(lambda m, x: m.bn(F.linear(x, weight(m)))), (4, 4))
     assert result.fates == ["folded"]
-    assert torch.int8 in {tensor.dtype for tensor in result.model.state_dict().values()}
+    assert torch.int8 in {tensor.dtype for tensor in result.weights}
 
 
 def floats(*shape):

@@ -94,7 +94,7 @@ def test_a_scale_goes_into_a_group_norm_before_that_becomes_a_kernel(optimize):
 def test_one_group_keeps_its_gain_per_channel():
     result = through_torch(randomized(nn.GroupNorm(1, 8)), IMAGE, target="cpu")
     assert result.fates == ["fused"]
-    assert {weight.numel() for weight in result.model.state_dict().values()} == {8}
+    assert {weight.numel() for weight in result.weights} == {8}
 
 
 def upcast_rms(m, x):
@@ -107,18 +107,19 @@ def test_a_norm_whose_idle_cast_has_other_readers_passes_its_check():
         block(lambda m, x: upcast_rms(m, x + m.ln(x).sin())), TOKENS, target="cpu", verify=True
     )
     assert result.fates == ["fused", "fused"]
-    assert "norm_and_sum" not in str(result.model._executable.graph())
+    assert not result.operators["norm_and_sum"]
 
 
 def test_a_free_width_is_given_as_the_reason():
-    result = through_torch(block(lambda m, x: x / (x.pow(2).mean(-1, True) + 1).sqrt()), TOKENS, target="cpu")
+    model = block(lambda m, x: x / (x.pow(2).mean(-1, True) + 1).sqrt())
+    result = through_torch(model, TOKENS, target="cpu", dynamic=[2])
     assert result.fates == ["no-kernel"]
     assert "fixed number of channels" in result.report.remarks[0].detail
 
 
 def test_a_group_norm_over_a_free_number_of_channels():
     model = Net(lambda m, x: F.group_norm(m.conv(x[0]), 8), conv=nn.Conv2d(8, 8, 3)).eval()
-    assert through_torch(model, (2, 8, 10, 10)).kinds == ["group norm"]
+    assert through_torch(model, (2, 8, 10, 10), dynamic=[2, 3]).kinds == ["group norm"]
 
 
 def test_a_layout_that_a_later_operator_needs_is_kept():
@@ -134,11 +135,15 @@ def test_a_gain_is_not_spread_over_a_free_number_of_channels():
         y = m.conv(x[0])
         return (y - y.mean((1, 2), True)) / (y.var((1, 2), False, True) + 1e-5).sqrt() * 2 + 1
 
-    assert through_torch(Net(forward, conv=nn.Conv2d(8, 8, 3)).eval(), (2, 8, 10, 10)).fates == ["fused"]
+    assert through_torch(
+        Net(forward, conv=nn.Conv2d(8, 8, 3)).eval(), (2, 8, 10, 10), dynamic=[2, 3]
+    ).fates == ["fused"]
 
 
 def test_an_rms_kernel_goes_through_the_tracing_exporter():
     model, (x,) = randomized(nn.RMSNorm(8)), examples([(2, 5, 8)])
-    result = through_torch(model, x, target="cpu")
+    result = through_torch(model, x, target="cpu", dynamic=[0])
     assert result.fates == ["fused"]
-    assert_close(run_onnx(export(result.model, (x,)), {"input0": x.numpy()}), [model(x).detach().numpy()])
+    result.model.requires_grad_(False)
+    program = Net(lambda m, x: result.model(x))
+    assert_close(run_onnx(export(program, (x,)), {"input0": x.numpy()}), [model(x).detach().numpy()])

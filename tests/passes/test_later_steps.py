@@ -14,7 +14,7 @@ IMAGE = (2, 4, 4, 4)
 
 def weights(result):
     if isinstance(result.model, nn.Module):
-        return [tensor.numpy() for tensor in result.model.state_dict().values()]
+        return [tensor.numpy() for tensor in result.weights]
     return [onnx.numpy_helper.to_array(tensor) for tensor in result.model.graph.initializer]
 
 

@@ -68,5 +68,5 @@ def test_agrees_with_timm(optimize, block):
     assert result.count("conv") == 1
     if optimize is through_torch:
         oracle = timm.utils.reparameterize_model(nn.Sequential(block))[0].reparam_conv
-        weight, bias = sorted(result.model.state_dict().values(), key=torch.Tensor.dim, reverse=True)
+        weight, bias = sorted(result.weights, key=torch.Tensor.dim, reverse=True)
         torch.testing.assert_close((weight, bias), (oracle.weight, oracle.bias))

@@ -159,7 +159,9 @@ def test_regions_get_two_rows_and_sizes_that_fit(dim, status):
     module = Function(
         lambda x: (x - x.mean([2, 1], keepdim=True)).reshape(x.shape[0], x.shape[1] * x.shape[2])
     )
-    (part,) = capture(module, example(1, 4, 6)).parts
+    free = [dict.fromkeys(range(3), torch.export.Dim.AUTO)]
+    program = torch.export.export(module, (example(2, 4, 6),), dynamic_shapes=free)
+    (part,) = capture(program, example(1, 4, 6)).parts
     after = copy.deepcopy(part.graph)
     after.graph.find_nodes(op="call_function", target=torch.ops.aten.mean.dim)[0].update_arg(1, dim)
     nodes = list(part.graph.graph.nodes)

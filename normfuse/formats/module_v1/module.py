@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.formats import templates
 from normfuse.formats.module_v1.executable import Executable
@@ -47,7 +48,7 @@ class OptimizedModule(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in _LIVE_PROPERTIES and (weight := next(self.parameters(), None)) is not None:
-            return self._modules.get(name, getattr(weight, name))
+            return torch_internals.tables(self)["_modules"].get(name, getattr(weight, name))
         return super().__getattr__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -63,11 +63,11 @@ def work_in_place(graph: fx.Graph, written: Mapping[str, str]) -> None:
             node.target = mutating
 
 
-def restore_layouts(graph: fx.Graph) -> None:
+def restore_layouts(graph: fx.Graph, *, of_outputs: bool = True) -> None:
     """A rewrite may lay a value out otherwise, which the caller and operators on raw memory would see."""
     aliases = Aliases(graph)
     seen = [node.all_input_nodes[0] for node in graph.nodes if node.target in _READ_MEMORY]
-    seen += graph.output_node().all_input_nodes
+    seen += graph.output_node().all_input_nodes if of_outputs else []
     temporaries = [value for value in seen if aliases.is_temporary(value)]
     for node in sorted({*temporaries, *(owner for value in temporaries for owner in aliases.owners[value])}):
         if (order := _memory_order(node.meta.get("val"))) is not None:

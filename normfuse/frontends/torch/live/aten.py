@@ -1,6 +1,7 @@
 """From a Dynamo graph to an ATen graph with the same inputs, outputs and side effects."""
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,9 @@ def to_aten(graph: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
     except Exception as error:
         raise Untraceable(f"torch cannot trace its operators ({first_line(error)})") from error
     _drop_idle_autocast(traced.graph)
+    for node in list(traced.graph.nodes):
+        if name_of(node).startswith(("_assert_scalar", "sym_constrain_range")):
+            traced.graph.erase_node(node)  # Bounds on such sizes. The operators check their own arguments.
     traced.recompile()
     return traced
 
@@ -100,18 +104,15 @@ def _require_traceable(graph: fx.Graph, inputs: Sequence[Any]) -> None:
             raise Untraceable(
                 "it reads a tensor that is quantized, sparse, nested, empty of data or a subclass"
             )
-    for node in graph.nodes:
-        values = torch_internals.pytree.tree_leaves(node.meta.get("example_value"))
-        # Dynamo asserts what it assumed of such sizes, so its graph could refuse a call.
-        if torch_internals.has_unbacked_symbols([v for v in values if isinstance(v, _SYMBOLIC)]):
-            raise Untraceable("it reads a number or a size that depends on the values in a tensor")
+    # Where a size depends on data, Dynamo assumes what it must and asserts it. Its graph could refuse a call.
+    if any(
+        name_of(n).startswith("_assert_scalar") and re.search(r"\b(Eq|Ne)\(", str(n.args[1])) for n in calls
+    ):
+        raise Untraceable("it combines sizes that depend on the values in a tensor")
     for node in calls:
         is_recorded = node.target is operator.setitem or torch_internals.schema(node.target)
         if node.meta.get("example_value") is None and not is_recorded and name_of(node) not in _STATEMENTS:
             raise Untraceable(f"it changes a setting of torch, through {name_of(node)}")
-
-
-_SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _drop_idle_autocast(graph: fx.Graph) -> None:

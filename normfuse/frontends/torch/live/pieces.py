@@ -50,15 +50,18 @@ class Piece:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].target = self.pure.get(node, node.target)
         graph.output(tuple(copies[node] for node in self.outputs))
+        graph.eliminate_dead_code()
         return fx.GraphModule(root, graph)
 
-    def lowered(self, before: fx.GraphModule, after: fx.GraphModule) -> fx.Graph:
+    def lowered(self, before: fx.GraphModule, after: fx.GraphModule, *, is_exported: bool) -> fx.Graph:
         """`after`, a rewrite of the flat graph, with the memory behaviour of these nodes."""
         graph = copy_graph(after.graph)
         separate_outputs(graph, before.graph)
         written = {node.name: node.all_input_nodes[0].name for node in self.nodes if node in self.pure}
         work_in_place(graph, written)
-        restore_layouts(graph)
+        # An exported program promises no layout of its results.
+        is_last = all(user.op == "output" for node in self.outputs for user in node.users)
+        restore_layouts(graph, of_outputs=not (is_exported and is_last))
         return graph
 
 

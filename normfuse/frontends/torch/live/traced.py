@@ -218,7 +218,7 @@ class Rewriting:
 
         for piece, change in zip(self.traced.pieces, changes, strict=True):
             if change.regions:
-                lowered = piece.lowered(change.before, change.after)
+                lowered = piece.lowered(change.before, change.after, is_exported=not self.is_real)
                 pieces.splice(piece, lowered, nodes, partial(attribute, change.after))
 
     def _named_weights(self) -> dict[fx.Node, tuple[str, Tensor]]:
