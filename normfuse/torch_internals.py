@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as modules
 
 from normfuse.errors import NormfuseError
 
@@ -45,8 +46,9 @@ _LIVE = {
     "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
     "TracingContext": "torch._guards:TracingContext",
     "has_unbacked_symbols": "torch.fx.experimental.symbolic_shapes:has_free_unbacked_symbols",
-    # Runs a cached graph if its guards hold, and compiles nothing. `torch.compile`'s wrapper takes 10 µs.
-    "set_eval_frame": "torch._C._dynamo.eval_frame:set_eval_frame",
+    # A function's graphs with their guards. Calling these directly compiles nothing on a miss, and halves
+    # the time of a tiny model.
+    "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
     # Frees a function's graphs, which Dynamo would keep for the life of the process.
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
     # Settings, patched only while normfuse traces.
@@ -173,6 +175,11 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def has_global_hooks() -> bool:
+    """Dynamo does not guard against these."""
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
 def load_state_dict_pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._load_state_dict_pre_hooks
 
@@ -260,6 +267,10 @@ def dynamo_settings(most_graphs: int) -> Iterator[None]:
             _get("dynamo_config").patch(
                 skip_nnmodule_hook_guards=False,  # A hook that is added later must fire.
                 specialize_float=True,  # An epsilon must be a number for the passes.
+                # Earlier versions then miss `.half()`, and whatever else replaces a parameter's data.
+                skip_tensor_guards_with_matching_dict_tags=torch.__version__ >= "2.14",
+                use_recursive_dict_tags_for_guards=False,  # It misses a layer whose class has changed.
+                record_runtime_overhead=False,
                 allow_rnn=True,
                 recompile_limit=most_graphs,
                 suppress_errors=False,
@@ -271,6 +282,14 @@ def dynamo_settings(most_graphs: int) -> Iterator[None]:
 
 def forget_graphs(code: CodeType) -> None:
     _get("reset_code")(code)
+
+
+def guarded_code(code: CodeType, arguments: dict[str, Any]) -> CodeType | None:
+    """What Dynamo has compiled `code` into, if its guards hold for these arguments."""
+    for entry in _get("cache_entries")(code):
+        if (compiled := entry.code) is not None and entry.guard_manager.root.check(arguments):
+            return compiled
+    return None
 
 
 def source_of(placeholder: fx.Node) -> str:

@@ -63,7 +63,10 @@ GATHERS = {
 def test_left_operands_and_gathers(optimize, fate, function):
     indices = {"order": torch.tensor([2, 0, 3, 1]), "twice": torch.tensor([3, 3, 0, 1])}
     model = Net(function, weight=torch.randn(4, 4), conv=nn.Conv1d(4, 4, 1), bn=nn.BatchNorm1d(4), **indices)
-    result = optimize(randomized(model), (4, 4, 4))
+    # Dynamo cannot trace an index that is a tensor of rank 0, so that case goes through an exported program.
+    result = optimize(
+        randomized(model), (4, 4, 4), dynamic=[0] * (function is GATHERS["run-time indices"][1])
+    )
     assert (result.fates, result.count("batch_norm")) == ([fate], fate != "folded")
 
 

@@ -129,6 +129,8 @@ CHANGES = {
     "swapped data": swap_data,
     "shared memory": lambda m: m.share_memory().body[1].running_var.mul_(2),
     "layer": lambda m: m.body.__setitem__(1, nn.Identity()),
+    "class": lambda m: setattr(m.body[2], "__class__", nn.Tanh),
+    "fewer rows": lambda m: [setattr(p, "data", p.data[:1]) for p in m.head.parameters()],
     "one layer training": lambda m: m.body[1].train(),
 }
 
@@ -142,6 +144,11 @@ def test_a_change_is_honoured(pair, change):
             CHANGES[change](each)
         assert not torch.allclose(pair[0](IMAGE), before)
     assert_agree(*pair, IMAGE)
+
+
+def test_a_global_hook_fires(pair):
+    with nn.modules.module.register_module_forward_hook(lambda layer, args, y: y + 1):
+        assert_agree(*pair, IMAGE)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -8,7 +8,8 @@ directly, and a module that no one graph covers calls its children from its own 
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from types import MethodType
+from itertools import count
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import fx, nn
@@ -19,6 +20,7 @@ from normfuse.frontends.torch.live import outer
 from normfuse.frontends.torch.live.graphs import Graphs
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
+_numbers = count()
 
 
 class Forward:
@@ -28,6 +30,7 @@ class Forward:
         """`patched` is a `forward` that the module had as an attribute of its own."""
         self.module, self.patched, self.graphs = module, patched, graphs
         self.name, self.calls = "", graphs.calls_of("")
+        self.__class__ = _classes.setdefault(graphs, _class_of_its_own())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
@@ -37,7 +40,7 @@ class Forward:
         elif is_exporting():
             outer.join_export(self.graphs, module, "")
         else:
-            return self.calls(forward, module, args, kwargs)
+            return self.calls.run(forward, module, args, kwargs)
         return forward(module, *args, **kwargs)
 
     def _call_patched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,14 +59,24 @@ class Forward:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # When this is restored, the layers are complete and the model is not.
         layers = _with_own_calls(self.module)
-        return {"graphs": self.graphs, "module": self.module, "patched": self.patched, "layers": layers}
+        state = {"graphs": self.graphs, "module": self.module, "patched": self.patched, "layers": layers}
+        return object.__new__, (Forward,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Forward.__init__(self, state["module"], state["patched"], state["graphs"])
         _take_over(state["layers"], self.graphs)
+
+
+_classes: weakref.WeakKeyDictionary[Graphs, type[Forward]] = weakref.WeakKeyDictionary()
+
+
+def _class_of_its_own() -> type[Forward]:
+    """An outer `torch.compile` counts its graphs by code object, and models must not use up each other's."""
+    code = Forward.__call__.__code__.replace(co_name=f"normfuse_forward_{next(_numbers)}")
+    return type("Forward", (Forward,), {"__call__": FunctionType(code, globals()), "__module__": __name__})
 
 
 class _InnerCall:
@@ -82,7 +95,7 @@ class _InnerCall:
         elif is_exporting():
             outer.join_export(self.graphs, module, self.name)
         else:
-            return self.calls(torch_internals.call_with_hooks, module, args, kwargs)
+            return self.calls.run(torch_internals.call_with_hooks, module, args, kwargs)
         return torch_internals.call_with_hooks(module, *args, **kwargs)
 
 

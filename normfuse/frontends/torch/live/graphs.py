@@ -60,14 +60,20 @@ class Calls:
         self.obstacles: dict[Hashable, str] = {}
         self.tracer: Tracer | None = None
         self.has_norms = True
+        # An outer `torch.compile` that has given up on a caller would go on to trace normfuse itself.
+        self.run = self._run if graphs.unsupported else torch.compiler.disable(self._run)
 
-    def __call__(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self.has_norms:
             reason = NO_NORMS
+        elif self._graphs.unsupported:
+            reason = self._graphs.unsupported
         elif is_training(module):
             reason = "it is in training mode"
         elif torch.is_grad_enabled() and getattr(next(module.parameters(), None), "requires_grad", False):
             reason = aten.NEEDS_GRADIENTS
+        elif torch_internals.has_global_hooks() or torch_internals.in_forward_ad():
+            reason = "a global hook or forward-mode autograd watches its layers"
         elif self.tracer is None or (result := self.tracer.run(forward, module, args, kwargs)) is MISS:
             return self._miss(forward, module, args, kwargs)
         else:
@@ -122,13 +128,13 @@ class Graphs:
             self.unsupported = str(error)
 
     def calls_of(self, name: str) -> Calls:
-        return self.calls.setdefault(name, Calls(name, self))
+        if name not in self.calls:
+            self.calls[name] = Calls(name, self)
+        return self.calls[name]
 
     def why_not_trace(self, name: str, args: Any, kwargs: Any) -> str | None:
-        if self.unsupported:
-            return self.unsupported
         watched = torch_internals.dispatch_mode_count() or torch_internals.functorch_is_active()
-        if watched or torch_internals.in_forward_ad() or torch.jit.is_tracing():
+        if watched or torch.jit.is_tracing():
             return "a tracer, a dispatch mode or a function transform watches its operators"
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return "a CUDA graph is being captured"

@@ -88,6 +88,8 @@ class ModuleJob:
             if not any(record.remarks for record in records) and not any(map(notes.norms_in, layers)):
                 for other in self._graphs.calls.values():
                     other.has_norms &= not notes.within(other.name, name)
+        if not self._graphs.calls_of("").has_norms:
+            forward.uninstall(self._model)
         self._recorded = []
         if (
             sum(weight.nbytes for weight in self._model.parameters() if not weight.is_sparse)

@@ -50,14 +50,11 @@ class Tracer:
 
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """The result of a graph whose guards hold, or MISS."""
-        prior = torch_internals.set_eval_frame(False)
-        try:
-            result = self._call(forward, module, args, kwargs)
-        finally:
-            torch_internals.set_eval_frame(prior)
-        if result is not MISS:
-            self._in_a_row = 0
-        return result
+        arguments = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
+        if (code := torch_internals.guarded_code(self._call.__code__, arguments)) is None:
+            return MISS
+        self._in_a_row = 0
+        return FunctionType(code, self._call.__globals__)(forward, module, args, kwargs)
 
     def trace_and_run(self, backend: Backend, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Raises `Untraceable` before anything has run."""
