@@ -1,18 +1,26 @@
-"""What a returned module and the compile backend cost against eager: python -m benchmarks.torch_modules"""
+"""What an optimized module gains in the ways that people use one: python -m benchmarks.torch_modules
+
+eager     over the eager module, with the time of `optimize` and its check, and the memory that folds keep
+generate  `generate()` of pretrained models, which are downloaded
+inductor  `torch.compile` of the optimized module over that of the original, both with freezing
+"""
 
 import argparse
+import time
+import warnings
 from functools import partial
 
 import torch
-import torchvision
+import torch._inductor.config
 import transformers
 from torch import nn
 
 import normfuse
+from benchmarks import zoo
+from normfuse.frontends.torch.live import weights
 from normfuse.timing import compare
 
-PASSES = ("bake", "fold", "merge", "fuse")
-MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
+TOKENS = 16
 
 
 def mlp():
@@ -20,45 +28,90 @@ def mlp():
     return nn.Sequential(*layers), torch.randn(8, 64)
 
 
-def minilm():
-    return transformers.BertModel(transformers.BertConfig(**MINILM)), torch.randint(1000, (1, 16))
-
-
-def encoder_layer():
-    return nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), torch.randn(1, 32, 256)
-
-
-MODELS = {
+TINY = {
     "linear": lambda: (nn.Linear(64, 64), torch.randn(8, 64)),
+    "linear_bn": lambda: (nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)), torch.randn(8, 64)),
     "mlp": mlp,
-    "encoder_layer": encoder_layer,
-    "resnet18": lambda: (torchvision.models.resnet18(), torch.randn(1, 3, 112, 112)),
-    "minilm": minilm,
+    "encoder_layer": lambda: (
+        nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True),
+        torch.randn(1, 32, 256),
+    ),
+}
+GENERATORS = {
+    "distilbert/distilgpt2": transformers.AutoModelForCausalLM,
+    "HuggingFaceTB/SmolLM2-135M": transformers.AutoModelForCausalLM,
+    "google/flan-t5-small": transformers.AutoModelForSeq2SeqLM,
+    "openai/whisper-tiny": transformers.AutoModelForSpeechSeq2Seq,
 }
 
 
-def measure(name, seconds):
-    model, x = MODELS[name]()
-    model.eval()
-    candidates = (
-        normfuse.optimize(model, x, skip=PASSES, verify=False).model,
-        normfuse.optimize(model, x, verify=False).model,
-        torch.compile(model, backend="normfuse"),
-    )
-    with torch.no_grad():
-        return [compare(partial(model, x), partial(other, x), seconds=seconds) for other in candidates]
+def build(name):
+    if name not in TINY:
+        return zoo.module(name)
+    model, x = TINY[name]()
+    return model.eval(), (x,)
+
+
+def timed(function):
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
+def eager(name, options):
+    model, inputs = build(name)
+    earlier = set(weights._shared)
+    result, seconds = timed(partial(normfuse.optimize, model, inputs, verify=options.verify))
+    times = compare(partial(model, *inputs), partial(result.model, *inputs), seconds=options.seconds)
+    kept = sum(tensor.nbytes for key, tensor in weights._shared.items() if key not in earlier)
+    whole = sum(tensor.nbytes for tensor in model.state_dict().values())
+    return times, f"optimize {seconds:.1f} s, keeps {kept / whole:.0%} more"
+
+
+def generate(name, options):
+    model = GENERATORS[name].from_pretrained(name, dtype=torch.float32).eval()
+    prompt = torch.randn(1, 80, 3000) if "whisper" in name else torch.arange(100, 108)[None]
+
+    def run(model):
+        return model.generate(prompt, min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False)
+
+    result, seconds = timed(partial(normfuse.optimize, model, run, verify=options.verify))
+    assert torch.equal(run(result.model), run(model)), "other tokens"
+    times = compare(partial(run, model), partial(run, result.model), seconds=options.seconds, min_pairs=4)
+    rows = result.report.coverage()
+    graphs, others = sum(len(row.graphs) for row in rows), sum(sum(row.unoptimized.values()) for row in rows)
+    return times, f"optimize {seconds:.1f} s, {graphs} graphs, {others} calls unoptimized"
+
+
+def inductor(name, options):
+    model, inputs = build(name)
+    torch.compiler.reset()
+    pair = [torch.compile(each) for each in (model, normfuse.optimize(model, inputs, verify=False).model)]
+    with torch._inductor.config.patch(freezing=True):
+        expected, found = (each(*inputs) for each in pair)
+        assert (expected - found).abs().max() < 1e-3 * expected.abs().max(), "another result"
+        return compare(*(partial(each, *inputs) for each in pair), seconds=options.seconds), ""
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=MODELS, help=f"any of {', '.join(MODELS)}")
+    field = [name for name, entry in zoo.ZOO.items() if entry.build]
+    jobs = {
+        "eager": (eager, [*TINY, *field]),
+        "generate": (generate, GENERATORS),
+        "inductor": (inductor, field),
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=jobs)
+    parser.add_argument("names", nargs="*", help="of models; all by default")
     parser.add_argument("--seconds", type=float, default=1, help="for each comparison")
-    arguments = parser.parse_args()
-    print("| model | eager, µs | every pass skipped | optimized | compile backend |\n|---|---|---|---|---|")
-    for name in arguments.names:
-        results = measure(name, arguments.seconds)
-        speedups = " | ".join(f"{result.speedup:.2f}x" for result in results)
-        print(f"| {name} | {results[0].baseline_seconds * 1e6:.0f} | {speedups} |", flush=True)
+    parser.add_argument("--no-verify", dest="verify", action="store_false")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    job, names = jobs[options.job]
+    for name in options.names or names:
+        with torch.no_grad():
+            times, remark = job(name, options)
+        print(f"{name:28}{times.baseline_seconds * 1e3:9.3f} ms {times.speedup:6.2f}x  {remark}", flush=True)
 
 
 if __name__ == "__main__":

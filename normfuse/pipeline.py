@@ -191,7 +191,7 @@ def _settle(
 
     def compare(model: Any) -> Verdict:
         if (arguments := pair(model)) is None:
-            return Verdict(Status.INCONCLUSIVE, "An export has no data to run the whole graph on.")
+            return Verdict(Status.INCONCLUSIVE, "The exported graph does not run on made-up inputs.")
         return verification.compare_outputs(*arguments, shapes=options.shapes)
 
     attempt_without = partial(_attempt, job, options, trials=tuner.trials)
@@ -200,7 +200,7 @@ def _settle(
 
 
 @dataclass(frozen=True)
-class _GraphOptimizer:
+class _LaterOptimizer:
     """An optimized module carries this, for the calls and the weights that it meets later."""
 
     options: Options
@@ -213,7 +213,7 @@ class _GraphOptimizer:
 
 
 def restore_optimizer(record: Mapping[str, Any]) -> GraphOptimizer:
-    return _GraphOptimizer(Options(**saved_module.decode(record)))
+    return _LaterOptimizer(Options(**saved_module.decode(record)))
 
 
 def _attempt(
@@ -256,4 +256,4 @@ def _open(model: Any, inputs: Any, options: Options) -> Job:
         from normfuse.frontends.torch.job import open_job
     except ModuleNotFoundError as error:
         raise NormfuseError("A .pt2 file needs torch, so install normfuse with its [torch] extra.") from error
-    return open_job(model, inputs, options.target, _GraphOptimizer(options))
+    return open_job(model, inputs, options.target, _LaterOptimizer(options))

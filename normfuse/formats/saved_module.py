@@ -14,7 +14,7 @@ VERSION = 2
 PICKLED_NAMES = (
     "normfuse.frontends.torch.live.forward.Forward",
     "normfuse.frontends.torch.live.forward.restore_graph_module",
-    "normfuse.frontends.torch.live.graphs.Graphs",
+    "normfuse.frontends.torch.live.graphs.GraphCache",
     "normfuse.pipeline.restore_optimizer",
 )
 _OPTIONS = ("skip", "ready_for", "verify")

@@ -17,7 +17,7 @@ from normfuse.formats.module_v1.interface import Interface, forward_function
 @dataclass(frozen=True)
 class Executable:
     interface: Interface
-    steps: tuple["_Step", ...]
+    steps: tuple["StoredNode", ...]
     """The lowered graph. Its `get_attr` targets are paths in the module."""
     dtype: torch.dtype | None
     """The floating-point type of the model when it was captured."""
@@ -57,7 +57,7 @@ class Executable:
 
 
 @dataclass(frozen=True)
-class _Step:
+class StoredNode:
     """An fx node that can be pickled."""
 
     name: str
@@ -68,21 +68,21 @@ class _Step:
 
 
 @dataclass(frozen=True)
-class _Value:
+class StoredValue:
     name: str
 
 
 @dataclass(frozen=True)
-class _Global:
+class StoredGlobal:
     """Something in `torch` that pickle cannot name."""
 
     path: str
 
 
 def _decode(value: Any, nodes: dict[str, fx.Node]) -> Any:
-    if isinstance(value, _Global):
+    if isinstance(value, StoredGlobal):
         return operator.attrgetter(value.path)(torch)
-    return nodes[value.name] if isinstance(value, _Value) else value
+    return nodes[value.name] if isinstance(value, StoredValue) else value
 
 
 def _read_tables(graph: fx.Graph, root: nn.Module) -> None:

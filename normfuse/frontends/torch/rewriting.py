@@ -23,12 +23,12 @@ def rewrite(
     compile_: Compile,
     label: str = "/",
     skip: Collection[str] = (),
-    wants_kernel: Callable[[KernelSpec], bool] = lambda _: True,
+    wants_kernel: Callable[[str, KernelSpec], bool] = lambda *_: True,
 ) -> tuple[fx.GraphModule, Compiled]:
     """A rewritten copy of the graph."""
     supports = partial(kernels.supports, device=device, host="torch")
     target = TorchTarget(
-        (lambda spec: wants_kernel(spec) and supports(spec)) if device in KERNEL_DEVICES else None
+        (lambda spec: wants_kernel(device, spec) and supports(spec)) if device in KERNEL_DEVICES else None
     )
     module = copy_of(module)
     graph = read(module)

@@ -1,7 +1,8 @@
 """The operators in `torch.ops.normfuse`, which importing this package registers.
 
 They are composite: to autograd, fake tensors, compilers and exporters they are the standard operators, and
-`torch.export` keeps them whole. On plain tensors they run a kernel.
+`torch.export` keeps them whole. On plain tensors they run a kernel. Each has a twin, "opaque_" and its name,
+that a compiler does not look into.
 """
 
 import warnings
@@ -17,7 +18,7 @@ from normfuse import torch_internals
 from normfuse.errors import KernelError
 from normfuse.formats.kernel_spec import decode, encode
 from normfuse.passes.spec import KernelSpec
-from normfuse.runtime.torch.launch import Function, Outputs, kernel_call
+from normfuse.runtime.torch.launch import KernelFunction, KernelOutputs, kernel_call
 from normfuse.runtime.torch.standard import standard
 
 _MAX_SHAPES = 4096
@@ -26,14 +27,14 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _WATCHERS = ("Python", "PreDispatch", "Tracer", "Functionalize", "FuncTorchDynamicLayerFrontMode")
 
 
-class _Plan(NamedTuple):
+class _CallPlan(NamedTuple):
     fits: Callable[..., bool]
     """Whether operands are like those it was made for, in the same state of autocast and tracing."""
-    with_grad: Function
-    without_grad: Function
+    with_grad: KernelFunction
+    without_grad: KernelFunction
 
 
-_plans: dict[tuple[str, torch.Size], list[_Plan]] = {}
+_plans: dict[tuple[str, torch.Size], list[_CallPlan]] = {}
 
 
 def operator_call(spec: KernelSpec, operands: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
@@ -42,7 +43,7 @@ def operator_call(spec: KernelSpec, operands: Sequence[Any]) -> tuple[Any, tuple
     return packet.default, (encode(spec), list(operands))
 
 
-def _standard(spec: KernelSpec, operands: Sequence[Tensor]) -> Outputs:
+def _standard(spec: KernelSpec, operands: Sequence[Tensor]) -> KernelOutputs:
     y, total = standard(spec, operands)
     return (y, total) if spec.gives_sum else y
 
@@ -63,7 +64,7 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _compute(text: str, operands: Sequence[Tensor]) -> Outputs:
+def _compute(text: str, operands: Sequence[Tensor]) -> KernelOutputs:
     spec = decode(text)
     try:
         function = _function_for(text, spec, operands)
@@ -77,7 +78,7 @@ def _warn(error: Exception) -> None:
     warnings.warn(f"A normfuse kernel cannot run here, so the standard operators do. {error}", stacklevel=1)
 
 
-def _function_for(text: str, spec: KernelSpec, operands: Sequence[Tensor]) -> Function:
+def _function_for(text: str, spec: KernelSpec, operands: Sequence[Tensor]) -> KernelFunction:
     if torch_internals.in_forward_ad() or not all(map(_is_plain, operands)):
         return partial(_standard, spec)
     key = (text, operands[0].shape)
@@ -90,7 +91,7 @@ def _function_for(text: str, spec: KernelSpec, operands: Sequence[Tensor]) -> Fu
     return plan.with_grad if is_grad_enabled() else plan.without_grad
 
 
-def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _Plan:
+def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _CallPlan:
     fallback = partial(_standard, spec)
     try:
         fastest = kernel_call(spec, operands) or fallback
@@ -99,13 +100,13 @@ def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _Plan:
         fastest = fallback
     # The check that guards torch.compile's graphs: one native call for all the operands.
     guards = torch_internals.TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return _Plan(guards.check, fallback if any(t.requires_grad for t in operands) else fastest, fastest)
+    return _CallPlan(guards.check, fallback if any(t.requires_grad for t in operands) else fastest, fastest)
 
 
-def _with_shortcut(dispatch: Callable[..., Outputs]) -> Callable[..., Outputs]:
+def _with_shortcut(dispatch: Callable[..., KernelOutputs]) -> Callable[..., KernelOutputs]:
     """The dispatcher's way back into Python takes longer than a small norm, so skip it if nobody watches."""
 
-    def call(spec: str, operands: Sequence[Tensor]) -> Outputs:
+    def call(spec: str, operands: Sequence[Tensor]) -> KernelOutputs:
         if (
             _plans
             and type(operands[0]) in _PLAIN_TYPES
@@ -131,3 +132,11 @@ for _name, _results in (("norm", "Tensor"), ("norm_and_sum", "(Tensor, Tensor)")
     for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Tracer"):
         _library.impl(_name, _compute, _key)
     torch_internals.replace_operator_call(getattr(torch.ops.normfuse, _name).default, _with_shortcut)
+    _library.define(
+        f"opaque_{_name}(str spec, Tensor[] operands) -> {_results}",
+        tags=[torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout],
+    )
+    _library.impl(f"opaque_{_name}", _compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"normfuse::opaque_{_name}", lambda text, operands: _standard(decode(text), operands), lib=_library
+    )

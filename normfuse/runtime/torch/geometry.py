@@ -14,8 +14,8 @@ from normfuse.runtime.torch.standard import fixed_format
 
 _WIDEST_VECTOR = 16
 
-Axes = Sequence[int]
-Block = tuple[Axes, Axes, Axes]
+AxisOrder = Sequence[int]
+BlockAxes = tuple[AxisOrder, AxisOrder, AxisOrder]
 """The tensor's axes that make up the batch, the lines and the length, each outermost first."""
 
 
@@ -119,7 +119,7 @@ def _same_layout(shape: torch.Size, strides: Sequence[int], others: Sequence[int
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True))
 
 
-def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tuple[Layout, list[Block]]:
+def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tuple[Layout, list[BlockAxes]]:
     """The layout of a dense tensor, and each way to split its axes for it."""
     channel = [1] if spec.axis == 1 else list(range(len(shape) + spec.axis, len(shape)))
     others = [axis for axis in range(len(shape)) if axis not in channel and shape[axis] > 1]
@@ -134,7 +134,7 @@ def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tupl
     return "last", [(others[:split], others[split:], channel) for split in range(len(others) + 1)]
 
 
-def _walk(tensor: Tensor, block: Block, layout: Layout) -> tuple[int, int, int] | None:
+def _walk(tensor: Tensor, block: BlockAxes, layout: Layout) -> tuple[int, int, int] | None:
     """One stride for each axis of the block, if that describes `tensor` in a way that a kernel can read."""
     # Any stride suits an axis of size one. These keep a GPU on its aligned path.
     batch, line, element = map(_merged_stride, [tensor] * 3, block, (0, 0, 1))
@@ -143,7 +143,7 @@ def _walk(tensor: Tensor, block: Block, layout: Layout) -> tuple[int, int, int] 
     return (batch, line, element) if element == 1 or (element == 0 and layout == "first") else None
 
 
-def _merged_stride(tensor: Tensor, axes: Axes, default: int) -> int | None:
+def _merged_stride(tensor: Tensor, axes: AxisOrder, default: int) -> int | None:
     steps = [(tensor.size(axis), tensor.stride(axis)) for axis in axes if tensor.size(axis) > 1]
     if any(outer != size * inner for (_, outer), (size, inner) in pairwise(steps)):
         return None

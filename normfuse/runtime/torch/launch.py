@@ -17,8 +17,8 @@ from normfuse.runtime.memory import allocator
 from normfuse.runtime.torch.geometry import Geometry, geometry_of
 from normfuse.runtime.torch.standard import autocast_widens
 
-Outputs = Tensor | tuple[Tensor, Tensor]
-Function = Callable[[Sequence[Tensor]], Outputs]
+KernelOutputs = Tensor | tuple[Tensor, Tensor]
+KernelFunction = Callable[[Sequence[Tensor]], KernelOutputs]
 
 _DEVICES = {"cpu": "normfuse.runtime.cpu", "cuda": "normfuse.runtime.cuda"}
 """Each has `launcher(variant, sizes, device)`: a function of the tensors' addresses."""
@@ -26,7 +26,7 @@ _DEVICES = {"cpu": "normfuse.runtime.cpu", "cuda": "normfuse.runtime.cuda"}
 _address = Tensor.data_ptr
 
 
-def kernel_call(spec: KernelSpec, operands: Sequence[Tensor]) -> Function | None:
+def kernel_call(spec: KernelSpec, operands: Sequence[Tensor]) -> KernelFunction | None:
     """A function of operands like these, or None where only the standard operators will do.
 
     Raises a `KernelError` if there should be a kernel, and it cannot be built or loaded.
@@ -62,7 +62,7 @@ def _typed(spec: KernelSpec, operands: Sequence[Tensor]) -> Variant | None:
     )
 
 
-def _bind(geometry: Geometry, launch: Callable[..., None], device: torch.device) -> Function:
+def _bind(geometry: Geometry, launch: Callable[..., None], device: torch.device) -> KernelFunction:
     variant, spec = geometry.variant, geometry.variant.spec
     contiguous_y = spec.kind == "layer" and spec.axis == -1
 
@@ -86,6 +86,6 @@ def _bind(geometry: Geometry, launch: Callable[..., None], device: torch.device)
             return operand
         return new(name)().copy_(operand) if name == "x" or name in STRIDED else operand.contiguous()
 
-    run: Function = two_outputs if spec.gives_sum else one_output
+    run: KernelFunction = two_outputs if spec.gives_sum else one_output
     names = spec.operands
     return (lambda operands: run(list(map(readable, names, operands)))) if geometry.repacked else run

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from normfuse import torch_internals
 from normfuse.frontends.torch.live import outer
-from normfuse.frontends.torch.live.graphs import Graphs
+from normfuse.frontends.torch.live.graphs import GraphCache
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
 _numbers = count()
@@ -26,7 +26,7 @@ _numbers = count()
 class Forward:
     """The `forward` of an optimized model."""
 
-    def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, graphs: Graphs) -> None:
+    def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, graphs: GraphCache) -> None:
         """`patched` is a `forward` that the module had as an attribute of its own."""
         self.module, self.patched, self.graphs = module, patched, graphs
         self.name, self.calls = "", graphs.calls_of("")
@@ -70,7 +70,7 @@ class Forward:
         _take_over(state["layers"], self.graphs)
 
 
-_classes: weakref.WeakKeyDictionary[Graphs, type[Forward]] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakKeyDictionary[GraphCache, type[Forward]] = weakref.WeakKeyDictionary()
 
 
 def _class_of_its_own() -> type[Forward]:
@@ -80,7 +80,7 @@ def _class_of_its_own() -> type[Forward]:
 
 
 class _InnerCall:
-    def __init__(self, module: nn.Module, name: str, graphs: Graphs) -> None:
+    def __init__(self, module: nn.Module, name: str, graphs: GraphCache) -> None:
         self._module, self.name, self.graphs = weakref.ref(module), name, graphs
         self.calls = graphs.calls_of(name)
 
@@ -104,7 +104,7 @@ def _join_compile(context: Any) -> None:
     outer.join_compile(entry.graphs, entry.module, entry.name)
 
 
-def install(model: nn.Module, graphs: Graphs) -> None:
+def install(model: nn.Module, graphs: GraphCache) -> None:
     uninstall(model)
     vars(model)["forward"] = Forward(model, vars(model).get("forward"), graphs)
     _take_over(_with_own_calls(model), graphs)
@@ -122,7 +122,7 @@ def uninstall(model: nn.Module) -> None:
             vars(module).update({} if forward.patched is None else {"forward": forward.patched})
 
 
-def graphs_in(model: nn.Module) -> list[Graphs]:
+def graphs_in(model: nn.Module) -> list[GraphCache]:
     """Those of the model, or of its optimized parts."""
     forwards = (vars(module).get("forward") for module in model.modules())
     return list(dict.fromkeys(forward.graphs for forward in forwards if isinstance(forward, Forward)))
@@ -139,7 +139,7 @@ def _with_own_calls(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return found
 
 
-def _take_over(layers: Iterable[tuple[str, nn.Module]], graphs: Graphs) -> None:
+def _take_over(layers: Iterable[tuple[str, nn.Module]], graphs: GraphCache) -> None:
     for name, layer in layers:
         torch_internals.override_call(layer, _InnerCall(layer, name, graphs))
 
@@ -167,11 +167,11 @@ def _reduce_graph_module(model: fx.GraphModule) -> tuple[Any, ...]:
     return restore_graph_module, (rebuild, (attributes, *rest), getattr(forward, "graphs", None))
 
 
-def restore_graph_module(rebuild: Callable[..., Any], args: Any, graphs: Graphs | None) -> nn.Module:
+def restore_graph_module(rebuild: Callable[..., Any], args: Any, graphs: GraphCache | None) -> nn.Module:
     return _again(rebuild(*args), graphs)
 
 
-def _again(model: nn.Module, graphs: Graphs | None = None) -> nn.Module:
+def _again(model: nn.Module, graphs: GraphCache | None = None) -> nn.Module:
     if graphs is not None:
         install(model, graphs)
     return model

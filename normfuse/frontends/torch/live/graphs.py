@@ -54,7 +54,7 @@ class Journal:
 class Calls:
     """Those of the module with one name."""
 
-    def __init__(self, name: str, graphs: "Graphs") -> None:
+    def __init__(self, name: str, graphs: "GraphCache") -> None:
         self.name, self._graphs = name, graphs
         self.optimized, self.unoptimized = 0, Counter[str]()
         self.obstacles: dict[Hashable, str] = {}
@@ -114,7 +114,7 @@ class Calls:
         return TracedGraph(traced, names, partial(self._graphs.journal.optimize, self.name))
 
 
-class Graphs:
+class GraphCache:
     def __init__(self, optimizer: GraphOptimizer | None, target: str | None) -> None:
         self.journal = Journal(optimizer, target)
         self.calls: dict[str, Calls] = {}
@@ -171,12 +171,12 @@ class Graphs:
         )
         return [row for row in rows if row.optimized or row.unoptimized or row.graphs]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Graphs":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphCache":
         """Guards look at a module's structure, and weights are known by their values."""
         return self
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return Graphs, (self.journal.optimizer, self.journal.target)
+        return GraphCache, (self.journal.optimizer, self.journal.target)
 
 
 def layer_names(module: nn.Module, prefix: str) -> Mapping[int, str]:

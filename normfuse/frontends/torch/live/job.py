@@ -14,7 +14,7 @@ from normfuse.frontends.torch import files, probing, trees
 from normfuse.frontends.torch.accepting import as_call
 from normfuse.frontends.torch.copying import own_copy, private_copy, sharing_copy
 from normfuse.frontends.torch.live import forward, notes
-from normfuse.frontends.torch.live.graphs import Graphs
+from normfuse.frontends.torch.live.graphs import GraphCache
 from normfuse.frontends.torch.live.later import GraphJob
 from normfuse.frontends.torch.live.traced import Rewriting
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
@@ -23,7 +23,7 @@ _WORTH_COLLECTING = 64 << 20
 """Bytes of weights. An optimized copy refers to itself, so those that a check made wait for the collector."""
 
 
-class Use(nn.Module):
+class UsingModule(nn.Module):
     """A function that uses a model, as a module with no inputs."""
 
     def __init__(self, model: nn.Module, function: Callable[[nn.Module], Any]) -> None:
@@ -48,7 +48,7 @@ class ModuleJob:
             self._model = own_copy(model)
             forward.uninstall(self._model)
             probing.check_fit(self._scratch(), self._call, is_function=self._function is not None)
-            self._graphs = Graphs(optimizer, self.target)
+            self._graphs = GraphCache(optimizer, self.target)
             forward.install(self._model, self._graphs)
             self._recorded = _record(self._scratch(), self._call, self._graphs)
         self._obstacles = {
@@ -78,7 +78,7 @@ class ModuleJob:
     def pair(self, model: Any, example_inputs: Any) -> tuple[Any, Any, Any]:
         if self._function is None:
             return self.original, model, example_inputs
-        return Use(self.original, self._function), Use(model, self._function), ()
+        return UsingModule(self.original, self._function), UsingModule(model, self._function), ()
 
     def finish(self, verdict: Any) -> Callable[[], list[Coverage]]:
         self._graphs.end_check()
@@ -131,7 +131,7 @@ class ModuleJob:
         """The example may change the model's state, and a function anything."""
         if self._function is None:
             return sharing_copy(self._model)
-        return Use(private_copy(self._model), self._function)
+        return UsingModule(private_copy(self._model), self._function)
 
 
 def graphs_of(model: nn.Module, inputs: Any) -> Iterator[tuple[str, fx.GraphModule, tuple[Any, ...]]]:
@@ -141,7 +141,7 @@ def graphs_of(model: nn.Module, inputs: Any) -> Iterator[tuple[str, fx.GraphModu
         optimized = forward.graphs_in(scratch)
         forward.uninstall(scratch)
         probing.check_fit(sharing_copy(scratch), call)
-        forward.install(scratch, graphs := Graphs(None, None))
+        forward.install(scratch, graphs := GraphCache(None, None))
         for name, rewriting in _record(scratch, call, graphs):
             flats = rewriting.flats
             for each in optimized[:1]:
@@ -151,7 +151,7 @@ def graphs_of(model: nn.Module, inputs: Any) -> Iterator[tuple[str, fx.GraphModu
                 yield name, flat, example
 
 
-def _record(model: nn.Module, call: Any, graphs: Graphs) -> list[tuple[str, Rewriting]]:
+def _record(model: nn.Module, call: Any, graphs: GraphCache) -> list[tuple[str, Rewriting]]:
     args, kwargs = trees.clone(call)
     with graphs.recording() as recorded, torch.no_grad():
         model(*args, **kwargs)

@@ -7,7 +7,9 @@ import torch
 from torch import fx, nn
 
 from normfuse.frontends.job import Attempt, Compile
+from normfuse.frontends.torch.exported import example_like
 from normfuse.frontends.torch.live.traced import Rewriting, executable
+from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
 
 
@@ -23,11 +25,24 @@ class GraphJob:
 
     def pair(self, model: Any) -> tuple[Any, Any, Any] | None:
         rewriting = self._rewriting
-        if not rewriting.is_real:
+        args = rewriting.args if rewriting.is_real else _made_up_arguments(rewriting)
+        if args is None:
             return None
         graphs = (rewriting.traced.module, rewriting.assemble(model).graph)
-        before, after = (_Replay(_as_called(graph, rewriting), rewriting.args) for graph in graphs)
+        before, after = (_Replay(_as_called(graph, rewriting), args) for graph in graphs)
         return before, after, ()
+
+
+def _made_up_arguments(rewriting: Rewriting) -> list[Any] | None:
+    """For an export, which has data only in its weights. None if the model does not take them."""
+    given = zip(rewriting.args, rewriting.traced.inputs, strict=True)
+    args = [example_like(node.meta.get("val")) if arg is None else arg for arg, node in given]
+    try:
+        with neutral_modes(), torch.no_grad():
+            _as_called(rewriting.traced.module, rewriting)(*args)
+    except (RuntimeError, IndexError):
+        return None
+    return args
 
 
 def _as_called(graph: fx.GraphModule, rewriting: Rewriting) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from normfuse import torch_internals
 from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.live import aten, inductor, tracer
 from normfuse.frontends.torch.live.aten import Untraceable
-from normfuse.frontends.torch.live.graphs import Graphs, is_training, layer_names, weight_names
+from normfuse.frontends.torch.live.graphs import GraphCache, is_training, layer_names, weight_names
 from normfuse.frontends.torch.live.traced import Rewriting, TracedGraph, lock
 
 _EDIT = "normfuse_edit"
@@ -22,7 +22,7 @@ _EDIT = "normfuse_edit"
 class _Traced:
     """The optimized modules that an outer tracer has met in one graph."""
 
-    graphs: Graphs
+    graphs: GraphCache
     name: str
     layers: dict[int, str] = field(default_factory=dict)
     weights: dict[int, str] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class _Traced:
             self.weights |= weight_names(module, name)
 
 
-def join_compile(graphs: Graphs, module: nn.Module, name: str) -> None:
+def join_compile(graphs: GraphCache, module: nn.Module, name: str) -> None:
     """To be called while Dynamo traces a call of `module`."""
     output = torch_internals.traced_frame().output
     if tracer.is_tracing() or output.export or is_training(module) or graphs.unsupported:
@@ -61,7 +61,7 @@ class _BeforeBackend:
         }
         optimize = partial(self.traced.graphs.journal.optimize, self.traced.name)
         traced = TracedGraph(module, names, optimize, partial(_compile, self.backend, frozen))
-        if "inductor" in self.__name__.lower():
+        if inductor.is_inductor(self.backend):
             traced.wants_kernel = inductor.wants_kernel
         return lambda *args: traced(*args, *frozen)
 
@@ -80,7 +80,7 @@ def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> 
     for node in placeholders:
         if not node.users:
             graph.erase_node(node)
-    if "inductor" in getattr(backend, "__name__", "").lower():
+    if inductor.is_inductor(backend):
         inductor.keep_kernels(graph)
     for name, buffer in list(root.named_buffers(recurse=False)):
         if not name.startswith("frozen_"):  # Inductor freezes parameters only.
@@ -90,7 +90,7 @@ def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> 
     return lambda *args: compiled(*[args[index] for index in used])
 
 
-def join_export(graphs: Graphs, module: nn.Module, name: str) -> None:
+def join_export(graphs: GraphCache, module: nn.Module, name: str) -> None:
     """To be called before a call of `module` on the fake tensors of `torch.export`."""
     mode = torch_internals.get_proxy_mode()
     if mode is None or not mode.pre_dispatch or is_training(module) or graphs.unsupported:

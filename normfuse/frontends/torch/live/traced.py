@@ -67,7 +67,7 @@ class TracedGraph:
         self.written = pieces.overwritten(module.graph)
         self.overwritten = [index for index, node in enumerate(self.inputs) if node in self.written]
         self.weight_names = {i: name for i, name in weight_names.items() if i not in self.overwritten}
-        self.wants_kernel: Callable[[KernelSpec], bool] = lambda _: True
+        self.wants_kernel: Callable[[str, KernelSpec], bool] = lambda *_: True
         self._cache: list[_Cached] = []
         self._changes = Counter[int]()
         self._last: tuple[Callable[..., Any], Callable[..., bool], Any] = (len, lambda _: False, None)

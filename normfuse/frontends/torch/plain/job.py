@@ -14,7 +14,7 @@ from normfuse.frontends.torch import exported, functional, probing, trees
 from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.copying import own_copy
 from normfuse.frontends.torch.live import aten, notes, pieces
-from normfuse.frontends.torch.live.job import Use
+from normfuse.frontends.torch.live.job import UsingModule
 from normfuse.frontends.torch.plain import pairs, paths, reparametrized
 from normfuse.frontends.torch.plain.pairs import LAYERS, is_batch_norm
 from normfuse.frontends.torch.rewriting import rewrite
@@ -70,7 +70,7 @@ class PlainJob:
 
     def pair(self, model: Any) -> tuple[Any, Any, Any]:
         if callable(self._example):
-            return Use(self._original, self._example), Use(model, self._example), ()
+            return UsingModule(self._original, self._example), UsingModule(model, self._example), ()
         args, kwargs = self._example
         return self._original, model, kwargs or args
 

@@ -58,7 +58,7 @@ class _Path(fx.Tracer):
         return args, kwargs
 
 
-class _Call(nn.Module):
+class _Root(nn.Module):
     def __init__(self, owner: nn.Module, call: Callable[[], Any]) -> None:
         super().__init__()
         self.owner, self.call = owner, call
@@ -83,7 +83,7 @@ def paths_of(owner: nn.Module, method: Callable[..., Any], *, varies: bool = Tru
 
         try:
             with warnings.catch_warnings(action="ignore"):
-                graphs.append(path.trace(_Call(owner, call)))
+                graphs.append(path.trace(_Root(owner, call)))
         except Exception as error:  # The user's code, on values that it never expected.
             is_refusal = type(error) in (AssertionError, ValueError) and path.choices
             if not is_refusal and not path.omits_an_input:
