@@ -68,8 +68,10 @@ class Result:
 
         job = PlainJob(*self._job.plain_source(), self._options.globs)
         attempt, verdict = _settle(job, replace(self._options, verify=True), job.pair, tries_kernels=False)
-        found = {"remarks": tuple(attempt.remarks), "notes": tuple(attempt.notes), "verdict": verdict}
-        return attempt.model, replace(self.report, target=job.target, coverage=list, **found)
+        remarks, notes = tuple(attempt.remarks), tuple(attempt.notes)
+        return attempt.model, Report(
+            remarks, job.target, notes, verdict, self.report.model, self.report.options
+        )
 
     def save(
         self, path: str | os.PathLike[str], *, reports: Iterable[str | os.PathLike[str]] = ()

@@ -11,7 +11,7 @@ from normfuse import torch_internals
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(normfuse.__file__).parent.rglob("*.py")}
 DOOR = Path(torch_internals.__file__)
-WAITING = {"read.py", "write.py", "runner.py", "perturbed.py", "gpu.py", "dataflow.py", "strict.py"}
+WAITING = {"runner.py", "perturbed.py", "gpu.py", "dataflow.py", "strict.py"}
 PRIVATE_MODULE = re.compile(r"^unittest|^torch\b.*\.(_|experimental)|torch_internals\.")
 
 

@@ -48,8 +48,9 @@ def test_the_main_job(gpu, clock, device):
 def test_half_channels_last_and_autocast(gpu, clock):
     model, x = SMALL.on("cuda", SHAPE)
     optimized = normfuse.optimize(model, x, verify=False).model
-    gpu.calls.clear()
     with torch.no_grad(), torch.autocast("cuda"):
+        optimized(x)  # A new graph, whose kernels are tuned.
+        gpu.calls.clear()
         torch.testing.assert_close(optimized(x), model(x), atol=0.02, rtol=0)
     assert [variant.spec.dtype for variant, *_ in gpu.calls] == ["float16"] * 2
     model, x = model.half().to(memory_format=torch.channels_last), x.half()

@@ -86,7 +86,7 @@ def _memory_order(example: Any) -> list[int] | None:
     like = torch.empty_strided(*hints, device="meta")
     order = list(range(like.dim()))
     if not like.is_contiguous():
-        order.sort(key=lambda axis: -like.stride(axis))
+        order.sort(key=lambda axis: -hints[1][axis])
     return order if like.permute(order).is_contiguous() else None
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
+from normfuse import torch_internals
 from normfuse.frontends.constants import Constants
 from normfuse.frontends.lifted import Lifted
 from normfuse.frontends.torch.read_node import AtenNode
@@ -121,7 +121,7 @@ def _define_if_constant(call: AtenNode, constants: Constants) -> None:
     def compute(*given: torch.Tensor) -> list[Any]:
         args, kwargs = fx.map_arg(arguments, dict(zip(sources, given, strict=True)).__getitem__)
         with torch.no_grad():
-            return pytree.tree_leaves(target(*args, **kwargs))  # type: ignore[operator]
+            return torch_internals.pytree.tree_leaves(target(*args, **kwargs))  # type: ignore[operator]
 
     constants.define(call.outputs, compute, inputs)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import fx
 
+from normfuse import torch_internals
 from normfuse.passes.ir.graph import Value, constant
 
 
@@ -19,7 +20,7 @@ class AtenNode:
     @property
     def operator(self) -> str:
         """The operator's name without its overload, such as "aten::add"."""
-        schema = getattr(self.node.target, "_schema", None)
+        schema = torch_internals.schema(self.node.target)
         return schema.name if schema else ""
 
     @cached_property
@@ -27,7 +28,7 @@ class AtenNode:
         """All arguments by name, however they were passed, with a `Value` for each node."""
         lookup: Any = self.values.__getitem__
         given = fx.map_arg((self.node.args, self.node.kwargs), lookup)
-        parameters = self.node.target._schema.arguments  # type: ignore[union-attr]
+        parameters = torch_internals.schema(self.node.target).arguments
         defaults = {parameter.name: parameter.default_value for parameter in parameters}
         return defaults | dict(zip(defaults, given[0], strict=False)) | dict(given[1])
 

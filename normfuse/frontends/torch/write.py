@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from normfuse import torch_internals
 from normfuse.frontends.job import KERNEL_SITE
 from normfuse.frontends.torch.write_target import TorchTarget
 from normfuse.passes.ir import ops
@@ -62,7 +63,7 @@ class _FxWriter:
     def finish(self) -> None:
         while self._replaced:
             node = self._replaced.pop()
-            if not node.users and not node._erased and node.op != "placeholder":
+            if not node.users and not torch_internals.is_erased(node) and node.op != "placeholder":
                 self._replaced += node.all_input_nodes
                 self._graph.erase_node(node)
         self._restore_strides()
@@ -98,7 +99,7 @@ class _FxWriter:
                 bias,
             )
         if isinstance(op, ops.Conv):
-            names = [argument.name for argument in node.host.target._schema.arguments]
+            names = [argument.name for argument in torch_internals.schema(node.host.target).arguments]
             given = dict(zip(names, node.host.args, strict=False)) | dict(node.host.kwargs)
             options = {name: given[name] for name in names[3:] if name in given}
             return self._call(node.host.target, *node.inputs, **options)
@@ -193,7 +194,7 @@ class _FxWriter:
 
 
 def _gives_tuple(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
+    schema = torch_internals.schema(node.target)
     return schema is not None and (
         len(schema.returns) > 1 or isinstance(schema.returns[0].type, torch.ListType)
     )

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -44,3 +46,27 @@ def test_constants_that_the_graph_makes(dynamic):
     compiled = torch.compile(model, backend="normfuse", fullgraph=True, dynamic=dynamic)
     assert_agree(compiled, model, x)
     assert kernel_calls(compiled, x) == 1
+
+
+def test_it_covers_an_encoder_that_is_called_past_the_model():
+    class Translator(nn.Module):
+        config = SimpleNamespace(is_encoder_decoder=True)
+
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = (Lambda(lambda m, x: m.norm(x), norm=nn.LayerNorm(8)) for _ in "ab")
+
+        def get_encoder(self):
+            return self.encoder
+
+        def forward(self, state):
+            return self.decoder(state)
+
+        def generate(self, x):
+            return self(self.encoder(x))
+
+    torch.compiler.reset()
+    model, x = Translator().eval(), torch.randn(2, 8)
+    model.compile(backend="normfuse")
+    torch.no_grad()(model.generate)(x)
+    assert kernel_calls(model.generate, x) == 2

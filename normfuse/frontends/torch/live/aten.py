@@ -112,7 +112,7 @@ def _require_traceable(graph: fx.Graph, inputs: Sequence[Any]) -> None:
     for node in calls:
         is_recorded = node.target is operator.setitem or torch_internals.schema(node.target)
         if node.meta.get("example_value") is None and not is_recorded and name_of(node) not in _STATEMENTS:
-            raise Untraceable(f"it changes a setting of torch, through {name_of(node)}")
+            raise Untraceable(f"it has a side effect that a graph cannot keep ({name_of(node)})")
 
 
 def _drop_idle_autocast(graph: fx.Graph) -> None:

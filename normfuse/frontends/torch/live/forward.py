@@ -89,7 +89,7 @@ class _InnerCall:
         return self._module()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
+        module: Any = self._module()
         if is_dynamo_compiling():
             torch_internals.comptime(_join_compile)
         elif is_exporting():

@@ -184,7 +184,7 @@ def layer_names(module: nn.Module, prefix: str) -> Mapping[int, str]:
 
 
 def weight_names(module: nn.Module, prefix: str) -> Mapping[int, str]:
-    names = {}
+    names: dict[int, str] = {}
     for path, layer in module.named_modules(prefix=prefix):
         own = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         for name, value in (*own, *vars(layer).items()):

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from normfuse.errors import NormfuseError
-from normfuse.frontends.job import Attempt, Compile, Coverage, GraphOptimizer, GraphRecord
+from normfuse.frontends.job import Attempt, Change, Compile, Coverage, GraphOptimizer, GraphRecord
 from normfuse.frontends.torch import files, probing, trees
 from normfuse.frontends.torch.accepting import as_call
 from normfuse.frontends.torch.copying import own_copy, private_copy, sharing_copy
@@ -18,6 +18,7 @@ from normfuse.frontends.torch.live.graphs import GraphCache
 from normfuse.frontends.torch.live.later import GraphJob
 from normfuse.frontends.torch.live.traced import Rewriting
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
+from normfuse.passes.remarks import Remark
 
 _WORTH_COLLECTING = 64 << 20
 """Bytes of weights. An optimized copy refers to itself, so those that a check made wait for the collector."""
@@ -60,7 +61,7 @@ class ModuleJob:
 
     def attempt(self, compile_: Compile) -> Attempt:
         """The model is the same in every attempt, and runs the rewrites of the latest."""
-        remarks, said, changes = [], [], []
+        remarks, said, changes = list[Remark](), list[str](), list[Change]()
         self._graphs.journal.records.clear()
         for name, rewriting in self._recorded:
             attempt = rewriting.attempt(self.target, compile_)

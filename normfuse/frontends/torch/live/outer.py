@@ -129,7 +129,7 @@ def _edit_export(recorder: Any, prefix: str) -> None:
         )
         changes = found.graphs.journal.settle(found.name, rewriting)
         rewriting.splice_into(root, {new: old for old, new in copies.items()}, changes)
-        stack = {}
+        stack: Any = {}
         for node in graph.nodes:
             stack = node.meta.get("nn_module_stack") or stack
             stack = stack[_EDIT][1] if _EDIT in stack else stack

@@ -4,7 +4,7 @@ import logging
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -78,7 +78,7 @@ def is_tracing() -> bool:
     return getattr(_state, "trace", None) is not None
 
 
-def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """Calls of one kind mostly meet the same obstacle."""
     values = [(type(v), v.requires_grad, v.is_nested) if isinstance(v, Tensor) else type(v) for v in args]
     named = [(name, value if type(value) is bool else type(value)) for name, value in kwargs.items()]

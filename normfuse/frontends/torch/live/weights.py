@@ -107,4 +107,4 @@ def _version(tensor: Tensor) -> Hashable:
 def _digest(tensor: Tensor) -> bytes:
     # Of a clone, as NumPy's access to the tensor itself would count as a write.
     dense = tensor.detach().clone(memory_format=torch.contiguous_format).cpu()
-    return hashlib.sha256(dense.reshape(-1).view(torch.uint8).numpy()).digest()
+    return hashlib.sha256(dense.reshape(-1).view(torch.uint8).numpy().data).digest()

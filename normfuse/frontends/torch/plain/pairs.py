@@ -38,13 +38,10 @@ class Wiring:
     def pairs(self) -> Iterator[tuple[str, str]]:
         for first, readers in self.readers.items():
             second, *others = readers
-            is_pair = second is not None and not others and self.sources[second] == {first}
-            if (
-                is_pair
-                and self.observed.isdisjoint((first, second))
-                and self.counts[first] == self.counts[second]
-            ):
-                yield first, second  # type: ignore[misc]
+            if second is None or others or self.sources[second] != {first}:
+                continue
+            if self.observed.isdisjoint((first, second)) and self.counts[first] == self.counts[second]:
+                yield first, second
 
     def add(self, graph: fx.Graph, name_of: Callable[[str], str], *, reads_weights: bool) -> None:
         def module(node: Any) -> str | None:
