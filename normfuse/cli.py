@@ -142,6 +142,10 @@ def optimize(
 @app.command()
 def inspect(
     model: Model,
+    after: Annotated[
+        str | None, Argument(metavar="[PASS]", help="With --ir: the pass after which to print the graph.")
+    ] = None,
+    as_ir: Annotated[bool, Option("--ir", help="Print the graph as the passes see it.")] = False,
     target: TargetChoice = _PORTABLE,
     opset: Opset = None,
     freeze_initializers: Freeze = False,
@@ -152,22 +156,36 @@ def inspect(
 ) -> None:
     """Say what optimize would do to every norm. Writes nothing."""
     from normfuse import console
+    from normfuse.ir_text import ir_text
+    from normfuse.passes.compiler import STAGES
     from normfuse.report import terminal
 
-    with console.working(f"Inspecting {model.name}"):
-        report = normfuse.inspect(
-            model,
-            target=target.value,
-            opset=opset,
-            freeze_initializers=freeze_initializers,
-            ready_for=ready_for and ready_for.value,
-            skip=skip or (),
-            trust=trust,
+    if after and not as_ir:
+        raise NormfuseError(
+            f"inspect takes one model, so leave out {after!r}, or add --ir if that is a pass."
         )
-    if as_json:
-        console.write(report.to_json())
+    if as_ir and as_json:
+        raise NormfuseError("The IR has no JSON form, so leave out --ir or --json.")
+    options: dict[str, Any] = {
+        "target": target.value,
+        "opset": opset,
+        "freeze_initializers": freeze_initializers,
+        "ready_for": ready_for and ready_for.value,
+        "skip": skip or (),
+        "trust": trust,
+    }
+    with console.working(f"Inspecting {model.name}"):
+        found = (
+            ir_text(model, after=after or STAGES[-1], **options)
+            if as_ir
+            else normfuse.inspect(model, **options)
+        )
+    if isinstance(found, str):
+        console.write(found)
+    elif as_json:
+        console.write(found.to_json())
     else:
-        console.show(terminal.in_full(report))
+        console.show(terminal.in_full(found))
 
 
 @app.command()

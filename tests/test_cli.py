@@ -18,6 +18,7 @@ import torch
 import normfuse
 from normfuse import cli
 from normfuse.demo import demo_model
+from normfuse.passes.ir.text import parse
 
 IMAGE = np.random.default_rng(0).random((2, 3, 128, 128), np.float32)
 
@@ -228,3 +229,18 @@ def test_a_terminal_gets_progress_and_colour(run):
                 shown += chunk
     assert b"Inspecting m.onnx" in shown
     assert b"\x1b[32mfolded" in shown
+
+
+def test_inspect_prints_the_ir(run):
+    before, after = run("inspect m.onnx --ir recognize"), run("inspect m.onnx --ir")
+    assert (before.status, after.status) == (0, 0)
+    assert len(parse(before.out)) > len(parse(after.out)) and "# batch norm" in before.out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--ir flod", "no pass 'flod'"), ("fold", "add --ir"), ("--ir --json", "no JSON")],
+)
+def test_inspect_refuses_a_wrong_use_of_ir(run, options, message):
+    result = run(f"inspect m.onnx {options}")
+    assert result.status == 2 and message in result.err
