@@ -44,7 +44,7 @@ class KernelSpec:
     sqrt(s) + eps "outside" or max(sqrt(s), eps) "floor"; with "none" it is sqrt(s), and s = 0 gives zeros.
 
     `pre_bias`, `gain` and `bias` hold one element a channel. `residual` broadcasts with `x`; `scale` and
-    `shift` broadcast to the sum. Both additions of the sum round to `dtype`.
+    `shift` broadcast to the sum. Both additions of the sum round to `dtype`, unless `wide_sum` is set.
     """
 
     kind: Kind
@@ -68,6 +68,10 @@ class KernelSpec:
     scale: bool = False
     shift: bool = False
     activation: ActivationName | None = None
+    wide_sum: bool = False
+    """The norm reads the sum in float32, as ONNX Runtime's SkipLayerNormalization does."""
+    keeps_dtype: bool = False
+    """Under a GPU's autocast the source gives the dtype that it reads, where most norms give float32."""
     schedule: int = 0
     """Which of a GPU's candidate schedules runs. It changes the speed and the order of sums, and no more."""
 

@@ -16,14 +16,14 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
-from normfuse.passes.spec import KernelSpec
+from normfuse.passes.spec import KernelSpec, operands_in
 
 Layout = Literal["last", "first"]
 
 DTYPES = {"float32": 4, "float16": 2, "bfloat16": 2}
 """The dtypes that have kernels, with their sizes in bytes."""
 
-STRIDED = ("residual", "scale", "shift")
+STRIDED = operands_in("addend", "modulation")
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ class Arithmetic:
         value = T.Bind(operand("x"))
         for name in ("pre_bias", "residual"):
             if name in self.spec.operands:
-                value = self.rounded(value + operand(name))
+                value = (T.Bind if self.spec.wide_sum else self.rounded)(value + operand(name))
         return value
 
     def inverse_root(self, mean_square: Expr) -> Expr:

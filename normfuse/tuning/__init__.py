@@ -33,7 +33,7 @@ class Tuner:
             if is_torch(attempt.changes[0].before):
                 from normfuse.tuning import torch
 
-                torch.visit_kernel_calls(attempt, self.try_out)
+                torch.visit_kernel_calls(attempt, attempt_with, self.try_out)
             else:
                 from normfuse.tuning import onnx
 

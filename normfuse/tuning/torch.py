@@ -1,17 +1,21 @@
 """The kernel calls of rewritten torch graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from normfuse.formats.kernel_spec import decode
 from normfuse.frontends.job import KERNEL_SITE, Attempt
+from normfuse.frontends.torch.bindings import use_bindings
 from normfuse.frontends.torch.probing import neutral_modes
+from normfuse.passes.ir.graph import ancestry
 from normfuse.passes.spec import KernelSpec
+from normfuse.passes.trials import KernelTrial
 from normfuse.runtime.torch import operator_call
 from normfuse.runtime.torch.launch import kernel_call
 from normfuse.runtime.torch.standard import standard
@@ -23,12 +27,22 @@ CALLS = 8
 """In a row between two waits for a GPU, as a model's operators follow each other."""
 
 
-def visit_kernel_calls(attempt: Attempt, visit: Callable[[KernelCall], None]) -> None:
-    for change in attempt.changes:
-        if any(KERNEL_SITE in node.meta for node in change.after.graph.nodes):
+def visit_kernel_calls(
+    attempt: Attempt,
+    attempt_with: Callable[[Mapping[str, KernelTrial]], Attempt],
+    visit: Callable[[KernelCall], None],
+) -> None:
+    sites = [
+        [n.meta[KERNEL_SITE] for n in c.after.graph.nodes if KERNEL_SITE in n.meta] for c in attempt.changes
+    ]
+    declined = {site: KernelTrial(speedup=0) for each in sites for site in each}
+    without_kernels = cache(lambda: attempt_with(declined).changes)
+    for index, change in enumerate(attempt.changes):
+        if sites[index]:
+            plain = cache(lambda index=index: without_kernels()[index].after)
             # A graph that fails on its example is for the check to find.
             with neutral_modes(), torch.no_grad(), suppress(CannotRun):
-                _Visitor(change.after, visit).run(*change.inputs)
+                _Visitor(change.after, plain, visit).run(*change.inputs)
 
 
 def in_a_row(function: Callable[[], object], device: torch.device) -> Timed:
@@ -41,37 +55,63 @@ def in_a_row(function: Callable[[], object], device: torch.device) -> Timed:
 
 
 class _Visitor(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, visit: Callable[[KernelCall], None]) -> None:
+    """`plain` gives the same graph without kernels. Its values have the same names."""
+
+    def __init__(
+        self, module: fx.GraphModule, plain: Callable[[], fx.GraphModule], visit: Callable[[KernelCall], None]
+    ) -> None:
         super().__init__(module)
-        self._visit, self.extra_traceback = visit, False
+        self._plain, self._visit, self.extra_traceback = plain, visit, False
 
     def run_node(self, n: fx.Node) -> Any:
         if KERNEL_SITE not in n.meta:
             with host_errors():
                 return super().run_node(n)
         (text, operands), _ = self.fetch_args_kwargs_from_env(n)
-        spec = decode(text)
+        spec, device = decode(text), operands[0].device
         with host_errors():
             y, total = standard(spec, operands)
-        self._visit(_call(n.meta[KERNEL_SITE], spec, operands))
+
+        def kernel(candidate: KernelSpec) -> Timed:
+            kernel_call(candidate, operands)  # Raises where the operator would warn and carry on.
+            operator, arguments = operator_call(candidate, operands)
+            return in_a_row(partial(operator, *arguments), device)
+
+        def replaced() -> Timed:
+            result = next(user for user in n.users if user.args[1] == 0) if spec.gives_sum else n
+            given = {node.name: self.env[node] for node in n.all_input_nodes if node.op != "get_attr"}
+            return in_a_row(
+                _excerpt(self._plain(), result.name, given) or partial(standard, spec, operands), device
+            )
+
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        conditions = (name, str(torch.__version__), *((t.shape, t.stride(), t.dtype) for t in operands))
+        self._visit(KernelCall(n.meta[KERNEL_SITE], spec, device.type, conditions, kernel, replaced))
         return (y, total) if spec.gives_sum else y
 
 
-def _call(site: str, spec: KernelSpec, operands: Sequence[Tensor]) -> KernelCall:
-    device = operands[0].device
+def _excerpt(module: fx.GraphModule, result: str, given: Mapping[str, Any]) -> Callable[[], object] | None:
+    """The nodes that compute `result` from `given`, as the model calls them. None if they need more."""
 
-    def kernel(candidate: KernelSpec) -> Timed:
-        kernel_call(candidate, operands)  # Raises where the operator would warn and carry on.
-        operator, arguments = operator_call(candidate, operands)
-        return in_a_row(partial(operator, *arguments), device)
+    def is_size(node: fx.Node) -> bool:
+        return isinstance(node.meta.get("val"), torch.SymInt)
 
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    conditions = (name, str(torch.__version__), *((t.shape, t.stride(), t.dtype) for t in operands))
-    return KernelCall(
-        site,
-        spec,
-        device.type,
-        conditions,
-        kernel,
-        lambda: in_a_row(partial(standard, spec, operands), device),
-    )
+    def sources(node: fx.Node) -> list[fx.Node]:
+        return [] if node.name in given or is_size(node) else node.all_input_nodes
+
+    graph, copies, values = fx.Graph(), dict[fx.Node, Any](), list[Any]()
+    nodes = ancestry([node for node in module.graph.nodes if node.name == result], sources)
+    for node in nodes:
+        if node.name in given or node.op == "get_attr":
+            values.append(given[node.name] if node.name in given else attrgetter(str(node.target))(module))
+            copies[node] = graph.placeholder(node.name)
+        elif is_size(node):
+            copies[node] = node.meta["val"].node.hint
+    inner = [node for node in nodes if node not in copies]
+    if not inner or None in copies.values() or any(node.op == "placeholder" for node in inner):
+        return None
+    for node in inner:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(copies[inner[-1]])
+    use_bindings(graph)
+    return partial(fx.GraphModule(torch.nn.Module(), graph).forward, *values)

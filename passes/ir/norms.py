@@ -150,6 +150,8 @@ def kernel_spec(norm: Node[ops.Norm]) -> KernelSpec | None:
         gives_sum=len(norm.outputs) > 1,
         wide_parameters=wide,
         rounds_before_gain=op.rounds_before_gain,
+        wide_sum=op.wide_sum and norm.y.dtype != "float32",
+        keeps_dtype=op.keeps_dtype,
         activation=op.activation,
         **dict.fromkeys(list(present)[1:], True),  # type: ignore[arg-type]
     )

@@ -244,6 +244,8 @@ class Norm(Op):
     along: tuple[int, ...] = ()
     """The axes that `pre_bias`, `gain` and `bias` run along, with one element for each position."""
     rounds_before_gain: bool = False
+    wide_sum: bool = False
+    keeps_dtype: bool = False
     scales_first: bool = False
     """The source computes x * k + (b - mean * k), as the operators for group and instance norm do."""
     activation: ActivationName | None = None

@@ -79,6 +79,7 @@ def between_casts(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
         return None
     for x, steps in [(node.x, []), *source_of(graph, node, ops.Cast)[:1]]:
         narrow = replace(node.with_operands(x=x), outputs=back.outputs, position=back.position, host=None)
+        narrow = replace(narrow, op=replace(node.op, keeps_dtype=True))
         if x.dtype == back.y.dtype and can_write(narrow, target):
             return view([*steps, node, back], narrow)
     return None

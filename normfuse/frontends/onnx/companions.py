@@ -27,7 +27,8 @@ _LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 
 def library_path(model_path: str | os.PathLike[str]) -> Path:
     """Where the operator library of a model with kernels lies."""
-    return Path(model_path).with_suffix(".ops.so")
+    path = Path(model_path)
+    return path.with_name(f"{path.name.removesuffix('.onnx')}.ops.so")
 
 
 def has_kernels(path: Path) -> bool:
@@ -54,6 +55,8 @@ def _in_use(data: Path, replaced: Path) -> bool:
         return True
     if not data.exists():
         return False
+    if not any(same_file(data, read) for read in data_of(replaced)):
+        return True  # It is some other model's, wherever that lies.
     # A link to the replaced model will lead to the new one.
     entry = replaced.parent.resolve() / replaced.name
     others = (

@@ -106,7 +106,8 @@ def _along(call: OnnxNode, axes: tuple[int, ...], parameter: Value | None) -> Va
 def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[OnnxNode], Lifted | Reason]:
     def lift(call: OnnxNode) -> Lifted | Reason:
         last = (call.rank - 1,)
-        op = ops.Norm(statistic, last, call.attribute("epsilon", float(np.float32(1e-12))), along=last)
+        epsilon = call.attribute("epsilon", float(np.float32(1e-12)))
+        op = ops.Norm(statistic, last, epsilon, along=last, wide_sum=True)
         inputs = norm_inputs(
             call.x,
             residual=call.input(1),

@@ -1,6 +1,7 @@
 """ATen's normalization operators in the passes' vocabulary."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -30,7 +31,8 @@ def _norm(call: AtenNode, op: ops.Norm) -> Lifted:
 
 
 def _by_channel(call: AtenNode, axes: tuple[int, ...], groups: int | None = None) -> Lifted:
-    return _norm(call, ops.Norm("variance", axes, call["eps"], groups=groups, along=(1,), scales_first=True))
+    op = ops.Norm("variance", axes, call["eps"], groups=groups, along=(1,), scales_first=True)
+    return _norm(call, replace(op, keeps_dtype=groups is None))  # Of these, autocast widens only group norm.
 
 
 def _stored_statistics(call: AtenNode) -> Lifted | Reason:

@@ -8,10 +8,11 @@ from normfuse.formats.variant import DTYPES, STRIDED, Variant, dtype_of
 from normfuse.kernels.cpu import call_fields
 from normfuse.kernels.cpu.loops import Array, index, loop, quotient, sweep
 from normfuse.kernels.formula import Arithmetic, Expr, lanes, splat
+from normfuse.passes.spec import operands_in
 
 _CACHE_LINE = 64
 _OUTPUTS_AHEAD = 256
-_VECTORS = ("pre_bias", "gain", "bias")
+_VECTORS = operands_in("parameter")
 
 
 class Call:
@@ -50,7 +51,7 @@ class Line:
         tail = start + quotient(stop - start, wide) * wide
         with loop(start, tail, wide) as at:
             if ahead is not None:
-                self._prefetch(("x", "residual"), at + ahead, wide)
+                self._prefetch(operands_in("input", "addend"), at + ahead, wide)
                 self._prefetch(("y", "sum"), at + _OUTPUTS_AHEAD, wide)
             self._write(at, wide, normalize)
         with sweep(tail, stop, width) as at:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from normfuse.formats.onnx_node import DOMAIN
 from normfuse.formats.variant import DTYPES, Variant, dtype_of
+from normfuse.passes.spec import ROLES
 
-_ROLES = {"x": "X", "residual": "RESIDUAL", "scale": "MODULATION", "shift": "MODULATION"}
+_C_ROLES = {"input": "X", "addend": "RESIDUAL", "parameter": "VECTOR", "modulation": "MODULATION"}
 _TYPES = {"float32": "FLOAT", "float16": "FLOAT16", "bfloat16": "BFLOAT16"}
 
 
@@ -34,7 +35,7 @@ def _operator(op_type: str, variants: Sequence[Variant]) -> str:
         "operand_count": len(spec.operands),
         "output_count": 2 if spec.gives_sum else 1,
         "variant_count": len(variants),
-        "roles": _braces(_ROLES.get(name, "VECTOR") for name in spec.operands),
+        "roles": _braces(_C_ROLES[ROLES[name]] for name in spec.operands),
         "types": _braces(f"ONNX_TENSOR_ELEMENT_DATA_TYPE_{_TYPES[dtype_of(spec, n)]}" for n in spec.operands),
         "variants": "(const Variant[])" + _braces(map(_variant, variants)),
     }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from normfuse.formats.variant import STRIDED, Layout, Variant
-from normfuse.passes.spec import KernelSpec
+from normfuse.passes.spec import KernelSpec, operands_in
 from normfuse.runtime.torch.standard import fixed_format
 
 _WIDEST_VECTOR = 16
@@ -39,7 +39,7 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
     vectors = {name: tensor for name, tensor in named.items() if name not in full}
     full = dict(zip(full, torch.broadcast_tensors(*full.values()), strict=True))
     shape = full["x"].shape
-    addends = [named[name] for name in ("x", "residual") if name in named]
+    addends = [named[name] for name in operands_in("input", "addend") if name in named]
     if not _fits(spec, shape, addends) or any(v.numel() != spec.channels for v in vectors.values()):
         return None
 

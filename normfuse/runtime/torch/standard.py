@@ -47,13 +47,10 @@ def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> tuple[Tensor, Tens
 def autocast_widens(spec: KernelSpec, x: Tensor) -> bool:
     """Whether the norm gives float32 whatever it reads, as torch's own do under a GPU's autocast.
 
-    Batch norm does not, and neither does a norm whose source casts by itself.
+    Batch and instance norm do not, and neither does a norm whose source casts by itself.
     """
-    if (
-        not (x.is_cuda and torch.is_autocast_enabled("cuda"))
-        or spec.rounds_before_gain
-        or spec.wide_parameters
-    ):
+    keeps_dtype = spec.keeps_dtype or spec.rounds_before_gain or spec.wide_parameters
+    if keeps_dtype or not (x.is_cuda and torch.is_autocast_enabled("cuda")):
         return False
     if spec.kind == "rms":
         return torch_internals.has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")

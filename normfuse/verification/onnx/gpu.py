@@ -1,5 +1,7 @@
 """Whether ONNX Runtime can run on a GPU here."""
 
+import io
+from contextlib import redirect_stdout
 from functools import cache
 from importlib.metadata import distributions
 
@@ -22,7 +24,8 @@ def obstacle() -> str | None:
     text = '<ir_version: 8, opset_import: ["": 17]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
-    ort.preload_dlls()  # Finds the CUDA and cuDNN that pip installed.
+    with redirect_stdout(io.StringIO()):  # What it prints would spoil a JSON result.
+        ort.preload_dlls()  # Finds the CUDA and cuDNN that pip installed.
     try:
         model = onnx.parser.parse_model(text).SerializeToString()
         session = ort.InferenceSession(model, options, [PROVIDER], enable_fallback=False)

@@ -14,6 +14,7 @@ from normfuse.formats.cuda_program import VECTOR_BYTES, WARP, Extent, Launch, La
 from normfuse.formats.variant import DTYPES, STRIDED, Variant
 from normfuse.kernels.cuda.candidates import schedule_of
 from normfuse.kernels.formula import Arithmetic, Expr, Operands, vector
+from normfuse.passes.spec import operands_in
 
 TARGET = tvm.target.Target(
     {"kind": "cuda", "arch": "sm_80"}
@@ -193,7 +194,7 @@ class KernelBody:
 
     def _uniform(self, name: str) -> bool:
         """Whether all lanes share one element."""
-        per_channel = name in ("pre_bias", "gain", "bias")
+        per_channel = name in operands_in("parameter")
         return name in self.variant.uniform or (per_channel and self.variant.layout == "first")
 
     def _load(self, name: str, place: Place) -> list[Expr]:
