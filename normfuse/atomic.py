@@ -17,7 +17,7 @@ class _Batch:
     spared: Collection[Path]
     scratch: list[Path] = field(default_factory=list)
     drafts: dict[Path, Path] = field(default_factory=dict)
-    """By the place that each is to take, in the order in which they take it."""
+    """By destination, in the order in which they are moved there."""
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
@@ -41,7 +41,7 @@ def same_file(a: Path, b: Path) -> bool:
 
 
 def is_spared(path: Path) -> bool:
-    """For a writer that makes up a file's name: whether this one is spoken for."""
+    """Whether this file must not be overwritten. A writer that chooses a name asks this."""
     batch = _batch.get()
     return batch is not None and any(same_file(path, other) for other in batch.spared)
 
@@ -68,7 +68,7 @@ def together(sparing: Collection[Path] = ()) -> Iterator[None]:
 
 @contextmanager
 def all_or_nothing(path: Path) -> Iterator[Path]:
-    """Give a stand-in for `path`. On success it takes that place, along with every file written beside it."""
+    """Give a temporary path. On success it is moved to `path`, with every file written beside it."""
     check_destination(path)
     with together(), _writing(path):
         batch = _batch.get()
@@ -105,7 +105,7 @@ def _prepare(file: Path, target: Path) -> None:
 
 
 def _exchange(drafts: dict[Path, Path]) -> None:
-    """A file leaves before its companions and arrives after them, so it never stands beside wrong ones."""
+    """Move a model out before its data and in after it, so that it never sits beside the wrong data."""
     old = {target: draft.parent.with_name("old") / draft.name for target, draft in drafts.items()}
     if len(drafts) == 1:
         for target, draft in drafts.items():

@@ -32,7 +32,7 @@ def show(lines: Iterable[Text]) -> None:
 
 
 def write(text: str) -> None:
-    """A reader that has left, as `head` does, is no failure."""
+    """A closed pipe, as after `| head`, is not an error."""
     try:
         _send(text, sys.stdout)
     except BrokenPipeError:

@@ -19,7 +19,7 @@ class Use:
     role: str
     """What a refusal calls the file."""
     model: Path | None = None
-    """The input that it is, or is a part of."""
+    """The input that this file belongs to."""
 
 
 def is_path(source: Any) -> bool:
@@ -92,5 +92,5 @@ def check_result(reads: Iterable[Use], output: Path, reports: Iterable[Path], *,
 
 
 def _entry(path: str | os.PathLike[str]) -> Path:
-    """One spelling for a name in a folder. A link is not its target: writing replaces the link itself."""
+    """The path with its folder resolved. The last part is not, because writing replaces a link itself."""
     return Path(os.path.realpath(Path(path).parent), Path(path).name)

@@ -12,12 +12,12 @@ RUNS = 7
 
 
 def norm_nodes(graph: Graph, target: Target) -> set[Any]:
-    """The host's nodes that spell a norm. With every pass skipped, the compiler only recognizes."""
+    """The ONNX or fx nodes that make up a norm. With every pass skipped, the compiler only recognizes."""
     compile_graph(graph, target, skip=PASSES)
     return {part.host for node in graph if node.subjects for part in node.primitives}
 
 
 def share(durations: Mapping[Any, list[float]], norms: Iterable[Any]) -> float:
-    """A node counts with its median, so that a slow first run does not, times the number of its calls."""
+    """A node's time is its median times its number of calls, so that a slow first run does not count."""
     typical = {node: statistics.median(times) * len(times) for node, times in durations.items()}
     return sum(typical[node] for node in norms) / (sum(typical.values()) or 1)

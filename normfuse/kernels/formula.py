@@ -90,9 +90,8 @@ class Arithmetic:
             return cast(value, self.spec.dtype)
         value = T.Bind(value)
         bits = bits_as(value, "uint32")
-        if (
-            self.spec.wide_parameters
-        ):  # Only they bring NaNs with low bits, whose carry would clear the exponent.
+        # Only float32 parameters can bring a NaN with low bits set, which rounding would turn into zero.
+        if self.spec.wide_parameters:
             bits = T.Bind(T.Select(T.isnan(value), splat(T.uint32(0x7FC00000), lanes(value)), bits))
         return cast((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, "uint16")
 

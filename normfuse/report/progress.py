@@ -1,4 +1,4 @@
-"""Long steps announce themselves here. Nothing is shown unless somebody listens."""
+"""Progress of long steps. Nothing is shown unless a listener is set."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

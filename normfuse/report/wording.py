@@ -19,7 +19,7 @@ NOT_CHECKED = "The result was not checked."
 
 @dataclass(frozen=True)
 class Group:
-    """Norms that share their fate, in the model's order."""
+    """Norms with the same outcome and reason, in the model's order."""
 
     outcome: Outcome
     reason: Reason | None
@@ -52,7 +52,7 @@ def _plural(noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from the model: spell out what a terminal would obey or a file could not hold."""
+    """Escape control characters, since names come from the user's model."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -115,6 +115,7 @@ def test_names_a_compiler_that_is_missing_or_broken(monkeypatch, compiler, cause
         library_for(model_of(Case(replace(LAYER, eps=0.25), (2, 768))))
 
 
+@pytest.mark.hub
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="fetches the real header with micromamba")
 def test_declares_what_the_real_header_does(tmp_path):
     fetch = ["micromamba", "create", "-qy", "--no-deps", "-c", "conda-forge", "onnxruntime-cpp>=1.24"]
