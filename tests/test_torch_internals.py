@@ -11,7 +11,6 @@ from normfuse import torch_internals
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(normfuse.__file__).parent.rglob("*.py")}
 DOOR = Path(torch_internals.__file__)
-WAITING = {"runner.py", "perturbed.py", "gpu.py", "dataflow.py", "strict.py"}
 PRIVATE_MODULE = re.compile(r"^unittest|^torch\b.*\.(_|experimental)|torch_internals\.")
 
 
@@ -50,7 +49,7 @@ def private_uses(tree, ours):
 def test_no_other_file_uses_private_torch():
     ours = {name for tree in SOURCES.values() for name in defined(tree)}
     found = {path.name: uses for path, tree in SOURCES.items() if (uses := list(private_uses(tree, ours)))}
-    assert found.keys() - WAITING == {DOOR.name}, found
+    assert found.keys() == {DOOR.name}, found
 
 
 def test_every_name_is_used_and_exists_in_this_torch():

@@ -48,6 +48,8 @@ class GraphRecord:
     remarks: tuple[Remark, ...]
     verdict: Any
     """A `Verdict`, or None if nothing is checked."""
+    refusal: str | None = None
+    """Why it could not be checked, and so runs as it was traced."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from normfuse import torch_internals
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch.trees import Call
+from normfuse.frontends.torch.trees import ModuleCall
 
 # Tools such as `parametrize` and fx add these to a model in eval mode, and leave their flag set.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, fx.GraphModule)
@@ -41,7 +41,7 @@ def _has_behaviour(module: nn.Module) -> bool:
     return not isinstance(module, _CONTAINERS) and type(module).__name__ not in ("Module", "GuardsFn")
 
 
-def as_call(example_inputs: Any) -> Call:
+def as_call(example_inputs: Any) -> ModuleCall:
     if example_inputs is None:
         raise NormfuseError(
             "A module does not declare its inputs; pass example_inputs as a tensor, a tuple or a dict."

@@ -22,7 +22,7 @@ from normfuse.frontends.torch.accepting import as_call
 from normfuse.frontends.torch.exporting import exporting
 from normfuse.frontends.torch.flat import Flat, Weight, flatten_program
 from normfuse.frontends.torch.lowering import copy_graph, results, separate_outputs
-from normfuse.frontends.torch.trees import Call
+from normfuse.frontends.torch.trees import ModuleCall
 
 _INPUT_ORDER = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = {
@@ -68,7 +68,7 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
     return copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
 
 
-def example_call(program: ExportedProgram) -> Call:
+def example_call(program: ExportedProgram) -> ModuleCall:
     """The example that the program carries, or one made from the inputs that it declares."""
     if program.example_inputs is not None:
         return program.example_inputs
@@ -92,7 +92,7 @@ def stand_in(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tens
     return torch.ones(shape, dtype=dtype, device=device)
 
 
-def arrange(program: ExportedProgram, call: Call) -> Call:
+def arrange(program: ExportedProgram, call: ModuleCall) -> ModuleCall:
     """The call with its arguments passed as the program was exported. Constants may be left out."""
     args, kwargs = example_call(program)
     names = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]

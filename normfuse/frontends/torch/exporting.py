@@ -16,14 +16,14 @@ from normfuse.frontends.torch import symbols, trees
 _ALL_AXES, _BATCH_AXIS, _NO_AXIS = slice(None), slice(1), slice(0)
 
 
-def export(module: nn.Module, call: trees.Call) -> ExportedProgram:
+def export(module: nn.Module, call: trees.ModuleCall) -> ExportedProgram:
     for free_axes in (_ALL_AXES, _BATCH_AXIS):
         with contextlib.suppress(Exception):  # Whatever is not due to the free sizes is raised again below.
             return _export(module, call, free_axes)
     return _export(module, call, _NO_AXIS)
 
 
-def _export(module: nn.Module, call: trees.Call, free_axes: slice) -> ExportedProgram:
+def _export(module: nn.Module, call: trees.ModuleCall, free_axes: slice) -> ExportedProgram:
     shapes = ShapesCollection()
     for tensor in trees.flatten(call)[0]:
         shapes[tensor] = dict.fromkeys(range(tensor.ndim)[free_axes], Dim.AUTO)

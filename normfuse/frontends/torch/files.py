@@ -65,7 +65,7 @@ def _check_archive(path: Path) -> None:
 
 
 def save(
-    model: nn.Module | ExportedProgram, path: Path, call: trees.Call = ((), {}), result: Any = None
+    model: nn.Module | ExportedProgram, path: Path, call: trees.ModuleCall = ((), {}), result: Any = None
 ) -> list[Path]:
     """Writes a program, or a module as it runs for `call`, for which it gives `result`."""
     if path.suffix == ".onnx":
@@ -89,7 +89,7 @@ def _failing_in_torch() -> Iterator[None]:
         ) from error
 
 
-def _program_of(model: nn.Module, call: trees.Call, result: Any) -> ExportedProgram:
+def _program_of(model: nn.Module, call: trees.ModuleCall, result: Any) -> ExportedProgram:
     tensors, template = trees.flatten(call)
     if foreign := _foreign_types((template, trees.flatten(result)[1])):
         raise NormfuseError(

@@ -15,7 +15,7 @@ from normfuse.frontends.torch import trees
 from normfuse.frontends.torch.copying import first_line
 
 
-def check_fit(model: Callable[..., Any], call: trees.Call, *, is_function: bool = False) -> None:
+def check_fit(model: Callable[..., Any], call: trees.ModuleCall, *, is_function: bool = False) -> None:
     """The call's tensors and the random generators stay as they were."""
     args, kwargs = trees.clone(call)
     with untouched_generators(), torch.no_grad():
@@ -37,7 +37,7 @@ def check_fit(model: Callable[..., Any], call: trees.Call, *, is_function: bool 
             ) from error
 
 
-def stateless_result(model: nn.Module, call: trees.Call) -> Any:
+def stateless_result(model: nn.Module, call: trees.ModuleCall) -> Any:
     """Refuses a model whose second call depends on Python state, which a .pt2 file would freeze."""
 
     def run(buffers: Sequence[torch.Tensor] = ()) -> Any:

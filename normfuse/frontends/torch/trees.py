@@ -8,7 +8,7 @@ from normfuse.errors import NormfuseError
 from normfuse.formats.templates import LEAVES, Branch, Fixed, Leaf, Template, keys, split, unflatten
 
 MAX_DEPTH = 32
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+ModuleCall = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def flatten(value: Any) -> tuple[list[Any], Template]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch.backends import cuda, cudnn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from normfuse import torch_internals
 
 
 @contextmanager
@@ -36,19 +37,20 @@ def without_tf32() -> Iterator[None]:
         yield
 
 
-class CheckedIndices(TorchDispatchMode):
+class CheckedIndices(torch_internals.TorchDispatchMode):
     """Raises as a CPU does. On a GPU a bad index fails an assertion, and every later call of the process."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        names = (argument.name for argument in operator._schema.arguments)
+        names = (argument.name for argument in torch_internals.schema(operator).arguments)
         named = dict(zip(names, args, strict=False)) | (kwargs or {})
-        for index, least, size in _lookups(operator._opname, named):
+        name = torch_internals.operator_name(operator)
+        for index, least, size in _lookups(name, named):
             if (
                 index.is_cuda
                 and not index.is_floating_point()
                 and bool(((index < least) | (index >= size)).any())
             ):
-                raise IndexError(f"an index of {operator._opname} is out of range for a size of {size}")
+                raise IndexError(f"an index of {name} is out of range for a size of {size}")
         return operator(*args, **(kwargs or {}))
 
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from normfuse import torch_internals
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.torch.tensors import to_array, to_tensor
 
@@ -21,7 +20,7 @@ def call_wide(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return _retyped(operator(*args, **kwargs), torch.float64)
 
 
-class PerturbedMode(TorchDispatchMode):
+class PerturbedMode(torch_internals.TorchDispatchMode):
     """Perturbs `sources` where they are read. What follows from them is in float64 if `widens`."""
 
     def __init__(self, sources: Iterable[torch.Tensor], perturbation: Perturbation, widens: bool) -> None:
@@ -31,21 +30,21 @@ class PerturbedMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        floats = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if _is_float(leaf)]
+        floats = [leaf for leaf in torch_internals.pytree.tree_leaves((args, kwargs)) if _is_float(leaf)]
         is_moved = any(t.dtype == torch.float64 or self._is_source(t) for t in floats)
         if operator.is_view or not (is_moved or (floats and self._perturbation.conversion is not None)):
             return operator(*args, **kwargs)
-        if operator._schema.is_mutable:
+        if torch_internals.schema(operator).is_mutable:
             written = kwargs.get("out", args[0])
             if self._widens and _is_float(written):
                 args, kwargs = _retyped((args, kwargs), written.dtype)
             return operator(*args, **kwargs)
         if operator is torch.ops.aten.embedding.default:  # Only the rows that are read need a copy.
             return self._perturb(operator(*args, **kwargs))
-        args, kwargs = pytree.tree_map_only(self._is_source, self._perturb, (args, kwargs))
+        args, kwargs = torch_internals.pytree.tree_map_only(self._is_source, self._perturb, (args, kwargs))
         result = call_wide(operator, args, kwargs) if self._widens else operator(*args, **kwargs)
         if self._perturbation.conversion is not None:
-            return pytree.tree_map_only(_is_float, self._perturb, result)
+            return torch_internals.pytree.tree_map_only(_is_float, self._perturb, result)
         return result
 
     def _is_source(self, value: Any) -> bool:
@@ -64,7 +63,7 @@ def _retyped(tree: Any, dtype: torch.dtype) -> Any:
             return dtype
         return leaf.to(dtype) if _is_float(leaf) else leaf
 
-    return pytree.tree_map(retype, tree)
+    return torch_internals.pytree.tree_map(retype, tree)
 
 
 def _is_float(value: Any) -> bool:

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 import normfuse.runtime.torch  # noqa: F401  (registers the operators that an optimized model calls)
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import exported, files, trees
 from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.capture import capture
 from normfuse.frontends.torch.copying import private_copy, sharing_copy
-from normfuse.frontends.torch.interface import Call
+from normfuse.frontends.torch.trees import ModuleCall
 from normfuse.verification.arrays import Arrays, converted, digest
 from normfuse.verification.dataflow import CannotRun, Dataflow
 from normfuse.verification.effects import CHANGED_BUFFER, OVERWRITTEN_INPUT, SECOND_CALL
@@ -78,8 +78,8 @@ class TorchRunner(Runner):
                 for name, value in example_inputs.items()
                 if str(name).partition("/")[0] in parameters or not isinstance(value, np.ndarray)
             }
-        if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(example_inputs)):
-            example_inputs = pytree.tree_map_only(np.ndarray, narrowed, example_inputs)
+        if any(isinstance(leaf, np.ndarray) for leaf in torch_internals.pytree.tree_leaves(example_inputs)):
+            example_inputs = torch_internals.pytree.tree_map_only(np.ndarray, narrowed, example_inputs)
         yield example_inputs
 
     def accept(self, example_inputs: Any) -> Inputs:
@@ -100,7 +100,9 @@ class TorchRunner(Runner):
             if isinstance(other, TorchRunner):
                 call = other._call(inputs)
                 if other._device != self._device and self._has_weights:
-                    call = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), call)
+                    call = torch_internals.pytree.tree_map_only(
+                        torch.Tensor, lambda tensor: tensor.to(self._device), call
+                    )
                 return self._adopt(call)
             is_named = inputs.keys() <= self._parameters.parameters.keys()
             return self.accept(inputs if is_named else tuple(inputs.values()))
@@ -148,9 +150,11 @@ class TorchRunner(Runner):
         if self._uses_gpu:
             self._run(inputs, nullcontext)
 
-    def _adopt(self, call: Call) -> Inputs:
+    def _adopt(self, call: ModuleCall) -> Inputs:
         """Makes `call` the pattern of all later calls."""
-        args, kwargs = pytree.tree_map_only(np.ndarray, partial(to_tensor, device=self._device), call)
+        args, kwargs = torch_internals.pytree.tree_map_only(
+            np.ndarray, partial(to_tensor, device=self._device), call
+        )
         try:
             arguments = self._parameters.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -178,7 +182,7 @@ class TorchRunner(Runner):
             to_tensor(a, device).clone() for a, device in zip(inputs.values(), self._devices, strict=True)
         ]
 
-    def _call(self, inputs: Inputs, tensors: list[torch.Tensor] | None = None) -> Call:
+    def _call(self, inputs: Inputs, tensors: list[torch.Tensor] | None = None) -> ModuleCall:
         arguments = trees.unflatten(tensors or self._tensors(inputs), self._template)
         bound = inspect.BoundArguments(self._parameters, arguments)
         call = bound.args, bound.kwargs

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from torch import fx, nn
 from torch.nn.utils import parametrizations
 
@@ -235,6 +234,17 @@ def test_a_later_graph_is_checked_like_the_first(monkeypatch):
     assert_agree(program.module(), model, IMAGE)
 
 
+def test_a_later_graph_that_cannot_be_checked_runs_as_it_was_traced(monkeypatch):
+    def refuse(*_, **__):
+        raise NormfuseError("No check.")
+
+    result = normfuse.optimize(model := conv_block(), IMAGE, target="portable")
+    monkeypatch.setattr(normfuse.verification, "compare_outputs", refuse)
+    with torch.inference_mode():
+        assert torch.equal(result.model(IMAGE[:1]), model(IMAGE[:1]))
+    assert result.report.coverage()[0].graphs[1].refusal == "No check."
+
+
 def test_an_error_of_ours_is_not_taken_for_the_models(monkeypatch):
     monkeypatch.setattr(traced.pieces, "cut", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -242,6 +252,7 @@ def test_an_error_of_ours_is_not_taken_for_the_models(monkeypatch):
 
 
 def test_generate_runs_its_encoder_and_its_cache_optimized(tmp_path):
+    transformers = pytest.importorskip("transformers")
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
     model, tokens = randomized(transformers.T5ForConditionalGeneration(config)), torch.randint(2, 50, (2, 6))
@@ -320,6 +331,7 @@ def test_export_sees_the_optimized_graph_with_the_weights_of_the_moment(pair):
 
 
 def test_onnx_export_sees_the_optimized_graph(pair):
+    pytest.importorskip("onnxscript")
     exported = torch.onnx.export(pair[1], (IMAGE,), optimize=False, verbose=False)
     assert "BatchNormalization" not in {node.op_type for node in exported.model.graph}
     assert_agree(lambda x: exported(x)[0], pair[0], IMAGE)

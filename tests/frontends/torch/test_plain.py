@@ -2,10 +2,7 @@ import io
 import pickle
 
 import pytest
-import timm
 import torch
-import torchvision
-import transformers
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -28,6 +25,7 @@ def fates(result):
 
 
 def test_batch_norms_become_identities_and_other_tools_take_the_result():
+    torchvision = pytest.importorskip("torchvision")
     head = nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 4), nn.BatchNorm1d(4)
     model = randomized(nn.Sequential(torchvision.models.resnet.BasicBlock(4, 4), *head))
     result = result_for(model)
@@ -60,6 +58,7 @@ def test_a_reparametrized_weight_loads_into_the_layer_without_it(wrap):
 
 
 def test_a_hifigan_loads_into_its_class_without_weight_norm():
+    transformers = pytest.importorskip("transformers")
     sizes = {"upsample_rates": [2], "upsample_kernel_sizes": [4], "resblock_kernel_sizes": [3]}
     config = transformers.SpeechT5HifiGanConfig(
         model_in_dim=4,
@@ -79,6 +78,7 @@ def test_a_hifigan_loads_into_its_class_without_weight_norm():
 
 
 def test_subclasses_become_stock_layers_where_those_do_the_same():
+    timm = pytest.importorskip("timm")
     layers = (
         timm.layers.StdConv2d(4, 4, 3),
         timm.layers.BatchNormAct2d(4),

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from normfuse import torch_internals
-from normfuse.frontends.job import Coverage, GraphOptimizer, GraphRecord
+from normfuse.errors import NormfuseError
+from normfuse.frontends.job import Change, Coverage, GraphOptimizer, GraphRecord
 from normfuse.frontends.torch import trees
 from normfuse.frontends.torch.live import aten, tracer
 from normfuse.frontends.torch.live.aten import Untraceable
@@ -46,7 +47,11 @@ class Journal:
         """The changes that pass their check."""
         assert self.optimizer is not None
         job = GraphJob(rewriting, self.target)
-        attempt, verdict = self.optimizer(job)
+        try:
+            attempt, verdict = self.optimizer(job)
+        except NormfuseError as refusal:  # The user's call must not be refused with it.
+            self.records[name].append(GraphRecord((), None, str(refusal)))
+            return [Change(flat, flat, (), ()) for flat in rewriting.flats]
         self.records[name].append(GraphRecord(tuple(attempt.remarks), verdict))
         return attempt.changes
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,7 @@ class ModuleJob:
     def finish(self, verdict: Any) -> Callable[[], list[Coverage]]:
         self._graphs.end_check()
         for name, records in self._graphs.journal.records.items():
-            records[:] = [GraphRecord(record.remarks, record.verdict or verdict) for record in records]
+            records[:] = [replace(record, verdict=record.verdict or verdict) for record in records]
             layers = self._model.get_submodule(name).modules()
             if not any(record.remarks for record in records) and not any(map(notes.norms_in, layers)):
                 for other in self._graphs.calls.values():
@@ -120,7 +121,7 @@ class ModuleJob:
         forward.uninstall(model)
         return model, self._function or self._call_for(model)
 
-    def _call_for(self, model: nn.Module) -> trees.Call:
+    def _call_for(self, model: nn.Module) -> trees.ModuleCall:
         """The example, converted as the model has been since."""
         tensors, template = trees.flatten(self._call)
         for old, new in list(zip(self.original.parameters(), model.parameters(), strict=False))[:1]:
