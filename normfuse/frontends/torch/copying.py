@@ -1,6 +1,7 @@
 """A copy of a module that shares no state with it."""
 
 import copy
+import traceback
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -60,6 +61,12 @@ def first_line(error: BaseException) -> str:
     """What went wrong, short enough for the middle of a sentence."""
     lines = str(error).strip().splitlines()
     return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether normfuse's own code raised it, where torch and the user's code call each other and normfuse."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").startswith("normfuse.")
 
 
 def _rebind(function: FunctionType, memo: dict[int, Any]) -> FunctionType:

@@ -16,7 +16,7 @@ from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.formats.templates import Branch, Template
 from normfuse.frontends.torch import exported, trees
-from normfuse.frontends.torch.copying import first_line, sharing_copy
+from normfuse.frontends.torch.copying import first_line, is_ours, sharing_copy
 from normfuse.frontends.torch.exporting import export, exporting
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.screening import code_in
@@ -84,6 +84,8 @@ def _failing_in_torch() -> Iterator[None]:
     except (NormfuseError, OSError):
         raise
     except Exception as error:
+        if is_ours(error):
+            raise
         raise NormfuseError(
             f"The model cannot be written as .pt2 ({first_line(error)}); save it with torch.save instead."
         ) from error

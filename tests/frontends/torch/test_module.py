@@ -245,9 +245,10 @@ def test_a_later_graph_that_cannot_be_checked_runs_as_it_was_traced(monkeypatch)
     assert result.report.coverage()[0].graphs[1].refusal == "No check."
 
 
-def test_an_error_of_ours_is_not_taken_for_the_models(monkeypatch):
-    monkeypatch.setattr(traced.pieces, "cut", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+@pytest.mark.parametrize("name", ["live.pieces.cut", "functional.simplify"])
+def test_an_error_of_ours_is_not_taken_for_the_models(monkeypatch, name):
+    monkeypatch.setattr(f"normfuse.frontends.torch.{name}", None)
+    with pytest.raises(TypeError, match="not callable"):
         optimized(conv_block(), IMAGE)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from normfuse import torch_internals
 from normfuse.frontends.torch import functional
-from normfuse.frontends.torch.copying import first_line
+from normfuse.frontends.torch.copying import first_line, is_ours
 
 ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
 # Calls without a result that an ATen graph keeps, or can do without.
@@ -48,6 +48,8 @@ def to_aten(graph: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, st
             traced = torch_internals.make_fx(run, pre_dispatch=True)(*fakes)
             functional.simplify(traced.graph)
     except Exception as error:
+        if is_ours(error):
+            raise
         raise Untraceable(f"torch cannot trace its operators ({first_line(error)})") from error
     _drop_idle_autocast(traced.graph)
     for node in list(traced.graph.nodes):
@@ -79,7 +81,7 @@ class _Naming(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         recording = torch_internals.get_proxy_mode().tracer.graph
-        last = next(reversed(recording.nodes), None)
+        last = next(iter(reversed(recording.nodes)), None)
         result = super().run_node(n)
         stack = {}
         for key, (source, kind) in n.meta.get("nn_module_stack", {}).items():

@@ -12,7 +12,7 @@ from normfuse import torch_internals
 from normfuse.frontends.job import Attempt, Change, Compile
 from normfuse.frontends.torch import exported, functional, probing, trees
 from normfuse.frontends.torch.accepting import accept_module
-from normfuse.frontends.torch.copying import own_copy
+from normfuse.frontends.torch.copying import is_ours, own_copy
 from normfuse.frontends.torch.live import aten, notes, pieces
 from normfuse.frontends.torch.live.job import UsingModule
 from normfuse.frontends.torch.plain import pairs, paths, reparametrized
@@ -150,7 +150,9 @@ def _flat_graph(chain: Mapping[str, nn.Module], x: Tensor) -> fx.GraphModule | N
     try:
         with torch.no_grad():
             traced = torch_internals.make_fx(run, pre_dispatch=True)(x)
-    except Exception:  # The user's layer, or torch on it.
+    except Exception as error:
+        if is_ours(error):
+            raise
         return None
     functional.simplify(traced.graph)
     found = pieces.cut(traced.graph, under_autocast=False)
