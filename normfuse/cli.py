@@ -115,12 +115,11 @@ def optimize(
     from normfuse.pipeline import check_save
     from normfuse.report import progress, terminal
 
-    example = _only_file(inputs, "optimize")
-    check_save(model, example, output, reports or ())
+    check_save(model, inputs, output, reports or ())
     with console.working(f"Optimizing {model.name}"):
         result = normfuse.optimize(
             model,
-            example,
+            samples=inputs or None,
             target=target.value,
             opset=opset,
             freeze_initializers=freeze_initializers,
@@ -271,7 +270,7 @@ def bench(
 
     chosen: dict[str, Any] = {"shapes": _parse_shapes(shapes), "seconds": seconds}
     with console.working(f"Timing {a.name} and {b.name}"), trusting(trust):
-        measured = measure(a, b, _only_file(inputs, "bench"), **chosen)
+        measured = measure(a, b, _only_file(inputs), **chosen)
     if as_json:
         console.write(_pair_json(measured.to_dict(), a, b, inputs, **chosen, trust=trust))
     else:
@@ -388,9 +387,9 @@ def _files(inputs: list[Path] | None) -> list[Path]:
     return [file for path in inputs or () for file in files_in(path)]
 
 
-def _only_file(inputs: list[Path] | None, command: str) -> Path | None:
+def _only_file(inputs: list[Path] | None) -> Path | None:
     if len(files := _files(inputs)) > 1:
-        raise NormfuseError(f"`{command}` takes one file of inputs, so give one, and the others to `verify`.")
+        raise NormfuseError("`bench` times one input, so give one file.")
     return files[0] if files else None
 
 

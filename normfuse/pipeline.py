@@ -26,6 +26,7 @@ from normfuse.report.report import check_report_format
 from normfuse.trust import trusting
 from normfuse.tuning import Tuner
 from normfuse.verification import Status, Verdict
+from normfuse.verification.samples import example_and_others
 
 _PLAIN_KINDS = ("batch norm", "frozen batch norm", "weight norm", "spectral norm", "weight standardization")
 
@@ -92,11 +93,11 @@ class Result:
         return [*written, *report_paths]
 
 
-def check_save(model: Any, example_inputs: Any, path: Path, reports: Sequence[Path] = ()) -> None:
+def check_save(model: Any, inputs: Any, path: Path, reports: Sequence[Path] = ()) -> None:
     """Refuse before the work what `Result.save` would refuse after it."""
     for report in reports:
         check_report_format(report)
-    reads = paths.read_by(model, example_inputs=example_inputs)
+    reads = paths.read_by(model, samples=inputs)
     paths.check_result(reads, path, reports, onnx=paths.is_onnx(model))
 
 
@@ -104,6 +105,7 @@ def optimize(
     model: Any,
     example_inputs: Any = None,
     *,
+    samples: Iterable[Any] | None = None,
     target: str | None = None,
     opset: int | None = None,
     freeze_initializers: bool = False,
@@ -120,6 +122,8 @@ def optimize(
             or the path of an .onnx or .pt2 file. It is not changed.
         example_inputs: a tensor, a tuple, a dict by name or the path of an .npz file. Optional where the
             model declares its inputs. For a module, also a function that takes the model and uses it.
+        samples: further inputs, or paths of files and folders, on which the result is checked. Without an
+            example, the first one serves as it.
         target: "portable" for standard operators only; "cpu" or "cuda" for generated kernels too. A live
             module defaults to its device, and anything else to "portable".
         opset: convert an ONNX model to this opset first.
@@ -131,7 +135,7 @@ def optimize(
         trust: load a .pt2 file even if that runs code which it holds.
     """
     options = Options(target, opset, freeze_initializers, ready_for, skip, verify, shapes, trust)
-    return _run(model, example_inputs, options, tries_kernels=True)
+    return _run(model, example_inputs, options, samples, tries_kernels=True)
 
 
 def rewrite(model: Any, example_inputs: Any = None, **options: Any) -> Result:
@@ -151,14 +155,18 @@ def verify(
 
     Args:
         trust: load a .pt2 file even if that runs code which it holds.
-        options: `rtol`, `atol`, `shapes` and `seed`, as for `normfuse.verification.verify`.
+        options: `samples`, `rtol`, `atol`, `min_cosine`, `min_top1`, `shapes` and `seed`, as for
+            `normfuse.verification.verify`.
     """
     with trusting(trust):
         return verification.verify(a, b, example_inputs, **options)
 
 
-def _run(model: Any, example_inputs: Any, options: Options, *, tries_kernels: bool) -> Result:
-    reads = paths.read_by(model, example_inputs=example_inputs)
+def _run(
+    model: Any, example_inputs: Any, options: Options, samples: Any = None, *, tries_kernels: bool
+) -> Result:
+    example_inputs, samples = example_and_others(example_inputs, samples)
+    reads = paths.read_by(model, example_inputs=example_inputs, samples=samples)
     inputs_file = os.fspath(example_inputs) if paths.is_path(example_inputs) else None
     if inputs_file is not None:
         example_inputs = verification.load_inputs(inputs_file)
@@ -170,7 +178,7 @@ def _run(model: Any, example_inputs: Any, options: Options, *, tries_kernels: bo
             return job.pair(rewritten, example_inputs)
         return job.original, rewritten, example_inputs
 
-    attempt, verdict = _settle(job, options, pair, tries_kernels=tries_kernels)
+    attempt, verdict = _settle(job, options, pair, samples, tries_kernels=tries_kernels)
     coverage = job.finish(verdict) if isinstance(job, LiveJob) else list
     name = os.fspath(model) if paths.is_path(model) else type(model).__name__
     stated = options.to_dict() | {"target": job.target, "inputs": inputs_file}
@@ -179,7 +187,7 @@ def _run(model: Any, example_inputs: Any, options: Options, *, tries_kernels: bo
 
 
 def _settle(
-    job: Rewritable, options: Options, pair: Callable[[Any], Any], *, tries_kernels: bool
+    job: Rewritable, options: Options, pair: Callable[[Any], Any], samples: Any = None, *, tries_kernels: bool
 ) -> tuple[Attempt, Verdict | None]:
     """Rewrite, tune and check. `pair` gives the verifier's arguments for an attempt's model."""
     attempt, tuner = _attempt(job, options), Tuner(job.target)
@@ -194,7 +202,7 @@ def _settle(
     def compare(model: Any) -> Verdict:
         if (arguments := pair(model)) is None:
             return Verdict(Status.INCONCLUSIVE, "The exported graph does not run on made-up inputs.")
-        return verification.compare_outputs(*arguments, shapes=options.shapes)
+        return verification.compare_outputs(*arguments, shapes=options.shapes, samples=samples)
 
     attempt_without = partial(_attempt, job, options, trials=tuner.trials)
     attempt, verdict = Bisection(attempt_without, compare, options.shapes).first_sound_attempt(attempt)

@@ -133,6 +133,16 @@ def test_verify_takes_every_file_of_inputs_and_writes_reports(run):
     assert run("bench a.onnx b.onnx --inputs data --inputs bad.npz").status == 2
 
 
+def test_optimize_checks_every_file_of_inputs(run):
+    save_program("m.pt2")
+    os.mkdir("data")
+    for rows in "ab":
+        np.savez(f"data/{rows}.npz", input=np.random.default_rng(ord(rows)).random((4, 8), np.float32))
+    assert run("optimize m.pt2 -o out.pt2 --inputs data --report r.json").status == 0
+    assert json.loads(Path("r.json").read_text())["verdict"]["cases"][-1] == "sample b.npz 4x8"
+    assert run("optimize m.pt2 -o data/b.npz --inputs data").status == 2
+
+
 def test_bench_finds_a_norm_that_is_spelled_out(run):
     save_text_model("a.onnx", "s = Mul(x, x) m = ReduceMean<axes=[1]>(s) r = Sqrt(m) y = Div(x, r)")
     save_text_model("b.onnx", "y = Relu(x)")

@@ -50,14 +50,33 @@ def each_example(example_inputs: Any, samples: Iterable[Any] | None) -> Iterator
     """The example and then the samples, each with what to call it. Files are read when their turn comes."""
     if example_inputs is not None:
         yield from _expanded("example", example_inputs)
+    for number, sample in enumerate(_checked(samples), 1):
+        yield from _expanded(f"sample {number}", sample)
+
+
+def example_and_others(example_inputs: Any, samples: Iterable[Any] | None) -> tuple[Any, list[Any] | None]:
+    """For a check that may run again after a rewrite has failed. Files stay on disk."""
+    if callable(example_inputs) and samples is not None:
+        raise NormfuseError("A function cannot be combined with `samples`, so let it run the model on them.")
+    given = [*([] if example_inputs is None else [example_inputs]), *_checked(samples)]
+    found = [x for each in given for x in (files_in(each) if _is_folder(each) else [each])]
+    return (found[0] if found else None), found[1:] or None
+
+
+def _is_folder(sample: Any) -> bool:
+    return isinstance(sample, str | PathLike) and Path(sample).is_dir()
+
+
+def _checked(samples: Iterable[Any] | None) -> Iterator[Any]:
     if samples is None:
         return
     if isinstance(samples, Mapping) or not isinstance(samples, Iterable | PathLike):
         raise NormfuseError("`samples` is one input or none, so give a list or another iterable of inputs.")
-    number = 0
-    for number, sample in enumerate([samples] if isinstance(samples, str | PathLike) else samples, 1):
-        yield from _expanded(f"sample {number}", sample)
-    if not number:
+    is_empty = True
+    for sample in [samples] if isinstance(samples, str | PathLike) else samples:
+        is_empty = False
+        yield sample
+    if is_empty:
         raise NormfuseError("`samples` is empty, so give at least one input, or leave it out.")
 
 

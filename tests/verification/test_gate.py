@@ -47,6 +47,12 @@ def test_every_sample_is_checked_and_read_lazily(tmp_path):
             verify(relu, capped, samples=samples)
 
 
+def test_optimize_takes_samples():
+    module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+    verdict = normfuse.optimize(module, samples=(torch.randn(n, 4) for n in (2, 5))).report.verdict
+    assert verdict and verdict.cases[-1] == "sample 1 5x4"
+
+
 def test_rows_are_split_for_a_fixed_batch():
     text = "g (float[1,4] x) => (float[1,4] y) {{ {} }}"
     relu, capped = model(text.format("y = Relu(x)")), model(text.format("y = Abs(x)"))
