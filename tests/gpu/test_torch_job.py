@@ -47,12 +47,14 @@ def test_the_main_job(gpu, clock, device):
 
 def test_half_channels_last_and_autocast(gpu, clock):
     model, x = SMALL.on("cuda", SHAPE)
-    optimized = normfuse.optimize(model, x, verify=False).model
+    optimized = normfuse.optimize(model, x).model
     with torch.no_grad(), torch.autocast("cuda"):
         optimized(x)  # A new graph, whose kernels are tuned.
         gpu.calls.clear()
         torch.testing.assert_close(optimized(x), model(x), atol=0.02, rtol=0)
-    assert [variant.spec.dtype for variant, *_ in gpu.calls] == ["float16"] * 2
+    # The batch norm is not folded under autocast.
+    ran = [(variant.spec.kind, variant.spec.dtype) for variant, *_ in gpu.calls]
+    assert ran == [("affine", "float16"), ("group", "float16"), ("layer", "float16")]
     model, x = model.half().to(memory_format=torch.channels_last), x.half()
     result = normfuse.optimize(model, x)
     assert fates(result.report) == ["folded", "fused", "fused"] and result.report.verdict

@@ -21,7 +21,10 @@ from normfuse.frontends.torch.lowering import (
     work_in_place,
 )
 
+aten = torch.ops.aten
 _SOURCES = ("placeholder", "get_attr")
+_WIDENED = (aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default)
+_BY_AUTOCAST = "normfuse.by_autocast"
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Piece:
         for node in self.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].target = self.pure.get(node, node.target)
+            if self.under_autocast:
+                _show_autocast(copies[node])
         graph.output(tuple(copies[node] for node in self.outputs))
         graph.eliminate_dead_code()
         return fx.GraphModule(root, graph)
@@ -56,6 +61,9 @@ class Piece:
     def lowered(self, before: fx.GraphModule, after: fx.GraphModule, *, is_exported: bool) -> fx.Graph:
         """`after`, a rewrite of the flat graph, with the memory behaviour of these nodes."""
         graph = copy_graph(after.graph)
+        for cast in [node for node in graph.nodes if _BY_AUTOCAST in node.meta]:
+            cast.replace_all_uses_with(cast.all_input_nodes[0])
+            graph.erase_node(cast)
         separate_outputs(graph, before.graph)
         written = {node.name: node.all_input_nodes[0].name for node in self.nodes if node in self.pure}
         work_in_place(graph, written)
@@ -121,6 +129,18 @@ def splice(
         nodes[node] = copies[result]
     for node in reversed(replaced):
         graph.erase_node(node)
+
+
+def _show_autocast(norm: Any) -> None:
+    """A GPU's autocast widens a norm's input. The passes need to see that cast; a kernel does it."""
+    if norm.target not in _WIDENED:
+        return
+    x, y = norm.args[0], norm.meta["val"]
+    if y.is_cuda and x.meta["val"].dtype != y.dtype:
+        with norm.graph.inserting_before(norm):
+            cast = norm.graph.call_function(aten.to.dtype, (x, y.dtype))
+        cast.meta = norm.meta | {_BY_AUTOCAST: True}
+        norm.update_arg(0, cast)
 
 
 def _is_higher_order(node: fx.Node) -> bool:
