@@ -52,7 +52,9 @@ def read_by(*models: Any, example_inputs: Any = None, samples: Any = None) -> li
 
             uses += [Use(file, "the input's external data", path) for file in companions.data_of(model)]
             if path is not None and companions.has_kernels(path):
-                uses.append(Use(companions.library_path(path), "the input's operator library", path))
+                # A backup, such as model.bak, still has the library of the name that it had.
+                libraries = {companions.library_path(name) for name in (path, path.with_suffix(".onnx"))}
+                uses += [Use(library, "the input's operator library", path) for library in libraries]
     return uses
 
 

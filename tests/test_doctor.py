@@ -2,6 +2,7 @@
 
 import ctypes.util
 import json
+from functools import partial
 
 import onnxruntime as ort
 import pytest
@@ -36,7 +37,7 @@ def test_runs_what_is_present_and_times_it(capsys, monkeypatch):
     monkeypatch.setitem(cases.CASES, "cpu", cases.CASES["cpu"][1:2])
     monkeypatch.setitem(models.MODELS, "cpu", [models.SMALL])
     monkeypatch.setattr(benchmark, "SECONDS", 0)
-    monkeypatch.setattr(torch, "compile", lambda module, dynamic: module)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # Inductor takes long.
     status, text = doctor(capsys, "--json", "--benchmark")
     found = json.loads(text)
     assert status == 0 and [c["status"] for c in found["checks"]] == ["ok", "ok", "missing", "ok", "missing"]

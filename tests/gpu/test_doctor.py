@@ -8,6 +8,7 @@ import torch
 
 SMALLER = """
 from dataclasses import replace
+from functools import partial
 import sys, torch
 from normfuse import timing
 from normfuse.cli import main
@@ -17,7 +18,7 @@ cases.CASES["cuda"][:] = [replace(cases.CASES["cuda"][5], shape=(1, 320, 2, 4))]
 models.MODELS["cuda"][:] = [models.Model("encoder", lambda: models.encoder(64, 1), (1, 3, 64), torch.float16)]
 models.SMALL = replace(models.SMALL, shape=(1, 4, 2, 32))
 timing.compare = lambda a, b, **_: (a(), b(), timing.PairedTimes((2.0, 2.0), (1.0, 1.0)))[2]
-torch.compile = lambda module, dynamic: module  # Triton has no stand-in.
+torch.compile = partial(torch.compile, backend="eager")  # Triton has no stand-in.
 if "doctor" in sys.argv:
     sys.modules.update(dict.fromkeys("tvm tvm_ffi llvmlite cuda.bindings".split()))
 main()
