@@ -356,6 +356,18 @@ def test_an_outer_compile_sees_the_optimized_graph(pair, freezing):
     assert any("conv2d" in name for name in seen) and not any("batch_norm" in name for name in seen)
 
 
+def test_inductor_with_freezing_gets_the_folds_and_the_group_norm_kernel(monkeypatch):
+    def compile_fx(graph, *_, **__):
+        seen.extend(operators(graph))
+        return graph.forward
+
+    seen, model = [], nn.Sequential(conv_block(), nn.GroupNorm(2, 4), nn.Linear(6, 6), nn.LayerNorm(6)).eval()
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    with torch_internals.inductor_config.patch(freezing=True):
+        assert_agree(torch.compile(optimized(model, IMAGE, verify=True), fullgraph=True), model, IMAGE)
+    assert [name.split(".")[1] for name in seen if "norm" in name] == ["opaque_norm", "layer_norm"]
+
+
 def test_an_optimized_model_can_be_optimized_again(pair):
     result = normfuse.optimize(pair[1], IMAGE, skip="fuse", verify=False)
     assert_agree(result.model, pair[0], IMAGE)

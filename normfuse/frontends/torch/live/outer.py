@@ -63,30 +63,55 @@ class _BeforeBackend:
         traced = TracedGraph(module, names, optimize, partial(_compile, self.backend, frozen))
         if inductor.is_inductor(self.backend):
             traced.wants_kernel = inductor.wants_kernel
+            if frozen:
+                return self._for_freezing(traced, inputs, frozen)
         return lambda *args: traced(*args, *frozen)
+
+    def _for_freezing(self, traced: TracedGraph, inputs: Sequence[Any], frozen: Sequence[Tensor]) -> Any:
+        """The user has declared the weights constant, so they are folded now, and no call looks at them."""
+        given = [
+            value if index in traced.weight_names else None for index, value in enumerate((*inputs, *frozen))
+        ]
+        for index in range(len(inputs)):  # Inductor does not freeze these.
+            traced.weight_names.pop(index, None)
+        with lock, torch_internals.TracingContext.get().fake_mode.shape_env.suppress_guards():
+            rewriting = Rewriting(traced, given, is_real=False)
+            changes = self.traced.graphs.journal.settle(self.traced.name, rewriting)
+            module = _holding(rewriting.assemble(changes).graph, frozen)
+        inductor.keep_kernels(module.graph)
+        module.recompile()
+        return self.backend(module, inputs)
+
+
+def _holding(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.GraphModule:
+    """With its last inputs as attributes again, and its new weights as parameters, which Inductor freezes."""
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        delattr(module, name)
+        module.register_parameter(name, nn.Parameter(buffer, requires_grad=False))
+    graph = module.graph
+    placeholders = graph.find_nodes(op="placeholder")
+    for node, tensor in zip(placeholders[len(placeholders) - len(frozen) :], frozen, strict=True):
+        if node.users:
+            is_parameter = isinstance(tensor, nn.Parameter)
+            (module.register_parameter if is_parameter else module.register_buffer)(node.name, tensor)  # type: ignore[operator]
+            with graph.inserting_before(min(node.users)):
+                node.replace_all_uses_with(graph.create_node("get_attr", node.name))
+        graph.erase_node(node)
+    return fx.GraphModule(module, graph)
 
 
 def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> Callable[..., Any]:
     """Folded weights are computed at the first call, so the user's backend gets a new trace."""
-    graph, root = module.graph, module
-    placeholders = graph.find_nodes(op="placeholder")
-    given = len(placeholders) - len(frozen)
-    for node, tensor in zip(placeholders[given:], frozen, strict=True):
-        if node.users:
-            setattr(root, name := f"frozen_{node.name}", tensor)
-            with graph.inserting_before(min(node.users)):
-                node.replace_all_uses_with(graph.create_node("get_attr", name))
+    module = _holding(module, frozen)
+    placeholders = module.graph.find_nodes(op="placeholder")
     used = [index for index, node in enumerate(placeholders) if node.users]
     for node in placeholders:
         if not node.users:
-            graph.erase_node(node)
+            module.graph.erase_node(node)
     if inductor.is_inductor(backend):
-        inductor.keep_kernels(graph)
-    for name, buffer in list(root.named_buffers(recurse=False)):
-        if not name.startswith("frozen_"):  # Inductor freezes parameters only.
-            delattr(root, name)
-            root.register_parameter(name, nn.Parameter(buffer, requires_grad=False))
-    compiled = torch.compile(fx.GraphModule(root, graph), backend=backend)
+        inductor.keep_kernels(module.graph)
+    module.recompile()
+    compiled = torch.compile(module, backend=backend)
     return lambda *args: compiled(*[args[index] for index in used])
 
 
