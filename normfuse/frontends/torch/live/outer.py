@@ -92,8 +92,10 @@ def _holding(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.GraphModule
     placeholders = graph.find_nodes(op="placeholder")
     for node, tensor in zip(placeholders[len(placeholders) - len(frozen) :], frozen, strict=True):
         if node.users:
-            is_parameter = isinstance(tensor, nn.Parameter)
-            (module.register_parameter if is_parameter else module.register_buffer)(node.name, tensor)  # type: ignore[operator]
+            if isinstance(tensor, nn.Parameter):
+                module.register_parameter(node.name, tensor)
+            else:
+                module.register_buffer(node.name, tensor)
             with graph.inserting_before(min(node.users)):
                 node.replace_all_uses_with(graph.create_node("get_attr", node.name))
         graph.erase_node(node)
