@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tests.emulator import FOLDER
+from tests.emulator import FOLDER, emulator
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 sessions = []
@@ -38,6 +38,8 @@ def adapt(ort):
                 model = _with_tf32(
                     onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
                 )
+            if CUDA in self._asked:
+                emulator().driver.cudaSetDevice(0)
             super().__init__(model, options, [CPU], **more)
 
         def get_providers(self):
