@@ -1,6 +1,6 @@
 """The passes, on a flat ATen graph."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from torch import fx
@@ -12,7 +12,6 @@ from normfuse.frontends.torch.write import copy_of, write
 from normfuse.frontends.torch.write_target import TorchTarget
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
 from normfuse.passes.remarks import Outcome, Reason, Remark
-from normfuse.passes.spec import KernelSpec
 
 KERNEL_DEVICES = ("cpu", "cuda")
 
@@ -23,13 +22,10 @@ def rewrite(
     compile_: Compile,
     label: str = "/",
     skip: Collection[str] = (),
-    wants_kernel: Callable[[str, KernelSpec], bool] = lambda *_: True,
 ) -> tuple[fx.GraphModule, Compiled]:
     """A rewritten copy of the graph."""
     supports = partial(kernels.supports, device=device, host="torch")
-    target = TorchTarget(
-        (lambda spec: wants_kernel(device, spec) and supports(spec)) if device in KERNEL_DEVICES else None
-    )
+    target = TorchTarget(supports if device in KERNEL_DEVICES else None)
     module = copy_of(module)
     graph = read(module)
     compiled = compile_(graph, target, label, skip=skip)

@@ -1,8 +1,7 @@
 """The operators in `torch.ops.normfuse`, which importing this package registers.
 
 They are composite: to autograd, fake tensors, compilers and exporters they are the standard operators, and
-`torch.export` keeps them whole. On plain tensors they run a kernel. Each has a twin, "opaque_" and its name,
-that a compiler does not look into.
+`torch.export` keeps them whole. On plain tensors they run a kernel.
 """
 
 import warnings
@@ -132,11 +131,3 @@ for _name, _results in (("norm", "Tensor"), ("norm_and_sum", "(Tensor, Tensor)")
     for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Tracer"):
         _library.impl(_name, _compute, _key)
     torch_internals.replace_operator_call(getattr(torch.ops.normfuse, _name).default, _with_shortcut)
-    _library.define(
-        f"opaque_{_name}(str spec, Tensor[] operands) -> {_results}",
-        tags=[torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout],
-    )
-    _library.impl(f"opaque_{_name}", _compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(
-        f"normfuse::opaque_{_name}", lambda text, operands: _standard(decode(text), operands), lib=_library
-    )

@@ -356,7 +356,7 @@ def test_an_outer_compile_sees_the_optimized_graph(pair, freezing):
     assert any("conv2d" in name for name in seen) and not any("batch_norm" in name for name in seen)
 
 
-def test_inductor_with_freezing_gets_the_folds_and_the_group_norm_kernel(monkeypatch):
+def test_inductor_with_freezing_gets_the_folds_and_no_kernel(monkeypatch):
     def compile_fx(graph, *_, **__):
         seen.extend(operators(graph))
         return graph.forward
@@ -365,7 +365,7 @@ def test_inductor_with_freezing_gets_the_folds_and_the_group_norm_kernel(monkeyp
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
     with torch_internals.inductor_config.patch(freezing=True):
         assert_agree(torch.compile(optimized(model, IMAGE, verify=True), fullgraph=True), model, IMAGE)
-    assert [name.split(".")[1] for name in seen if "norm" in name] == ["opaque_norm", "layer_norm"]
+    assert [name.split(".")[1] for name in seen if "norm" in name] == ["group_norm", "layer_norm"]
 
 
 def test_an_optimized_model_can_be_optimized_again(pair):

@@ -22,7 +22,6 @@ from normfuse.frontends.torch.exported import example_like
 from normfuse.frontends.torch.live import pieces, weights
 from normfuse.frontends.torch.rewriting import nested_norms, rewrite
 from normfuse.passes.remarks import Reason, Remark
-from normfuse.passes.spec import KernelSpec
 
 # A weight that is new in so many calls in a row is an input, and folding it would cost more than it saves.
 _MOST_CHANGES_IN_A_ROW = 8
@@ -67,7 +66,7 @@ class TracedGraph:
         self.written = pieces.overwritten(module.graph)
         self.overwritten = [index for index, node in enumerate(self.inputs) if node in self.written]
         self.weight_names = {i: name for i, name in weight_names.items() if i not in self.overwritten}
-        self.wants_kernel: Callable[[str, KernelSpec], bool] = lambda *_: True
+        self.uses_kernels = True
         self._cache: list[_Cached] = []
         self._changes = Counter[int]()
         self._last: tuple[Callable[..., Any], Callable[..., bool], Any] = (len, lambda _: False, None)
@@ -174,13 +173,14 @@ class Rewriting:
 
     def attempt(self, target: str, compile_: Compile) -> Attempt:
         """Its model is the list of changes, for `assemble` or `splice_into`."""
+        target = target if self.traced.uses_kernels else "portable"
         remarks, notes, changes = list(nested_norms(self.traced.module)), [], []
         for number, (piece, flat, inputs) in enumerate(
             zip(self.traced.pieces, self.flats, self.inputs, strict=True)
         ):
             label, skip = f"{self._label}{number}/", UNDER_AUTOCAST if piece.under_autocast else ()
             with probing.neutral_modes(), weights.noting_reads(self._read):
-                after, compiled = rewrite(flat, target, compile_, label, skip, self.traced.wants_kernel)
+                after, compiled = rewrite(flat, target, compile_, label, skip)
             remarks += map(_for_autocast, compiled.remarks) if skip else compiled.remarks
             notes += compiled.notes
             changes.append(Change(flat, after, compiled.regions, inputs))
