@@ -9,10 +9,11 @@ from normfuse.errors import NormfuseError
 from normfuse.passes.regions import Region
 from normfuse.verification import regions as changed_regions
 from normfuse.verification.dataflow import CannotRun
+from normfuse.verification.effects import lone_state
 from normfuse.verification.inputs import CannotGuess, Inputs, Shapes, with_two_rows
 from normfuse.verification.layer_errors import layer_errors
 from normfuse.verification.layers import compare_layers
-from normfuse.verification.lossy import FLOAT_FORMATS, Gates, lossy_format
+from normfuse.verification.lossy import FLOAT_FORMATS, Gates
 from normfuse.verification.obstacles import unfinished
 from normfuse.verification.outputs import OutputCheck
 from normfuse.verification.pairing import Pairing
@@ -54,11 +55,16 @@ def verify(
             is_given = example_inputs is not None or samples is not None
             if not is_given and second.declares_inputs and not first.declares_inputs:
                 example_inputs = _borrowed_example(first, second, shapes, seed)
-            check = OutputCheck(first, second, tolerance, precision=lossy_format(first, second), gates=gates)
+            check = OutputCheck(first, second, tolerance, may_be_lossy=True, gates=gates)
             whole = check.run(example_inputs, shapes, seed, samples)
             if check.inputs is None:
                 return whole
-            return _with_layer_errors(whole, check) if check.is_lossy else _with_regions(whole, check, seed)
+            verdict = (
+                _with_layer_errors(whole, check) if check.is_lossy else _with_regions(whole, check, seed)
+            )
+            if type(first) is type(second):
+                verdict = _doubting(verdict, lone_state(first.restless_state, second.restless_state))
+            return verdict
     except Exception as error:
         return unfinished(error)
 
@@ -141,10 +147,14 @@ def _with_regions(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
             return whole
     try:
         ours, theirs = _dataflows(check)
+        # Without regions that decide, the outputs themselves have shown that none is in another's place.
+        outputs = _output_pairs(check, ours, theirs) if whole.regions_can_decide else []
     except (CannotRun, NormfuseError) as failure:
         return _noting(whole, f"Only the outputs were compared, not the layers: {str(failure).rstrip('.')}.")
     noisy = any(each.status is Status.INCONCLUSIVE and each.noise > 0 for each in whole.outputs)
-    pairings = (Pairing(Recording(*ours[k]), Recording(*theirs[k]), noisy=noisy) for k in ours if k in theirs)
+    pairings = (
+        Pairing(Recording(*ours[k]), Recording(*theirs[k]), outputs, noisy=noisy) for k in ours if k in theirs
+    )
     parts = [compare_layers(pairing, seed, probes=check.tolerance is None) for pairing in pairings]
     # The Python code between the parts of a module is in no graph.
     is_complete = list(ours) == list(theirs) == [""] and parts[0].is_complete
@@ -156,6 +166,18 @@ def _with_regions(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
         unpaired=(*unpaired, *(name for part in parts for name in part.unpaired)),
         first_divergence=divergence if verdict.status is Status.DIFFERENT else None,
     )
+
+
+def _output_pairs(check: OutputCheck, ours: Graphs, theirs: Graphs) -> list[tuple[str, str]]:
+    """The values of the two graphs that are returned under the same path."""
+    if not list(ours) == list(theirs) == [""]:
+        return []
+    assert check.inputs is not None
+    first = check.first.returned_values(check.inputs, *ours[""])
+    second = check.second.returned_values(check.second_inputs(check.inputs), *theirs[""])
+    paths = check.paths or {path: path for path in first if path in second}
+    pairs = ((first.get(path, ""), second.get(other, "")) for path, other in paths.items())
+    return list(filter(any, pairs))
 
 
 def _with_layer_errors(whole: Verdict, check: OutputCheck) -> Verdict:
@@ -185,6 +207,10 @@ def _with_layer_errors(whole: Verdict, check: OutputCheck) -> Verdict:
 def _dataflows(check: OutputCheck) -> tuple[Graphs, Graphs]:
     assert check.inputs is not None
     return check.first.dataflows(check.inputs), check.second.dataflows(check.second_inputs(check.inputs))
+
+
+def _doubting(verdict: Verdict, cause: str | None) -> Verdict:
+    return replace(verdict, status=Status.INCONCLUSIVE, cause=cause) if verdict and cause else verdict
 
 
 def _noting(verdict: Verdict, *notes: str) -> Verdict:

@@ -20,11 +20,22 @@ def is_effect(name: str) -> bool:
 
 
 def comparable_effects(first: Arrays, second: Arrays) -> list[str]:
-    """A buffer that only one model changes may be a cache. If it matters, the second call shows it."""
+    """A buffer that only one model has may be a cache. If it matters, the second call shows it."""
     names = filter(is_effect, first | second)
     return [
         name for name in names if not name.startswith(CHANGED_BUFFER) or (name in first and name in second)
     ]
+
+
+def lone_state(first: frozenset[str], second: frozenset[str]) -> str | None:
+    """Why to doubt a pair of which one keeps updating more state than the other, under whatever names."""
+    if len(first) == len(second):
+        return None
+    which, names = ("first", first - second) if len(first) > len(second) else ("second", second - first)
+    return (
+        f"Only the {which} model changes {min(names)!r} on every call, which may show in later calls, "
+        "so update it in both models or in neither."
+    )
 
 
 def with_effects(outputs: Arrays, effects: Iterable[str], inputs: Inputs) -> Arrays:

@@ -60,7 +60,7 @@ class _RegionSearch:
         self.both_branches: set[Step] = set()
         self.ends = {
             name: other
-            for name, other in zip(self.first.flow.outputs, self.second.flow.outputs, strict=False)
+            for name, other in pairing.outputs
             if name in self.first.activations
             and other in self.second.activations
             and pairing.distance(name, other) < 1
@@ -277,8 +277,7 @@ class _RegionSearch:
             and self.pairing.identical.isdisjoint(step.outputs)
             and step not in self.both_branches
         ]
-        ours, theirs = self.first.flow.outputs, self.second.flow.outputs
-        same_outputs = len(ours) == len(theirs) and all(map(self._are_same_output, ours, theirs))
+        same_outputs = all(self._are_same_output(*pair) for pair in self.pairing.outputs)
         result = LayerCheck(list(checks.values()), list(dict.fromkeys(unpaired)), notes)
         result.is_complete = same_outputs and not unpaired and not notes
         rejoined = {name for step in self.first.flow.upstream(targets) for name in step.outputs}

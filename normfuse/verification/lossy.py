@@ -68,6 +68,8 @@ class Similarity:
 
     def __init__(self) -> None:
         self._cosines: list[float] = []
+        self._numbers: list[tuple[float, float]] = []
+        """Results of one element, whose cosine is only a sign. Together they make one vector."""
         self._signal = self._noise = 0.0
         self._agreeing = self._rows = 0
 
@@ -84,18 +86,20 @@ class Similarity:
             self._count(a.argmax(axis) == b.argmax(axis))
         with np.errstate(all="ignore"):
             a, b = unmasked(a.ravel(), b.ravel())
-            lengths = math.sqrt(a @ a) * math.sqrt(b @ b)
-            cosine = 1.0 if np.array_equal(a, b) else min(float(a @ b) / lengths, 1.0) if lengths else 0.0
             self._signal += float(a @ a)
             self._noise += float((a - b) @ (a - b))
-        self._cosines.append(cosine)
+        if a.size == 1:
+            self._numbers.append((a[0], b[0]))
+            return False
+        self._cosines.append(cosine := _cosine(a, b))
         return cosine <= min(self._cosines)
 
     def described(self, comparison: Comparison) -> Comparison:
         with np.errstate(all="ignore"):
             snr = 10 * np.log10(np.divide(self._signal, self._noise))
         top1 = self._agreeing / self._rows if self._rows else math.nan
-        cosine = float(np.min(self._cosines)) if self._cosines else math.nan
+        pooled = [_cosine(*np.transpose(self._numbers))] if len(self._numbers) > 1 else []
+        cosine = float(np.min(self._cosines + pooled or math.nan))
         return replace(comparison, cosine=cosine, snr_db=float(snr), top1=top1)
 
     def _count(self, agrees: np.ndarray) -> bool:
@@ -105,7 +109,15 @@ class Similarity:
         return not np.all(agrees)
 
 
-def gated(outputs: list[Comparison], gates: Gates, precision: str | None) -> list[Comparison]:
+def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        lengths = math.sqrt(a @ a) * math.sqrt(b @ b)
+        return 1.0 if np.array_equal(a, b) else min(float(a @ b) / lengths, 1.0) if lengths else 0.0
+
+
+def gated(
+    outputs: list[Comparison], gates: Gates, precision: str | None, *, has_tolerance: bool
+) -> list[Comparison]:
     """Quantization has no tolerance of its own: how much loss is too much depends on the model's use."""
     if not gates:
         return [each if _is_exact(each) else _doubted(each, _no_gate(each, precision)) for each in outputs]
@@ -125,7 +137,19 @@ def gated(outputs: list[Comparison], gates: Gates, precision: str | None) -> lis
             else each
             for each in outputs
         ]
-    return outputs
+    given = [figure for figure, (_, gate) in checks.items() if gate is not None]
+    return [
+        each
+        if has_tolerance or _is_exact(each) or not all(math.isnan(getattr(each, name)) for name in given)
+        else _doubted(each, f"{gates} cannot measure the difference, so give {_fitting_limit(each)} too")
+        for each in outputs
+    ]
+
+
+def _fitting_limit(output: Comparison) -> str:
+    if not math.isnan(output.cosine):
+        return "--min-cosine"
+    return "--atol" if math.isnan(output.top1) else "--min-top1"
 
 
 def _is_exact(output: Comparison) -> bool:
@@ -133,6 +157,8 @@ def _is_exact(output: Comparison) -> bool:
 
 
 def _no_gate(output: Comparison, precision: str | None) -> str:
+    if math.isnan(output.cosine) and math.isnan(output.top1):
+        return f"{precision} leaves an error of {output.error:.3g}, so say what is enough with --atol"
     found = (
         f"a top-1 agreement of {output.top1:.4g}"
         if math.isnan(output.cosine)

@@ -15,7 +15,7 @@ from normfuse.verification.arrays import Arrays, converted, for_arithmetic, is_f
 from normfuse.verification.dataflow import CannotRun, NoDevice, Unsupported
 from normfuse.verification.effects import SECOND_CALL, comparable_effects, is_effect, with_effects
 from normfuse.verification.inputs import CannotGuess, Case, Inputs, Shapes, example_case, is_empty, variations
-from normfuse.verification.lossy import FLOAT_FORMATS, Gates, Similarity, gated, measured_only
+from normfuse.verification.lossy import FLOAT_FORMATS, Gates, Similarity, gated, lossy_format, measured_only
 from normfuse.verification.noise import NoiseTest, Outputs, largest
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner, first_run
@@ -40,15 +40,16 @@ class OutputCheck:
     tolerance: Tolerance | None = None
     second_must_load: bool = False
     """An operator that only the second model uses and the host lacks is a difference."""
-    precision: str | None = None
-    """The number format that makes the pair lossy."""
+    may_be_lossy: bool = False
+    """A number format that only one model has sets the `precision` by which the pair is judged."""
     gates: Gates = field(default_factory=Gates)
     inputs: Inputs | None = field(default=None, init=False)
     """Afterwards: the inputs on which to compare the layers."""
+    paths: dict[str, str] = field(default_factory=dict, init=False)
+    """Afterwards: the second model's name for each output of the first."""
 
     def __post_init__(self) -> None:
-        self.is_lossy = self.precision is not None or bool(self.gates)
-        self._is_gated = bool(self.gates) or self.precision not in (None, *FLOAT_FORMATS)
+        self.precision = lossy_format(self.first, self.second) if self.may_be_lossy else None
         self._notes: list[str] = []
         self._cases: list[str] = []
         self._found: dict[str, list[Comparison]] = defaultdict(list)
@@ -59,6 +60,14 @@ class OutputCheck:
         self._least_similar: Inputs | None = None
         self._outputs_vary = False
         self._conversion = 0
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.precision is not None or bool(self.gates)
+
+    @property
+    def _is_gated(self) -> bool:
+        return bool(self.gates) or self.precision not in (None, *FLOAT_FORMATS)
 
     def run(
         self, example_inputs: Any, shapes: Shapes | None, seed: int, samples: Iterable[Any] | None = None
@@ -78,6 +87,8 @@ class OutputCheck:
         if is_empty(candidates[0].inputs):
             return self._without_running(f"The {candidates[0].label} is empty, so give at least one row.")
         self.inputs = candidates[0].inputs
+        if self.may_be_lossy:
+            self._settle_precision(self.inputs)
         try:
             runs = self._run_first(candidates, generated, seed)
         except CannotGuess as refusal:
@@ -105,6 +116,17 @@ class OutputCheck:
         if self.precision is not None:
             inputs = self.second.input_conversions(inputs)[self._conversion]
         return self.second.translate(self.first, inputs)
+
+    def _settle_precision(self, inputs: Inputs) -> None:
+        """A format that reaches no output loses nothing, and must not turn the regions off."""
+        if self.first.formats:
+            with suppress(CannotRun):
+                self.first.drop_unused_formats(inputs)
+        for each in self.second.input_conversions(inputs) if self.second.formats else ():
+            with suppress(CannotRun):
+                self.second.drop_unused_formats(self.second.translate(self.first, each))
+                break
+        self.precision = lossy_format(self.first, self.second)
 
     def _examples(self, example_inputs: Any, samples: Iterable[Any] | None) -> Iterator[tuple[str, Any]]:
         for origin, example in each_example(example_inputs, samples):
@@ -242,9 +264,13 @@ class OutputCheck:
         return type(self.first) is type(self.second)
 
     def _judge(self, case: Case, expected: Arrays, outputs: Arrays) -> None:
+        kept, kept_by_second = self.first.unchanged_buffers(outputs), self.second.unchanged_buffers(expected)
+        expected, outputs = kept | expected, kept_by_second | outputs
         effects = comparable_effects(expected, outputs) if self._share_a_host() else []
         expected = with_effects(expected, effects, case.inputs)
-        outputs = self._matched(with_effects(outputs, effects, case.inputs), expected)
+        named = with_effects(outputs, effects, case.inputs)
+        outputs = self._matched(named, expected)
+        self.paths.update(zip(outputs, named, strict=True))
         random = {name for name in expected if {name, name.removeprefix(SECOND_CALL)} & self._random}
         stable = {name: array for name, array in expected.items() if name not in random}
 
@@ -286,7 +312,7 @@ class OutputCheck:
             outputs = [self._similarities[each.name].described(each) for each in outputs]
             self.inputs = self._failing or self._least_similar or self.inputs
         if self.gates or (self._is_gated and self.tolerance is None):
-            outputs = gated(outputs, self.gates, self.precision)
+            outputs = gated(outputs, self.gates, self.precision, has_tolerance=self.tolerance is not None)
         status, cause = self._summary(outputs)
         return Verdict(
             status,

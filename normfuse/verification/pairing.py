@@ -1,11 +1,13 @@
 """Finding the values that two models have in common, from one run of each."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
 from normfuse.verification.arrays import BFLOAT16, limits
+from normfuse.verification.dataflow import Dataflow
 from normfuse.verification.probes import ProbeInput
 from normfuse.verification.recording import Activation, Recording
 
@@ -14,13 +16,19 @@ from normfuse.verification.recording import Activation, Recording
 _NEAR, _NEAR_IF_NOISY = 2e-3, 0.25
 _NEAR_IN = {np.dtype(np.float16): 2e-2, BFLOAT16: 1e-1}
 
+OutputPairs = Sequence[tuple[str, str]]
+
 
 class Pairing:
     """Activations that are the same in both models, one to one."""
 
-    def __init__(self, first: Recording, second: Recording, *, noisy: bool = False) -> None:
-        """In a `noisy` model, rounding alone moves values far."""
+    def __init__(
+        self, first: Recording, second: Recording, outputs: OutputPairs = (), *, noisy: bool = False
+    ) -> None:
+        """`outputs` are known to belong together. In a `noisy` model, rounding alone moves values far."""
         self.first, self.second = first, second
+        self.outputs = _matched_outputs(first.flow, second.flow, outputs)
+        """The outputs of the two graphs that stand in the same place. One without a partner has ""."""
         narrow = (_NEAR_IN[dtype] for dtype in first.narrow_types | second.narrow_types)
         self._near = _NEAR_IF_NOISY if noisy else max(narrow, default=_NEAR)
         self.partners: dict[str, str] = {}
@@ -97,6 +105,13 @@ class Pairing:
             gaps = np.linalg.norm(samples - activation.sample, axis=1)
             distances = np.where(gaps == 0, 0, gaps / np.linalg.norm(samples, axis=1))
         return np.where(distances <= self._near, distances, np.inf)
+
+
+def _matched_outputs(first: Dataflow, second: Dataflow, known: OutputPairs) -> OutputPairs:
+    """The rest go by position."""
+    ours = [name for name in first.outputs if all(name != each for each, _ in known)]
+    theirs = [name for name in second.outputs if all(name != each for _, each in known)]
+    return [*known, *zip_longest(ours, theirs, fillvalue="")]
 
 
 def _type_key(recording: Recording, name: str, slot: ProbeInput) -> Hashable:

@@ -39,6 +39,8 @@ class Runner(ABC):
     on_gpu: bool
     formats: frozenset[str]
     """Which of "float16", "bfloat16", "float8", "int8" and "int4" it computes with."""
+    restless_state: frozenset[str] = frozenset()
+    """After a run: the buffers and attributes that a repeated call changes again, unlike a cache."""
     samples_per_load = 1
     """How many samples to run before the other model takes its turn."""
 
@@ -67,12 +69,23 @@ class Runner(ABC):
         """The model's graphs by the name of the part, each with what it is fed for `inputs`."""
 
     @abstractmethod
+    def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
+        """By the path of each output, its name in `flow`, which is the whole model's graph."""
+
+    @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         """One inference as users would deploy it, with nothing left to convert."""
 
     def input_conversions(self, inputs: Inputs) -> list[Inputs]:
         """Another model's inputs in the float types that this one may want, the likeliest first."""
         return [inputs]
+
+    def drop_unused_formats(self, inputs: Inputs) -> None:  # noqa: B027
+        """Keeps the `formats` that reach the outputs, where only a run shows which do."""
+
+    def unchanged_buffers(self, changed: Arrays) -> Arrays:
+        """For the buffers that another model changed, this one's of the same name and shape."""
+        return {}
 
     def split(self, example_inputs: Any) -> Iterator[Any]:
         """An example with more rows than a fixed batch takes, as several."""

@@ -10,8 +10,25 @@ _FOUR_BITS = re.compile("NBits|Bnb4|FpQ4")
 
 
 def read_formats(model: ir.Model) -> frozenset[str]:
-    graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    return frozenset(name for graph in graphs for node in graph.all_nodes() for name in _formats(node))
+    return frozenset(name for node in _live_nodes(model) for name in _formats(node))
+
+
+def _live_nodes(model: ir.Model) -> set[ir.Node]:
+    """Those whose values reach an output."""
+    live: set[ir.Node] = set()
+    pending: list[ir.Value | None] = list(model.graph.outputs)
+    while pending:
+        node = None if (value := pending.pop()) is None else value.producer()
+        if node is None or node in live or node.op_type in ("Shape", "Size"):
+            continue
+        live.add(node)
+        pending += node.inputs
+        for attribute in node.attributes.values():
+            if isinstance(attribute.value, ir.Graph):
+                pending += attribute.value.outputs
+        if (function := model.functions.get(node.op_identifier())) is not None:
+            pending += function.outputs
+    return live
 
 
 def _formats(node: ir.Node) -> Iterator[str]:

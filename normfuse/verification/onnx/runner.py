@@ -144,6 +144,9 @@ class OnnxRunner(Runner):
     def dataflows(self, inputs: Inputs) -> dict[str, tuple[Dataflow, Inputs]]:
         return {"": (self.flow, inputs)}
 
+    def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
+        return {name: name for name in flow.outputs}
+
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         session = self._session(deployed=True)
         return lambda: session.run(inputs)

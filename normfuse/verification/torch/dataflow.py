@@ -13,7 +13,7 @@ from torch import fx
 
 from normfuse.frontends.torch.copying import first_line
 from normfuse.frontends.torch.probing import neutral_modes
-from normfuse.verification.dataflow import CannotRun, Dataflow, Step, constant_step
+from normfuse.verification.dataflow import CannotRun, Dataflow, Step, Values, constant_step
 from normfuse.verification.inputs import Dim, InputSpec
 from normfuse.verification.obstacles import is_obstacle
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 class FxDataflow(Dataflow):
     def __init__(self, module: fx.GraphModule) -> None:
-        graph = module.graph
+        self._module, graph = module, module.graph
         self._nodes = {node.name: node for node in graph.nodes}
         known = {node.name: node.meta.get("val") for node in graph.nodes}
         self._devices = {
@@ -49,6 +49,17 @@ class FxDataflow(Dataflow):
 
     def feeds(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.inputs, map(to_array, arguments), strict=True))
+
+    def call(self, feeds: Values) -> dict[str, Any]:
+        """The outputs by name, with the random numbers that the module itself would draw."""
+        with host_errors(), without_tf32():
+            results = self._module(*(self.from_array(name, feeds[name]) for name in self.inputs))
+        returned: list[Any] = []
+        fx.node.map_aggregate(self._module.graph.output_node().args, returned.append)
+        found: list[Any] = []
+        fx.node.map_aggregate(results, found.append)
+        pairs = zip(returned, found, strict=True)
+        return {node.name: to_array(value) for node, value in pairs if isinstance(node, fx.Node)}
 
     def signature(self) -> tuple[InputSpec, ...]:
         return tuple(placeholder_spec(name, self._nodes[name]) for name in self.inputs)
@@ -79,6 +90,12 @@ def host_errors() -> Iterator[None]:
         if is_obstacle(error):
             raise
         raise CannotRun(first_line(error)) from error
+
+
+def seed_generators(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def _dim(size: int | torch.SymInt) -> Dim:
@@ -118,9 +135,7 @@ def _compute(node: fx.Node, seed: int | None, operands: list[Any], wide: bool) -
         t.is_cuda and not t.is_floating_point() for t in operands if isinstance(t, torch.Tensor)
     )
     if seed is not None:
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
+        seed_generators(seed)
     with host_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
         if not wide or target is operator.getitem:
             return [target(*args, **kwargs)]

@@ -14,10 +14,12 @@ from torch.export import ExportedProgram
 import normfuse.runtime.torch  # noqa: F401  (registers the operators that an optimized model calls)
 from normfuse import torch_internals
 from normfuse.errors import NormfuseError
+from normfuse.formats.templates import Template
 from normfuse.frontends.torch import exported, files, trees
 from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.capture import capture
 from normfuse.frontends.torch.copying import private_copy, sharing_copy
+from normfuse.frontends.torch.live import forward
 from normfuse.frontends.torch.trees import ModuleCall
 from normfuse.verification.arrays import Arrays, converted, digest
 from normfuse.verification.dataflow import CannotRun, Dataflow
@@ -26,10 +28,13 @@ from normfuse.verification.inputs import Inputs, InputSpec, Signature, as_declar
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner
 from normfuse.verification.torch import state
-from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec
+from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec, seed_generators
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
+from normfuse.verification.torch.origins import OriginMode
 from normfuse.verification.torch.perturbed import PerturbedMode
 from normfuse.verification.torch.tensors import to_array, to_tensor
+
+_SAME_VALUE = 1e-2
 
 
 class TorchRunner(Runner):
@@ -52,6 +57,8 @@ class TorchRunner(Runner):
         self._float_type = next((to_array(torch.empty(0, dtype=w.dtype)).dtype for w in floats), None)
         self.declares_inputs = self._program is not None
         self.signature = ()
+        self._patterns: dict[tuple[str, ...], tuple[Template, list[torch.device]]] = {}
+        """By the inputs' names: the call around the tensors, and their devices."""
 
     def default_example(self) -> Any:
         if self._program is None:
@@ -63,6 +70,26 @@ class TorchRunner(Runner):
         if self._program is not None:
             return [converted_inputs(_declared(self._program, inputs), inputs)]
         return [{name: converted(array, self._float_type) for name, array in inputs.items()}, inputs]
+
+    def drop_unused_formats(self, inputs: Inputs) -> None:
+        self._check_indices(inputs)
+        module, mode, (args, kwargs) = self._eager_copy(), OriginMode(), self._call(inputs)
+        for weight in (*module.parameters(), *module.buffers()):
+            mode.mark(weight, state.formats_of(weight))
+        for layer in filter(state.formats_of, module.modules()):
+            layer.register_forward_hook(lambda layer, *_: mode.escaped.update(state.formats_of(layer)))
+        with host_errors(), mode:
+            result = module(*args, **kwargs)
+        self.formats &= mode.origins(result) | mode.escaped
+        self.is_narrow &= not self.formats.isdisjoint({"float16", "bfloat16"})
+
+    def unchanged_buffers(self, changed: Arrays) -> Arrays:
+        """A buffer that another model replaces with one of another shape is a cache."""
+        return {
+            key: to_array(buffer)
+            for name, buffer in self._module.named_buffers()
+            if (key := CHANGED_BUFFER + name) in changed and changed[key].shape == buffer.shape
+        }
 
     def split(self, example_inputs: Any) -> Iterator[Any]:
         """Arrays from a file lose NumPy's default float64, and those that are no argument are left out."""
@@ -130,6 +157,19 @@ class TorchRunner(Runner):
         flows = [(part, FxDataflow(part.graph)) for part in capture(self._model, example).parts]
         return {part.name: (flow, flow.feeds(part.inputs)) for part, flow in flows}
 
+    def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
+        """A traced graph returns its values in its own order. Runs from one seed show which is which."""
+        assert isinstance(flow, FxDataflow)
+        seed_generators(0)
+        values = flow.call(feeds)
+        seed_generators(0)
+        returned = {}
+        for path, array in self._run(inputs).items():
+            gaps = {name: _gap(array, value) for name, value in values.items()}
+            if min(gaps.values(), default=np.inf) <= _SAME_VALUE:
+                returned[path] = min(gaps, key=gaps.__getitem__)
+        return returned
+
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         module, (args, kwargs) = self._copy(), self._call(inputs)
 
@@ -143,7 +183,8 @@ class TorchRunner(Runner):
 
     @property
     def _uses_gpu(self) -> bool:
-        return self.on_gpu or any(device.type == "cuda" for device in self._devices)
+        devices = (device for _, devices in self._patterns.values() for device in devices)
+        return self.on_gpu or any(device.type == "cuda" for device in devices)
 
     def _check_indices(self, inputs: Inputs) -> None:
         """In a run of its own, because no kernel runs under a dispatch mode."""
@@ -151,7 +192,7 @@ class TorchRunner(Runner):
             self._run(inputs, nullcontext)
 
     def _adopt(self, call: ModuleCall) -> Inputs:
-        """Makes `call` the pattern of all later calls."""
+        """Makes `call` the pattern of later calls with the same inputs."""
         args, kwargs = torch_internals.pytree.tree_map_only(
             np.ndarray, partial(to_tensor, device=self._device), call
         )
@@ -162,28 +203,33 @@ class TorchRunner(Runner):
             raise NormfuseError(
                 f"The example inputs do not fit ({error}), so give some of {names}."
             ) from error
-        tensors, self._template = trees.flatten(arguments)
-        self._devices = [tensor.device for tensor in tensors]
+        tensors, template = trees.flatten(arguments)
         by_keyword = {name for name, p in self._parameters.parameters.items() if p.kind is p.VAR_KEYWORD}
         inputs = {
             name.partition("/")[2] if name.partition("/")[0] in by_keyword else name: to_array(leaf)
             for name, leaf in _leaves("", arguments)
             if isinstance(leaf, torch.Tensor)
         }
+        self._patterns[tuple(inputs)] = template, [tensor.device for tensor in tensors]
         self.signature = _declared(self._program, inputs) if self._program else _batched(inputs)
         return inputs
 
     def _copy(self) -> torch.nn.Module:
         return (sharing_copy if self._writes_parameters is False else private_copy)(self._module)
 
+    def _eager_copy(self) -> torch.nn.Module:
+        """Of an optimized module, the Python code that its graphs stand for."""
+        forward.uninstall(module := self._copy())
+        return module
+
     def _tensors(self, inputs: Inputs) -> list[torch.Tensor]:
         """Fresh ones, because a model may write to its arguments."""
-        return [
-            to_tensor(a, device).clone() for a, device in zip(inputs.values(), self._devices, strict=True)
-        ]
+        _, devices = self._patterns[tuple(inputs)]
+        return [to_tensor(a, device).clone() for a, device in zip(inputs.values(), devices, strict=True)]
 
     def _call(self, inputs: Inputs, tensors: list[torch.Tensor] | None = None) -> ModuleCall:
-        arguments = trees.unflatten(tensors or self._tensors(inputs), self._template)
+        template, _ = self._patterns[tuple(inputs)]
+        arguments = trees.unflatten(tensors or self._tensors(inputs), template)
         bound = inspect.BoundArguments(self._parameters, arguments)
         call = bound.args, bound.kwargs
         return exported.arrange(self._program, call) if self._program else call
@@ -217,10 +263,21 @@ class TorchRunner(Runner):
             before = dict(self._module.named_buffers())
             changed = (each for each in module.named_buffers() if state.differs(each[1], before.get(each[0])))
             effects |= {CHANGED_BUFFER + name: np.array(to_array(buffer)) for name, buffer in changed}
+            once = state.snapshot(module) if mode is None else {}
             with suppress(CannotRun):  # A full cache may refuse the same input twice.
                 again = call(self._tensors(inputs)).items()
+                twice = state.snapshot(module) if once else {}
+                self.restless_state |= {k for k, v in once.items() if state.differs(v, twice.get(k))}
                 effects |= {SECOND_CALL + k: v for k, v in again if digest(v) != digest(outputs.get(k))}
         return outputs | effects
+
+
+def _gap(array: np.ndarray, other: Any) -> float:
+    """Relative to the largest element."""
+    if not isinstance(other, np.ndarray) or (array.shape, array.dtype) != (other.shape, other.dtype):
+        return np.inf
+    a, b = (np.nan_to_num(np.abs(x) if np.iscomplexobj(x) else x.astype(np.float64)) for x in (array, other))
+    return float(np.abs(a - b).max(initial=0) / np.abs(a).max(initial=np.finfo(np.float32).tiny))
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -38,11 +38,27 @@ def differs(a: Any, b: Any, depth: int = 4) -> bool:
 
 
 def read_formats(module: nn.Module) -> frozenset[str]:
-    weights = [*module.parameters(), *module.buffers()]
-    formats = {_FORMATS[weight.dtype] for weight in weights if weight.dtype in _FORMATS}
-    packages = (type(each).__module__ for each in (*module.modules(), *weights))
-    if any("quantiz" in name for name in packages) or any(
-        w.dtype == torch.int8 and w.ndim > 1 for w in weights
-    ):
-        formats.add("int8")
-    return frozenset(formats)
+    parts = (*module.modules(), *module.parameters(), *module.buffers())
+    return frozenset().union(*map(formats_of, parts))
+
+
+def formats_of(part: nn.Module | torch.Tensor) -> frozenset[str]:
+    """Of a weight, or of a layer, which may keep its quantized weights packed."""
+    if "quantiz" in type(part).__module__:
+        return frozenset({"int8"})
+    if isinstance(part, nn.Module):
+        return frozenset()
+    name = "int8" if part.dtype == torch.int8 and part.ndim > 1 else _FORMATS.get(part.dtype)
+    return frozenset({name} if name else ())
+
+
+def snapshot(module: nn.Module) -> dict[str, Any]:
+    """Its buffers and plain attributes, by name."""
+    attributes = {
+        f"{path}.{name}".lstrip("."): value
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, torch.Tensor | int | float)
+    }
+    named = attributes | dict(module.named_buffers())
+    return {name: v.detach().clone() if isinstance(v, torch.Tensor) else v for name, v in named.items()}

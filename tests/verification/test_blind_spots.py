@@ -1,0 +1,126 @@
+"""Differences that the usual inputs, figures and graphs do not show."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from normfuse.verification import verify
+from tests.verification.onnx_text import model, normal
+from tests.verification.test_onnx import rows
+
+X = torch.from_numpy(normal(8, 4))
+
+
+class Net(nn.Module):
+    def __init__(self, function, **buffers):
+        super().__init__()
+        self.function, self.calls = function, 0
+        self.weight = nn.Parameter(torch.from_numpy(normal(4, 4)))
+        for name, value in buffers.items():
+            self.register_buffer(name, value)
+        self.eval()
+
+    def forward(self, x, mask=None):
+        h = x @ self.weight
+        return self.function(self, h if mask is None else h * mask)
+
+
+def of(function, **buffers):
+    return Net(lambda net, h: function(h), **buffers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+def test_a_buffer_that_reaches_no_output_makes_no_lossy_pair(dtype):
+    def dead_read(net, h):
+        net.unused.float().sum()
+        return functional.layer_norm(h, (4,), eps=1e-12)
+
+    a = of(lambda h: functional.layer_norm(h, (4,)))
+    verdict = verify(a, Net(dead_read, unused=torch.zeros(2, 2, dtype=dtype)), X)
+    assert (verdict.status, verdict.precision) == ("different", None)
+
+
+def test_an_unused_buffer_does_not_hide_a_lossy_pair():
+    verdict = verify(of(torch.tanh, unused=torch.zeros(1).half()), of(torch.tanh).half(), X)
+    assert verdict and verdict.precision == "float16"
+
+
+def test_a_dead_cast_makes_no_lossy_pair():
+    text = "{} y = LayerNormalization<epsilon={}>(x, g)"
+    a, b = (rows(text.format(*each), g=normal(16)) for each in (("", 1e-5), ("h = Cast<to=10>(x)", 1e-12)))
+    verdict = verify(a, b)
+    assert (verdict.status, verdict.precision) == ("different", None)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "gate", "advice"),
+    [
+        (lambda h: h.argmax(-1), lambda h: h.argmin(-1), "min_cosine", "--min-top1"),
+        (lambda h: h[:, :1], lambda h: -h[:, :1], "min_top1", "--min-cosine"),
+        (lambda h: h.sum(), lambda h: 100 * h.sum(), "min_cosine", "--atol"),
+    ],
+)
+def test_an_output_that_no_gate_measures_passes_only_if_exact(ours, theirs, gate, advice):
+    a, b = of(lambda h: (h, ours(h))), of(lambda h: (h, theirs(h)))
+    verdict = verify(a, b, X, **{gate: 0.99})
+    assert verdict.status == "inconclusive" and f"give {advice}" in verdict.cause
+    assert verify(a, copy.deepcopy(a), X, **{gate: 0.99})
+
+
+def test_single_numbers_have_one_cosine_over_all_samples():
+    a = of(lambda h: h.abs().sum())
+    assert verify(a, of(lambda h: h.abs().sum() + 1e-2), samples=[X, X[:1]], min_cosine=0.99)
+    verdict = verify(a, of(lambda h: 1 / h.abs().sum()), samples=[X, X[:1]], min_cosine=0.99)
+    assert verdict.status == "different"
+
+
+@pytest.mark.parametrize(("name", "status"), [("steps", "different"), ("calls", "inconclusive")])
+def test_a_state_update_that_is_dropped(name, status):
+    def reads(net, h):
+        return h * (1 + (getattr(net, name) >= 3))
+
+    def updates(net, h):
+        y = reads(net, h)
+        setattr(net, name, getattr(net, name) + 1)
+        return y
+
+    a, b = (Net(each, steps=torch.zeros(())) for each in (updates, reads))
+    for verdict in (verify(a, b, X), verify(b, a, X)):
+        assert verdict.status == status and name in verdict.cause
+    assert verify(a, copy.deepcopy(a), X)
+
+
+def test_a_cache_is_no_state():
+    def caches(net, h):
+        net.table = torch.arange(4.0)
+        return h + net.table
+
+    empty = torch.zeros(0)
+    assert verify(Net(caches, table=empty), of(lambda h: h + torch.arange(4.0), table=empty), X)
+
+
+def test_random_outputs_are_matched_by_path():
+    def named(keys, order):
+        def function(h):
+            values = h + torch.randn_like(h), torch.rand_like(h)
+            return {key: values[position] for key, position in zip(keys, order, strict=True)}
+
+        return of(function)
+
+    assert not verify(named("ab", (0, 1)), named("ba", (0, 1)), X)
+    assert not verify(named("ab", (0, 1)), named("ab", (1, 0)), X)
+    assert verify(named("ab", (0, 1)), named("ba", (1, 0)), X)
+    text = (
+        "g (float[N,4] x) => (float[N,4] {0}, float[N,4] {1}) {{ {0} = RandomNormalLike(x) {1} = Exp({0}) }}"
+    )
+    assert not verify(model(text.format("y", "z")), model(text.format("z", "y")))
+
+
+@pytest.mark.parametrize("samples", [[(X,), (X, X)], [(X, X), (X,)]])
+def test_samples_with_and_without_an_optional_argument(samples):
+    verdict = verify(of(torch.tanh), of(torch.tanh), samples=samples)
+    assert verdict and not verdict.notes
+    assert verify(of(torch.tanh), of(torch.sin), samples=samples).status == "different"
