@@ -22,12 +22,12 @@ def _live_nodes(model: ir.Model) -> set[ir.Node]:
         if node is None or node in live or node.op_type in ("Shape", "Size"):
             continue
         live.add(node)
-        pending += node.inputs
+        pending.extend(node.inputs)
         for attribute in node.attributes.values():
             if isinstance(attribute.value, ir.Graph):
-                pending += attribute.value.outputs
+                pending.extend(attribute.value.outputs)
         if (function := model.functions.get(node.op_identifier())) is not None:
-            pending += function.outputs
+            pending.extend(function.outputs)
     return live
 
 
