@@ -1,3 +1,4 @@
+import functools
 import io
 import pickle
 
@@ -8,6 +9,7 @@ from torch.nn.utils import parametrizations
 
 import normfuse
 from normfuse.errors import NormfuseError
+from normfuse.frontends.torch.plain.pairs import wiring_of
 from tests.frontends.torch.models import Lambda, assert_agree, conv_block, randomized
 
 pytestmark = pytest.mark.filterwarnings(
@@ -134,18 +136,216 @@ class ReadsWeight(Pair):
         return self.bn(self.conv(x)) + (self.conv.weight.sum() if penalty else 0)
 
 
+class IsTrue(Pair):
+    def forward(self, x, raw=False):
+        y = self.conv(x)
+        return y if raw is True else self.bn(y)
+
+
+class OnType(Pair):
+    def forward(self, x):
+        if isinstance(x, list):
+            return self.bn(sum(self.conv(each) for each in x))
+        return self.bn(self.conv(x))
+
+
+class OnAttribute(Pair):
+    normalize = True
+
+    def forward(self, x):
+        if self.normalize:
+            return self.bn(self.conv(x))
+        return self.conv(x)
+
+
+class Tied(Pair):
+    def decode(self, z):
+        return nn.functional.conv_transpose2d(z, self.conv.weight)
+
+
+class MethodOption(Pair):
+    def initial_state(self, x, normalize=True):
+        y = self.conv(x)
+        return self.bn(y) if normalize else y
+
+
+class Recovers(Pair):
+    def forward(self, x):
+        y = self.conv(x)
+        try:
+            y = self.bn(y)
+        except RuntimeError:
+            return y
+        return y
+
+
+class OnMissingResult(Pair):
+    def __init__(self):
+        super().__init__()
+        self.gate = Lambda(lambda self, x: x if x.shape[0] > 1 else None)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return y if self.gate(x) is None else self.bn(y)
+
+
+class ByName(Pair):
+    def step(self, name, x):
+        return getattr(self, name)(x)
+
+
 def hooked():
     model = Pair()
     model.conv.register_forward_hook(lambda *_: None)
     return model
 
 
-@pytest.mark.parametrize("make", [Flag, Optional, OnData, OtherMethod, Keeps, ReadsWeight, hooked])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(Flag, Optional, OnData, OtherMethod, Keeps, ReadsWeight, hooked),
+        *(IsTrue, OnType, OnAttribute, Tied, MethodOption, Recovers, OnMissingResult, ByName),
+    ],
+)
 def test_what_another_call_could_observe_is_left_and_named(make):
     result = result_for(randomized(make()))
     with pytest.warns(UserWarning, match="keeps bn"):
         assert isinstance(result.plain().bn, nn.BatchNorm2d)
     assert fates(result) == {"bn": "no-absorber"}
+
+
+class Parent(nn.Module):
+    depth = 3
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.blocks = conv_block(), nn.Sequential(Pair())
+
+    def forward(self, x):
+        return self.blocks(self.steps(x))
+
+
+def parent_with(method):
+    return randomized(type("Model", (Parent,), {"other": method})())
+
+
+def folded(model):
+    return {
+        second
+        for _, second in wiring_of(model, lambda m: m(IMAGE)).pairs()
+        if second in ("steps.1", "blocks.0.bn")
+    }
+
+
+def tapped(self, x, taps=(2,)):
+    outputs = []
+    for index, layer in enumerate(self.steps):
+        x = layer(x)
+        if index in taps:
+            outputs.append(x)
+    return outputs
+
+
+def stopped(self, x, last):
+    for name, layer in self.steps.named_children():
+        x = layer(x)
+        if name == last:
+            break
+    return x
+
+
+def looped(self, x):
+    for index in range(len(self.steps)):
+        x = self.steps[index](x)
+    return x
+
+
+def stored(self, x):
+    table = {"block": self.blocks[0]}
+    return table["block"].conv(x)
+
+
+def first_half(block, x):
+    return block.conv(x)
+
+
+HIDDEN = functools.partial(first_half)
+
+
+@pytest.mark.parametrize(
+    ("method", "kept"),
+    [
+        (lambda self, x: self.steps[:1](x), "steps.1"),
+        (lambda self, x, n: self.steps[:n](x), "steps.1"),
+        (lambda self, x: self.steps[: self.depth](x), "steps.1"),
+        (lambda self, x: [layer(x) for layer in self.steps], "steps.1"),
+        (lambda self: self.steps[1].eps, "steps.1"),
+        (tapped, "steps.1"),
+        (stopped, "steps.1"),
+        (lambda self, x, **options: self.blocks[0].conv(x) if options.get("raw") else x, "blocks.0.bn"),
+        (lambda self, x: first_half(self.blocks[0], x), "blocks.0.bn"),
+        (lambda self, x: HIDDEN(self.blocks[0], x), "blocks.0.bn"),
+        (lambda self, x: [m(x) for m in self.blocks.modules()], "blocks.0.bn"),
+        (property(lambda self: self.blocks[0].conv.weight), "blocks.0.bn"),
+        (stored, "blocks.0.bn"),
+        (looped, None),
+        (lambda self, x: self.steps[:2](x), None),
+        (lambda self, x, n: self.blocks[:n](x), None),
+        (lambda self, x: x.to(self.steps[0].weight.dtype) * self.steps[0].out_channels, None),
+    ],
+)
+def test_a_method_of_any_ancestor_keeps_only_the_pair_that_it_can_part(method, kept):
+    assert folded(parent_with(method)) == {"steps.1", "blocks.0.bn"} - {kept}
+
+
+@pytest.mark.parametrize(
+    ("result", "pairs"), [("self.bn(y)", [("conv", "bn")]), ("y if raw is True else self.bn(y)", [])]
+)
+def test_code_without_source_folds_only_if_it_has_no_condition(result, pairs):
+    scope = {}
+    exec(f"def forward(self, x, raw=False):\n y = self.conv(x)\n return {result}", scope)
+    model = type("Typed", (Pair,), {"forward": scope["forward"]})().eval()
+    assert list(wiring_of(model, lambda m: m(IMAGE)).pairs()) == pairs
+
+
+def test_the_report_names_the_method_that_keeps_a_norm():
+    (remark,) = result_for(randomized(Tied())).plain_report.remarks
+    assert remark.detail == "Tied.decode reads the weights of conv"
+
+
+def test_a_batch_norm_subclass_with_another_path_stays():
+    class Skips(nn.BatchNorm2d):
+        def forward(self, x):
+            return x if x.shape[-1] == 1 else super().forward(x)
+
+    (remark,) = result_for(randomized(nn.Sequential(nn.Conv2d(4, 4, 1), Skips(4)))).plain_report.remarks
+    assert remark.reason and "Skips.forward" in remark.detail
+
+
+def test_a_standardized_weight_that_a_parent_reads_stays():
+    class Reads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = pytest.importorskip("timm").layers.StdConv2d(4, 4, 1)
+
+        def forward(self, x, back=False):
+            return nn.functional.conv_transpose2d(x, self.conv.weight) if back else self.conv(x)
+
+    (remark,) = result_for(Reads().eval()).plain_report.remarks
+    assert remark.reason and remark.detail == "Reads.forward reads the weights of conv"
+
+
+@pytest.mark.parametrize("name", ["resnet18", "test_efficientnet", "transformers"])
+def test_the_many_methods_of_a_library_model_prevent_nothing(name):
+    if name == "transformers":
+        transformers = pytest.importorskip("transformers")
+        config = transformers.ResNetConfig(depths=[1], hidden_sizes=[8], embedding_size=8)
+        model = transformers.ResNetForImageClassification(config)
+    else:
+        model = pytest.importorskip("timm").create_model(name)
+    wiring = wiring_of(model.eval(), lambda m: m(torch.randn(1, 3, 32, 32)))
+    norms = {name for name, module in model.named_modules() if isinstance(module, nn.BatchNorm2d)}
+    assert norms <= {second for _, second in wiring.pairs()}
 
 
 def test_branches_elsewhere_prevent_nothing():

@@ -1,8 +1,9 @@
 """The passes, on one layer and its batch norm at a time. What they make is written into the layer."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,13 +16,13 @@ from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.copying import is_ours, own_copy
 from normfuse.frontends.torch.live import aten, notes, pieces
 from normfuse.frontends.torch.live.job import UsingModule
-from normfuse.frontends.torch.plain import pairs, paths, reparametrized
-from normfuse.frontends.torch.plain.pairs import LAYERS, is_batch_norm
+from normfuse.frontends.torch.plain import pairs, paths, reparametrized, source
+from normfuse.frontends.torch.plain.wiring import CONVS, LAYERS, Wiring, is_batch_norm
 from normfuse.frontends.torch.rewriting import rewrite
 from normfuse.passes.committer import skips
 from normfuse.passes.remarks import Outcome, Reason, Remark
 
-_NO_PAIR = "no convolution or linear layer is its only neighbour in every call of the module that owns it"
+_NO_PAIR = "no convolution or linear layer is its only neighbour in every call of the modules that hold it"
 _NEEDS_BATCH = "These folds hold for batched inputs of the example's rank, as batch norm reads axis 1: {}."
 
 
@@ -64,7 +65,7 @@ class PlainJob:
             is_pair = _is_stock(modules[layer]) and is_batch_norm(edit.model.get_submodule(norm))
             if is_pair and self._rewrite(edit, layer, order) and _rank(modules[layer]) < 4:
                 assuming.append(norm)
-        remarks = [*self._baked, *edit.remarks.values(), *_left(edit)]
+        remarks = [*self._baked, *edit.remarks.values(), *_left(edit, self._wiring)]
         edit.notes += [_NEEDS_BATCH.format(", ".join(assuming))] if assuming else []
         return Attempt(edit.model, remarks, edit.notes, edit.changes)
 
@@ -84,7 +85,7 @@ class PlainJob:
         """Tries to do the work of the modules in `order` in the layer `name` alone."""
         layer: Any = edit.model.get_submodule(name)
         chain = {each: edit.model.get_submodule(each) for each in order}
-        ranks = self._wiring.ranks[name] or ({_rank(layer)} if isinstance(layer, pairs.CONVS) else set())
+        ranks = self._wiring.ranks[name] or ({_rank(layer)} if isinstance(layer, CONVS) else set())
         if len(order) > 1 and ranks != {_rank(layer)}:
             return False
         x = _input_for(layer)
@@ -102,6 +103,10 @@ class PlainJob:
             if weights is not None or remark.outcome is Outcome.KEPT:
                 edit.remarks[remark.name, remark.kind] = remark
         if weights is None or not compiled.regions:
+            return False
+        if why := self._wiring.exposed.get(name) or _why_more_than_a_norm(chain, name):
+            for remark in compiled.remarks:
+                edit.remarks[remark.name, remark.kind] = _kept(remark.name, remark.kind, why)
             return False
         edit.notes += compiled.notes
         edit.changes.append(Change(before, after, compiled.regions, (x,)))
@@ -131,9 +136,26 @@ def _input_for(layer: Any) -> Tensor:
 
 def _only_changes_its_weight(layer: nn.Module) -> bool:
     """Whether a subclass has one path, on which nothing but the layer's own operator looks at the input."""
-    graphs = paths.paths_of(own_copy(layer), type(layer).forward) or []
-    readers = [user for graph in graphs for x in graph.find_nodes(op="placeholder") for user in x.users]
-    return len(graphs) == len(readers) == 1 and aten.name_of(readers[0]).startswith(("conv", "linear"))
+    inputs = graph.find_nodes(op="placeholder") if (graph := _only_path(layer)) else []
+    readers = [user for x in inputs for user in x.users]
+    return len(readers) == 1 and aten.name_of(readers[0]).startswith(("conv", "linear"))
+
+
+def _why_more_than_a_norm(chain: Mapping[str, nn.Module], layer: str) -> str | None:
+    for name, norm in chain.items():
+        if name != layer and not type(norm).__module__.startswith("torch.nn.") and not _only_path(norm):
+            return f"{type(norm).__name__}.forward may do something else for another input"
+    return None
+
+
+def _only_path(module: nn.Module) -> fx.Graph | None:
+    """What a subclass does, if it does so for every call."""
+    forward = type(module).forward
+    # Tracing cannot see a test of an argument's type or identity.
+    if len(inspect.signature(forward).parameters) != 2 or "isinstance" in source.names(forward.__code__):
+        return None
+    graphs = paths.paths_of(own_copy(module), forward) or []
+    return graphs[0] if len(graphs) == 1 else None
 
 
 def _flat_graph(chain: Mapping[str, nn.Module], x: Tensor) -> fx.GraphModule | None:
@@ -189,11 +211,18 @@ def _make_stock(layer: Any, kind: type, weight: Any, bias: Tensor | None) -> Non
     layer.register_parameter("bias", None if bias is None else nn.Parameter(bias.clone(), trains))
 
 
-def _left(edit: _Edit) -> Iterator[Remark]:
+def _left(edit: _Edit, wiring: Wiring) -> Iterator[Remark]:
     named = {name for name, _ in edit.remarks}
     for name, module in edit.model.named_modules():
         if name in named or ".parametrizations." in f".{name}.":
             continue
         for kind in notes.norms_in(module):
-            remark = Remark(name, kind, Outcome.KEPT, "a stock layer cannot take it in", Reason.NO_ABSORBER)
-            yield replace(remark, detail=_NO_PAIR) if is_batch_norm(module) else remark
+            if is_batch_norm(module):
+                neighbours = sorted(filter(None, wiring.sources[name] | wiring.readers.get(name, set())))
+                yield _kept(name, kind, wiring.why_seen(name, *neighbours) or _NO_PAIR)
+            else:
+                yield _kept(name, kind, "a stock layer cannot take it in")
+
+
+def _kept(name: str, kind: str, why: str) -> Remark:
+    return Remark(name, kind, Outcome.KEPT, why, Reason.NO_ABSORBER)

@@ -1,13 +1,12 @@
 """Every way through a module's own code, with its children as opaque calls.
 
-One traced call cannot show that a layer always feeds a norm. Here each condition on an argument or a tensor
-is taken both ways, and a module whose paths cannot all be followed has none.
+Each condition on the value of an argument is taken both ways, and a module whose paths cannot all be followed
+has none. A condition on a type, an identity or an attribute goes unseen.
 """
 
 import inspect
-import re
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx, nn
@@ -15,7 +14,6 @@ from torch import fx, nn
 from normfuse.frontends.torch import trees
 
 _MOST_PATHS = 64
-_NOT_A_CALL = re.compile(r"^__|init|reset|^fuse|reparam|load")
 
 
 class _Path(fx.Tracer):
@@ -39,17 +37,14 @@ class _Path(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
 
-    def arguments(self, method: Callable[..., Any], varies: bool) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, method: Callable[..., Any]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = list[Any](), dict[str, Any]()
         for index, parameter in enumerate(list(inspect.signature(method).parameters.values())[1:]):
-            is_required, value = parameter.default is parameter.empty, parameter.default
+            is_required = parameter.default is parameter.empty
             if parameter.kind is parameter.VAR_KEYWORD:
-                if varies:
-                    raise fx.proxy.TraceError("any keyword may choose a path")
-                continue
-            if is_required or varies:
-                value = self.create_proxy("placeholder", f"input_{index}", (), {})
-            if varies and (parameter.default is None or (is_required and index)) and not self.choose():
+                raise fx.proxy.TraceError("any keyword may choose a path")
+            value: Any = self.create_proxy("placeholder", f"input_{index}", (), {})
+            if (parameter.default is None or (is_required and index)) and not self.choose():
                 value, self.omits_an_input = None, self.omits_an_input or is_required
             if parameter.kind is parameter.KEYWORD_ONLY:
                 kwargs[parameter.name] = value
@@ -67,15 +62,15 @@ class _Root(nn.Module):
         self.call()
 
 
-def paths_of(owner: nn.Module, method: Callable[..., Any], *, varies: bool = True) -> list[fx.Graph] | None:
-    """Targets are relative to "owner.". Unless it `varies`, optional arguments keep their defaults."""
+def paths_of(owner: nn.Module, method: Callable[..., Any]) -> list[fx.Graph] | None:
+    """Targets are relative to `owner`, as "owner.conv"."""
     graphs, pending = [], [list[bool]()]
     for _ in range(_MOST_PATHS):
         given = pending.pop()
         path = _Path(given)
 
         def call(path: _Path = path) -> None:
-            args, kwargs = path.arguments(method, varies)
+            args, kwargs = path.arguments(method)
             result = method(owner, *args, **kwargs)
             # Whatever the result or the module holds is a reader too.
             held = (node for node in _nodes_in((result, vars(owner))) if node.graph is path.graph)
@@ -92,15 +87,6 @@ def paths_of(owner: nn.Module, method: Callable[..., Any], *, varies: bool = Tru
         if not pending:
             return graphs or None
     return None
-
-
-def other_methods(owner: nn.Module, names: Collection[str]) -> Iterator[Callable[..., Any]]:
-    """The methods besides `forward` that mention one of these attributes, and may give a result."""
-    for kind in type(owner).__mro__[: type(owner).__mro__.index(nn.Module)]:
-        for name, method in vars(kind).items():
-            is_call = inspect.isfunction(method) and name != "forward" and not _NOT_A_CALL.search(name)
-            if is_call and not set(names).isdisjoint(inspect.unwrap(method).__code__.co_names):
-                yield method
 
 
 def _nodes_in(value: Any) -> Iterator[fx.Node]:

@@ -1,0 +1,115 @@
+"""What an expression may stand for while a module's code is read: a set of possibilities.
+
+A possibility is one of the classes here, a tuple of such sets, or a module, function or constant itself.
+"""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+
+Value = frozenset[Any]
+ANY: Value = frozenset({...})
+_LONGEST_RANGE = 40
+"""A longer one counts channels, not layers, and is not worth unrolling."""
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+@dataclass(frozen=True)
+class Output:
+    module: nn.Module
+
+
+@dataclass(frozen=True)
+class Weight:
+    module: nn.Module
+
+
+@dataclass(frozen=True)
+class Within:
+    """Any of `module.modules()`."""
+
+    module: nn.Module
+
+
+@dataclass(frozen=True)
+class Chain:
+    """An `nn.Sequential` that the code makes."""
+
+    steps: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Super:
+    module: nn.Module
+    kind: type
+
+
+def one(item: Any) -> Value:
+    return frozenset({item})
+
+
+def either(values: Iterable[Value]) -> Value:
+    return frozenset().union(*values)
+
+
+def only(value: Value) -> Any:
+    return next(iter(value)) if len(value) == 1 else ...
+
+
+def of(item: Any) -> Value:
+    """For an attribute or a global. A flag or a None may be set to something else before the next call."""
+    if isinstance(item, list | tuple) and all(isinstance(each, nn.Module | str) for each in item):
+        return one(tuple(map(of, item)))
+    kinds = (nn.Module, str, type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
+    return one(item) if isinstance(item, kinds) or type(item) is int else ANY
+
+
+def some_of(value: Value) -> Value:
+    """A sequence of unknown length."""
+    return frozenset({(), (value,)})
+
+
+def elements(item: Any) -> tuple[Value, ...] | None:
+    """What a loop over it gives, if that is known."""
+    if isinstance(item, _CONTAINERS):
+        return tuple(map(of, item))
+    return item.steps if isinstance(item, Chain) else item if isinstance(item, tuple) else None
+
+
+def leaves(value: Value) -> Iterator[Any]:
+    for item in value:
+        yield from leaves(either(elements(item) or ())) if isinstance(item, tuple | Chain) else [item]
+
+
+def holds_modules(value: Value) -> bool:
+    return any(
+        isinstance(each.__self__ if inspect.ismethod(each) else each, nn.Module) for each in leaves(value)
+    )
+
+
+def is_container(module: nn.Module) -> bool:
+    """Code that knows nothing of the model can take it apart."""
+    return isinstance(module, _CONTAINERS) or type(module).forward is nn.Module.forward
+
+
+def builtin(function: Any, args: list[Value]) -> Value | None:
+    """The result of a function that only arranges its arguments, if it is known."""
+    known = [only(each) for each in args]
+    if function is range and known and all(type(each) is int for each in known):
+        return one(tuple(map(one, range(*known)))) if len(range(*known)) <= _LONGEST_RANGE else None
+    rows = [row for row in map(elements, known) if row is not None]
+    if function is nn.Sequential:
+        return one(Chain(tuple(args)))
+    if not rows or len(rows) != len(args):
+        return None
+    if function is zip:
+        return one(tuple(map(one, zip(*rows, strict=False))))
+    if function is enumerate:
+        return one(tuple(one((one(index), each)) for index, each in enumerate(rows[0])))
+    if function is list or function is tuple or function is reversed:
+        return one(rows[0][::-1] if function is reversed else rows[0])
+    return one(len(rows[0])) if function is len else None
