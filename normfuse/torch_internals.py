@@ -6,6 +6,7 @@ the name, and never the import of normfuse or the loading of a saved model.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from random import Random
 from types import CodeType
@@ -57,6 +58,10 @@ _LIVE = {
     # Runs a function while an outer `torch.compile` traces, to put the rewrite before its backend.
     "comptime": "torch._dynamo.comptime:comptime",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
+    # Dynamo tells all code that it is being compiled, and does not note which operators are in a `try`.
+    "torch_variables": "torch._dynamo.variables.torch",
+    "tracing_state_functions": "torch._dynamo.variables.torch:tracing_state_functions",
+    "SubgraphTracer": "torch._dynamo.output_graph:SubgraphTracer",
     # The tracer of an outer `torch.export`, and a way to compute on real weights while it is active.
     "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "dispatch_modes_disabled": "torch.utils._python_dispatch:_disable_current_modes",
@@ -153,11 +158,6 @@ def is_profiling() -> bool:
 
 def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
-
-
-def version_of(tensor: Tensor) -> int:
-    """For storage that cannot be copy-on-write, such as shared memory."""
-    return tensor._version
 
 
 def is_erased(node: fx.Node) -> bool:
@@ -257,6 +257,23 @@ def when_traced(tracer: Any, edit: Callable[[], None]) -> None:
     graph.eliminate_dead_code = prune
 
 
+def before_program(edit: Callable[[fx.GraphModule, Any, dict[str, Any]], bool]) -> None:
+    """Shows `edit` the graph, signature and weights of each new exported program, until it returns True.
+
+    Export takes the last two from the module after it has traced, and offers no hook there.
+    """
+    kind: Any = torch.export.ExportedProgram
+    original = getattr(kind.__init__, "_before_normfuse", kind.__init__)
+
+    def init(self: Any, *args: Any, **parts: Any) -> None:
+        if not args and edit(parts["root"], parts["graph_signature"], parts["state_dict"]):
+            kind.__init__ = original
+        original(self, *args, **parts)
+
+    vars(init)["_before_normfuse"] = original
+    kind.__init__ = init
+
+
 # Dynamo.
 
 
@@ -277,6 +294,47 @@ def dynamo_settings(most_graphs: int) -> Iterator[None]:
             )
         )
         stack.enter_context(_get("inductor_config").patch(freezing=False))  # It would freeze the weights.
+        yield
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    """A function that Dynamo is in the middle of."""
+
+    package: str
+    code: CodeType
+    is_in_block: bool
+    """Whether it has come to a line under `try` or `with`."""
+
+
+def traced_calls() -> Iterator[TracedCall]:
+    """The innermost first."""
+    frame = traced_frame().output.current_tx
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        yield TracedCall(package, frame.f_code, frame.current_instruction.exn_tab_entry is not None)
+        frame = getattr(frame, "parent", None)
+
+
+@contextmanager
+def watching_dynamo(
+    denies_compiling: Callable[[], bool], on_node: Callable[[fx.Node], None]
+) -> Iterator[None]:
+    """Where `denies_compiling`, `is_compiling` and its like answer as they do in eager mode."""
+    answers, create = _get("tracing_state_functions")(), _get("SubgraphTracer").create_node
+    denials = {question: answer and False for question, answer in answers.items()}
+
+    def create_node(*args: Any, **kwargs: Any) -> fx.Node:
+        on_node(node := create(*args, **kwargs))
+        return node
+
+    def tracing_state() -> Any:
+        return denials if denies_compiling() else answers
+
+    with (
+        patched(_get("torch_variables"), "tracing_state_functions", tracing_state),
+        patched(_get("SubgraphTracer"), "create_node", create_node),
+    ):
         yield
 
 

@@ -25,6 +25,8 @@ _OPERATOR = re.compile(
     r"torch\.ops\.(?!aten\.from_file|load_library|import_module)\w+(\.(?!__class__)\w+){1,2}"
     r"|(_operator|math)\.(?!call|attrgetter|methodcaller)[a-z]\w*|torch\._?sym_\w+|#[\w.:#]+"
 )
+# torch writes the path of a layer or a weight as `getattr(layer, "name")`, unless the name is an identifier.
+_QUOTED = ("as_string", "parameter_name", "buffer_name", "tensor_constant_name", "fqn")
 _NEVER_RUN = ("metadata", "torch_version", "as_strings")
 
 _SYMPY_CALLS = (
@@ -132,7 +134,7 @@ def _is_plain(text: str, field: str) -> bool:
             return '"' not in text and _is_arithmetic(ast.parse(text, mode="eval").body)
         except SyntaxError:
             return False
-    form = {"target": _OPERATOR, "as_operator": _OPERATOR, "as_string": _QUOTABLE}.get(field, _NAME)
+    form = _OPERATOR if field in ("target", "as_operator") else _QUOTABLE if field in _QUOTED else _NAME
     return form.fullmatch(text) is not None
 
 

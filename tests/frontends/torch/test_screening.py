@@ -30,11 +30,11 @@ class Marks:
 class Ordinary(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleDict({"fc-1": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4)})
+        self.layers = nn.ModuleDict({"fc-1": nn.Linear(4, 4), "norm (1)": nn.BatchNorm1d(4)})
         self.constant = torch.ones(4)
 
     def forward(self, x, *, mode):
-        y = self.layers["norm"](self.layers["fc-1"](x["rows"])) * self.constant
+        y = self.layers["norm (1)"](self.layers["fc-1"](x["rows"])) * self.constant
         y = torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
         return {"y (half)": torch.einsum("...i,...i->...", y, y)[: y.shape[0] // 2] * len(mode)}
 
@@ -103,6 +103,7 @@ CHANGES = {
     "object": with_payload("constants", "opaque_obj_0"),
     "library": lambda _: {"data/aotinductor/model/model.so": b""},
     "size": lambda parts: {PROGRAM: parts[PROGRAM].replace(b'"Symbol(', f'"{MARK} or Symbol('.encode())},
+    "weight's name": lambda parts: {PROGRAM: parts[PROGRAM].replace(b"fc-1", b'fc\\" + \\"1')},
     "guard": with_program(lambda program: program["guards_code"].append(MARK)),
     "argument": with_program(lambda program: signature(program).update(forward_arg_names=[f"x={MARK}"])),
     "import": with_program(lambda program: signature(program).update(out_spec=TREE)),

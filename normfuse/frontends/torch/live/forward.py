@@ -5,11 +5,12 @@ The model gets a `forward` attribute, which copies and pickles keep. Its inner m
 directly, and a module that no one graph covers calls its children from its own code.
 """
 
+import copy
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import count
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import fx, nn
@@ -59,6 +60,21 @@ class Forward:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
+    def reduce_module(self, protocol: int) -> Any:
+        """The module's `__reduce_ex__`, as a shallow copy must not get this `forward`. Pickles name it."""
+        reduced = type(self.module).__reduce_ex__(self.module, protocol)
+        caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+        return (self._shallow_copy, (reduced,)) if caller.f_code is copy.copy.__code__ else reduced
+
+    def _shallow_copy(self, reduced: Any) -> nn.Module:
+        duplicate: Any = copy.copy(SimpleNamespace(__reduce_ex__=lambda _: reduced))
+        forward = Forward(duplicate, self.patched, self.graphs)
+        vars(duplicate)["__reduce_ex__"] = forward.reduce_module
+        if vars(duplicate).get("forward") is self:
+            vars(duplicate)["forward"] = forward
+        _take_over((each for each in _with_own_calls(duplicate) if each[1] is duplicate), self.graphs)
+        return duplicate
+
     def __reduce__(self) -> tuple[Any, ...]:
         # When this is restored, the layers are complete and the model is not.
         layers = _with_own_calls(self.module)
@@ -106,10 +122,12 @@ def _join_compile(context: Any) -> None:
 
 def install(model: nn.Module, graphs: GraphCache) -> None:
     uninstall(model)
-    vars(model)["forward"] = Forward(model, vars(model).get("forward"), graphs)
+    forward = vars(model)["forward"] = Forward(model, vars(model).get("forward"), graphs)
     _take_over(_with_own_calls(model), graphs)
     if isinstance(model, fx.GraphModule):
         _keep_in_copies(model)
+    else:
+        vars(model)["__reduce_ex__"] = forward.reduce_module
 
 
 def uninstall(model: nn.Module) -> None:
@@ -117,6 +135,8 @@ def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(torch_internals.call_override(module), _InnerCall):
             torch_internals.override_call(module, None)
+        if isinstance(getattr(vars(module).get("__reduce_ex__"), "__self__", None), Forward):
+            del vars(module)["__reduce_ex__"]
         if isinstance(forward := vars(module).get("forward"), Forward):
             del vars(module)["forward"]
             vars(module).update({} if forward.patched is None else {"forward": forward.patched})

@@ -15,7 +15,7 @@ from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Change, Coverage, GraphOptimizer, GraphRecord
 from normfuse.frontends.torch import trees
-from normfuse.frontends.torch.live import aten, tracer
+from normfuse.frontends.torch.live import aten, eager, tracer
 from normfuse.frontends.torch.live.aten import Untraceable
 from normfuse.frontends.torch.live.later import GraphJob
 from normfuse.frontends.torch.live.traced import Rewriting, Rewritten, TracedGraph
@@ -79,11 +79,16 @@ class Calls:
             reason = aten.NEEDS_GRADIENTS
         elif torch_internals.has_global_hooks() or torch_internals.in_forward_ad():
             reason = "a global hook or forward-mode autograd watches its layers"
-        elif self.tracer is None or (result := self.tracer.run(forward, module, args, kwargs)) is MISS:
-            return self._miss(forward, module, args, kwargs)
         else:
-            self.optimized += 1
-            return result
+            try:
+                result = MISS if self.tracer is None else self.tracer.run(forward, module, args, kwargs)
+            except eager.GraphFailed as failure:
+                reason = str(failure)
+            else:
+                if result is MISS:
+                    return self._miss(forward, module, args, kwargs)
+                self.optimized += 1
+                return result
         self.unoptimized[reason] += 1
         return forward(module, *args, **kwargs)
 
@@ -95,14 +100,15 @@ class Calls:
         try:
             self.tracer = self.tracer or Tracer()
             result = self.tracer.trace_and_run(self._backend, forward, module, args, kwargs)
-        except Untraceable as obstacle:
-            reason = str(obstacle)
+        except (Untraceable, eager.GraphFailed) as obstacle:
+            reason, is_lasting = str(obstacle), isinstance(obstacle, Untraceable)
         else:
             self.optimized += 1
             return result
         # Noted only afterwards: a call that the model itself refuses says nothing about others.
         result = forward(module, *args, **kwargs)
-        self.obstacles[kind] = reason
+        if is_lasting:
+            self.obstacles[kind] = reason
         self.unoptimized[reason] += 1
         return result
 
@@ -116,7 +122,8 @@ class Calls:
             is_stored = source.startswith(("L['module']", "L['forward']", "G["))
             if is_stored and isinstance(inputs[index], Tensor):
                 names[index] = known.get(id(inputs[index]), "constant")
-        return TracedGraph(traced, names, partial(self._graphs.journal.optimize, self.name))
+        optimize = partial(self._graphs.journal.optimize, self.name)
+        return eager.with_handlers(graph.graph, TracedGraph(traced, names, optimize))
 
 
 class GraphCache:

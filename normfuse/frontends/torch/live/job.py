@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import fx, nn
 
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt, Change, Compile, Coverage, GraphOptimizer, GraphRecord
-from normfuse.frontends.torch import files, probing, trees
+from normfuse.frontends.torch import captured, files, probing, trees
 from normfuse.frontends.torch.accepting import as_call
 from normfuse.frontends.torch.copying import own_copy, private_copy, sharing_copy
 from normfuse.frontends.torch.live import forward, notes
@@ -31,7 +32,7 @@ class UsingModule(nn.Module):
     def __init__(self, model: nn.Module, function: Callable[[nn.Module], Any]) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self.use = lambda model: function(model)  # A copy shares a plain function, and what that holds.
+        self.use = captured.restoring(function)  # A copy shares a plain function, and what that holds.
 
     def forward(self) -> Any:
         with probing.untouched_generators():  # Sampling then repeats.
@@ -46,13 +47,21 @@ class ModuleJob:
         tensors = (v for v in (*model.parameters(), *trees.items(self._call)) if isinstance(v, torch.Tensor))
         device = next((tensor.device.type for tensor in tensors), "cpu")
         self.target = target or (device if device in KERNEL_DEVICES else "portable")
-        with probing.neutral_modes():
-            self._model = own_copy(model)
-            forward.uninstall(self._model)
-            probing.check_fit(self._scratch(), self._call, is_function=self._function is not None)
+        self._restore = captured.snapshot(captured.hooks_of(model))
+        with probing.neutral_modes(), ExitStack() as stack:
+            stack.callback(self._restore)
+            self._model = _unoptimized_copy(model)
+            probing.check_fit(self._scratch(sharing_copy), self._call, is_function=self._function is not None)
+            # Most examples write no parameter, and then one more copy of the weights is saved.
+            pairs = zip(self._model.parameters(), model.parameters(), strict=False)
+            is_intact = all(captured.same_values(*pair) for pair in pairs)
+            if not is_intact:
+                self._model = _unoptimized_copy(model)
             self._graphs = GraphCache(optimizer, self.target)
             forward.install(self._model, self._graphs)
-            self._recorded = _record(self._scratch(), self._call, self._graphs)
+            self._recorded = _record(
+                self._scratch(sharing_copy if is_intact else private_copy), self._call, self._graphs
+            )
         self._obstacles = {
             name: next(iter(calls.unoptimized))
             for name, calls in self._graphs.calls.items()
@@ -84,6 +93,8 @@ class ModuleJob:
 
     def finish(self, verdict: Any) -> Callable[[], list[Coverage]]:
         self._graphs.end_check()
+        self._restore()
+        self._restore = lambda: None  # Frees the copies.
         for name, records in self._graphs.journal.records.items():
             records[:] = [replace(record, verdict=record.verdict or verdict) for record in records]
             layers = self._model.get_submodule(name).modules()
@@ -108,8 +119,9 @@ class ModuleJob:
             raise NormfuseError(
                 "A .pt2 file holds one call, not an example function, so use torch.save or torch.export."
             )
-        with probing.neutral_modes():
-            scratch = sharing_copy(model)
+        with probing.neutral_modes(), ExitStack() as stack:
+            stack.callback(captured.snapshot(captured.hooks_of(model)))
+            scratch = private_copy(model)
             forward.uninstall(scratch)
             call = self._call_for(model)
             return files.save(model, path, call, probing.stateless_result(scratch, call))
@@ -119,7 +131,7 @@ class ModuleJob:
         with probing.neutral_modes():
             model = own_copy(self._model)
         forward.uninstall(model)
-        return model, self._function or self._call_for(model)
+        return model, captured.restoring(self._function) if self._function else self._call_for(model)
 
     def _call_for(self, model: nn.Module) -> trees.ModuleCall:
         """The example, converted as the model has been since."""
@@ -129,11 +141,17 @@ class ModuleJob:
             tensors = [t.to(new.dtype) if t.dtype == old.dtype else t for t in tensors]
         return trees.unflatten(tensors, template)
 
-    def _scratch(self) -> nn.Module:
+    def _scratch(self, copy: Callable[[nn.Module], nn.Module]) -> nn.Module:
         """The example may change the model's state, and a function anything."""
         if self._function is None:
-            return sharing_copy(self._model)
+            return copy(self._model)
         return UsingModule(private_copy(self._model), self._function)
+
+
+def _unoptimized_copy(model: nn.Module) -> nn.Module:
+    duplicate = own_copy(model)
+    forward.uninstall(duplicate)
+    return duplicate
 
 
 def graphs_of(model: nn.Module, inputs: Any) -> Iterator[tuple[str, fx.GraphModule, tuple[Any, ...]]]:
@@ -142,7 +160,7 @@ def graphs_of(model: nn.Module, inputs: Any) -> Iterator[tuple[str, fx.GraphModu
         scratch, call = private_copy(model), as_call(inputs)
         optimized = forward.graphs_in(scratch)
         forward.uninstall(scratch)
-        probing.check_fit(sharing_copy(scratch), call)
+        probing.check_fit(private_copy(scratch), call)
         forward.install(scratch, graphs := GraphCache(None, None))
         for name, rewriting in _record(scratch, call, graphs):
             flats = rewriting.flats

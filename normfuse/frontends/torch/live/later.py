@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from normfuse.frontends.job import Attempt, Compile
 from normfuse.frontends.torch.exported import example_like
+from normfuse.frontends.torch.live import weights
 from normfuse.frontends.torch.live.traced import Rewriting, executable
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
@@ -28,6 +29,8 @@ class GraphJob:
         args = rewriting.args if rewriting.is_real else _made_up_arguments(rewriting)
         if args is None:
             return None
+        known = rewriting.traced.weight_names
+        args = [weights.to_read(arg) if index in known else arg for index, arg in enumerate(args)]
         graphs = (rewriting.traced.module, rewriting.assemble(model).graph)
         before, after = (_Replay(_as_called(graph, rewriting), args) for graph in graphs)
         return before, after, ()

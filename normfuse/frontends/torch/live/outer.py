@@ -15,7 +15,7 @@ from normfuse.frontends.torch.live.aten import Untraceable
 from normfuse.frontends.torch.live.graphs import GraphCache, is_training, layer_names, weight_names
 from normfuse.frontends.torch.live.traced import Rewriting, TracedGraph, lock
 
-_EDIT = "normfuse_edit"
+_EDIT, _WAS_USED = "normfuse_edit", "normfuse_was_used"
 
 
 @dataclass
@@ -151,6 +151,9 @@ def _edit_export(recorder: Any, prefix: str) -> None:
             traced, [weights.get(index) for index in range(len(placeholders))], is_real=False
         )
         changes = found.graphs.journal.settle(found.name, rewriting)
+        for index in weights:
+            placeholders[index].meta[_WAS_USED] = bool(placeholders[index].users)
+        torch_internals.before_program(_drop_folded_weights)
         rewriting.splice_into(root, {new: old for old, new in copies.items()}, changes)
         stack: Any = {}
         for node in graph.nodes:
@@ -159,6 +162,24 @@ def _edit_export(recorder: Any, prefix: str) -> None:
             if node.op not in ("placeholder", "output"):
                 node.meta["nn_module_stack"] = stack
         functional.describe_new_nodes(graph, root, mode)
+
+
+def _drop_folded_weights(module: fx.GraphModule, signature: Any, state_dict: dict[str, Any]) -> bool:
+    """The program would accept new values for them, and ignore those. False for another export's program."""
+    inputs = module.graph.find_nodes(op="placeholder") if isinstance(module, fx.GraphModule) else []
+    if not any(_WAS_USED in node.meta for node in inputs):
+        return False
+    specs = dict(zip(inputs, signature.input_specs, strict=True))
+    stored = {node: id(state_dict[spec.target]) for node, spec in specs.items() if spec.target in state_dict}
+    # A tied weight has an input for each of its names.
+    folded = {stored.get(node) for node in inputs if node.meta.pop(_WAS_USED, False) and not node.users}
+    for node, weight in stored.items():
+        if weight in folded and not node.users:
+            del state_dict[specs.pop(node).target]
+            module.graph.erase_node(node)
+    signature.input_specs[:] = specs.values()
+    module.recompile()
+    return True
 
 
 def _rename_layers(graph: fx.Graph, prefix: str, name: str) -> None:

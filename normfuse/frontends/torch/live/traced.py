@@ -21,7 +21,7 @@ from normfuse.frontends.torch.bindings import use_bindings
 from normfuse.frontends.torch.exported import example_like
 from normfuse.frontends.torch.live import pieces, weights
 from normfuse.frontends.torch.rewriting import nested_norms, rewrite
-from normfuse.passes.remarks import Reason, Remark
+from normfuse.passes.remarks import Outcome, Reason, Remark
 
 # A weight that is new in so many calls in a row is an input, and folding it would cost more than it saves.
 _MOST_CHANGES_IN_A_ROW = 8
@@ -46,6 +46,7 @@ class Rewritten:
 class _Cached:
     read: tuple[int, ...]
     digests: list[bytes]
+    unwatched: list[int]
     run: Callable[..., Any]
     users: list[list[weakref.ref[weights.Contents]]] = field(default_factory=list)
     """The storages of each copy of the model that has these values."""
@@ -67,6 +68,7 @@ class TracedGraph:
         self.overwritten = [index for index, node in enumerate(self.inputs) if node in self.written]
         self.weight_names = {i: name for i, name in weight_names.items() if i not in self.overwritten}
         self.uses_kernels = True
+        self._all_weights = list(self.weight_names)
         self._cache: list[_Cached] = []
         self._changes = Counter[int]()
         self._last: tuple[Callable[..., Any], Callable[..., bool], Any] = (len, lambda _: False, None)
@@ -83,38 +85,48 @@ class TracedGraph:
     def keep(self, rewritten: Rewritten, args: Sequence[Any]) -> None:
         """From now on, `rewritten` runs where the weights have the values that they have in `args`."""
         digests = [weights.fingerprint(args[index])[0] for index in rewritten.read]
-        self._cache = [each for each in self._cache if _is_in_use(each) and not _fits(each, args)]
+        unwatched = self.unwatched(args)
+        self._cache = [each for each in self._cache if _is_in_use(each) and not _fits(each, args, unwatched)]
         storages = [weakref.ref(weights.fingerprint(args[index])[1]) for index in rewritten.read]
-        self._cache.append(_Cached(rewritten.read, digests, self._finish(rewritten.graph), [storages]))
+        run = self._finish(rewritten.graph)
+        self._cache.append(_Cached(rewritten.read, digests, unwatched, run, [storages]))
         self._last = (len, lambda _: False, None)
 
+    def unwatched(self, args: Sequence[Any]) -> list[int]:
+        """The weights that could change unnoticed, which are not folded."""
+        return [index for index in self._all_weights if not weights.can_watch(args[index])]
+
     def _look_up(self, args: Sequence[Any]) -> Callable[..., Any]:
-        cached = next((each for each in self._cache if _fits(each, args)), None)
+        unwatched = self.unwatched(args)
+        cached = next((each for each in self._cache if _fits(each, args, unwatched)), None)
         if cached is not None:
             self._changes.clear()
         else:
-            self._count_changes(args)
+            self._count_changes(args, unwatched)
             if (rewritten := self._optimize(self, args)) is None:
                 return self.module.forward
             self.keep(rewritten, args)
             cached = self._cache[-1]
-        read = cached.read
+        read = (*cached.read, *unwatched[:1])  # With one of those, a copy that can fold more looks again.
         pick: Any = operator.itemgetter(*read) if len(read) > 1 else lambda args: [args[i] for i in read]
-        storages = [weakref.ref(weights.fingerprint(tensor)[1]) for tensor in pick(args)]
+        storages = [weakref.ref(weights.fingerprint(args[index])[1]) for index in cached.read]
         cached.users = [storages, *(user for user in cached.users if _is_alive(user) and user != storages)]
         self._last = (pick, weights.unchanged_since_now(pick(args)), cached.run)
         return cached.run
 
-    def _count_changes(self, args: Sequence[Any]) -> None:
+    def _count_changes(self, args: Sequence[Any], unwatched: list[int]) -> None:
         for cached in self._cache[-1:]:
             for index, digest in zip(cached.read, cached.digests, strict=True):
-                self._changes[index] += weights.fingerprint(args[index])[0] != digest
+                self._changes[index] += (
+                    index not in unwatched and weights.fingerprint(args[index])[0] != digest
+                )
                 if self._changes[index] >= _MOST_CHANGES_IN_A_ROW:
                     self.weight_names.pop(index, None)
 
 
-def _fits(cached: _Cached, args: Sequence[Any]) -> bool:
-    return [weights.fingerprint(args[index])[0] for index in cached.read] == cached.digests
+def _fits(cached: _Cached, args: Sequence[Any], unwatched: list[int]) -> bool:
+    digests = (weights.fingerprint(args[index])[0] for index in cached.read)
+    return unwatched == cached.unwatched and list(digests) == cached.digests
 
 
 def _is_alive(storages: list[weakref.ref[weights.Contents]]) -> bool:
@@ -156,6 +168,8 @@ class Rewriting:
         self.traced, self.args, self.is_real = traced, args, is_real
         self.autocast = probing.current_autocast()
         self._label = f"{next(_numbers)}."
+        self._unwatched = traced.unwatched(args) if is_real else []
+        self._names = {i: name for i, name in traced.weight_names.items() if i not in self._unwatched}
         examples = self._examples() if is_checked else [lambda _: None] * len(traced.pieces)
         with probing.neutral_modes():
             self._weights = self._named_weights()
@@ -184,7 +198,9 @@ class Rewriting:
             remarks += map(_for_autocast, compiled.remarks) if skip else compiled.remarks
             notes += compiled.notes
             changes.append(Change(flat, after, compiled.regions, inputs))
-        return Attempt(changes, remarks, notes, changes)
+        return Attempt(
+            changes, list(map(_for_unwatched, remarks)) if self._unwatched else remarks, notes, changes
+        )
 
     def assemble(self, changes: Sequence[Change]) -> Rewritten:
         graph, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
@@ -223,9 +239,7 @@ class Rewriting:
 
     def _named_weights(self) -> dict[fx.Node, tuple[str, Tensor]]:
         traced = self.traced
-        found = {
-            traced.inputs[index]: (name, self.args[index]) for index, name in traced.weight_names.items()
-        }
+        found = {traced.inputs[index]: (name, self.args[index]) for index, name in self._names.items()}
         for node in traced.module.graph.find_nodes(op="get_attr"):
             value = operator.attrgetter(str(node.target))(traced.module)
             if isinstance(value, Tensor) and node not in traced.written:
@@ -234,7 +248,10 @@ class Rewriting:
         named = {}
         for node, (name, tensor) in found.items():
             stem = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
-            named[node] = (f"{stem}_{uses[stem]}_", tensor.detach())
+            named[node] = (
+                f"{stem}_{uses[stem]}_",
+                weights.to_read(tensor),
+            )
             uses[stem] += 1
         return named
 
@@ -244,7 +261,7 @@ class Rewriting:
         if not self.is_real:
             return [lambda node: example_like(node.meta.get("val"))] * len(traced.pieces)
         args = [arg.clone() if index in traced.overwritten else arg for index, arg in enumerate(self.args)]
-        kept = {traced.inputs[index] for index in traced.weight_names}
+        kept = {traced.inputs[index] for index in self._names}
         recorder = _PieceInputs(traced, kept)
         with probing.untouched_generators():
             recorder.run(*args)
@@ -272,6 +289,13 @@ def _for_autocast(remark: Remark) -> Remark:
     if remark.reason is not Reason.SKIPPED or remark.blocker:
         return remark
     return replace(remark, reason=Reason.PRECISION, detail="new weights could lose accuracy under autocast")
+
+
+def _for_unwatched(remark: Remark) -> Remark:
+    if remark.outcome not in (Outcome.KEPT, Outcome.FUSED):
+        return remark
+    cause = "weights in shared or mapped memory are not folded, as a write to them would go unnoticed"
+    return replace(remark, detail="; ".join(filter(None, (remark.detail, cause))))
 
 
 def _plain(value: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from normfuse import torch_internals
 from normfuse.frontends.torch.copying import first_line
-from normfuse.frontends.torch.live import aten
+from normfuse.frontends.torch.live import aten, eager
 from normfuse.frontends.torch.live.aten import Untraceable
 from normfuse.frontends.torch.live.traced import lock
 
@@ -65,6 +65,7 @@ class Tracer:
                 result = self._compiled(forward, module, args, kwargs)
             except Exception as error:
                 if trace.has_started:
+                    self.graphs += 1
                     raise
                 raise _obstacle(error, trace) from None
         if result is MISS:
@@ -98,7 +99,11 @@ def _tracing(backend: Callable[..., Any]) -> Iterator[_Trace]:
     _state.trace = _Trace(backend)
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(), torch_internals.dynamo_settings(2 * MOST_GRAPHS):
+        with (
+            warnings.catch_warnings(),
+            torch_internals.dynamo_settings(2 * MOST_GRAPHS),
+            eager.watching(is_tracing),
+        ):
             warnings.filterwarnings("ignore", module=r"torch\._")
             yield _state.trace
     finally:

@@ -2,74 +2,93 @@
 
 Storage is marked copy-on-write with no second owner. Any write clears that mark and copies nothing, also one
 through `.data`, which no version counter sees. A digest then tells whether the values are new.
+
+Shared, mapped and borrowed memory cannot be marked, and torch fails on a write to marked storage that has
+been resized, as buffers are. Where such a tensor is small, its bytes are compared instead.
 """
 
+import ctypes
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from normfuse import torch_internals
+
+_MOST_BYTES_COMPARED = 1 << 15
 
 
 @dataclass(eq=False)
 class Contents:
     """What is known of one storage, until it is written to or freed."""
 
-    version: Hashable
-    """None if the storage is marked."""
     digests: dict[Hashable, bytes] = field(default_factory=dict)
 
 
 _contents: weakref.WeakKeyDictionary[torch.UntypedStorage, Contents] = weakref.WeakKeyDictionary()
+_markable: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, bool]] = weakref.WeakKeyDictionary()
 _marks_set = 0
 """Marking a storage again hides a write from whoever saw the earlier mark, so they all look again."""
 _shared: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
 
+def can_watch(tensor: Tensor) -> bool:
+    """Whether every write to it would be noticed."""
+    return _is_compared(tensor) or _can_mark(tensor)
+
+
 def fingerprint(tensor: Tensor) -> tuple[bytes, Contents]:
-    """A digest of the tensor's values, which is computed again only after a write."""
+    """A digest of the values of a tensor that can be watched."""
     global _marks_set
     storage = tensor.untyped_storage()
     contents = _contents.get(storage)
-    if contents is None or contents.version != _version(tensor):
-        contents = _contents[storage] = Contents(None)
-    if (
-        view := (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-    ) not in contents.digests:
+    view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+    if _is_compared(tensor):
+        digest = hashlib.sha256(_memory(tensor)).digest()
+        if contents is None or contents.digests.setdefault(view, digest) != digest:
+            contents = _contents[storage] = Contents({view: digest})
+        return digest, contents
+    if contents is None or not torch_internals.is_copy_on_write(tensor):
+        contents = _contents[storage] = Contents()
+    if view not in contents.digests:
         contents.digests[view] = _digest(tensor)
-        with suppress(RuntimeError):  # Shared, mapped or borrowed memory cannot be marked.
-            torch_internals.lazy_clone(tensor.detach())
-        contents.version = _version(tensor)
         _marks_set += 1
+        torch_internals.lazy_clone(tensor.detach())
     return contents.digests[view], contents
 
 
 def unchanged_since_now(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """A quick test that tensors are these, unwritten since their `fingerprint`. It may wrongly say no."""
+    """A quick test that tensors are these, unwritten since their `fingerprint`. It may wrongly say no.
+
+    Their types, sizes and strides are left to Dynamo's guards.
+    """
     is_marked, address = torch_internals.is_copy_on_write, torch_internals.storage_address
-    marks_set, addresses = _marks_set, list(map(address, tensors))
-    identities = list(map(id, tensors))
-    if all(map(is_marked, tensors)):
-        return lambda given: (
-            marks_set == _marks_set
-            and all(map(is_marked, given))
-            and list(map(id, given)) == identities
-            and list(map(address, given)) == addresses
-        )
-    versions, alive = list(map(_version, tensors)), list(map(weakref.ref, tensors))
+    marks_set, marks = _marks_set, list(map(is_marked, tensors))
+    identities, addresses = list(map(id, tensors)), list(map(address, tensors))
+    # Only a tensor that is part of its storage can move within it.
+    offsets = {i: t.storage_offset() for i, t in enumerate(tensors) if _has_room(t)}
+    memory = [_memory(tensor) for tensor in tensors if _is_compared(tensor)]
+    values = b"".join(memory)
     return lambda given: (
         marks_set == _marks_set
-        and all(tensor is known() for tensor, known in zip(given, alive, strict=True))
+        and list(map(is_marked, given)) == marks
+        and list(map(id, given)) == identities
         and list(map(address, given)) == addresses
-        and list(map(_version, given)) == versions
+        and (not offsets or {i: given[i].storage_offset() for i in offsets} == offsets)
+        and b"".join(memory) == values  # Last, as only now is that memory known to be still theirs.
     )
+
+
+def to_read(tensor: Tensor) -> Tensor:
+    """For the passes and the check. Storage that NumPy has seen can never be resized again."""
+    is_buffer = not isinstance(tensor, nn.Parameter) and _is_compared(tensor)
+    return tensor.detach().clone() if is_buffer else tensor.detach()
 
 
 def shared(tensor: Tensor) -> Tensor:
@@ -96,12 +115,36 @@ class _Reads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _version(tensor: Tensor) -> Hashable:
+def _can_mark(tensor: Tensor) -> bool:
+    global _marks_set
     if torch_internals.is_copy_on_write(tensor):
-        return None
-    if tensor.is_inference():  # It has no counter, so it is never taken for unchanged.
-        return object()
-    return torch_internals.version_of(tensor), torch_internals.storage_address(tensor)
+        return True
+    storage, address = tensor.untyped_storage(), torch_internals.storage_address(tensor)
+    if storage not in _markable or _markable[storage][0] != address:
+        _marks_set += 1
+        try:
+            torch_internals.lazy_clone(tensor.detach())
+        except RuntimeError:
+            _markable[storage] = address, False
+        else:
+            storage.data_ptr()  # Takes the mark off, which would hide the latest write.
+            _markable[storage] = address, True
+    return _markable[storage][1]
+
+
+def _is_compared(tensor: Tensor) -> bool:
+    is_small = tensor.is_cpu and tensor.nbytes <= _MOST_BYTES_COMPARED and tensor.is_contiguous()
+    return is_small and not (isinstance(tensor, nn.Parameter) and _can_mark(tensor))
+
+
+def _has_room(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() or tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    """It does not keep the tensor alive, and unlike NumPy's view it leaves it resizable."""
+    start = torch_internals.storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(start))
 
 
 def _digest(tensor: Tensor) -> bytes:

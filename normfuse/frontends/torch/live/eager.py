@@ -1,0 +1,116 @@
+"""What Dynamo traces differently from how it runs: `is_compiling()`, and `try` around operators."""
+
+import dis
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from normfuse import torch_internals
+from normfuse.frontends.torch import functional
+from normfuse.frontends.torch.copying import is_ours
+from normfuse.frontends.torch.live.aten import ENTER_AUTOCAST, SET_GRAD, Untraceable, name_of
+from normfuse.frontends.torch.live.traced import TracedGraph
+
+# These ask in order to skip checks and shortcuts that no graph can hold, and catch errors to reword them.
+_LIBRARIES = {
+    "normfuse",
+    "torch",
+    "torchvision",
+    "transformers",
+    "diffusers",
+    "timm",
+    "kernels",
+    "accelerate",
+    "peft",
+}
+_IS_CAUGHT = "normfuse_is_caught"
+
+
+class GraphFailed(Exception):
+    """A graph has raised and changed nothing, so the user's code can take the call."""
+
+
+def watching(is_tracing: Callable[[], bool]) -> AbstractContextManager[None]:
+    """For the time of a trace. Another thread's Dynamo, for which `is_tracing` says no, is left alone."""
+
+    def on_node(node: fx.Node) -> None:
+        if node.op.startswith("call") and is_tracing() and any(map(_catches, torch_internals.traced_calls())):
+            node.meta[_IS_CAUGHT] = True
+
+    return torch_internals.watching_dynamo(lambda: is_tracing() and _user_asks(), on_node)
+
+
+def with_handlers(graph: fx.Graph, traced: TracedGraph) -> Callable[..., Any]:
+    """`traced`, whose errors the user's `except` clauses get to see. `graph` is Dynamo's."""
+    caught = [node for node in graph.nodes if _IS_CAUGHT in node.meta]
+    if caught and not _needed(graph).issuperset(filter(_computes, caught)):
+        raise Untraceable("it catches the errors of an operator whose result it does not use")
+    if _has_effects(traced):
+        if caught:
+            raise Untraceable(
+                "it catches errors, and has side effects that a failed graph would leave behind"
+            )
+        return traced
+
+    def run(*args: Any) -> Any:
+        try:
+            return traced(*args)
+        except Exception as error:
+            if is_ours(error):
+                raise
+            raise GraphFailed(f"its graph raised an error ({type(error).__name__})") from error
+
+    return run
+
+
+def _user_asks() -> bool:
+    """Also through a helper, such as `is_torchdynamo_compiling` in transformers."""
+    calls = torch_internals.traced_calls()
+    askers = (c for c in calls if not (c.package in _LIBRARIES and c.code.co_name.startswith("is_")))
+    return next(askers).package not in _LIBRARIES
+
+
+def _catches(call: torch_internals.TracedCall) -> bool:
+    return call.is_in_block and call.package not in _LIBRARIES and _has_handler(call.code)
+
+
+@lru_cache(256)
+def _has_handler(code: CodeType) -> bool:
+    names = [instruction.opname for instruction in dis.get_instructions(code)]
+    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(names)
+    return is_bare or "CHECK_EXC_MATCH" in names or "CHECK_EG_MATCH" in names or "suppress" in code.co_names
+
+
+def _needed(graph: fx.Graph) -> set[fx.Node]:
+    needed = set[fx.Node]()
+    for node in reversed(graph.nodes):
+        if node.op == "output" or not needed.isdisjoint(node.users):
+            needed.add(node)
+    return needed
+
+
+def _computes(node: fx.Node) -> bool:
+    """Unpacking a result, or reading a size, cannot fail."""
+    if node.target is operator.getitem:
+        return isinstance(node.all_input_nodes[0].meta.get("example_value"), Tensor)
+    return not isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size)
+
+
+def _has_effects(traced: TracedGraph) -> bool:
+    return any(node.op in ("placeholder", "get_attr") for node in traced.written) or any(
+        name_of(node) in (ENTER_AUTOCAST, SET_GRAD) or _draws(node) for node in traced.module.graph.nodes
+    )
+
+
+def _draws(node: fx.Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    arguments = functional.arguments(node)
+    return arguments.get("train") is not False and arguments.get("dropout_p") != 0

@@ -1,0 +1,191 @@
+"""The optimized module never answers from old weights or skipped code, and making it changes nothing."""
+
+import contextlib
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import normfuse
+from normfuse.frontends.torch.live import weights
+from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized
+
+IMAGE = torch.randn(2, 4, 6, 6)
+CALLS = 0
+
+
+@pytest.fixture(scope="module")
+def first():
+    return (model := conv_block()), normfuse.optimize(model, IMAGE, target="portable", verify=False)
+
+
+@pytest.fixture
+def pair(first):
+    return copy.deepcopy(first[0]), copy.deepcopy(first[1].model)
+
+
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr(weights, "_MOST_BYTES_COMPARED", 0)
+    return request.param
+
+
+def test_a_weight_that_moves_within_its_storage_is_folded_again(pair, any_size):
+    for row in torch.randn(2, sum(p.numel() for p in pair[0].parameters())):
+        for each in pair:
+            nn.utils.vector_to_parameters(row, each.parameters())
+        assert_agree(*pair, IMAGE)
+    for row in torch.randn(2, 4):
+        for each in pair:
+            each[1].running_mean.data = row
+        assert_agree(*pair, IMAGE)
+    assert batch_norms(pair[1], IMAGE) == 0
+
+
+def test_a_weight_with_new_strides_is_folded_again(pair):
+    assert_agree(*pair, IMAGE)
+    for each in pair:
+        each[0].weight.data = each[0].weight.data.transpose(0, 1)
+    assert_agree(*pair, IMAGE)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_write_to_shared_or_mapped_memory_is_honoured(first, pair, any_size, is_mapped, tmp_path):
+    if is_mapped:
+        torch.save(pair[0].state_dict(), tmp_path / "weights.pt")
+        pair[1].load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    else:
+        pair[1].share_memory()
+    assert_agree(*pair, IMAGE)
+    for each in pair:
+        each.train()(3 * IMAGE).square().sum().backward()
+    assert_agree(*(each.eval() for each in pair), IMAGE)
+    for each in pair:
+        torch.optim.SGD(each.parameters(), lr=0.01, fused=True).step()
+    assert_agree(*pair, IMAGE)
+    assert batch_norms(pair[1], IMAGE) == (any_size == "large")
+    if any_size == "large":
+        remarks = [remark for graph in first[1].report.coverage()[0].graphs for remark in graph.remarks]
+        assert any("shared or mapped memory" in remark.detail for remark in remarks)
+    assert batch_norms(copy.deepcopy(pair[1]), IMAGE) == 0
+
+
+def test_a_folded_buffer_can_be_resized():
+    pair = (model := conv_block()), optimized(model, IMAGE, target="portable", verify=True)
+    for each in pair:
+        each[1].running_var += 1
+    assert_agree(*pair, IMAGE)
+    for each in pair:
+        each[1].running_mean.resize_(8).fill_(1).resize_(4)
+    assert_agree(*pair, IMAGE)
+
+
+def test_the_example_leaves_the_results_parameters_alone():
+    scale = nn.Parameter(torch.ones(1), requires_grad=False)
+    model = Lambda(lambda self, x: self.block(x) * self.scale.mul_(0.5), block=conv_block(), scale=scale)
+    result = optimized(model, IMAGE, target="portable", verify=True)
+    assert result.scale == model.scale == 1
+    assert_agree(result, model, IMAGE)
+    assert batch_norms(result, IMAGE) == 0
+
+
+def falls_back(self, x, matrix):
+    try:
+        factor = torch.linalg.cholesky(matrix)
+    except RuntimeError:
+        factor = torch.eye(6)
+    return self.block(x) @ factor
+
+
+def counts_and_falls_back(self, x, matrix):
+    self.count.add_(1)
+    with contextlib.suppress(RuntimeError):
+        matrix = torch.linalg.cholesky(matrix)
+    return self.block(x) @ matrix * self.count
+
+
+def only_tries(self, x, matrix):
+    try:
+        torch.linalg.cholesky(matrix)
+    except RuntimeError:
+        x = -x
+    return self.block(x)
+
+
+@pytest.mark.parametrize("forward", [falls_back, counts_and_falls_back, only_tries])
+def test_the_model_catches_the_errors_of_its_operators(forward):
+    model = Lambda(forward, block=conv_block(), count=torch.zeros(()))
+    result = normfuse.optimize(model, (IMAGE, torch.eye(6)), target="portable", verify=False)
+    for sign in (-1, 1):
+        assert_agree(result.model, model, IMAGE, sign * torch.eye(6))
+    row = result.report.coverage()[0]
+    assert row.optimized == (forward is falls_back) and all("error" in reason for reason in row.unoptimized)
+    assert batch_norms(result.model, IMAGE, torch.eye(6)) == 0
+
+
+@pytest.mark.parametrize("asks", [torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling])
+def test_code_for_eager_mode_still_runs(asks):
+    model = Lambda(lambda self, x: self.block(x if asks() else x.clamp(min=0)), block=conv_block())
+    result = optimized(model, IMAGE, target="portable")
+    assert_agree(result, model, IMAGE)
+    assert batch_norms(result, IMAGE) == 0
+
+
+def test_a_library_that_asks_whether_it_is_compiled_keeps_its_graph():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=9, **sizes)).eval()
+    tokens = {"input_ids": torch.tensor([[1, 2, 3]]), "attention_mask": torch.tensor([[0, 1, 1]])}
+    result = normfuse.optimize(model, tokens, target="portable", verify=False)
+    assert [(row.module, len(row.graphs)) for row in result.report.coverage()] == [("", 1)]
+
+
+def test_an_exported_program_refuses_the_weights_that_were_folded_away(pair):
+    init = torch.export.ExportedProgram.__init__
+    program = torch.export.export(pair[1], (IMAGE,))
+    assert torch.export.ExportedProgram.__init__ is init
+    torch.export.save(program, stream := io.BytesIO())
+    for each in (program, torch.export.load(io.BytesIO(stream.getvalue()))):
+        assert_agree(each.module(), pair[0], IMAGE)
+        with pytest.raises(RuntimeError, match=r"Unexpected key.*0\.weight.*1\.running_mean"):
+            each.module().load_state_dict(pair[0].state_dict())
+
+
+def test_a_shallow_copy_runs_its_own_layers(pair):
+    torch.save(pair[1], stream := io.BytesIO())
+    for source in (pair[1], torch.load(io.BytesIO(stream.getvalue()), weights_only=False)):
+        duplicate = copy.copy(copy.copy(source))
+        assert duplicate[0] is source[0]
+        vars(duplicate)["_modules"] = dict(source.named_children()) | {"2": nn.Tanh()}
+        for each in (duplicate, duplicate.forward, copy.deepcopy(duplicate)):
+            assert_agree(each, lambda x: pair[0][:2](x).tanh(), IMAGE)
+        assert batch_norms(duplicate, IMAGE) == 0
+        assert_agree(source, pair[0], IMAGE)
+
+
+def test_what_an_example_function_holds_is_put_back():
+    model, batch = Lambda(lambda self, x: self.block(x.div_(2)), block=conv_block()), {"x": IMAGE.clone()}
+    result = normfuse.optimize(model, lambda model: model(batch["x"]), target="portable")
+    assert result.report.verdict and torch.equal(batch["x"], IMAGE)
+    result.plain()
+    assert torch.equal(batch["x"], IMAGE)
+
+
+def test_what_a_hook_writes_to_is_put_back():
+    model, seen = conv_block(), ["earlier"]
+    model.total = torch.zeros(())
+
+    def count(*_):
+        global CALLS
+        CALLS += 1
+
+    model[0].register_forward_hook(count)
+    model[0].register_forward_hook(lambda *_: seen.append(1))
+    model[0].register_forward_hook(lambda *_, owner=model: setattr(owner, "last", owner.total.add_(1)))
+    result = optimized(model, IMAGE, target="portable")
+    assert (seen, CALLS, model.total, hasattr(model, "last")) == (["earlier"], 0, 0, False)
+    torch.no_grad()(result)(IMAGE)
+    assert (seen, CALLS) == (["earlier", 1], 1)
