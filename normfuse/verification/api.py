@@ -8,6 +8,7 @@ from typing import Any
 from normfuse.errors import NormfuseError
 from normfuse.passes.regions import Region
 from normfuse.verification import regions as changed_regions
+from normfuse.verification.crossing import cross_thresholds
 from normfuse.verification.dataflow import CannotRun
 from normfuse.verification.effects import lone_state
 from normfuse.verification.inputs import CannotGuess, Inputs, Shapes, with_two_rows
@@ -59,9 +60,13 @@ def verify(
             whole = check.run(example_inputs, shapes, seed, samples)
             if check.inputs is None:
                 return whole
+            doubt = None
+            if whole.cases and whole.status is not Status.DIFFERENT and not (check.is_lossy or tolerance):
+                whole, doubt = cross_thresholds(whole, check)
             verdict = (
                 _with_layer_errors(whole, check) if check.is_lossy else _with_regions(whole, check, seed)
             )
+            verdict = _doubting(verdict, doubt)
             if type(first) is type(second):
                 verdict = _doubting(verdict, lone_state(first.restless_state, second.restless_state))
             return verdict

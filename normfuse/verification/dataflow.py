@@ -48,6 +48,7 @@ LAYOUT_CHANGES = frozenset(
     ]
 )
 """Operators that only move numbers."""
+TESTS_OF_FINITENESS = frozenset({"isfinite", "isinf", "isnan", "nan_to_num"})
 
 
 class CannotRun(Exception):

@@ -213,6 +213,10 @@ def with_two_rows(signature: Signature, candidates: list[Inputs]) -> Iterator[In
         yield inputs
 
 
+def resized(signature: Signature, inputs: Inputs, changes: dict[str, int]) -> Case:
+    return _vary(signature, inputs, _sizes_in(signature, inputs) | changes, seed=0)
+
+
 def _sizes_in(signature: Signature, inputs: Inputs) -> dict[str, int]:
     axes = (zip(spec.shape, inputs[spec.name].shape, strict=True) for spec in signature if spec.shape)
     return {dim: size for pairs in axes for dim, size in pairs if isinstance(dim, str)}

@@ -214,6 +214,9 @@ class _RegionSearch:
 
     def _is_constrained(self, name: str) -> bool:
         step = self.first.flow.producers.get(name)
+        is_guarded = name in self.first.guarded or self.pairing.partners.get(name) in self.second.guarded
+        if is_guarded and name not in self.pairing.identical:
+            return True  # The steps of a guard all give the same on finite values, and are paired by chance.
         return self.first.activations[name].slot is None or (step is not None and step.op in _BOUNDED)
 
     def _related(self, inputs: set[str]) -> set[str]:

@@ -26,6 +26,7 @@ from normfuse.verification.verdict import Comparison, Status, Verdict, severity
 # Parallel sums may end in another order from run to run, which is not randomness.
 _RUN_TO_RUN_ULPS = 16
 _MOST_BYTES_PER_LOAD = 64 << 20
+_KEPT_EXAMPLES = 4
 _RANDOM = "random operators change it from run to run"
 
 Runs = list[tuple[Case, Arrays]]
@@ -50,6 +51,10 @@ class OutputCheck:
 
     def __post_init__(self) -> None:
         self.precision = lossy_format(self.first, self.second) if self.may_be_lossy else None
+        self.examples: list[Inputs] = []
+        """The first few inputs that both models ran on, but for variations of the user's."""
+        self.elements = 0
+        """In the first of them and its outputs."""
         self._notes: list[str] = []
         self._cases: list[str] = []
         self._found: dict[str, list[Comparison]] = defaultdict(list)
@@ -110,7 +115,34 @@ class OutputCheck:
             self._notes.append(
                 "The inputs were generated. Only real data, with --inputs, shows the real loss."
             )
-        return self._verdict()
+        return self.verdict()
+
+    def compare_further(self, case: Case, *, second_must_run: bool) -> None:
+        """After `run`. A case outside the first model's domain is left out."""
+        try:
+            with self._loaded(self.first) as run:
+                expected = run(case.inputs)
+        except CannotRun:
+            return
+        if any(map(_has_nan, expected.values())):
+            return
+        try:
+            with self._loaded(self.second) as run:
+                outputs = run(self.second_inputs(case.inputs))
+        except CannotRun as failure:
+            if second_must_run and not self._is_excused(failure):
+                name, detail = next(iter(expected)), f"only the second model fails: {failure}"
+                self._found[name].append(
+                    Comparison(name, Status.DIFFERENT, np.inf, case=case.label, detail=detail)
+                )
+                self._failing = self.inputs = case.inputs
+            return
+        self._judge(case, expected, outputs)
+
+    @property
+    def is_second_free(self) -> bool:
+        """Whether it has declared no sizes of its own, so that it has to take what the first takes."""
+        return not self.second.declares_inputs or (self._share_a_host() and self.first.declares_inputs)
 
     def second_inputs(self, inputs: Inputs) -> Inputs:
         if self.precision is not None:
@@ -301,12 +333,16 @@ class OutputCheck:
             if result.status is Status.DIFFERENT and self._failing is None:
                 self._failing = self.inputs = case.inputs
         self._cases.append(case.label)
+        if not self.examples:
+            self.elements = sum(map(np.size, (*case.inputs.values(), *expected.values())))
+        if not case.is_extra and len(self.examples) < _KEPT_EXAMPLES:
+            self.examples.append(case.inputs)
         if self.is_lossy and not case.is_extra:
             names = [name for name in stable if name in outputs]
             if any([self._similarities[name].add(stable[name], outputs[name]) for name in names]):  # noqa: C419
                 self._least_similar = case.inputs
 
-    def _verdict(self) -> Verdict:
+    def verdict(self) -> Verdict:
         outputs = [_over_cases(results) for results in self._found.values()]
         if self.is_lossy:
             outputs = [self._similarities[each.name].described(each) for each in outputs]

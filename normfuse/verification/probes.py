@@ -17,7 +17,7 @@ from normfuse.verification.arrays import (
     is_matrix,
     is_narrow,
 )
-from normfuse.verification.dataflow import CannotRun, Subgraph, Unsupported
+from normfuse.verification.dataflow import TESTS_OF_FINITENESS, CannotRun, Subgraph, Unsupported
 from normfuse.verification.noise import NoiseTest, Outputs, largest
 from normfuse.verification.tolerance import MARGIN
 from normfuse.verification.verdict import Comparison, Status, severity
@@ -60,6 +60,8 @@ class Distribution:
     mean: float
     deviation: float
     cancels_bias: bool = False
+    stray: float | None = None
+    """Takes the place of the first element."""
 
 
 _ORDINARY = Distribution("ordinary values", 0, 1)
@@ -72,6 +74,12 @@ _FOR_EVERY_TYPE = (
     Distribution("rows that a bias turns to zeros", 0, 0, cancels_bias=True),
 )
 _NO_INPUTS = replace(_ORDINARY, label="its weights")
+_NOT_FINITE = (
+    Distribution("a NaN", 0, 1, stray=math.nan),
+    Distribution("an infinity", 0, 1, stray=math.inf),
+    Distribution("a negative infinity", 0, 1, stray=-math.inf),
+)
+_STRAY_LABELS = frozenset(each.label for each in _NOT_FINITE)
 _TINY = Distribution("a variance near 1e-12", 0, 1e-6)
 
 
@@ -121,6 +129,8 @@ class ProbeResult:
     @property
     def is_obvious(self) -> bool:
         """Whether ordinary values show the difference so plainly that a larger region would show it too."""
+        if self.status is Status.DIFFERENT and self.comparison and self.comparison.case in _STRAY_LABELS:
+            return True  # A NaN spreads.
         return self.ordinary is not None and self.ordinary.error > MARGIN * self.ordinary.tolerance
 
     @property
@@ -162,7 +172,7 @@ class Prober:
 def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
     results: list[Comparison] = []
     failure = "it has no outputs"
-    for label, values in _inputs(first, seed):
+    for label, values in _inputs(first, seed, _NOT_FINITE if _differ_in_guards(first, second) else ()):
         try:
             expected = first.run(values)
         except CannotRun as error:
@@ -179,9 +189,19 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
         usual = {result.name: result.tolerance for result in results if result.case == _ORDINARY.label}
         test = NoiseTest(label, expected, found, narrow, sums, local=True, usual_tolerances=usual)
         results += test.compare(measure=not results)
+        if label in _STRAY_LABELS and not _is_guarded(first.subgraph):
+            results += _caught_by_second(label, expected.outputs, found.outputs)
         if any(result.status is Status.DIFFERENT for result in results):
             break
     return _summary(results) if results else ProbeResult(Status.INCONCLUSIVE, detail=failure)
+
+
+def _caught_by_second(label: str, expected: Arrays, found: Arrays) -> Iterator[Comparison]:
+    """On other probes, a NaN of the first form is an overflow, which the second need not share."""
+    for name, array in expected.items():
+        if is_float(array) and not np.isfinite(array).all() and np.isfinite(found.get(name, np.nan)).all():
+            detail = "only the second model's result is finite"
+            yield Comparison(name, Status.DIFFERENT, math.inf, case=label, detail=detail)
 
 
 def _summary(results: list[Comparison]) -> ProbeResult:
@@ -198,11 +218,27 @@ def _summary(results: list[Comparison]) -> ProbeResult:
     return ProbeResult(worst.status, worst, worst.detail and f"on {worst.case}, {worst.detail}", ordinary)
 
 
-def _inputs(side: RegionModel, seed: int) -> Iterator[tuple[str, list[np.ndarray]]]:
+def _differ_in_guards(first: RegionModel, second: RegionModel) -> bool:
+    """Only then is a NaN a fair probe: hosts and fused operators pass one on in their own ways."""
+    guards = _is_guarded(first.subgraph), _is_guarded(second.subgraph)
+    return any(guards) and (not all(guards) or type(first.subgraph.flow) is type(second.subgraph.flow))
+
+
+def _is_guarded(subgraph: Subgraph) -> bool:
+    """A test behind a softmax is how exporters spell what attention does with a row that is all masked."""
+    weights = {name for step in subgraph.flow.steps if "softmax" in step.op for name in step.outputs}
+    return any(step.op in TESTS_OF_FINITENESS and weights.isdisjoint(step.inputs) for step in subgraph.steps)
+
+
+def _inputs(
+    side: RegionModel, seed: int, further: Sequence[Distribution]
+) -> Iterator[tuple[str, list[np.ndarray]]]:
     random = np.random.default_rng(seed)
     noise = [random.standard_normal(slot.shape, np.float32) for slot in side.slots.values()]
-    for each in _probes({slot.dtype for slot in side.slots.values()}):
+    for each in (*_probes({slot.dtype for slot in side.slots.values()}), *further):
         values = [np.asarray(each.mean + each.deviation * base) for base in noise]
+        for value in values if each.stray is not None else ():
+            value.flat[0] = each.stray
         biases = _biases(side) if each.cancels_bias else {}
         if biases or not each.cancels_bias:
             yield each.label, [v - biases.get(name, 0) for name, v in zip(side.slots, values, strict=True)]

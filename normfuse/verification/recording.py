@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from normfuse.verification.arrays import NARROW, digest, for_arithmetic, is_float, is_matrix, sampled
-from normfuse.verification.dataflow import LAYOUT_CHANGES, Dataflow, Step, Values
+from normfuse.verification.dataflow import LAYOUT_CHANGES, TESTS_OF_FINITENESS, Dataflow, Step, Values
 from normfuse.verification.inputs import is_two_valued
 from normfuse.verification.probes import ProbeInput
 
@@ -22,6 +22,9 @@ _CONDITIONS = frozenset(
         "greater",
         "greaterorequal",
         "gt",
+        "isfinite",
+        "isinf",
+        "isnan",
         "le",
         "less",
         "lessorequal",
@@ -109,6 +112,8 @@ class Recording:
         """Of fixed values and constants."""
         self.order: list[str] = []
         self.narrow_types: set[np.dtype] = set()
+        self.guarded: set[str] = set()
+        """Tests for NaN or infinity, and the values that they pick."""
         self._matrices: set[str] = set()
         self._signed: set[str] = set()
         for name, value in flow.observe(feeds, flow.outputs):
@@ -123,6 +128,9 @@ class Recording:
         operands = step.inputs if step else ()
         from_activation = any(operand in self.activations for operand in operands)
         from_input = step is None or from_activation or any(operand in self.fixed for operand in operands)
+        tests = (each for each in self.guarded.intersection(operands) if each in self.activations)
+        if step and (step.op in TESTS_OF_FINITENESS or any(not self.activations[t].slot for t in tests)):
+            self.guarded.add(name)
         has_floats = is_float(array) and array.size
         if has_floats and array.dtype in NARROW:
             self.narrow_types.add(array.dtype)

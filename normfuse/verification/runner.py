@@ -23,6 +23,7 @@ from normfuse.verification.inputs import (
 )
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.samples import load_inputs
+from normfuse.verification.thresholds import Thresholds
 
 Run = Callable[[Inputs], Arrays]
 Graphs = dict[str, tuple[Dataflow, Inputs]]
@@ -71,6 +72,10 @@ class Runner(ABC):
     @abstractmethod
     def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
         """By the path of each output, its name in `flow`, which is the whole model's graph."""
+
+    @abstractmethod
+    def thresholds(self, inputs: Inputs) -> Thresholds:
+        """Those that a run meets, as far as it gets."""
 
     @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:

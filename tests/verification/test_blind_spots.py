@@ -2,13 +2,15 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+import normfuse
 from normfuse.verification import verify
-from tests.verification.onnx_text import model, normal
+from tests.verification.onnx_text import model, normal, respelled
 from tests.verification.test_onnx import rows
 
 X = torch.from_numpy(normal(8, 4))
@@ -124,3 +126,82 @@ def test_samples_with_and_without_an_optional_argument(samples):
     verdict = verify(of(torch.tanh), of(torch.tanh), samples=samples)
     assert verdict and not verdict.notes
     assert verify(of(torch.tanh), of(torch.sin), samples=samples).status == "different"
+
+
+class Plain(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, x):
+        return self.function(x).tanh()
+
+
+@pytest.mark.parametrize(
+    ("guard", "example"),
+    [
+        (lambda x: x[:64], X),
+        (lambda x: x[..., -9:], X),
+        (lambda x: x / 255 if x.max() > 50 else x, X),
+        (lambda x: -x if (x < -50).any() else x, X),
+        (lambda x: x.clamp(max=3), torch.tensor([[0, 1, 2]])),
+        (lambda x: x.nan_to_num(), X),
+    ],
+)
+def test_a_guard_that_the_example_does_not_reach(guard, example):
+    guarded, bare = Plain(guard), Plain(lambda x: x)
+    assert verify(guarded, bare, example).status == verify(bare, guarded, example).status == "different"
+    assert verify(guarded, Plain(lambda x: guard(x) * 1), example)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "guard"),
+    [
+        ("float", "a = Slice(x, start, end, start)"),
+        ("int64", "a = Clip(x, zero, ten)"),
+        ("int64", "c = Greater(x, ten) a = Where(c, zero, x)"),
+        ("float", "c = IsNaN(x) a = Where(c, half, x)"),
+        ("float", "c = IsInf(x) a = Where(c, half, x)"),
+        ("float", "m = ReduceMax(x) c = Greater(m, large) a = Where(c, half, x)"),
+    ],
+)
+def test_an_onnx_guard_that_no_generated_input_reaches(dtype, guard):
+    text = f"g ({dtype}[N,4] x) => (float[M,4] y) {{{{ {{}} b = Cast<to=1>(a) y = Add(b, half) }}}}"
+    numbers = {
+        "start": [0],
+        "end": [64],
+        "zero": 0,
+        "ten": 10,
+        "half": np.float32(0.5),
+        "large": np.float32(900),
+    }
+    guarded, bare = (model(text.format(each), **numbers) for each in (guard, "a = Identity(x)"))
+    assert verify(guarded, bare).status == verify(bare, guarded).status == "different"
+    assert verify(guarded, respelled(guarded))
+
+
+def test_a_slice_of_a_fixed_axis_may_be_dropped():
+    for end in (16, 64, 10**6):
+        sliced = rows("a = Slice(x, start, end, axis) y = Tanh(a)", start=[0], end=[end], axis=[1])
+        assert verify(sliced, rows("y = Tanh(x)"))
+
+
+def test_a_threshold_out_of_reach_is_inconclusive_until_an_input_crosses_it():
+    sliced, bare = (
+        rows("a = Slice(x, start, end, start) y = Tanh(a)", start=[0], end=[9000]),
+        rows("y = Tanh(x)"),
+    )
+    verdict = verify(sliced, bare)
+    assert verdict.status == "inconclusive" and "above 9000" in verdict.cause
+    assert verify(sliced, bare, shapes={"x": (9001, 16)}).status == "different"
+    branches = Plain(lambda x: -x if x.sin().sum() > 31 else x)
+    verdict = verify(branches, Plain(lambda x: x), X)
+    assert verdict.status == "inconclusive" and "threshold of 31" in verdict.cause
+    assert verify(branches, Plain(lambda x: x), samples=[X, torch.full((8, 4), 1.5)]).status == "different"
+
+
+def test_guards_survive_optimize_and_export():
+    module = nn.Sequential(Plain(lambda x: x[:64].nan_to_num()), nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+    assert verify(module, normfuse.optimize(module, X).model, X)
+    assert verify(module, torch.onnx.export(module, (X,), verbose=False).model, X)

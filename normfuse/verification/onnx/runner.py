@@ -27,8 +27,10 @@ from normfuse.verification.onnx.dataflow import OnnxDataflow
 from normfuse.verification.onnx.formats import read_formats
 from normfuse.verification.onnx.session import Kernels, Session
 from normfuse.verification.onnx.signature import read_signature
+from normfuse.verification.onnx.thresholds import thresholds_in
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner, by_name_or_position
+from normfuse.verification.thresholds import Thresholds
 
 _LARGEST_IN_MEMORY = 16 << 20
 # Shape inference reads axes and sizes only from tensors that are inside the model file.
@@ -146,6 +148,9 @@ class OnnxRunner(Runner):
 
     def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
         return {name: name for name in flow.outputs}
+
+    def thresholds(self, inputs: Inputs) -> Thresholds:
+        return thresholds_in(self.flow, inputs)
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         session = self._session(deployed=True)

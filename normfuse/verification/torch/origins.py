@@ -8,8 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from normfuse.frontends.torch import trees
+from normfuse.verification.thresholds import Origins
 
-Origins = frozenset[Hashable]
 _TO_PYTHON = frozenset(
     {"__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
 )
@@ -37,14 +37,16 @@ class OriginMode(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         op, operands = name.strip("_"), [*args, *kwargs.values()]
-        origins = self.origins(operands)
         result = func(*args, **kwargs)
         written = operands[:1] if op == "setitem" else []
         is_in_place = written or "out" in kwargs or name == f"{op}_" or name.startswith("__i")
         if is_in_place or name in _TO_PYTHON:
-            self.escaped |= origins
-        self.mark([result, *written], origins)
+            self.escaped |= self.origins(operands)
+        self.mark([result, *written], self.result_origins(op, operands, result))
         return result
+
+    def result_origins(self, op: str, operands: list[Any], result: Any) -> Origins:
+        return self.origins(operands)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

@@ -27,12 +27,14 @@ from normfuse.verification.effects import CHANGED_BUFFER, OVERWRITTEN_INPUT, SEC
 from normfuse.verification.inputs import Inputs, InputSpec, Signature, as_declared, converted_inputs
 from normfuse.verification.rounding import Perturbation
 from normfuse.verification.runner import Run, Runner
+from normfuse.verification.thresholds import Thresholds
 from normfuse.verification.torch import state
 from normfuse.verification.torch.dataflow import FxDataflow, host_errors, placeholder_spec, seed_generators
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
 from normfuse.verification.torch.origins import OriginMode
 from normfuse.verification.torch.perturbed import PerturbedMode
 from normfuse.verification.torch.tensors import to_array, to_tensor
+from normfuse.verification.torch.thresholds import ThresholdMode
 
 _SAME_VALUE = 1e-2
 
@@ -169,6 +171,15 @@ class TorchRunner(Runner):
             if min(gaps.values(), default=np.inf) <= _SAME_VALUE:
                 returned[path] = min(gaps, key=gaps.__getitem__)
         return returned
+
+    def thresholds(self, inputs: Inputs) -> Thresholds:
+        module, mode, tensors = self._eager_copy(), ThresholdMode(), self._tensors(inputs)
+        for name, tensor in zip(inputs, tensors, strict=True):
+            mode.mark(tensor, frozenset([name]))
+        args, kwargs = self._call(inputs, tensors)
+        with suppress(CannotRun), host_errors(), CheckedIndices() if self._uses_gpu else nullcontext(), mode:
+            module(*args, **kwargs)
+        return mode.found
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         module, (args, kwargs) = self._copy(), self._call(inputs)

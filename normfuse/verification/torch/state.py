@@ -38,7 +38,7 @@ def differs(a: Any, b: Any, depth: int = 4) -> bool:
 
 
 def read_formats(module: nn.Module) -> frozenset[str]:
-    parts = (*module.modules(), *module.parameters(), *module.buffers())
+    parts: list[Any] = [*module.modules(), *module.parameters(), *module.buffers()]
     return frozenset().union(*map(formats_of, parts))
 
 

@@ -1,0 +1,140 @@
+"""Running both models beyond the thresholds that only one of them has."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from normfuse.verification.arrays import for_arithmetic, is_float
+from normfuse.verification.inputs import Case, Inputs, InputSpec, resized
+from normfuse.verification.outputs import OutputCheck
+from normfuse.verification.thresholds import Kind, Sighting, Threshold, Thresholds
+from normfuse.verification.verdict import Status, Verdict
+
+_LONGEST_AXIS = 5_000
+_MOST_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    threshold: Threshold
+    sighting: Sighting
+    in_first: bool
+    is_alone: bool
+    """The other model lacks it altogether. One that only has it less often may have merged equal steps."""
+
+    def doubt(self, next_step: str) -> str:
+        return (
+            f"Only the {'first' if self.in_first else 'second'} model has a threshold of "
+            f"{self.threshold.number:g}, at {self.sighting.layer!r}, and no input has shown what it changes, "
+            f"so {next_step}, or give --atol to judge only the outputs."
+        )
+
+
+def cross_thresholds(whole: Verdict, check: OutputCheck) -> tuple[Verdict, str | None]:
+    """The verdict with the further inputs, and a cause for doubt if a threshold stayed out of reach."""
+    inputs, doubts = check.examples[0], []
+    ours, theirs = _seen(check, inputs, in_first=True), _seen(check, inputs, in_first=False)
+    for suspect in (*_suspects(ours, theirs, in_first=True), *_suspects(theirs, ours, in_first=False)):
+        cross = _cross_value if suspect.threshold.kind is Kind.VALUE else _cross_size
+        next_step = cross(suspect, check, inputs, bool(whole))
+        if check.verdict().status is Status.DIFFERENT:
+            break
+        if next_step and suspect.is_alone:
+            doubts.append(suspect.doubt(next_step))
+    return check.verdict(), next(iter(doubts), None)
+
+
+def _seen(check: OutputCheck, inputs: Inputs, *, in_first: bool) -> Thresholds:
+    """With the first model's names for the inputs."""
+    if in_first:
+        return check.first.thresholds(inputs)
+    translated = check.second_inputs(inputs)
+    found = check.second.thresholds(translated)
+    if translated.keys() != inputs.keys():
+        for sighting in found.values():
+            sighting.inputs = {a for a, b in zip(inputs, translated, strict=False) if b in sighting.inputs}
+    return found
+
+
+def _suspects(ours: Thresholds, theirs: Thresholds, *, in_first: bool) -> Iterator[_Suspect]:
+    for threshold, sighting in ours.items():
+        if threshold not in theirs or sighting.count > theirs[threshold].count:
+            yield _Suspect(threshold, sighting, in_first, is_alone=threshold not in theirs)
+
+
+def _cross_value(suspect: _Suspect, check: OutputCheck, inputs: Inputs, outputs_tell: bool) -> str | None:
+    """Returns the next step if it failed."""
+    sides = set(suspect.sighting.sides)
+
+    def watch(others: Inputs) -> None:
+        found = _seen(check, others, in_first=suspect.in_first).get(suspect.threshold)
+        sides.update(found.sides if found else ())
+
+    if not outputs_tell:
+        return "give --inputs on which the outputs can be judged"
+    for example in check.examples[1:]:
+        if len(sides) < 2:
+            watch(example)
+    # A GPU does not survive an index past the end of a table.
+    on_gpu = check.first.on_gpu or check.second.on_gpu
+    names = [
+        name
+        for name in sorted(suspect.sighting.inputs)
+        if "mask" not in name.lower() and (is_float(inputs[name]) or not on_gpu)
+    ]
+    for name in names:
+        for values in _beyond(inputs[name], suspect.threshold.number):
+            if len(sides) > 1 or check.verdict().status is Status.DIFFERENT:
+                return None
+            label = f"input with {name!r} moved across {suspect.threshold.number:g}"
+            case = Case(label, inputs | {name: values}, is_extra=True)
+            # What the first model refuses is out of its domain, and the threshold may be what says so.
+            check.compare_further(case, second_must_run=suspect.in_first)
+            watch(case.inputs)
+    return None if len(sides) > 1 else "give a sample on each side of it as the first --inputs"
+
+
+def _beyond(array: np.ndarray, number: float) -> Iterator[np.ndarray]:
+    if is_float(array):
+        values, reach = for_arithmetic(array), 4 * (abs(number) + 1)
+        shifted = np.abs(values) + 1
+        for each in (reach * shifted, -reach * shifted, values * 1e-6, values * reach * 1e3):
+            with np.errstate(over="ignore"):
+                yield np.asarray(each).astype(array.dtype)
+    elif array.dtype.kind in "iu":
+        bounds, every_other = np.iinfo(array.dtype), np.arange(array.size).reshape(array.shape) % 2
+        for whole in map(int, (number + 1, number - 1, 2 * abs(number) + 9, -2 * abs(number) - 9)):
+            if bounds.min <= whole <= bounds.max:
+                yield np.where(every_other, array, array.dtype.type(whole))
+
+
+def _cross_size(suspect: _Suspect, check: OutputCheck, inputs: Inputs, outputs_tell: bool) -> str | None:
+    """Each free dimension grows in turn. An axis that none of them moves never reaches the bound."""
+    signature, size, bound = check.first.signature, suspect.sighting.size, suspect.threshold.number
+    if not check.first.declares_inputs:
+        # A module may take any size on any axis.
+        signature = tuple(
+            InputSpec(name, array.dtype, tuple(map(str, enumerate(array.shape))))
+            for name, array in inputs.items()
+        )
+    axes = (zip(spec.shape, inputs[spec.name].shape, strict=True) for spec in signature if spec.shape)
+    sizes = {dim: n for pairs in axes for dim, n in pairs if isinstance(dim, str) and "+" not in dim}
+    alike = [dim for dim in sizes if sizes[dim] == size]
+    is_cut = suspect.threshold.kind is Kind.SLICE and bound > size
+    next_step = None
+    for dim in alike or sizes:
+        grown = math.ceil(sizes[dim] * (bound + 1) / max(size, 1))
+        elements = check.elements * grown / max(sizes[dim], 1)
+        if outputs_tell and grown <= _LONGEST_AXIS and elements <= _MOST_ELEMENTS:
+            case = resized(signature, inputs, {dim: grown})
+            is_promised = is_cut and suspect.in_first and check.is_second_free
+            check.compare_further(case, second_must_run=is_promised)
+        elif is_cut and alike and not _is_exceeded(check.examples, bound):
+            next_step = f"give --shape or --inputs with a size above {bound:g}"
+    return next_step
+
+
+def _is_exceeded(examples: list[Inputs], bound: float) -> bool:
+    return any(size > bound for inputs in examples[1:] for each in inputs.values() for size in np.shape(each))
