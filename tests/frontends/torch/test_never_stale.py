@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse.frontends.torch.live import weights
+from normfuse.frontends.torch.live import traced, weights
 from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized
 
 IMAGE = torch.randn(2, 4, 6, 6)
@@ -124,6 +124,12 @@ def test_the_model_catches_the_errors_of_its_operators(forward):
     row = result.report.coverage()[0]
     assert row.optimized == (forward is falls_back) and all("error" in reason for reason in row.unoptimized)
     assert batch_norms(result.model, IMAGE, torch.eye(6)) == 0
+
+
+def test_an_error_that_only_the_rewritten_graph_raises_is_not_hidden(monkeypatch):
+    monkeypatch.setattr(traced, "executable", lambda _: lambda *_: torch.empty(-1))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="negative dimension"):
+        optimized(conv_block(), IMAGE, target="portable")(IMAGE)
 
 
 @pytest.mark.parametrize("asks", [torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling])

@@ -14,7 +14,6 @@ from torch import Tensor, fx
 
 from normfuse import torch_internals
 from normfuse.frontends.torch import functional
-from normfuse.frontends.torch.copying import is_ours
 from normfuse.frontends.torch.live.aten import ENTER_AUTOCAST, SET_GRAD, Untraceable, name_of
 from normfuse.frontends.torch.live.traced import TracedGraph
 
@@ -50,7 +49,7 @@ def watching(is_tracing: Callable[[], bool]) -> AbstractContextManager[None]:
 def with_handlers(graph: fx.Graph, traced: TracedGraph) -> Callable[..., Any]:
     """`traced`, whose errors the user's `except` clauses get to see. `graph` is Dynamo's."""
     caught = [node for node in graph.nodes if _IS_CAUGHT in node.meta]
-    if caught and not _needed(graph).issuperset(filter(_computes, caught)):
+    if any(map(_computes, set(caught) - _needed(graph))):
         raise Untraceable("it catches the errors of an operator whose result it does not use")
     if _has_effects(traced):
         if caught:
@@ -62,10 +61,12 @@ def with_handlers(graph: fx.Graph, traced: TracedGraph) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         try:
             return traced(*args)
-        except Exception as error:
-            if is_ours(error):
-                raise
-            raise GraphFailed(f"its graph raised an error ({type(error).__name__})") from error
+        except Exception:
+            try:
+                traced.module.forward(*args)
+            except Exception as error:
+                raise GraphFailed(f"its graph raised an error ({type(error).__name__})") from error
+            raise  # Only the rewrite fails, which no check must miss.
 
     return run
 
