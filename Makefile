@@ -7,7 +7,7 @@ demo: .venv/base.installed
 	$(BIN)/normfuse demo
 
 test: .venv/dev.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 	$(BIN)/python -m tests.emulator $(BIN)/pytest tests/gpu
 
 test-gpu: .venv/dev.installed

@@ -27,7 +27,7 @@ def fuse(
     trials: Mapping[str, KernelTrial],
 ) -> Answer:
     """Put a norm into a kernel with as many neighbours as that takes, or else into its standard operator."""
-    if not node.subjects:
+    if not node.subjects and not _is_new_batch_norm(node):
         return None
     if isinstance(node.op, ops.Opaque):
         return Decline(node.subjects, node.op.reason, _OPAQUE_NORMS[node.op.reason], node)
@@ -65,6 +65,13 @@ _OPAQUE_NORMS = {
     Reason.ALREADY_FUSED: "it is part of one operator already",
     Reason.NO_KERNEL: "it is none of the forms that can be rewritten",
 }
+
+
+def _is_new_batch_norm(node: Node) -> bool:
+    """Whether a fold has made a batch norm of an affine that was none, such as a negation."""
+    if not isinstance(node.op, ops.Affine) or node.host is not None or node.parts:
+        return False
+    return node.op.map.axes == (1,) and node.op.map.scales and node.op.map.shifts
 
 
 def _as_norm(node: Node) -> Node:

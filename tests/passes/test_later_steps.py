@@ -7,7 +7,7 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
-from tests.passes.hosts import Net, optimize_onnx, parse, randomized, run_onnx
+from tests.passes.hosts import Net, optimize_onnx, parse, randomized, run_onnx, through_torch
 
 IMAGE = (2, 4, 4, 4)
 
@@ -154,6 +154,8 @@ def test_a_remark_names_every_layer_that_took_the_norm(optimize):
 )
 def test_a_bias_or_a_factor_is_no_norm_but_its_layer_is_named(optimize, step):
     model = Net(lambda m, x: step(m, m.dense(x)), dense=nn.Linear(4, 4), bias=torch.randn(4))
-    result = optimize(model.eval(), (4, 4))
+    if optimize is through_torch:
+        assert not optimize(model.eval(), (4, 4)).report.notes  # A module with no norm runs its own code.
+    result = optimize(model.eval(), (4, 4), dynamic=(0,) * (optimize is through_torch))
     assert (result.fates, result.count("add"), result.count("mul")) == ([], 0, 0)
     assert "dense" in note(result, "changed")

@@ -79,12 +79,16 @@ class ModuleJob:
             self._graphs.journal.records[name].append(GraphRecord(tuple(attempt.remarks), None))
             known = {(remark.name, remark.kind) for remark in remarks}
             remarks += [remark for remark in attempt.remarks if (remark.name, remark.kind) not in known]
-            said += attempt.notes
+            said += attempt.notes if attempt.remarks or self._holds_norms(name) else ()
             changes += attempt.changes
         traced = [(name, rewriting.traced.module.graph) for name, rewriting in self._recorded]
         remarks += notes.untraced_norms(self._model, traced, self._obstacles)
         said += notes.on_obstacles(self._obstacles)
         return Attempt(self._model, remarks, list(dict.fromkeys(said)), changes)
+
+    def _holds_norms(self, name: str) -> bool:
+        """A module with none runs its own code, as guarding a graph would cost more than that saves."""
+        return any(map(notes.norms_in, self._model.get_submodule(name).modules()))
 
     def pair(self, model: Any, example_inputs: Any) -> tuple[Any, Any, Any]:
         if self._function is None:
@@ -97,8 +101,7 @@ class ModuleJob:
         self._restore = lambda: None  # Frees the copies.
         for name, records in self._graphs.journal.records.items():
             records[:] = [replace(record, verdict=record.verdict or verdict) for record in records]
-            layers = self._model.get_submodule(name).modules()
-            if not any(record.remarks for record in records) and not any(map(notes.norms_in, layers)):
+            if not any(record.remarks for record in records) and not self._holds_norms(name):
                 for other in self._graphs.calls.values():
                     other.has_norms &= not notes.within(other.name, name)
         if not self._graphs.calls_of("").has_norms:
