@@ -223,6 +223,7 @@ class Subgraph:
             if not is_float(array := self.flow.to_array(value)):
                 return value
             moves |= is_data(array)  # A weight that is computed from constants was rounded too.
+            moves &= perturbation.moves_inputs or name not in feeds
             array = perturbation.apply(array, self._least_error) if moves else perturbation.widen(array)
             return self.flow.from_array(name, array)
 

@@ -117,9 +117,12 @@ class NoiseTest:
 
     @cached_property
     def _second_in_float64(self) -> list[Arrays]:
-        """As it is, and then perturbed."""
+        """As it is, and then perturbed. Moving a region's inputs would excuse an unstable formula."""
+        runs = range(_RUNS_OF_THE_SECOND)
         try:
-            return [self.second.rerun(Perturbation(min(run, 1), run)) for run in range(_RUNS_OF_THE_SECOND)]
+            return [
+                self.second.rerun(Perturbation(min(run, 1), run, moves_inputs=not self.local)) for run in runs
+            ]
         except CannotRun:
             return []
 

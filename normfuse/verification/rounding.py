@@ -16,8 +16,15 @@ class Perturbation:
     """
 
     def __init__(
-        self, strength: float, seed: int, *, widens: bool = True, conversion: np.dtype | None = None
+        self,
+        strength: float,
+        seed: int,
+        *,
+        widens: bool = True,
+        conversion: np.dtype | None = None,
+        moves_inputs: bool = True,
     ) -> None:
+        self.moves_inputs = moves_inputs
         self.strength, self.widens, self.conversion = strength, widens, conversion
         self._random = np.random.default_rng(seed)
         # Equal weights round alike, so their errors add up. But a norm's constant rows only show how it
