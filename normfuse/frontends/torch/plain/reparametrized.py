@@ -1,4 +1,4 @@
-"""Weight norm and spectral norm, in both of torch's APIs, as plain weights."""
+"""WeightRead norm and spectral norm, in both of torch's APIs, as plain weights."""
 
 import re
 

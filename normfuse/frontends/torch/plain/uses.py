@@ -17,7 +17,7 @@ from normfuse.frontends.torch.plain.values import (
     Output,
     Super,
     Value,
-    Weight,
+    WeightRead,
     Within,
     either,
     one,
@@ -63,7 +63,7 @@ class Uses:
         for item in values.leaves(value):
             if isinstance(item, Output):
                 self._wiring.readers[self._names[item.module]].add(None)
-            elif isinstance(item, Weight):
+            elif isinstance(item, WeightRead):
                 self._expose(item.module, "reads the weights of {}")
             elif isinstance(item, MethodType) and isinstance(item.__self__, nn.Module):
                 if item in self._lost_methods:
@@ -97,7 +97,7 @@ class Uses:
             self._wiring.exposed.setdefault(name, f"{self._where} {how.format(name)}")
 
     def _attribute(self, item: Any, name: str) -> Value:
-        if isinstance(item, Output | Weight) and name in _UNCHANGED:
+        if isinstance(item, Output | WeightRead) and name in _UNCHANGED:
             return ANY
         if isinstance(item, ModuleType | type):
             # A package's `__getattr__` may import what the model never needed.
@@ -114,7 +114,7 @@ class Uses:
         found = getattr(item, name, None)
         if item is not self._owner and is_layer_or_norm(item):
             if isinstance(found, Tensor) or name == "bias":
-                return one(Weight(item))
+                return one(WeightRead(item))
             if is_batch_norm(item) or callable(found):
                 return self.lose(one(item))
         if isinstance(found, dict | list | tuple | set) and values.of(found) == ANY:
@@ -218,7 +218,7 @@ class Uses:
             return values.some_of(within if name == "modules" else one((ANY, within)))
         if name.endswith(("parameters", "buffers", "state_dict")):
             # To count or save the weights is to look at the model, not to call it.
-            weights = frozenset(map(Weight, module.modules()))
+            weights = frozenset(map(WeightRead, module.modules()))
             return values.some_of(weights) if self._method == "forward" else ANY
         if name == "get_submodule":
             path = only(either(args))
@@ -239,7 +239,7 @@ class Uses:
                     extra = {"**": ANY} if len(node.args) != 1 or node.kwargs else {}
                     seen[node] = self.call(one(owner.get_submodule(path)), inputs, extra)
                 elif node.op == "get_attr":
-                    seen[node] = one(Weight(owner.get_submodule(path.rpartition(".")[0])))
+                    seen[node] = one(WeightRead(owner.get_submodule(path.rpartition(".")[0])))
                 else:
                     seen[node] = self.lose(either(inputs))
         return bool(graphs)

@@ -24,7 +24,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightRead:
     module: nn.Module
 
 
