@@ -1,4 +1,4 @@
-"""WeightRead norm and spectral norm, in both of torch's APIs, as plain weights."""
+"""Weight norm and spectral norm, in both of torch's APIs, as plain weights."""
 
 import re
 
