@@ -21,24 +21,25 @@ CASES = [
 ]
 
 
-def eager_call(case, norm, x, residual=None):
-    """The operators alone, with no module around them, as in an optimized graph."""
+def eager_call(namespace, case, norm, x, residual=None):
+    """With no module around it. `namespace` is `torch.nn.functional`, which modules call, or `torch`."""
     weights = norm.parameters()
     if case.spec.kind == "group":
-        return partial(torch.group_norm, x, case.spec.groups, *weights)
-    function, rest = getattr(torch, f"{case.spec.kind}_norm"), ((x.shape[-1],), *weights)
+        return partial(namespace.group_norm, x, case.spec.groups, *weights)
+    function, rest = getattr(namespace, f"{case.spec.kind}_norm"), ((x.shape[-1],), *weights)
     return partial(function, x, *rest) if residual is None else lambda: function(x + residual, *rest)
 
 
 @torch.no_grad()
 def main():
-    print("| case | µs a call | eager's time over ours |\n|---|--:|--:|")
+    print("| case | µs a call | `F.*_norm` over ours | `torch.*_norm` over ours |\n|---|--:|--:|--:|")
     for case in CASES:
         with torch.device("cuda"):
             norm, inputs = Eager(case).norm, case.inputs()
         operator, arguments = operator_call(case.spec, [*inputs, *norm.parameters()])
-        measured = compare(eager_call(case, norm, *inputs), partial(operator, *arguments))
-        print(f"| {case} | {measured.candidate_seconds * 1e6:.1f} | {measured.speedup:.2f} |")
+        peers = (eager_call(namespace, case, norm, *inputs) for namespace in (torch.nn.functional, torch))
+        eager, bare = (compare(peer, partial(operator, *arguments)) for peer in peers)
+        print(f"| {case} | {eager.candidate_seconds * 1e6:.1f} | {eager.speedup:.2f} | {bare.speedup:.2f} |")
 
 
 if __name__ == "__main__":
