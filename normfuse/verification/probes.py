@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from normfuse.passes.ir.shapes import broadcasts_to
 from normfuse.verification.arrays import (
     NARROW,
     Arrays,
@@ -251,12 +252,6 @@ def _probes(dtypes: set[np.dtype]) -> list[Distribution]:
     return [*_FOR_EVERY_TYPE, large_mean, *([] if np.dtype(np.float16) in dtypes else [_TINY])]
 
 
-def _broadcasts_to(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return len(small) <= len(shape) and all(
-        a in (1, b) for a, b in zip(small[::-1], shape[::-1], strict=False)
-    )
-
-
 def _biases(side: RegionModel) -> Arrays:
     """A constant that is added to an input keeps every other probe from having a small variance."""
     flow = side.subgraph.flow
@@ -271,6 +266,6 @@ def _biases(side: RegionModel) -> Arrays:
             if name in origins or source is None or source.op != "constant":
                 continue
             bias, shape = flow.to_array(source.compute([], False)[0]), side.slots[summed[0]].shape
-            if is_float(bias) and bias.size > 1 and _broadcasts_to(bias.shape, shape):
+            if is_float(bias) and bias.size > 1 and broadcasts_to(bias.shape, shape):
                 return {summed[0]: for_arithmetic(bias)}
     return {}

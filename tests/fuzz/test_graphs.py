@@ -45,6 +45,11 @@ def test_kernels(graphs):
         assert any("kernel" in remark.detail for verdict in verdicts for remark in verdict.remarks)
 
 
+def test_a_batch_norm_that_a_fold_makes_of_a_negation_is_fused_in_the_first_run():
+    (verdict,) = judge(random_graph(0, [100663693, 3171673667]), [FlatGraph], "cpu")
+    assert verdict.rewritten
+
+
 @pytest.mark.parametrize("host", [Onnx, FlatGraph])
 @pytest.mark.parametrize(
     "spoil",

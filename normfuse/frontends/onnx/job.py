@@ -8,7 +8,6 @@ from typing import Any
 import onnx_ir as ir
 
 from normfuse import kernels
-from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Attempt, Change, Compile
 from normfuse.frontends.onnx import files, prepare
 from normfuse.frontends.onnx.blame import blaming_if_invalid
@@ -81,8 +80,6 @@ class OnnxJob:
         return model if self._wants_ir else files.to_proto(model)
 
     def save(self, model: Any, path: Path) -> list[Path]:
-        if path.suffix == ".pt2":
-            raise NormfuseError(f"An ONNX model cannot be written as {path}, so end the name in .onnx.")
         model = model if isinstance(model, ir.Model) else files.load(model)
         return files.save(model, path, library_for(model))
 

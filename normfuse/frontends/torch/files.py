@@ -68,8 +68,6 @@ def save(
     model: nn.Module | ExportedProgram, path: Path, call: trees.ModuleCall = ((), {}), result: Any = None
 ) -> list[Path]:
     """Writes a program, or a module as it runs for `call`, for which it gives `result`."""
-    if path.suffix == ".onnx":
-        raise NormfuseError(f"A torch model is written as .pt2, so for {path} use torch.onnx.export on it.")
     with all_or_nothing(path) as staged, neutral_modes():
         program = model if isinstance(model, ExportedProgram) else _program_of(model, call, result)
         with staged.open("wb") as stream, exporting(), _failing_in_torch():

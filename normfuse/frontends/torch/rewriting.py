@@ -29,7 +29,7 @@ def rewrite(
     module = copy_of(module)
     graph = read(module)
     compiled = compile_(graph, target, label, skip=skip)
-    write(module, graph, compiled.nodes, target)
+    write(module, graph, compiled.nodes)
     return module, compiled
 
 

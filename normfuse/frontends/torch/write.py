@@ -10,7 +10,6 @@ from torch import fx
 
 from normfuse import torch_internals
 from normfuse.frontends.job import KERNEL_SITE
-from normfuse.frontends.torch.write_target import TorchTarget
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
 from normfuse.passes.precision import rounded
@@ -27,7 +26,7 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(module, graph)
 
 
-def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node], target: TorchTarget) -> None:
+def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node]) -> None:
     writer, original = _FxWriter(module), set(graph.original)
     read_as = {node.host: node for node in graph.original}
     for node in nodes:
