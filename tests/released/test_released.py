@@ -1,57 +1,93 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+import pytest
 import torch
 from torch import nn
 
 import normfuse
 from normfuse.kernels.cuda import bundle
 
-FOLDER = Path(__file__).parent / "1"
-EXPECTED = dict(np.load(FOLDER / "expected.npz"))
-X = torch.from_numpy(EXPECTED["x"])
+FIRST, SECOND = (Path(__file__).parent / name for name in "12")
+EXPECTED = {folder: dict(np.load(folder / "expected.npz")) for folder in (FIRST, SECOND)}
+in_each_release = pytest.mark.parametrize("folder", EXPECTED, ids=lambda folder: folder.name)
 
 
-def assert_same(found, name="y"):
-    np.testing.assert_allclose(found, EXPECTED[name], rtol=1e-5, atol=1e-5)
+def example(folder):
+    return torch.from_numpy(EXPECTED[folder]["x"])
+
+
+def assert_same(found, folder, name="y"):
+    np.testing.assert_allclose(found, EXPECTED[folder][name], rtol=1e-5, atol=1e-5)
+
+
+def kernels_run_by(model, x):
+    model(x)
+    with torch.profiler.profile() as profile:
+        model(x)
+    return sum(event.name.startswith("normfuse::") for event in profile.events())
 
 
 @torch.no_grad()
-def test_a_saved_module():
-    outputs = torch.load(FOLDER / "module.pt", weights_only=False)(X)
+def test_a_saved_module_of_version_1():
+    outputs = torch.load(FIRST / "module.pt", weights_only=False)(example(FIRST))
     assert list(outputs) == ["y", "total"]
     for name, output in outputs.items():
-        assert_same(output, name)
+        assert_same(output, FIRST, name)
+    assert_same(torch.load(FIRST / "graph_module.pt", weights_only=False)(example(FIRST)), FIRST)
+
+
+@pytest.mark.parametrize("name", ["module.pt", "graph_module.pt"])
+@torch.no_grad()
+def test_a_saved_module_of_version_2_is_still_optimized(name):
+    model = torch.load(SECOND / name, weights_only=False)
+    assert_same(model(example(SECOND)), SECOND, "module")
+    assert kernels_run_by(model, example(SECOND))
 
 
 @torch.no_grad()
-def test_a_saved_graph_module():
-    assert_same(torch.load(FOLDER / "graph_module.pt", weights_only=False)(X))
+def test_a_saved_float16_module_is_still_rescaled():
+    """A plain cast of this model overflows."""
+    found = torch.load(SECOND / "float16_module.pt", weights_only=False)(example(SECOND).half())
+    assert found.dtype == torch.float16
+    np.testing.assert_allclose(found, EXPECTED[SECOND]["float16"], atol=0.02)
 
 
+@in_each_release
 @torch.no_grad()
-def test_a_program_with_kernels():
-    assert_same(normfuse.optimize(FOLDER / "program.pt2").model.module()(X))
+def test_a_program_with_kernels(folder):
+    assert_same(normfuse.optimize(folder / "program.pt2").model.module()(example(folder)), folder)
 
 
-def test_an_onnx_model_with_kernels(tmp_path):
-    normfuse.optimize(FOLDER / "cpu.onnx").save(tmp_path / "model.onnx")
+@in_each_release
+def test_an_onnx_model_with_kernels(folder, tmp_path):
+    normfuse.optimize(folder / "cpu.onnx").save(tmp_path / "model.onnx")
     options = ort.SessionOptions()
     options.register_custom_ops_library(str(tmp_path / "model.ops.so"))
-    assert_same(*ort.InferenceSession(FOLDER / "cpu.onnx", options).run(None, {"x": EXPECTED["x"]}))
+    (found,) = ort.InferenceSession(folder / "cpu.onnx", options).run(None, {"x": EXPECTED[folder]["x"]})
+    assert_same(found, folder)
 
 
-def test_a_bundle_has_its_models_kernels(monkeypatch):
+def test_a_cuda_model_runs_its_function_bodies():
+    (found,) = ort.InferenceSession(SECOND / "cuda.onnx").run(None, {"x": EXPECTED[SECOND]["x"]})
+    assert_same(found, SECOND)
+
+
+@pytest.mark.parametrize(
+    ("folder", "kinds"), [(FIRST, "group layer"), (SECOND, "group rms rms")], ids=["1", "2"]
+)
+def test_a_bundle_has_its_models_kernels(folder, kinds, monkeypatch):
     monkeypatch.setattr(bundle, "_loaded", {})
-    bundle.load(FOLDER / "bundle.zip")
-    program = normfuse.optimize(FOLDER / "program.pt2", verify=False).model
-    specs = list(bundle.specs_in(program))
-    assert [spec.kind for spec in specs] == ["group", "layer"]
-    assert all(
-        bundle.find(bundle.Variant(spec, layout), 90) for spec in specs for layout in ("first", "last")
-    )
+    bundle.load(folder / "bundle.zip")
+    program = normfuse.optimize(folder / "program.pt2", verify=False).model
+    specs = [replace(spec, pads=(), pad_mode="zeros") for spec in bundle.specs_in(program)]
+    assert [spec.kind for spec in specs] == kinds.split()
+    for spec in specs:
+        layouts = ("last",) if spec.needs_rows else ("first", "last")
+        assert all(bundle.find(bundle.Variant(spec, layout), 90) for layout in layouts)
 
 
 def fields(document, path=""):
@@ -63,8 +99,8 @@ def fields(document, path=""):
 
 
 def test_a_report_has_every_field_that_it_had():
-    released = json.loads((FOLDER / "report.json").read_text())
+    released = json.loads((FIRST / "report.json").read_text())
     model = nn.Sequential(nn.Conv2d(2, 8, 1), nn.BatchNorm2d(8), nn.GroupNorm(2, 8)).eval()
-    today = normfuse.optimize(model, X).report.to_dict()
+    today = normfuse.optimize(model, example(FIRST)).report.to_dict()
     assert today["schema_version"] == released["schema_version"]
     assert fields(today) >= fields(released)
