@@ -17,7 +17,7 @@ from torch import nn
 
 import normfuse
 from benchmarks import zoo
-from normfuse.frontends.torch.live import weights
+from normfuse.modules import weights
 from normfuse.timing import compare
 
 TOKENS = 16

@@ -65,7 +65,7 @@ class Result:
                 "A rescaled model has no plain form, because its layers cannot hold the new epsilons, "
                 "so use `model`, or save it as a .pt2 file."
             )
-        from normfuse.frontends.torch.plain.job import PlainJob
+        from normfuse.modules.plain.job import PlainJob
 
         with hooks_undone(self._rewritten):
             job, options = (
@@ -255,7 +255,7 @@ def _open(model: Any, inputs: Any, samples: Any, optimizer: _Optimizer) -> Job:
     if options.freeze_initializers:
         raise NormfuseError("Only an ONNX model has initializers to freeze, so leave that option out.")
     try:
-        from normfuse.frontends.torch.job import open_job
+        from normfuse.modules.job import open_job
     except ModuleNotFoundError as error:
         raise NormfuseError("A .pt2 file needs torch, so install normfuse with its [torch] extra.") from error
     traced = narrowing.loaded(samples or ()) if options.narrows else []

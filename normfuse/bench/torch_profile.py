@@ -11,9 +11,9 @@ from torch import fx
 from normfuse import torch_internals
 from normfuse.bench.shares import RUNS, norm_nodes, share
 from normfuse.frontends.torch import files
-from normfuse.frontends.torch.capture import capture
 from normfuse.frontends.torch.read import read
 from normfuse.frontends.torch.write_target import TorchTarget
+from normfuse.modules.capture import capture
 from normfuse.verification.inputs.signature import Inputs
 from normfuse.verification.running.runner import Runner
 

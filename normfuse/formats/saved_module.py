@@ -5,19 +5,52 @@ no folded weight: those are made again, and checked, at the first call. So it na
 and of normfuse only `PICKLED_NAMES`, which must stay. `module_v1` reads the earlier version.
 """
 
+import sys
 from collections.abc import Mapping
+from functools import partial
+from importlib import import_module
+from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 from normfuse.errors import NormfuseError
 
 VERSION = 2
 PICKLED_NAMES = (
-    "normfuse.frontends.torch.live.boundary.Boundary",
-    "normfuse.frontends.torch.live.forward.Forward",
-    "normfuse.frontends.torch.live.forward.restore_graph_module",
-    "normfuse.frontends.torch.live.graphs.GraphCache",
+    "normfuse.modules.boundary.Boundary",
+    "normfuse.modules.forward.Forward",
+    "normfuse.modules.forward.restore_graph_module",
+    "normfuse.modules.graphs.GraphCache",
     "normfuse.pipeline.restore_optimizer",
 )
+_OLD_NAMES = {
+    # Version 1.
+    "executable": {
+        "Executable": "formats.module_v1.executable:Executable",
+        "_Global": "formats.module_v1.executable:StoredGlobal",
+        "_Step": "formats.module_v1.executable:StoredNode",
+        "_Value": "formats.module_v1.executable:StoredValue",
+    },
+    "graph_module": {"Gate": "formats.module_v1.module:Gate", "Rebuild": "formats.module_v1.module:Rebuild"},
+    "interface": {
+        "Interface": "formats.module_v1.interface:Interface",
+        "TensorType": "formats.module_v1.interface:TensorType",
+    },
+    "module": {
+        "OptimizedModule": "formats.module_v1.module:OptimizedModule",
+        "_restore": "formats.module_v1.module:_restore",
+    },
+    # Version 2.
+    "live": {},
+    "live.boundary": {"Boundary": "modules.boundary:Boundary"},
+    "live.forward": {
+        "Forward": "modules.forward:Forward",
+        "restore_graph_module": "modules.forward:restore_graph_module",
+    },
+    "live.graphs": {"GraphCache": "modules.graphs:GraphCache"},
+    "backend": {"compile_graph": "modules.backend:compile_graph"},
+}
+"""What earlier files name in `normfuse.frontends.torch`, by module, and where in `normfuse` that is today."""
 _OPTIONS = ("skip", "ready_for", "verify")
 
 
@@ -34,3 +67,18 @@ def decode(record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
             f"{VERSION}, so update normfuse."
         )
     return {name: record[name] for name in _OPTIONS} | {"dtype": record.get("dtype")}, record.get("peaks", [])
+
+
+def register_old_names() -> None:
+    """Lets pickle import the modules of `_OLD_NAMES`. Their parent package calls this as it is imported."""
+    for path, homes in _OLD_NAMES.items():
+        module = ModuleType(f"normfuse.frontends.torch.{path}")
+        vars(module).update(__path__=[], __getattr__=partial(_look_up, homes))
+        sys.modules[module.__name__] = module
+
+
+def _look_up(homes: Mapping[str, str], name: str) -> Any:
+    if name not in homes:
+        raise AttributeError(name)
+    import_module("normfuse.runtime.torch")  # It registers the operators that a stored graph calls.
+    return resolve_name(f"normfuse.{homes[name]}")

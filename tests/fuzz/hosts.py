@@ -17,9 +17,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 import normfuse
-from normfuse.frontends.torch.capture import capture
 from normfuse.frontends.torch.rewriting import rewrite
 from normfuse.kernels.ort_library import library_for
+from normfuse.modules.capture import capture
 from normfuse.passes.compiler import compile_graph
 from tests.fuzz.net import to_numpy
 

@@ -15,9 +15,9 @@ from torch import nn
 import normfuse
 from normfuse.cli import main
 from normfuse.doctor.models import SMALL
-from normfuse.frontends.torch.backend import compile_graph
-from normfuse.frontends.torch.live import traced
 from normfuse.kernels.cuda import build, bundle, nvrtc
+from normfuse.modules import traced
+from normfuse.modules.backend import compile_graph
 from normfuse.runtime import cuda
 from tests.emulator import FOLDER as EMULATED
 from tests.emulator import remember

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from normfuse.frontends.torch.capture import capture
+from normfuse.modules.capture import capture
 from normfuse.verification import measure_ranges, run_strictly
 from tests.verification.onnx_text import model
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch.capture import capture
+from normfuse.modules.capture import capture
 from normfuse.passes.regions import Port, Region
 from normfuse.verification import check_regions, compare_outputs, verify
 

@@ -1,0 +1,3 @@
+from normfuse.formats.saved_module import register_old_names
+
+register_old_names()

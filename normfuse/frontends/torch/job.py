@@ -1,7 +1,6 @@
-"""An exported program on its way through the pipeline, and the choice between that and a live module."""
+"""An exported program on its way through the pipeline."""
 
 import copy
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,23 +9,10 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from normfuse.errors import NormfuseError
-from normfuse.frontends.job import Attempt, Change, Compile, GraphOptimizer, Job, Narrow
+from normfuse.frontends.job import Attempt, Change, Compile, Narrow
 from normfuse.frontends.torch import exported, files, probing
-from normfuse.frontends.torch.accepting import accept_module
-from normfuse.frontends.torch.live.job import ModuleJob
 from normfuse.frontends.torch.rewriting import nested_norms, rewrite
 from normfuse.frontends.torch.scaling_edits import narrowed
-
-
-def open_job(
-    model: Any, inputs: Any, target: str | None, optimizer: GraphOptimizer, samples: Sequence[Any]
-) -> Job:
-    """`samples` are those that a module is traced on too, to be narrowed."""
-    if isinstance(model, str | os.PathLike):
-        model = files.load(model)
-    if isinstance(model, ExportedProgram):
-        return ProgramJob(model, inputs, target)
-    return ModuleJob(accept_module(model), inputs, target, optimizer, samples)
 
 
 class ProgramJob:

@@ -13,7 +13,7 @@ from torch import nn
 
 from normfuse import torch_internals
 from normfuse.frontends.torch.copying import private_copy, sharing_copy
-from normfuse.frontends.torch.live import forward
+from normfuse.modules import forward
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.torch import state
 from normfuse.verification.torch.tensors import storage_of

@@ -16,9 +16,9 @@ from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import exported, files, trees
 from normfuse.frontends.torch.accepting import accept_module
-from normfuse.frontends.torch.capture import capture
-from normfuse.frontends.torch.live import forward
 from normfuse.frontends.torch.trees import ModuleCall
+from normfuse.modules import forward
+from normfuse.modules.capture import capture
 from normfuse.verification.arrays import Arrays, converted, digest
 from normfuse.verification.inputs.signature import Inputs, as_declared, converted_inputs
 from normfuse.verification.running.dataflow import CannotRun, Dataflow

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse.frontends.torch.live import seal
+from normfuse.modules import seal
 
 
 class Lambda(nn.Module):

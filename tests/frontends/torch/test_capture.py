@@ -11,7 +11,7 @@ from torch import nn
 
 import normfuse
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch.capture import capture
+from normfuse.modules.capture import capture
 from normfuse.passes.remarks import Outcome, Reason
 from tests.frontends.torch.models import (
     Lambda,
@@ -341,7 +341,7 @@ def test_python_state_is_never_frozen(forward):
 
 
 def test_a_forward_that_needs_a_new_graph_for_each_call_is_left_to_its_children(monkeypatch):
-    monkeypatch.setattr("normfuse.frontends.torch.live.tracer.MOST_GRAPHS_IN_A_ROW", 2)
+    monkeypatch.setattr("normfuse.modules.tracer.MOST_GRAPHS_IN_A_ROW", 2)
     model = Lambda(keeps_a_history, block=conv_block(), history=[])
     result = normfuse.optimize(model, IMAGE, verify=False)
     for _ in range(5):

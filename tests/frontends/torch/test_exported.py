@@ -8,7 +8,7 @@ from torch.export import Dim
 import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import files
-from normfuse.frontends.torch.capture import capture
+from normfuse.modules.capture import capture
 from tests.frontends.torch.models import Lambda, assert_agree, conv_block, optimized
 
 IMAGES = torch.randn(2, 4, 6, 6)

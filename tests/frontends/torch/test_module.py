@@ -20,7 +20,7 @@ import normfuse
 from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.formats import saved_module
-from normfuse.frontends.torch.live import traced, weights
+from normfuse.modules import traced, weights
 from normfuse.passes.fold import absorbing
 from normfuse.passes.ir.maps import ChannelMap
 from tests.frontends.torch.models import (

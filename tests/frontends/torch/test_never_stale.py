@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse.frontends.torch.live import traced, weights
+from normfuse.modules import traced, weights
 from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized, sealed
 
 IMAGE = torch.randn(2, 4, 6, 6)

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations
 
 import normfuse
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch.plain.pairs import wiring_of
+from normfuse.modules.plain.pairs import wiring_of
 from tests.frontends.torch.models import Lambda, assert_agree, conv_block, randomized
 
 pytestmark = pytest.mark.filterwarnings(

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import normfuse
 from normfuse import torch_internals
-from normfuse.frontends.torch.live import seal, traced
+from normfuse.modules import seal, traced
 from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized, sealed
 
 IMAGE = torch.randn(2, 4, 6, 6)

@@ -11,11 +11,11 @@ from torch import Tensor, fx, nn
 
 from normfuse import torch_internals
 from normfuse.frontends.torch import functional
-from normfuse.frontends.torch.live import aten, inductor, seal, tracer
-from normfuse.frontends.torch.live.aten import Untraceable
-from normfuse.frontends.torch.live.graphs import GraphCache, is_training, layer_names, weight_names
-from normfuse.frontends.torch.live.guards import OuterGuards
-from normfuse.frontends.torch.live.traced import Rewriting, TracedGraph, lock
+from normfuse.modules import aten, inductor, seal, tracer
+from normfuse.modules.aten import Untraceable
+from normfuse.modules.graphs import GraphCache, is_training, layer_names, weight_names
+from normfuse.modules.guards import OuterGuards
+from normfuse.modules.traced import Rewriting, TracedGraph, lock
 
 _EDIT, _WAS_USED = "normfuse_edit", "normfuse_was_used"
 _PLAIN_SOURCE = re.compile(r"L(\.\w+|\['?\w+'?\])+")

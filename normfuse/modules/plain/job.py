@@ -14,11 +14,11 @@ from normfuse.frontends.job import Attempt, Change, Compile
 from normfuse.frontends.torch import exported, functional, probing, trees
 from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.copying import is_ours, own_copy
-from normfuse.frontends.torch.live import aten, notes, pieces
-from normfuse.frontends.torch.live.job import UsingModule
-from normfuse.frontends.torch.plain import pairs, paths, reparametrized, source
-from normfuse.frontends.torch.plain.wiring import CONVS, LAYERS, Wiring, is_batch_norm
 from normfuse.frontends.torch.rewriting import rewrite
+from normfuse.modules import aten, notes, pieces
+from normfuse.modules.job import UsingModule
+from normfuse.modules.plain import pairs, paths, reparametrized, source
+from normfuse.modules.plain.wiring import CONVS, LAYERS, Wiring, is_batch_norm
 from normfuse.passes.committer import skips
 from normfuse.passes.remarks import Outcome, Reason, Remark
 

@@ -11,9 +11,9 @@ from torch import nn
 from normfuse import torch_internals
 from normfuse.frontends.torch import probing
 from normfuse.frontends.torch.copying import private_copy
-from normfuse.frontends.torch.plain import source
-from normfuse.frontends.torch.plain.uses import Uses
-from normfuse.frontends.torch.plain.wiring import Wiring, is_layer_or_norm
+from normfuse.modules.plain import source
+from normfuse.modules.plain.uses import Uses
+from normfuse.modules.plain.wiring import Wiring, is_layer_or_norm
 
 
 def wiring_of(model: nn.Module, use: Callable[[nn.Module], Any]) -> Wiring:

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from normfuse import torch_internals
-from normfuse.frontends.torch.live import weights
-from normfuse.frontends.torch.live.guards import SEALED_TENSOR
-from normfuse.frontends.torch.live.seal import Seal
-from normfuse.frontends.torch.live.traced import TracedGraph
+from normfuse.modules import weights
+from normfuse.modules.guards import SEALED_TENSOR
+from normfuse.modules.seal import Seal
+from normfuse.modules.traced import TracedGraph
 
 
 class GraphFailed(Exception):

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
-from normfuse.frontends.torch.plain import source, values
-from normfuse.frontends.torch.plain.paths import paths_of
-from normfuse.frontends.torch.plain.reading import Reading, Scope
-from normfuse.frontends.torch.plain.values import (
+from normfuse.modules.plain import source, values
+from normfuse.modules.plain.paths import paths_of
+from normfuse.modules.plain.reading import Reading, Scope
+from normfuse.modules.plain.values import (
     ANY,
     Chain,
     Output,
@@ -23,7 +23,7 @@ from normfuse.frontends.torch.plain.values import (
     one,
     only,
 )
-from normfuse.frontends.torch.plain.wiring import Wiring, is_batch_norm, is_layer_or_norm
+from normfuse.modules.plain.wiring import Wiring, is_batch_norm, is_layer_or_norm
 
 _UNCHANGED = ("dtype", "device", "shape", "ndim", "size", "dim", "is_cuda")
 """What a fold leaves as it is in a tensor."""

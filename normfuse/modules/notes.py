@@ -6,7 +6,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from normfuse import torch_internals
-from normfuse.frontends.torch.live.aten import name_of
+from normfuse.modules.aten import name_of
 from normfuse.passes.remarks import Outcome, Reason, Remark
 
 _KINDS = ("batch", "layer", "group", "instance", "rms", "weight", "spectral")

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from normfuse import torch_internals
 from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.copying import first_line, is_ours
-from normfuse.frontends.torch.live import fast_paths
+from normfuse.modules import fast_paths
 
 ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
 # Calls without a result that an ATen graph keeps, or can do without.

@@ -6,9 +6,9 @@ from typing import Any
 from torch import fx, nn
 
 from normfuse import torch_internals
-from normfuse.frontends.torch.live import aten
-from normfuse.frontends.torch.live.later import GraphJob
-from normfuse.frontends.torch.live.traced import Rewriting, Rewritten, TracedGraph
+from normfuse.modules import aten
+from normfuse.modules.later import GraphJob
+from normfuse.modules.traced import Rewriting, Rewritten, TracedGraph
 from normfuse.passes import compiler
 
 

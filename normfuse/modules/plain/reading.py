@@ -14,9 +14,9 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from normfuse.frontends.torch.plain import values
-from normfuse.frontends.torch.plain.source import Definition
-from normfuse.frontends.torch.plain.values import ANY, Super, Value, either, elements, one, only
+from normfuse.modules.plain import values
+from normfuse.modules.plain.source import Definition
+from normfuse.modules.plain.values import ANY, Super, Value, either, elements, one, only
 
 Scope = dict[str, Value]
 _ARITHMETIC: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}

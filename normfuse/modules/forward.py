@@ -18,10 +18,10 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from normfuse import torch_internals
-from normfuse.frontends.torch.live import outer
-from normfuse.frontends.torch.live.boundary import NARROW, Boundary, keeping_float32, type_after
-from normfuse.frontends.torch.live.graphs import GraphCache
-from normfuse.frontends.torch.live.seal import Sealer
+from normfuse.modules import outer
+from normfuse.modules.boundary import NARROW, Boundary, keeping_float32, type_after
+from normfuse.modules.graphs import GraphCache
+from normfuse.modules.seal import Sealer
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
 _numbers = count()

@@ -18,13 +18,13 @@ from torch import Tensor, fx, nn
 
 from normfuse import torch_internals
 from normfuse.frontends.torch.copying import first_line
-from normfuse.frontends.torch.live import aten, eager
-from normfuse.frontends.torch.live.aten import Untraceable
-from normfuse.frontends.torch.live.bound import ModuleGraph
-from normfuse.frontends.torch.live.guards import CLASSES, UnsealedGuards
-from normfuse.frontends.torch.live.methods import Methods
-from normfuse.frontends.torch.live.seal import Seal, Sealer
-from normfuse.frontends.torch.live.traced import lock
+from normfuse.modules import aten, eager
+from normfuse.modules.aten import Untraceable
+from normfuse.modules.bound import ModuleGraph
+from normfuse.modules.guards import CLASSES, UnsealedGuards
+from normfuse.modules.methods import Methods
+from normfuse.modules.seal import Seal, Sealer
+from normfuse.modules.traced import lock
 
 MISS = object()
 """No graph covers the call, and nothing of it has run."""

@@ -12,7 +12,6 @@ from torch import Tensor, fx, nn
 from normfuse import torch_internals
 from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.aliasing import Aliases, counterpart
-from normfuse.frontends.torch.live.aten import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD, name_of
 from normfuse.frontends.torch.lowering import (
     copy_graph,
     restore_layouts,
@@ -21,6 +20,7 @@ from normfuse.frontends.torch.lowering import (
     separate_outputs,
     work_in_place,
 )
+from normfuse.modules.aten import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD, name_of
 
 aten = torch.ops.aten
 _SOURCES = ("placeholder", "get_attr")

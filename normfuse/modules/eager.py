@@ -13,8 +13,8 @@ from torch import Tensor, fx
 
 from normfuse import torch_internals
 from normfuse.frontends.torch import functional
-from normfuse.frontends.torch.live.aten import ENTER_AUTOCAST, SET_GRAD, Untraceable, name_of
-from normfuse.frontends.torch.live.traced import TracedGraph
+from normfuse.modules.aten import ENTER_AUTOCAST, SET_GRAD, Untraceable, name_of
+from normfuse.modules.traced import TracedGraph
 
 # These ask in order to skip checks and shortcuts that no graph can hold, and catch errors to reword them.
 _LIBRARIES = {

@@ -8,11 +8,11 @@ from torch import fx, nn
 
 from normfuse.frontends.job import Attempt, Compile, Narrow
 from normfuse.frontends.torch.exported import example_like
-from normfuse.frontends.torch.live import weights
-from normfuse.frontends.torch.live.narrowed import narrow_graphs
-from normfuse.frontends.torch.live.traced import Rewriting, executable
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
+from normfuse.modules import weights
+from normfuse.modules.narrowed import narrow_graphs
+from normfuse.modules.traced import Rewriting, executable
 
 
 class GraphJob:

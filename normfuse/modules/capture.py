@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from normfuse.frontends.torch import exported
 from normfuse.frontends.torch.accepting import accept_module
-from normfuse.frontends.torch.live.job import graphs_of
+from normfuse.modules.job import graphs_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import fx
 
 from normfuse.frontends.job import Change, Narrow
 from normfuse.frontends.torch import probing, scaling_edits
-from normfuse.frontends.torch.live.traced import Rewriting
+from normfuse.modules.traced import Rewriting
 
 
 def narrow_graphs(calls: Sequence[Sequence[Rewriting]], changes: Sequence[Change], narrow: Narrow) -> None:

@@ -1,6 +1,7 @@
 """A module on its way through the pipeline."""
 
 import gc
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,20 +11,31 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.export import ExportedProgram
 
 from normfuse import torch_internals
 from normfuse.errors import NormfuseError
-from normfuse.frontends.job import Attempt, Change, Compile, Coverage, GraphOptimizer, GraphRecord, Narrow
+from normfuse.frontends.job import (
+    Attempt,
+    Change,
+    Compile,
+    Coverage,
+    GraphOptimizer,
+    GraphRecord,
+    Job,
+    Narrow,
+)
 from normfuse.frontends.torch import captured, files, probing, trees
-from normfuse.frontends.torch.accepting import as_call
+from normfuse.frontends.torch.accepting import accept_module, as_call
 from normfuse.frontends.torch.copying import own_copy, private_copy, sharing_copy
-from normfuse.frontends.torch.live import boundary, forward, notes
-from normfuse.frontends.torch.live.boundary import Boundary
-from normfuse.frontends.torch.live.graphs import GraphCache
-from normfuse.frontends.torch.live.later import GraphJob
-from normfuse.frontends.torch.live.narrowed import narrow_graphs
-from normfuse.frontends.torch.live.traced import Rewriting, TracedGraph
+from normfuse.frontends.torch.job import ProgramJob
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
+from normfuse.modules import boundary, forward, notes
+from normfuse.modules.boundary import Boundary
+from normfuse.modules.graphs import GraphCache
+from normfuse.modules.later import GraphJob
+from normfuse.modules.narrowed import narrow_graphs
+from normfuse.modules.traced import Rewriting, TracedGraph
 from normfuse.passes.remarks import Remark
 from normfuse.passes.rescale.operations import WIDE
 
@@ -31,6 +43,17 @@ _ONE_OPERATOR = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.
 _FEWEST_ELEMENTS = 1 << 14
 _WORTH_COLLECTING = 64 << 20
 """Bytes of weights. An optimized copy refers to itself, so those that a check made wait for the collector."""
+
+
+def open_job(
+    model: Any, inputs: Any, target: str | None, optimizer: GraphOptimizer, samples: Sequence[Any]
+) -> Job:
+    """The job of any torch model. A module is traced on `samples` too."""
+    if isinstance(model, str | os.PathLike):
+        model = files.load(model)
+    if isinstance(model, ExportedProgram):
+        return ProgramJob(model, inputs, target)
+    return ModuleJob(accept_module(model), inputs, target, optimizer, samples)
 
 
 class UsingModule(nn.Module):

@@ -16,13 +16,13 @@ from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Change, Coverage, GraphOptimizer, GraphRecord
 from normfuse.frontends.torch import trees
-from normfuse.frontends.torch.live import aten, bound, eager, tracer
-from normfuse.frontends.torch.live.aten import Untraceable
-from normfuse.frontends.torch.live.boundary import Boundary, require_whole
-from normfuse.frontends.torch.live.later import GraphJob
-from normfuse.frontends.torch.live.seal import Sealer
-from normfuse.frontends.torch.live.traced import Rewriting, Rewritten, TracedGraph
-from normfuse.frontends.torch.live.tracer import MISS, Tracer
+from normfuse.modules import aten, bound, eager, tracer
+from normfuse.modules.aten import Untraceable
+from normfuse.modules.boundary import Boundary, require_whole
+from normfuse.modules.later import GraphJob
+from normfuse.modules.seal import Sealer
+from normfuse.modules.traced import Rewriting, Rewritten, TracedGraph
+from normfuse.modules.tracer import MISS, Tracer
 
 NO_NORMS = "it has no norms"
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normfuse import torch_internals
-from normfuse.frontends.torch.live.methods import is_made_for_a_layer
-from normfuse.frontends.torch.live.seal import Seal
+from normfuse.modules.methods import is_made_for_a_layer
+from normfuse.modules.seal import Seal
 from normfuse.torch_internals import NO_ALIASING, SHALLOW_GUARDS, GuardNode, GuardStep, GuardTree
 
 MODULE = "L['module']"

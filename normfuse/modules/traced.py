@@ -19,8 +19,8 @@ from normfuse.frontends.job import Attempt, Change, Compile
 from normfuse.frontends.torch import probing
 from normfuse.frontends.torch.bindings import use_bindings
 from normfuse.frontends.torch.exported import example_like
-from normfuse.frontends.torch.live import pieces, weights
 from normfuse.frontends.torch.rewriting import nested_norms, rewrite
+from normfuse.modules import pieces, weights
 from normfuse.passes.remarks import Outcome, Reason, Remark
 from normfuse.passes.spec import KernelSpec
 
