@@ -202,7 +202,7 @@ class TensorWords:
 
 
 _TENSOR_WORDS = {"2.11": TensorWords(8, 18), "2.13": TensorWords(7, 16), "2.14": TensorWords(7, 16)}
-"""A release is added once tests/frontends/torch/test_seal.py has passed with it."""
+"""A release is added once tests/modules/test_seal.py has passed with it."""
 
 
 def tensor_words() -> TensorWords | None:

@@ -37,7 +37,7 @@ from tests.frontends.torch.models import (
 )
 
 IMAGE = torch.randn(2, 4, 6, 6)
-RELEASED = Path(__file__).parents[2] / "released/1"
+RELEASED = Path(__file__).parents[1] / "released/1"
 
 
 class Net(nn.Module):
@@ -251,9 +251,9 @@ def test_a_later_graph_that_cannot_be_checked_runs_as_it_was_traced(monkeypatch)
     assert result.report.coverage()[0].graphs[1].refusal == "No check."
 
 
-@pytest.mark.parametrize("name", ["live.pieces.cut", "functional.simplify"])
+@pytest.mark.parametrize("name", ["modules.pieces.cut", "frontends.torch.functional.simplify"])
 def test_an_error_of_ours_is_not_taken_for_the_models(monkeypatch, name):
-    monkeypatch.setattr(f"normfuse.frontends.torch.{name}", None)
+    monkeypatch.setattr(f"normfuse.{name}", None)
     with pytest.raises(TypeError, match="not callable"):
         optimized(conv_block(), IMAGE)
 
