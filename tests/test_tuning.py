@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from normfuse import timing
@@ -6,6 +7,7 @@ from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
 from normfuse.tuning import Tuner
 from normfuse.tuning.choice import KernelCall
+from normfuse.tuning.results import agree
 
 
 class Device:
@@ -24,13 +26,16 @@ class Device:
 
         return call
 
-    def trials(self, standard, kernels, sites=("a",), conditions="one GPU"):
+    def trials(self, standard, kernels, sites=("a",), conditions="one GPU", wrong=()):
+        def results(spec):
+            return [np.full(8, 1.01 if spec.schedule in wrong else 1.0)], [np.ones(8)]
+
         tuner = Tuner("cuda")
         for site in sites:
             candidate = lambda spec: self.costing(kernels[spec.schedule])  # noqa: E731
             spec = KernelSpec("layer", 8)
             tuner.try_out(
-                KernelCall(site, spec, "cuda", conditions, candidate, lambda: self.costing(standard))
+                KernelCall(site, spec, "cuda", conditions, candidate, lambda: self.costing(standard), results)
             )
         return tuner.trials
 
@@ -71,3 +76,23 @@ def test_the_choice_is_remembered_for_the_same_conditions(device):
 def test_a_failure_is_not_remembered(device):
     assert device.trials(4, (None, 1, 3))["a"] == KernelTrial(failure="It is broken")
     assert device.trials(4, (2, 1, 3))["a"].veto is None
+
+
+def test_a_schedule_with_a_wrong_result_is_dropped(device):
+    assert device.trials(4, (3, 1, 2), wrong={1})["a"] == KernelTrial(2, pytest.approx(2))
+    veto = device.trials(4, (3, 1, 2), wrong={0, 1, 2}, conditions="another GPU")["a"].veto
+    assert veto.reason == "kernel-failed"
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "agrees"),
+    [
+        ([1.002, 0], [1, 0], True),
+        ([1, 0.02], [1, 0], False),
+        ([1, np.nan], [1, 0], False),
+        ([1, 6e4], [1, np.inf], True),
+        ([1], [1, 1], False),
+    ],
+)
+def test_results_agree_up_to_rounding(found, expected, agrees):
+    assert agree([np.array(found, "f2")], [np.array(expected, "f2")], "float16") is agrees

@@ -11,6 +11,7 @@ from normfuse.kernels.cuda.candidates import candidates
 from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage
+from normfuse.tuning.results import Outputs, agree
 
 _SECONDS_A_KERNEL = 1.0
 _LEAST_GAIN = 1.03
@@ -32,6 +33,11 @@ class KernelCall:
     kernel: Callable[[KernelSpec], Timed]
     """Builds and loads one candidate. Raises a `KernelError`, as its result may."""
     standard: Callable[[], Timed]
+    results: Callable[[KernelSpec], tuple[Outputs, Outputs]]
+    """The outputs of one candidate, and then of its spec in standard operators, on a random `x`.
+
+    Each candidate gets another `x`, or memory that it fails to write might still hold the right answer.
+    """
 
 
 def trial_of(call: KernelCall) -> KernelTrial:
@@ -50,7 +56,7 @@ def trial_of(call: KernelCall) -> KernelTrial:
 
 
 def _race(call: KernelCall) -> tuple[int, float]:
-    """The best schedule, and its speed-up over the standard operators."""
+    """The best schedule that gives the right result, and its speed-up over the standard operators."""
     standard, kernels = call.standard(), [call.kernel(spec) for spec in candidates(call.spec)]
     speedups, deadline = [], timing.clock() + _SECONDS_A_KERNEL
     for kernel in kernels:
@@ -59,6 +65,8 @@ def _race(call: KernelCall) -> tuple[int, float]:
         )
         if timing.clock() > deadline:  # Calls are so long that the fewest take more than a candidate's share.
             break
-    best = speedups.index(max(speedups))
-    best = best if speedups[best] > _LEAST_GAIN * speedups[0] or speedups[0] < 1 else 0
-    return best, speedups[best]
+    merits = [speedups[0] * (_LEAST_GAIN if speedups[0] >= 1 else 1), *speedups[1:]]
+    for best in sorted(range(len(merits)), key=lambda index: -merits[index]):
+        if agree(*call.results(candidates(call.spec)[best]), call.spec.dtype):
+            return best, speedups[best]
+    raise KernelError("none of its schedules gave the result of the standard operators")

@@ -12,11 +12,13 @@ from normfuse.errors import KernelError
 from normfuse.formats import onnx_node
 from normfuse.frontends.job import KERNEL_SITE, Attempt
 from normfuse.frontends.onnx.files import to_proto
+from normfuse.frontends.onnx.kernel_bodies import give_bodies
 from normfuse.passes.ir.graph import ancestry
 from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
 from normfuse.runtime.cuda_driver import system_driver
 from normfuse.tuning.choice import KernelCall, Timed
+from normfuse.tuning.results import Outputs, random_like
 from normfuse.verification.arrays import is_float
 from normfuse.verification.inputs.cases import CannotGuess
 from normfuse.verification.inputs.signature import Shapes
@@ -84,13 +86,24 @@ def _call(node: ir.Node, replaced: list[ir.Node], arrays: Arrays, model: ir.Mode
         node.op_type, {name: each.value for name, each in node.attributes.items()}
     )
 
-    def kernel(candidate: KernelSpec) -> Timed:
+    def alone_with(candidate: KernelSpec) -> ir.Model:
         op_type, attributes = onnx_node.node_for(candidate, device, node.attributes.get_int("rank"))
         alone = _alone([node], node, arrays, model)
         alone.graph[0].op_type = op_type
         alone.graph[0].attributes["spec"] = ir.AttrString("spec", str(attributes["spec"]))
+        return alone
+
+    def results(candidate: KernelSpec) -> tuple[Outputs, Outputs]:
+        alone, x = alone_with(candidate), str(node.inputs[0] and node.inputs[0].name)
+        feeds = {str(value.name): arrays[str(value.name)] for value in alone.graph.inputs}
+        feeds |= {x: random_like(feeds[x], candidate.schedule)} if x in feeds else {}
+        found = Session(to_proto(alone).SerializeToString(), Kernels(alone)).run(feeds)
+        give_bodies(alone)
+        return found, Session(to_proto(alone).SerializeToString(), None).run(feeds)
+
+    def kernel(candidate: KernelSpec) -> Timed:
         try:
-            call = _timed(alone, arrays)
+            call = _timed(alone_with(candidate), arrays)
             call()
         except CannotRun as failure:
             raise KernelError(*failure.args) from failure
@@ -106,6 +119,7 @@ def _call(node: ir.Node, replaced: list[ir.Node], arrays: Arrays, model: ir.Mode
         conditions,
         kernel,
         lambda: _timed(_alone(replaced, node, arrays, model), arrays),
+        results,
     )
 
 

@@ -1,6 +1,6 @@
 """The kernel calls of rewritten torch graphs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
@@ -20,8 +20,10 @@ from normfuse.runtime.torch import operator_call
 from normfuse.runtime.torch.launch import kernel_call, packed
 from normfuse.runtime.torch.standard import standard
 from normfuse.tuning.choice import KernelCall, Timed
+from normfuse.tuning.results import Outputs, random_like
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.torch.dataflow import host_errors
+from normfuse.verification.torch.tensors import to_array, to_tensor
 
 CALLS = 8
 """In a row between two waits for a GPU, as a model's operators follow each other."""
@@ -86,8 +88,21 @@ class _Visitor(fx.Interpreter):
 
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
         conditions = (name, str(torch.__version__), *((t.shape, t.stride(), t.dtype) for t in operands))
-        self._visit(KernelCall(n.meta[KERNEL_SITE], spec, device.type, conditions, kernel, replaced))
+        site, results = n.meta[KERNEL_SITE], partial(_results, operands)
+        self._visit(KernelCall(site, spec, device.type, conditions, kernel, replaced, results))
         return packed(spec, outputs)
+
+
+def _results(operands: Sequence[torch.Tensor], spec: KernelSpec) -> tuple[Outputs, Outputs]:
+    """The random `x` keeps the strides and the alignment of the real one, since they choose the launch."""
+    x = operands[0]
+    memory = torch.empty(x.untyped_storage().nbytes() // x.element_size(), dtype=x.dtype, device="cpu")
+    memory = to_tensor(random_like(to_array(memory), spec.schedule), x.device)
+    operands = [memory.as_strided(x.shape, x.stride(), x.storage_offset()), *operands[1:]]
+    operator, arguments = operator_call(spec, operands)
+    found = operator(*arguments)
+    found = [found] if isinstance(found, torch.Tensor) else found
+    return list(map(to_array, found)), list(map(to_array, standard(spec, operands)))
 
 
 def _excerpt(

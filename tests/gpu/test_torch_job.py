@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,19 @@ def test_a_slower_kernel_leaves_the_standard_operator(gpu, clock):
     with torch.no_grad():
         result.model(x)
     assert not gpu.calls
+
+
+def test_a_schedule_with_a_wrong_result_is_dropped_even_on_an_example_of_zeros(clock, monkeypatch):
+    program_for = cuda.program_for
+
+    def with_a_wrong_default(variant, architecture):
+        spec = variant.spec if variant.spec.schedule else replace(variant.spec, eps=1.0)
+        return program_for(replace(variant, spec=spec), architecture)
+
+    monkeypatch.setattr(cuda, "program_for", with_a_wrong_default)
+    model = nn.Sequential(nn.LayerNorm(13), nn.GELU()).eval().cuda()
+    report = normfuse.optimize(model, torch.zeros(3, 13).cuda()).report
+    assert fates(report) == ["fused"] and report.verdict
 
 
 @pytest.mark.parametrize("fault", ["build", "load", "launch"])

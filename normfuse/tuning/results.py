@@ -1,0 +1,38 @@
+"""Checking a candidate schedule's result. It may never have run on this kind of device before."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from normfuse.verification.arrays import for_arithmetic, limits
+
+Outputs = Sequence[np.ndarray]
+
+_PATTERN_LENGTH = 1_000_003
+"""A prime, so that the repeats line up with no axis."""
+_ROUNDINGS, _LEAST_TOLERANCE = 8, 1e-3
+
+
+def random_like(x: np.ndarray, seed: int) -> np.ndarray:
+    """An input on which a norm is well conditioned, and a fault shows. An example of zeros is neither."""
+    length = min(x.size, _PATTERN_LENGTH)
+    pattern = np.random.default_rng(seed).standard_normal(length, np.float32) + np.linspace(-1, 2, length)
+    return np.resize(pattern.astype(x.dtype), x.shape)
+
+
+def agree(found: Outputs, expected: Outputs, dtype: str) -> bool:
+    """True unless a kernel that computes in `dtype` is further from the expected outputs than rounding goes.
+
+    This finds broken schedules. The model's own check follows, with a tolerance that it measures.
+    """
+    tolerance = max(_ROUNDINGS * float(limits(np.dtype(dtype)).eps), _LEAST_TOLERANCE)
+    return all(_is_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+
+
+def _is_close(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    if found.shape != expected.shape:
+        return False
+    found, expected = for_arithmetic(found), for_arithmetic(expected)
+    if not (finite := np.isfinite(expected)).all():
+        found, expected = found[finite], expected[finite]
+    return bool(np.abs(found - expected).max(initial=0) <= tolerance * np.abs(expected).max(initial=0))
