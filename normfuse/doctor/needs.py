@@ -76,4 +76,8 @@ def onnx_gpu() -> None:
             obstacle, gpu.REINSTALL if is_cpu_build else "pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
     gpu_compilers()
+    try:
+        nvrtc.assembler()
+    except NormfuseError:
+        raise Missing("nvJitLink is not installed", "pip install 'nvidia-nvjitlink==13.*'") from None
     compiler()

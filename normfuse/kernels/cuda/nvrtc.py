@@ -1,6 +1,8 @@
 """NVRTC, the compiler that a CUDA build of torch brings. It needs no GPU and no toolkit."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from types import ModuleType
 from typing import Any
@@ -44,27 +46,63 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, list[str]]:
         log = fetch("ProgramLog").decode()
         if failed:
             raise RuntimeError(f"NVRTC rejected a generated kernel:\n{log}")
-        image = fetch("CUBIN") if architecture.startswith("sm_") else _for_any_driver(fetch("PTX"))
+        image = fetch("CUBIN") if architecture.startswith("sm_") else _for_old_drivers(fetch("PTX"))
         return image, re.findall(r"spilled to local memory in function '(\w+)'", log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _for_any_driver(ptx: bytes) -> bytes:
-    """NVRTC declares its own version of PTX, and an older driver refuses that. Kernels use nothing new."""
-    return re.sub(rb"\.version \S+", b".version " + PTX_VERSION.encode(), ptx, count=1)
+def _for_old_drivers(ptx: bytes) -> bytes:
+    """The PTX in `PTX_VERSION` if the assembler accepts it so, and otherwise in the version that it came in.
+
+    NVRTC declares its own version whatever it uses, and an older driver refuses that. Its note of which bytes
+    of a load are read is only a hint, and needs version 8.3.
+    """
+    older = re.sub(rb"\.version \S+", b".version " + PTX_VERSION.encode(), ptx, count=1)
+    older = re.sub(rb'\.pragma "used_bytes_mask [^"]*";', b"", older)
+    return older if _assembles(older) else ptx
+
+
+def _assembles(ptx: bytes) -> bool:
+    linker = assembler()
+    flags = ["-arch=" + re.findall(r"\.target (\w+)", ptx.decode())[0], "-O0"]
+    handle = linker.create(len(flags), flags)
+    try:
+        linker.add_data(handle, linker.InputType.PTX, ptx, len(ptx), "kernels.ptx")
+        linker.complete(handle)
+    except linker.nvJitLinkError:
+        return False
+    finally:
+        linker.destroy(handle)
+    return True
+
+
+def assembler() -> ModuleType:
+    """The bindings of nvJitLink, which reads PTX as a driver does."""
+    with _installed("the nvJitLink assembler"):
+        from cuda.bindings import nvjitlink
+
+        nvjitlink.version()
+    return nvjitlink
 
 
 def _bindings() -> ModuleType:
-    try:
+    with _installed("the NVRTC compiler"):
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()  # The library itself loads on first use.
+        nvrtc.nvrtcVersion()
+    return nvrtc
+
+
+@contextmanager
+def _installed(tool: str) -> Iterator[None]:
+    """Bindings import without their library, which loads on the first call."""
+    try:
+        yield
     except (ImportError, RuntimeError) as error:
         raise NormfuseError(
-            "CUDA kernels need the NVRTC compiler, which is missing; install normfuse with its [cuda] extra."
+            f"CUDA kernels need {tool}, which is missing; install normfuse with its [cuda] extra."
         ) from error
-    return nvrtc
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

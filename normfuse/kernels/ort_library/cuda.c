@@ -56,8 +56,12 @@ static int (*cuMemcpyDtoDAsync_v2)(void* to, const void* from, size_t bytes, voi
 static char obstacle[256];
 
 static void describe(int status, char message[256]) {
+  enum { UNSUPPORTED_PTX_VERSION = 222 };
   const char* text = NULL;
   cuGetErrorString(status, &text);
+  if (status == UNSUPPORTED_PTX_VERSION)
+    text = "the NVIDIA driver is older than the NVRTC that built it, so update the driver, or optimize the model "
+           "again with an older NVRTC.";
   snprintf(message, 256, "CUDA error %d in a normfuse kernel: %s", status, text ? text : "unknown");
 }
 

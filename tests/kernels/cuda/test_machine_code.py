@@ -7,7 +7,6 @@ import pytest
 
 from normfuse.doctor.cases import CASES
 from normfuse.formats.variant import DTYPES
-from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import program_for
 from tests.emulator import packaged_file
 from tests.gpu.catalogue import TESTED
@@ -63,12 +62,3 @@ def test_nothing_spills_and_accesses_are_as_wide_as_alignment_allows(tools, tmp_
         assert any(".128" in load for load in loads) or launch.kernel.startswith("respond")
     if spec.kind != "affine" and variant.layout == "last":
         assert any("SHFL" in text for text in code.values())
-
-
-@pytest.mark.parametrize("name", ["rows-with-all", "turned-slabs", "planes-with-all"])
-def test_the_ptx_is_that_of_the_oldest_driver(tools, tmp_path, name):
-    """The assembler refuses what the declared version lacks."""
-    text = program_for(TESTED[name], "compute_80").image.rstrip(b"\0")
-    assert re.findall(rb"\.version (\S+)", text) == [nvrtc.PTX_VERSION.encode()] == [b"8.0"]
-    (tmp_path / "kernels.ptx").write_bytes(text)
-    subprocess.run([tools / "ptxas", "-arch=sm_90", "-O0", "kernels.ptx"], cwd=tmp_path, check=True)
