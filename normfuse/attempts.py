@@ -18,8 +18,7 @@ from normfuse.passes.target import Target
 from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage
 from normfuse.tuning import Tuner
-from normfuse.verification import Status, Verdict
-from normfuse.verification.narrowed import compare_converted
+from normfuse.verification import Gates, Status, Verdict
 
 _BEFORE_FUSING = ("bake", "fold", "merge")
 
@@ -123,7 +122,9 @@ def _compare(pair: Pair, options: Options, samples: Any, model: Any, dtype: str 
     """Holds a model, which may be converted to `dtype`, against the original."""
     if (arguments := pair(model)) is None:
         return Verdict(Status.INCONCLUSIVE, "The exported graph does not run on made-up inputs.")
-    if dtype is not None:
-        a, b, inputs = arguments
-        return compare_converted(a, b, inputs, dtype, shapes=options.shapes, samples=samples)
-    return verification.compare_outputs(*arguments, shapes=options.shapes, samples=samples)
+    # Before a conversion the rewrites are exact, and the user's limits are for what it loses.
+    is_exact_step = options.dtype is not None and dtype is None
+    gates = Gates(only_inputs=options.gates.only_inputs) if is_exact_step else options.gates
+    return verification.compare_outputs(
+        *arguments, shapes=options.shapes, samples=samples, gates=gates, dtype=dtype
+    )

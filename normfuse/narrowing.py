@@ -32,9 +32,13 @@ class Unfit(NormfuseError):
         if dtype is None:
             super().__init__(f"The rescaled model failed its check, so please report it. {verdict.cause}")
         else:
+            steps = ["keep the sensitive layers in float32 with --skip"]
+            if all(each.error < math.inf for each in verdict.outputs):
+                steps.append("allow more with --max-error")
+            if any(case.startswith("generated") for case in verdict.cases):
+                steps.append("measure on real data with --inputs")
             super().__init__(
-                f"The model does not hold up in {dtype}. {verdict.cause} Give more inputs with --inputs, so "
-                "that all its ranges are seen, or keep the sensitive layers in float32 with --skip."
+                f"The model does not hold up in {dtype}. {verdict.cause} You can {', or '.join(steps)}."
             )
 
 

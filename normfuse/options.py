@@ -1,11 +1,12 @@
 """The options of `optimize`, which documents them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from normfuse.errors import NormfuseError
+from normfuse.verification import Gates
 
 TARGETS = ("portable", "cpu", "cuda")
 LATER_STEPS = ("float16", "int8")
@@ -23,6 +24,13 @@ class Options:
     shapes: Mapping[str, Sequence[int]] | None = None
     trust: bool = False
     dtype: str | None = None
+    gates: Gates = field(default_factory=Gates)
+
+    @classmethod
+    def of(cls, **options: Any) -> "Options":
+        """From keywords as `optimize` takes them."""
+        gates = {name: options.pop(name) for name in Gates.__dataclass_fields__ if name in options}
+        return cls(**options, gates=Gates(**gates))
 
     def __post_init__(self) -> None:
         for name in ("dtype", "ready_for"):  # `torch.float16` stands for its name.
@@ -55,7 +63,5 @@ class Options:
     def to_dict(self) -> dict[str, Any]:
         """As a JSON report states them."""
         shapes = self.shapes and {name: list(map(int, shape)) for name, shape in self.shapes.items()}
-        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {
-            "skip": self.globs,
-            "shapes": shapes,
-        }
+        stated = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "gates"}
+        return stated | {"skip": self.globs, "shapes": shapes} | self.gates.to_dict()

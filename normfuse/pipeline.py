@@ -20,7 +20,7 @@ from normfuse.report import Report
 from normfuse.report.progress import stage
 from normfuse.report.report import check_report_format
 from normfuse.trust import trusting
-from normfuse.verification import Verdict
+from normfuse.verification import Gates, Verdict
 from normfuse.verification.inputs.samples import example_and_others
 
 _PLAIN_KINDS = ("batch norm", "frozen batch norm", "weight norm", "spectral norm", "weight standardization")
@@ -70,7 +70,7 @@ class Result:
         with hooks_undone(self._rewritten):
             job, options = (
                 PlainJob(*self._job.plain_source(), self._options.globs),
-                replace(self._options, verify=True),
+                replace(self._options, verify=True, gates=Gates()),
             )
             attempt, verdict = settle(job, options, job.pair, tries_kernels=False)
         remarks, notes = tuple(attempt.remarks), tuple(attempt.notes)
@@ -119,6 +119,12 @@ def optimize(
     verify: bool = True,
     shapes: Mapping[str, Sequence[int]] | None = None,
     trust: bool = False,
+    max_error: float | Mapping[str, float] | None = None,
+    min_cosine: float | None = None,
+    min_top1: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    only_inputs: bool = False,
 ) -> Result:
     """A model that computes the same function with as little normalization work as algebra allows.
 
@@ -141,14 +147,21 @@ def optimize(
         verify: check the result, and do without any rewrite that fails.
         shapes: by input name, the shapes of the inputs that are generated for that check.
         trust: load a .pt2 file even if that runs code which it holds.
+        max_error, min_cosine, min_top1, rtol, atol, only_inputs: what the whole model has to meet, as for
+            `verify`.
     """
-    options = Options(target, opset, freeze_initializers, ready_for, skip, verify, shapes, trust, dtype)
+    gates = Gates(max_error, min_cosine, min_top1, rtol, atol, only_inputs)
+    options = Options(
+        target, opset, freeze_initializers, ready_for, skip, verify, shapes, trust, dtype, gates
+    )
     return _run(model, example_inputs, options, samples, tries_kernels=True)
 
 
 def rewrite(model: Any, example_inputs: Any = None, *, samples: Any = None, **options: Any) -> Result:
     """`optimize`, whatever this machine is: nothing is checked, and no kernel is built or timed."""
-    return _run(model, example_inputs, Options(**{**options, "verify": False}), samples, tries_kernels=False)
+    return _run(
+        model, example_inputs, Options.of(**{**options, "verify": False}), samples, tries_kernels=False
+    )
 
 
 def inspect(model: Any, example_inputs: Any = None, **options: Any) -> Report:
@@ -163,8 +176,8 @@ def verify(
 
     Args:
         trust: load a .pt2 file even if that runs code which it holds.
-        options: `samples`, `rtol`, `atol`, `min_cosine`, `min_top1`, `shapes` and `seed`, as for
-            `normfuse.verification.verify`.
+        options: `samples`, `max_error`, `min_cosine`, `min_top1`, `rtol`, `atol`, `only_inputs`, `shapes`
+            and `seed`, as for `normfuse.verification.verify`.
     """
     with trusting(trust), hooks_undone(a, b):
         return verification.verify(a, b, example_inputs, **options)
@@ -213,7 +226,8 @@ class _Optimizer:
         return self.options.dtype is not None
 
     def __call__(self, graph: LaterGraph) -> tuple[Attempt, Verdict | None]:
-        return self.settle(graph, graph.pair, None, tries_kernels=True)
+        options = replace(self.options, gates=self.options.gates.for_inner_graphs())
+        return replace(self, options=options).settle(graph, graph.pair, None, tries_kernels=True)
 
     def settle(
         self, job: Narrowable, pair: Pair, samples: Any, *, tries_kernels: bool
@@ -236,7 +250,7 @@ class _Optimizer:
 
 def restore_optimizer(record: Mapping[str, Any]) -> GraphOptimizer:
     options, peaks = saved_module.decode(record)
-    return _Optimizer(Options(**options), narrowing.decode_peaks(peaks))
+    return _Optimizer(Options.of(**options), narrowing.decode_peaks(peaks))
 
 
 def _open(model: Any, inputs: Any, samples: Any, optimizer: _Optimizer) -> Job:

@@ -66,8 +66,34 @@ ShapeSpecs = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=1,3,224,224", help="A generated input's shape. Repeatable."),
 ]
+MaxErrors = Annotated[
+    list[str] | None,
+    Option(
+        "--max-error",
+        metavar="[OUTPUT=]X",
+        help="The error that a lossy model may have, such as 0.02 or 2%. Default: 1%. Repeatable.",
+    ),
+]
+MinCosine = Annotated[float | None, Option(min=0, max=1, help="The least cosine similarity that passes.")]
+MinTop1 = Annotated[float | None, Option(min=0, max=1, help="The least top-1 agreement that passes.")]
+Rtol = Annotated[float | None, Option(min=0, help="A relative tolerance, instead of the model's noise.")]
+Atol = Annotated[float | None, Option(min=0, help="An absolute tolerance, instead of the model's noise.")]
+OnlyInputs = Annotated[bool, Option("--only-inputs", help="Judge on the given --inputs alone.")]
 Trust = Annotated[bool, Option("--trust", help="Load a .pt2 or .ops.so file even if that runs its code.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def parse_max_error(specs: list[str] | None) -> float | dict[str, float] | None:
+    budgets = {}
+    for spec in specs or ():
+        name, _, number = spec.strip().rpartition("=")
+        try:
+            budgets[name or "*"] = float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
+        except ValueError:
+            raise NormfuseError(
+                f"--max-error {spec} is not a number, so write it like 0.02, 2% or logits=0.02."
+            ) from None
+    return budgets if budgets.keys() - {"*"} else budgets.get("*")
 
 
 def parse_shapes(specs: list[str] | None) -> dict[str, tuple[int, ...]] | None:

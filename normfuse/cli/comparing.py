@@ -12,13 +12,20 @@ import normfuse
 from normfuse import paths
 from normfuse.cli.arguments import (
     AsJson,
+    Atol,
     ExitStatus,
     First,
     InputFiles,
+    MaxErrors,
+    MinCosine,
+    MinTop1,
+    OnlyInputs,
     Reports,
+    Rtol,
     Second,
     ShapeSpecs,
     Trust,
+    parse_max_error,
     parse_shapes,
 )
 from normfuse.errors import NormfuseError
@@ -31,18 +38,12 @@ def verify(
     b: Second,
     inputs: InputFiles = None,
     shapes: ShapeSpecs = None,
-    rtol: Annotated[
-        float | None, Option(min=0, help="A relative tolerance, instead of the model's noise.")
-    ] = None,
-    atol: Annotated[
-        float | None, Option(min=0, help="An absolute tolerance, instead of the model's noise.")
-    ] = None,
-    min_cosine: Annotated[
-        float | None, Option(min=0, max=1, help="For a lossy pair: the least cosine similarity that passes.")
-    ] = None,
-    min_top1: Annotated[
-        float | None, Option(min=0, max=1, help="For a lossy pair: the least top-1 agreement that passes.")
-    ] = None,
+    max_error: MaxErrors = None,
+    min_cosine: MinCosine = None,
+    min_top1: MinTop1 = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
+    only_inputs: OnlyInputs = False,
     reports: Reports = None,
     seed: Annotated[int, Option(min=0, help="The seed of generated inputs.")] = 0,
     save_failing: Annotated[
@@ -65,6 +66,7 @@ def verify(
         paths.check(paths.read_by(a, b, samples=inputs), writes)
     chosen: dict[str, Any] = {"rtol": rtol, "atol": atol, "shapes": parse_shapes(shapes), "seed": seed}
     chosen |= {"min_cosine": min_cosine, "min_top1": min_top1, "trust": trust}
+    chosen |= {"max_error": parse_max_error(max_error), "only_inputs": only_inputs}
     with console.working(f"Comparing {a.name} and {b.name}"):
         if len(files := _files(inputs)) > 1:
             with closing(_with_progress(files)) as samples:

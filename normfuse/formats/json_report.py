@@ -131,6 +131,8 @@ def _comparison(comparison: Comparison) -> Document:
         "cosine": _figure(comparison.cosine),
         "snr_db": _figure(comparison.snr_db),
         "top1": _figure(comparison.top1),
+        "relative_error": _figure(comparison.relative_error),
+        "budget": _figure(comparison.budget),
     }
 
 

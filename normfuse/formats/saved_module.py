@@ -52,11 +52,14 @@ _OLD_NAMES = {
 }
 """What earlier files name in `normfuse.frontends.torch`, by module, and where in `normfuse` that is today."""
 _OPTIONS = ("skip", "ready_for", "verify")
+_GATES = ("max_error", "min_cosine", "min_top1", "rtol", "atol")
+"""A record holds only those that were given."""
 
 
 def encode(options: Mapping[str, Any], peaks: list[Any]) -> dict[str, Any]:
     """`peaks` are the ranges that have been measured for float16, as rows of strings and numbers."""
     kept = {name: options[name] for name in _OPTIONS}
+    kept |= {name: options[name] for name in _GATES if options[name] is not None}
     return {"version": VERSION, **kept, "dtype": options["dtype"], "peaks": peaks}
 
 
@@ -66,7 +69,8 @@ def decode(record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
             f"This module was saved in format {record['version']}, and this normfuse reads formats 1 and "
             f"{VERSION}, so update normfuse."
         )
-    return {name: record[name] for name in _OPTIONS} | {"dtype": record.get("dtype")}, record.get("peaks", [])
+    optional = {name: record.get(name) for name in ("dtype", *_GATES)}
+    return {name: record[name] for name in _OPTIONS} | optional, record.get("peaks", [])
 
 
 def register_old_names() -> None:

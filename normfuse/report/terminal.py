@@ -162,6 +162,8 @@ def _some(names: Sequence[str], room: int) -> str:
 
 def _figures(comparison: Comparison) -> str:
     figures = {"error": comparison.error, "noise floor": comparison.noise, "tolerance": comparison.tolerance}
+    if not math.isnan(comparison.relative_error):
+        del figures["error"]  # It is the same as the tolerance that would pass.
     parts = [f"{name} {value:.2g}" for name, value in figures.items() if not math.isnan(value)]
     if math.isfinite(comparison.passing_atol):
         parts.append(f"passes at --atol {_rounded_up(comparison.passing_atol):.2g}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from normfuse.passes.remarks import Outcome, Reason, Remark
-from normfuse.verification.verdict import Comparison, LayerError, Status, Verdict
+from normfuse.verification.verdict import Comparison, LayerError, Status, Verdict, percent
 
 if TYPE_CHECKING:
     from normfuse.report.report import Report
@@ -76,7 +76,11 @@ def figure(value: float) -> str:
 def similarity(output: Comparison) -> list[str]:
     """Those of a lossy pair's figures that were measured."""
     figures = {"cosine {:.6f}": output.cosine, "SNR {:.1f} dB": output.snr_db, "top-1 {:.2%}": output.top1}
-    return [text.format(value) for text, value in figures.items() if not math.isnan(value)]
+    found = [text.format(value) for text, value in figures.items() if not math.isnan(value)]
+    if not math.isfinite(output.relative_error):
+        return found
+    budget = "" if math.isnan(output.budget) else f" (budget {percent(output.budget)})"
+    return [f"relative error {percent(output.relative_error)}{budget}", *found]
 
 
 def adding_most(verdict: Verdict, count: int) -> list[LayerError]:

@@ -2,10 +2,13 @@
 
 from normfuse.verification.api import check_regions, compare_outputs, conclude, verify
 from normfuse.verification.inputs.samples import load_inputs
+from normfuse.verification.judging.budget import hold_to_budget
+from normfuse.verification.judging.gates import Gates
 from normfuse.verification.strict import StrictRun, ValueRange, measure_ranges, run_strictly
 from normfuse.verification.verdict import Status, Verdict
 
 __all__ = [
+    "Gates",
     "Status",
     "StrictRun",
     "ValueRange",
@@ -13,6 +16,7 @@ __all__ = [
     "check_regions",
     "compare_outputs",
     "conclude",
+    "hold_to_budget",
     "load_inputs",
     "measure_ranges",
     "run_strictly",

@@ -1,28 +1,30 @@
 """`verify` for any two models, and the checks that `optimize` makes of its own work."""
 
-import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from normfuse.errors import NormfuseError
 from normfuse.passes.regions import Region
+from normfuse.verification.arrays import FLOAT_FORMATS
 from normfuse.verification.inputs.cases import CannotGuess
 from normfuse.verification.inputs.signature import Inputs, Shapes
 from normfuse.verification.inputs.variations import with_two_rows
-from normfuse.verification.judging.lossy import FLOAT_FORMATS, Gates
-from normfuse.verification.judging.tolerance import Tolerance
+from normfuse.verification.judging.gates import Gates, MaxError
 from normfuse.verification.obstacles import unfinished
 from normfuse.verification.outputs.check import OutputCheck
 from normfuse.verification.outputs.crossing import cross_thresholds
 from normfuse.verification.outputs.layer_errors import layer_errors
 from normfuse.verification.outputs.pair import ModelPair
+from normfuse.verification.outputs.weights import check_weights
 from normfuse.verification.regions import rewritten as changed_regions
 from normfuse.verification.regions.pairing import Pairing
 from normfuse.verification.regions.recording import Recording
 from normfuse.verification.regions.search import compare_layers
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.effects import lone_state
+from normfuse.verification.running.rounding import rounding_error
 from normfuse.verification.running.runner import Graphs, Runner, first_run, is_torch, open_pair
 from normfuse.verification.strict import first_out_of_range, ranges_in
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
@@ -38,8 +40,10 @@ def verify(
     samples: Iterable[Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    max_error: MaxError = None,
     min_cosine: float | None = None,
     min_top1: float | None = None,
+    only_inputs: bool = False,
     shapes: Shapes | None = None,
     seed: int = 0,
 ) -> Verdict:
@@ -49,24 +53,27 @@ def verify(
         samples: further inputs, or paths of files and folders. They are read one by one.
         rtol, atol: the tolerance is `atol + rtol * |a|` instead of following from the rounding noise of `a`,
             and only the outputs are judged.
-        min_cosine, min_top1: the least cosine similarity and top-1 agreement that pass, instead of a
-            tolerance. A quantized model needs one.
+        max_error: the error that a lossy model may have, as a fraction of each output's spread, or a dict of
+            those by output. The default is 0.01, and 0.05 for bfloat16.
+        min_cosine, min_top1: the least cosine similarity and top-1 agreement that pass, instead of the
+            default budget.
+        only_inputs: judge the outputs on the given inputs, and nothing else.
         shapes: the shapes of generated inputs, by name.
     """
-    tolerance, gates = _tolerance(rtol, atol), Gates(min_cosine, min_top1)
+    gates = Gates(max_error, min_cosine, min_top1, rtol, atol, only_inputs)
     if seed < 0:
         raise NormfuseError(f"The seed is {seed}, so give one that is not negative.")
     try:
         with open_pair(a, b, as_shipped=True) as (first, second):
             is_given = example_inputs is not None or samples is not None
-            if not is_given and second.declares_inputs and not first.declares_inputs:
+            if not (is_given or only_inputs) and second.declares_inputs and not first.declares_inputs:
                 example_inputs = _borrowed_example(first, second, shapes, seed)
-            check = OutputCheck(ModelPair(first, second, tolerance, gates))
+            check = OutputCheck(ModelPair(first, second, gates))
             verdict = _completed(check.run(example_inputs, shapes, seed, samples), check, seed)
             if not verdict or (fallback := second.without_kernels()) is None:
                 return verdict
             example = check.examples[0] if is_given and check.examples else example_inputs
-            check = OutputCheck(ModelPair(first.without_kernels() or first, fallback, tolerance, gates))
+            check = OutputCheck(ModelPair(first.without_kernels() or first, fallback, gates))
             other = _completed(check.run(example, shapes, seed), check, seed)
             return verdict if other else replace(other, cause=f"{_WITHOUT_LIBRARY} {other.cause}")
     except Exception as error:
@@ -80,10 +87,14 @@ def compare_outputs(
     *,
     shapes: Shapes | None = None,
     samples: Iterable[Any] | None = None,
+    gates: Gates | None = None,
+    dtype: str | None = None,
 ) -> Verdict:
-    """The whole model only. `b` is an exact rewrite of `a`, so it has to load wherever `a` does."""
+    """The whole model only. `b` is what `optimize` made of `a`: exact, or else converted to `dtype`."""
     with open_pair(a, b) as (first, second):
-        return OutputCheck(ModelPair(first, second, is_rewrite=True)).run(example_inputs, shapes, 0, samples)
+        second.follow(first)
+        pair = ModelPair(first, second, gates or Gates(), is_rewrite=dtype is None, precision=dtype)
+        return OutputCheck(pair).run(example_inputs, shapes, 0, samples)
 
 
 def check_regions(
@@ -149,9 +160,9 @@ def _completed(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
     pair, doubt = check.pair, None
     if check.inputs is None:
         return whole
-    if whole.cases and whole.status is not Status.DIFFERENT and not (pair.is_lossy or pair.tolerance):
+    if whole.cases and whole.status is not Status.DIFFERENT and not pair.gates.judges_only_outputs:
         whole, doubt = cross_thresholds(whole, check)
-    verdict = _with_layer_errors(whole, check) if pair.is_lossy else _with_regions(whole, check, seed)
+    verdict = _with_weights_and_layers(whole, check) if pair.is_lossy else _with_regions(whole, check, seed)
     verdict = _doubting(verdict, doubt)
     if pair.shares_a_host:
         verdict = _doubting(verdict, lone_state(pair.first.restless_state, pair.second.restless_state))
@@ -159,10 +170,11 @@ def _completed(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
 
 
 def _with_regions(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
-    if check.pair.tolerance is not None:
+    gates = check.pair.gates
+    if gates.tolerance is not None:
         whole = _noting(whole, "With a given tolerance, only the outputs are judged.")
-        if whole.status is not Status.DIFFERENT:
-            return whole
+    if gates.judges_only_outputs and whole.status is not Status.DIFFERENT:
+        return whole
     try:
         ours, theirs = _dataflows(check)
         # Without regions that decide, the outputs themselves have shown that none is in another's place.
@@ -173,7 +185,7 @@ def _with_regions(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
     pairings = (
         Pairing(Recording(*ours[k]), Recording(*theirs[k]), outputs, noisy=noisy) for k in ours if k in theirs
     )
-    parts = [compare_layers(pairing, seed, probes=check.pair.tolerance is None) for pairing in pairings]
+    parts = [compare_layers(pairing, seed, probes=not gates.judges_only_outputs) for pairing in pairings]
     # The Python code between the parts of a module is in no graph.
     is_complete = list(ours) == list(theirs) == [""] and parts[0].is_complete
     verdict = conclude(whole, [region for part in parts for region in part.regions], is_complete=is_complete)
@@ -198,13 +210,8 @@ def _output_pairs(check: OutputCheck, ours: Graphs, theirs: Graphs) -> list[tupl
     return list(filter(any, pairs))
 
 
-def _with_layer_errors(whole: Verdict, check: OutputCheck) -> Verdict:
-    """Of a lossy pair. Probes would only find what it loses by design, so the outputs decide."""
-    if whole:
-        limit = check.pair.gates or (
-            "the given tolerance" if check.pair.tolerance else f"{check.pair.precision} rounding"
-        )
-        whole = replace(whole, cause=f"The outputs agree within {limit}. Nothing else was judged.")
+def _with_weights_and_layers(whole: Verdict, check: OutputCheck) -> Verdict:
+    """Of a lossy pair. Probes would only find what it loses by design, so its weights are compared."""
     if not whole.cases:
         return whole
     try:
@@ -214,14 +221,37 @@ def _with_layer_errors(whole: Verdict, check: OutputCheck) -> Verdict:
         graphs = [g for flows, each in narrow if each.formats & FLOAT_FORMATS.keys() for g in flows.values()]
         found = first_out_of_range(each for graph in graphs for each in ranges_in(*graph))
     except (CannotRun, NormfuseError) as failure:
-        return _noting(whole, f"The layers' errors could not be measured: {str(failure).rstrip('.')}.")
-    whole = replace(whole, layers=layers)
+        note = f"The layers' errors could not be measured: {str(failure).rstrip('.')}."
+        return _noting(_with_weights(whole, check.pair, same_steps=False), note)
+    whole = _with_weights(
+        replace(whole, layers=layers), check.pair, same_steps=_steps(ours) == _steps(theirs)
+    )
     if found is None:
         return whole
     whole = replace(whole, out_of_range=str(found))
     if whole:
         return _noting(whole, f"The value {found}.")
     return replace(whole, cause=f"{whole.cause} The value {found}.", first_divergence=found.layer)
+
+
+def _with_weights(whole: Verdict, pair: ModelPair, *, same_steps: bool) -> Verdict:
+    if pair.precision is None or pair.gates.judges_only_outputs or whole.status is Status.DIFFERENT:
+        return whole
+    rounding = rounding_error(FLOAT_FORMATS.get(pair.precision, FLOAT_FORMATS["bfloat16"]))
+    allowed = pair.gates.largest_max_error or 0.0
+    found = check_weights(
+        pair.first.weights(), pair.second.weights(), rounding, allowed, same_steps=same_steps
+    )
+    if found.fault is None:
+        return replace(whole, unpaired=tuple(found.unpaired))
+    cause = f"{found.fault} The inputs that were tried do not show it. {whole.cause}"
+    return replace(whole, status=Status.DIFFERENT, cause=cause)
+
+
+def _steps(graphs: Graphs) -> Counter[str]:
+    """The operators that are not there only to hold a weight or to change a type."""
+    ops = (step.op for flow, _ in graphs.values() for step in flow.upstream(flow.outputs))
+    return Counter(op for op in ops if op not in ("constant", "identity", "cast", "to", "_to_copy"))
 
 
 def _dataflows(check: OutputCheck) -> tuple[Graphs, Graphs]:
@@ -247,11 +277,3 @@ def _borrowed_example(module: Runner, declaring: Runner, shapes: Shapes | None, 
             return module.translate(declaring, first_run(declaring, run, candidates, generated)[0].inputs)
     except CannotRun as failure:
         raise NormfuseError(f"No inputs for the module can be made ({failure}), so give some.") from failure
-
-
-def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
-    if rtol is None and atol is None:
-        return None
-    if not all(0 <= value < math.inf for value in (rtol or 0.0, atol or 0.0)):
-        raise NormfuseError("A tolerance is negative or not finite, so give rtol and atol of 0 or more.")
-    return Tolerance(rtol or 0.0, atol or 0.0)

@@ -13,6 +13,7 @@ Arrays = dict[str, np.ndarray]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 NARROW = (np.dtype(np.float16), BFLOAT16)
 FLOATS = (*NARROW, np.dtype(np.float32), np.dtype(np.float64))
+FLOAT_FORMATS = {"bfloat16": BFLOAT16, "float16": np.dtype(np.float16)}
 _LONGEST_SETTINGS = 5
 
 

@@ -1,6 +1,6 @@
-"""For a conversion to a narrow type: the sizes of a model's values before it, and the check after it."""
+"""The sizes of a model's values, before a conversion to a narrow type."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +10,8 @@ from normfuse.errors import NormfuseError
 from normfuse.passes.rescale.magnitudes import TensorRange
 from normfuse.verification.inputs.signature import Inputs, Shapes
 from normfuse.verification.inputs.variations import variations
-from normfuse.verification.outputs.check import OutputCheck
-from normfuse.verification.outputs.pair import ModelPair
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, Subgraph
-from normfuse.verification.running.runner import Runner, first_run, is_torch, open_pair, open_runner
-from normfuse.verification.verdict import Verdict
+from normfuse.verification.running.runner import Runner, first_run, is_torch, open_runner
 
 _MEASURING_SEED = 1000
 """The check generates its inputs from 0 on."""
@@ -46,15 +43,6 @@ def measure_magnitudes(
             f"The model's ranges cannot be measured, as it does not run ({failure}), so give inputs that fit."
         ) from failure
     return found
-
-
-def compare_converted(
-    a: Any, b: Any, example_inputs: Any, dtype: str, *, shapes: Shapes | None, samples: Iterable[Any] | None
-) -> Verdict:
-    """`b` is `a` converted to `dtype`. It runs strictly, and has to be as close as that type's rounding."""
-    with open_pair(a, b) as (first, second):
-        second.follow(first)  # At other sizes a module has no graph yet, and so would run in float32.
-        return OutputCheck(ModelPair(first, second, precision=dtype)).run(example_inputs, shapes, 0, samples)
 
 
 def _accepted(runner: Runner, examples: Sequence[Any]) -> Iterator[Inputs]:

@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from normfuse.passes.regions import Region
+from normfuse.verification.running.effects import is_effect
 
 
 class Status(StrEnum):
@@ -46,11 +47,29 @@ class Comparison:
     """For a lossy pair: the signal-to-noise ratio over all inputs, in decibels."""
     top1: float = math.nan
     """For a lossy pair: the fraction of all rows in which both models pick the same class."""
+    relative_error: float = math.nan
+    """For a lossy pair: the root mean square error over the output's spread, on the worst input."""
+    budget: float = math.nan
+    """The largest `relative_error` that passes. NaN where another of the user's limits takes its place."""
+
+    @property
+    def sentence(self) -> str:
+        """What is wrong and where, without a full stop."""
+        where = f" on the {self.case}" if self.case else ""
+        subject = self.name.capitalize() if is_effect(self.name) else f"In output {self.name!r}"
+        return f"{subject}{where}, {self.detail}"
+
+
+def percent(fraction: float) -> str:
+    """To three digits, so that an error just above a budget does not print as equal to it."""
+    return f"{float(f'{100 * fraction:.3g}'):g}%"
 
 
 def severity(comparison: Comparison) -> tuple[int, float]:
     """Sorts comparisons by how close they came to failing."""
     rank = [Status.EQUIVALENT, Status.INCONCLUSIVE, Status.DIFFERENT].index(comparison.status)
+    if comparison.relative_error > 0 and comparison.budget > 0:
+        return rank, comparison.relative_error / comparison.budget
     if not comparison.error > 0:
         return rank, 0.0
     return rank, comparison.error / comparison.tolerance if comparison.tolerance > 0 else math.inf

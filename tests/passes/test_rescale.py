@@ -444,7 +444,8 @@ def test_an_output_that_a_plain_cast_would_overflow_is_named():
     assert reasons(result) == {"output"} and "but for 1 operator" in str(result.report)
 
 
-def test_outputs_that_are_too_noisy_to_judge_are_not_called_equivalent(exported):
+def test_outputs_that_rounding_ruins_are_refused(exported):
     x = draw([TOKENS])
     original = exported(Net(lambda m, x: m.a(x).sin(), a=dense(1e3)), x)
-    assert normfuse.optimize(original, x, dtype="float16").report.verdict.status == "inconclusive"
+    with pytest.raises(normfuse.NormfuseError, match="above the budget of 1%"):
+        normfuse.optimize(original, x, dtype="float16")

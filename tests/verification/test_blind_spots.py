@@ -60,17 +60,17 @@ def test_a_dead_cast_makes_no_lossy_pair():
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "gate", "advice"),
+    ("ours", "theirs", "gate"),
     [
-        (lambda h: h.argmax(-1), lambda h: h.argmin(-1), "min_cosine", "--min-top1"),
-        (lambda h: h[:, :1], lambda h: -h[:, :1], "min_top1", "--min-cosine"),
-        (lambda h: h.sum(), lambda h: 100 * h.sum(), "min_cosine", "--atol"),
+        (lambda h: h.argmax(-1), lambda h: h.argmin(-1), "min_cosine"),
+        (lambda h: h[:, :1], lambda h: -h[:, :1], "min_top1"),
+        (lambda h: h.sum(), lambda h: 100 * h.sum(), "min_cosine"),
     ],
 )
-def test_an_output_that_no_gate_measures_passes_only_if_exact(ours, theirs, gate, advice):
+def test_an_output_that_no_gate_measures_is_held_to_the_budget(ours, theirs, gate):
     a, b = of(lambda h: (h, ours(h))), of(lambda h: (h, theirs(h)))
     verdict = verify(a, b, X, **{gate: 0.99})
-    assert verdict.status == "inconclusive" and f"give {advice}" in verdict.cause
+    assert verdict.status == "different" and "above the budget of 1%" in verdict.cause
     assert verify(a, copy.deepcopy(a), X, **{gate: 0.99})
 
 

@@ -26,11 +26,11 @@ def half(proto, **options):
 
 
 @pytest.mark.parametrize("keep_io_types", [True, False])
-def test_float16_is_judged_by_its_own_rounding(keep_io_types):
+def test_float16_passes_within_the_budget(keep_io_types):
     narrow = half(block(), keep_io_types=keep_io_types)
     verdict = verify(block(), narrow)
-    assert verdict and verdict.precision == "float16" and "float16 rounding" in verdict.cause
-    assert 1e-4 < verdict.outputs[0].error < verdict.outputs[0].tolerance < 0.05
+    assert verdict and verdict.precision == "float16" and "within the budget of 1%" in verdict.cause
+    assert 1e-4 < verdict.outputs[0].relative_error < 2e-3
     assert verify(narrow, block())
     assert verify(block(gain=1.03), narrow).status == "different"
     assert compare_outputs(block(), narrow).status == "different"
@@ -76,7 +76,7 @@ def test_the_figures_and_gates_of_a_quantized_pair():
 
     verdict = verify(block(), int8, samples=samples)
     (output,) = verdict.outputs
-    assert verdict.status == "inconclusive" and "--min-cosine" in verdict.cause
+    assert verdict.status == "different" and "above the budget of 1%" in verdict.cause
     assert (output.cosine, output.top1) == pytest.approx((cosine, top1), abs=1e-5)
     assert output.snr_db == pytest.approx(10 * np.log10((a * a).sum() / ((a - b) ** 2).sum()), abs=0.01)
     assert np.isnan(output.noise) and np.isnan(output.tolerance)
@@ -88,6 +88,8 @@ def test_the_figures_and_gates_of_a_quantized_pair():
     for gate, value in (("min_cosine", cosine), ("min_top1", top1)):
         assert verify(block(), int8, samples=samples, **{gate: value - 1e-4})
         assert verify(block(), int8, samples=samples, **{gate: value + 1e-4}).status == "different"
+    assert verify(block(), int8, samples=samples, max_error=output.relative_error * 1.01)
+    assert not verify(block(), int8, samples=samples, max_error=output.relative_error * 0.99, min_cosine=0)
     with pytest.raises(NormfuseError, match="0 to 1"):
         verify(block(), int8, min_top1=99)
 
@@ -104,4 +106,4 @@ def test_no_gate_passes_a_nan_or_what_it_cannot_measure():
     assert verify(rows("y = Abs(x)"), rows("y = Sqrt(x)"), min_cosine=0).status == "different"
     assert not verify(rows("y = Sqrt(x)"), rows("r = Sqrt(x) y = Add(r, r)"), min_cosine=0)
     column = [rows(f"y = {op}(x)", 1) for op in ("Neg", "Abs")]
-    assert "other gate" in verify(*column, min_top1=0.5).cause
+    assert "above the budget" in verify(*column, min_top1=0.5).cause

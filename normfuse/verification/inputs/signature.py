@@ -84,6 +84,18 @@ def check_fit(signature: Signature, inputs: Inputs) -> None:
             _check_shape(spec, value.shape)
 
 
+def misfit(signature: Signature, inputs: Inputs) -> str | None:
+    """Why a model with this signature refuses the inputs, as a clause."""
+    for spec in signature:
+        if spec.dtype is None or not isinstance(value := inputs.get(spec.name), np.ndarray):
+            continue
+        if value.dtype != spec.dtype:
+            return f"it takes {spec.name!r} as {spec.dtype}, not as {value.dtype}"
+        if not _has_shape(spec, value.shape):
+            return f"it takes {spec.name!r} in the shape {spec.shape}, not in {value.shape}"
+    return None
+
+
 def with_shapes(signature: Signature, shapes: Shapes | None) -> Signature:
     """The signature with the user's shapes in it, and their sizes wherever else the same symbols stand."""
     specs = {spec.name: spec for spec in signature}
@@ -128,12 +140,16 @@ def element_count(signature: Signature, sizes: Mapping[str, int]) -> int:
     return sum(math.prod(size_of(dim, sizes) for dim in spec.shape or ()) for spec in signature)
 
 
-def _check_shape(spec: InputSpec, shape: tuple[int, ...]) -> None:
+def _has_shape(spec: InputSpec, shape: tuple[int, ...]) -> bool:
     if spec.shape is None:
-        return
-    if len(shape) != len(spec.shape) or any(
-        size < 0 or (isinstance(dim, int) and dim != size)
+        return True
+    return len(shape) == len(spec.shape) and all(
+        size >= 0 and (isinstance(dim, str) or dim == size)
         for dim, size in zip(spec.shape, shape, strict=True)
-    ):
-        wanted = ", ".join(map(str, spec.shape))
+    )
+
+
+def _check_shape(spec: InputSpec, shape: tuple[int, ...]) -> None:
+    if not _has_shape(spec, shape):
+        wanted = ", ".join(map(str, spec.shape or ()))
         raise NormfuseError(f"The input {spec.name!r} has the shape {shape}, so change it to ({wanted}).")

@@ -23,7 +23,14 @@ from normfuse.frontends.onnx.protos import serialize
 from normfuse.frontends.onnx.tensors import all_tensors, replace_tensors
 from normfuse.trust import is_trusted
 from normfuse.verification.arrays import NARROW, Arrays, digest, named_leaves
-from normfuse.verification.inputs.signature import Inputs, InputSpec, as_declared, check_fit, converted_inputs
+from normfuse.verification.inputs.signature import (
+    Inputs,
+    InputSpec,
+    as_declared,
+    check_fit,
+    converted_inputs,
+    misfit,
+)
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.dataflow import OnnxDataflow
 from normfuse.verification.onnx.formats import live_nodes, read_formats
@@ -32,7 +39,7 @@ from normfuse.verification.onnx.signature import read_signature
 from normfuse.verification.onnx.thresholds import thresholds_in
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Subgraph
 from normfuse.verification.running.rounding import Perturbation
-from normfuse.verification.running.runner import Run, Runner, by_name_or_position
+from normfuse.verification.running.runner import Run, Runner, Weight, by_name_or_position
 from normfuse.verification.running.thresholds import Thresholds
 
 _LARGEST_IN_MEMORY = 16 << 20
@@ -50,7 +57,7 @@ class OnnxRunner(Runner):
                 f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
             )
         self._model = model if isinstance(model, ir.Model) else files.load(model)
-        self.signature = read_signature(self._model)
+        self.signature = self._declared = read_signature(self._model)
         kernels = Kernels(self._model)
         self.on_gpu = kernels.on_gpu
         ships = as_shipped and kernels.operators
@@ -147,11 +154,14 @@ class OnnxRunner(Runner):
 
     def loaded_strictly(self) -> AbstractContextManager[Run]:
         """Node by node, because the CPU provider keeps float16 values in float32 between nodes."""
-        return nullcontext(
-            lambda inputs: self._named(
-                Subgraph(self.flow, inputs, self.flow.outputs).evaluate_strictly(inputs)
-            )
-        )
+
+        def run(inputs: Inputs) -> Arrays:
+            # Single nodes take inputs that the whole model's declarations refuse.
+            if refusal := misfit(self._declared, inputs):
+                raise CannotRun(refusal)
+            return self._named(Subgraph(self.flow, inputs, self.flow.outputs).evaluate_strictly(inputs))
+
+        return nullcontext(run)
 
     def run_perturbed(self, inputs: Inputs, perturbation: Perturbation) -> Arrays:
         return self._named(Subgraph(self.flow, inputs, self.flow.outputs).evaluate(inputs, perturbation))
@@ -164,6 +174,10 @@ class OnnxRunner(Runner):
 
     def thresholds(self, inputs: Inputs) -> Thresholds:
         return thresholds_in(self.flow, inputs)
+
+    def weights(self) -> list[Weight]:
+        steps = self.flow.in_order(self.flow.upstream(self.flow.outputs))
+        return [Weight(step.label, step.compute([], False)[0]) for step in steps if step.op == "constant"]
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         session = self._session(deployed=True)

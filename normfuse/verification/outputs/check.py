@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from types import NoneType
 from typing import Any
@@ -39,13 +40,16 @@ class OutputCheck:
     @property
     def inputs(self) -> Inputs | None:
         """After `run`: those on which to compare the layers."""
-        return self.findings.failing or self.findings.least_similar or self._inputs
+        return self.findings.failing or self.findings.most_lossy or self._inputs
 
     def run(
         self, example_inputs: Any, shapes: Shapes | None, seed: int, samples: Iterable[Any] | None = None
     ) -> Verdict:
         examples = self._examples(example_inputs, samples)
         origin, example = next(examples, ("", None))
+        self.findings.has_given_inputs = example is not None
+        if self.pair.gates.only_inputs and example is None:
+            raise NormfuseError("--only-inputs judges on your inputs alone, so give some with --inputs.")
         try:
             candidates, generated = self.pair.first.candidates(example, shapes, seed)
         except CannotGuess as refusal:
@@ -75,7 +79,7 @@ class OutputCheck:
             if self.pair.excuses(failure):
                 return Verdict(Status.INCONCLUSIVE, _cannot_run("second", failure))
             return Verdict(Status.DIFFERENT, _cannot_run("second", failure), failing_input=self._inputs)
-        if generated and self.pair.is_gated:
+        if generated and self.pair.is_lossy:
             self.findings.notes.append(
                 "The inputs were generated. Only real data, with --inputs, shows the real loss."
             )
@@ -102,7 +106,12 @@ class OutputCheck:
         self.findings.add(case, expected, outputs)
 
     def verdict(self) -> Verdict:
-        return self.findings.verdict(self.inputs)
+        verdict = self.findings.verdict(self.inputs)
+        if not (verdict and self.pair.gates.only_inputs):
+            return verdict
+        count = "the given input" if len(verdict.cases) == 1 else f"the {len(verdict.cases):,} given inputs"
+        cause = f"{verdict.cause or 'The outputs agree.'} That is on {count} alone."
+        return replace(verdict, cause=cause)
 
     def _examples(self, example_inputs: Any, samples: Iterable[Any] | None) -> Examples:
         for origin, example in each_example(example_inputs, samples):
@@ -139,8 +148,8 @@ class OutputCheck:
             case, outputs = first_run(pair.first, run, candidates, generated)
             self._inputs, runs = case.inputs, [(case, outputs)]
             self.findings.note_repeated_run(case.inputs, outputs, run(case.inputs))
-            if pair.is_gated and not generated:
-                return runs  # The figures are to be those of the user's own data.
+            if pair.gates.only_inputs:
+                return runs
             signature, has_labels = (
                 pair.common_signature(case.inputs),
                 not all(map(is_float, outputs.values())),

@@ -1,5 +1,6 @@
 """Judging the outputs of each case, and summing up all cases in one verdict."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, limits
+from normfuse.verification.arrays import FLOAT_FORMATS, Arrays, for_arithmetic, is_float, limits
 from normfuse.verification.inputs.cases import Case
 from normfuse.verification.inputs.signature import Inputs
-from normfuse.verification.judging.lossy import FLOAT_FORMATS, Similarity, gated, measured_only
+from normfuse.verification.judging.budget import Loss, comparable, within_limits
 from normfuse.verification.judging.noise import NoiseTest, Outputs, largest
 from normfuse.verification.judging.tolerance import EMPTY
 from normfuse.verification.outputs.padding import differ_at, left_padding, without_positions
 from normfuse.verification.outputs.pair import ModelPair
-from normfuse.verification.running.effects import SECOND_CALL, comparable_effects, is_effect, with_effects
+from normfuse.verification.running.effects import SECOND_CALL, comparable_effects, with_effects
 from normfuse.verification.running.rounding import Perturbation
 from normfuse.verification.verdict import Comparison, Status, Verdict, severity
 
@@ -36,10 +37,15 @@ class Findings:
         self.paths: dict[str, str] = {}
         """The second model's name for each output of the first."""
         self.failing: Inputs | None = None
-        self.least_similar: Inputs | None = None
+        self.most_lossy: Inputs | None = None
+        self.has_given_inputs = False
         self._cases: list[str] = []
         self._found: dict[str, list[Comparison]] = defaultdict(list)
-        self._similarities: dict[str, Similarity] = defaultdict(Similarity)
+        self._losses: dict[str, Loss] = {}
+        self._most_loss = 0.0
+        """On any one input, as a multiple of the budget."""
+        self._explained: dict[str, float] = {}
+        """By output, the largest tolerance that a narrow type's rounding has been seen to earn."""
         self._random: set[str] = set()
         self._first_run: tuple[Inputs, Arrays] | None = None
         self._inputs_vary = self._outputs_vary = False
@@ -47,6 +53,7 @@ class Findings:
     def note_repeated_run(self, inputs: Inputs, once: Arrays, again: Arrays) -> None:
         """Of the first model, before any case."""
         self._first_run = inputs, once
+        self._pair.gates.check_names(once)
         self._random = {name for name, array in once.items() if not _repeats(array, again.get(name))}
 
     def note_failure(self, case: Case, output: str, detail: str) -> None:
@@ -82,38 +89,66 @@ class Findings:
             if differ_at(padding, stable, outputs) and _PADDING_DIFFERS not in self.notes:
                 self.notes.append(_PADDING_DIFFERS)
             first, second = (_edited(side, partial(without_positions, padding)) for side in (first, second))
-        results = self._compare(case, first, second)
+        results = (self._compare_lossy if pair.is_lossy else self._compare)(case, first, second)
         for result in (*results, *_unmatched(expected, outputs, random)):
             if not (case.is_extra and result.status is Status.INCONCLUSIVE):
                 self._found[result.name].append(result)
             if result.status is Status.DIFFERENT and self.failing is None:
                 self.failing = case.inputs
         self._cases.append(case.label)
-        if pair.is_lossy and not case.is_extra:
-            names = [name for name in stable if name in outputs]
-            news = [self._similarities[name].add(first.outputs[name], second.outputs[name]) for name in names]
-            if any(news):
-                self.least_similar = case.inputs
 
     def _compare(self, case: Case, first: Outputs, second: Outputs) -> list[Comparison]:
         pair = self._pair
-        if pair.is_gated and pair.tolerance is None:
-            results = (measured_only(k, v, second.outputs.get(k)) for k, v in first.outputs.items())
-            return [replace(result, case=case.label) for result in results]
         conversion = FLOAT_FORMATS.get(pair.precision or "")
+        tolerance = pair.gates.tolerance
         test = NoiseTest(
-            case.label, first, second, pair.first.is_narrow, tolerance=pair.tolerance, conversion=conversion
+            case.label, first, second, pair.first.is_narrow, tolerance=tolerance, conversion=conversion
         )
-        return test.compare(measure=not self._cases)
+        return test.compare(measure=not (self._cases or pair.is_lossy))
+
+    def _compare_lossy(self, case: Case, first: Outputs, second: Outputs) -> list[Comparison]:
+        """The budget is applied in `verdict`, over all cases."""
+        pair, results, most = self._pair, dict[str, Comparison](), 0.0
+        for name, array in first.outputs.items():
+            loss = self._losses.setdefault(name, Loss(name, pair.gates, pair.precision))
+            found = second.outputs.get(name)
+            results[name] = replace(comparable(name, array, found), case=case.label)
+            error = loss.add(array, found, case.label, is_variation=case.is_extra)
+            most = max(most, error / (loss.budget or math.ulp(1)))
+        if most > self._most_loss:
+            self._most_loss, self.most_lossy = most, case.inputs
+        if pair.gates.tolerance is not None:
+            return self._compare(case, first, second)
+        if pair.precision in FLOAT_FORMATS and not pair.gates.allows_loss and (most <= 1 or case.is_extra):
+            results |= self._unexplained(case, first, second, results)
+        return list(results.values())
+
+    def _unexplained(
+        self, case: Case, first: Outputs, second: Outputs, results: dict[str, Comparison]
+    ) -> dict[str, Comparison]:
+        """A fault in a few elements stays within the budget, but not within what the type's rounding does."""
+        doubtful = {
+            name: array
+            for name, array in first.outputs.items()
+            if is_float(array) and self._explained.get(name, 0) / 2 < results[name].error < math.inf
+        }
+        found = self._compare(case, replace(first, outputs=doubtful), second) if doubtful else []
+        for each in found:
+            self._explained[each.name] = largest([each.tolerance, self._explained.get(each.name, 0)])
+        words = f"an element is off by {{:.3g}}, and {self._pair.precision} rounding explains only {{:.3g}}"
+        return {
+            each.name: replace(each, detail=words.format(each.error, each.tolerance))
+            for each in found
+            if each.status is Status.DIFFERENT
+        }
 
     def verdict(self, inputs: Inputs | None) -> Verdict:
         """`inputs` are shown as failing where no single case failed, as under a gate on all rows."""
         pair = self._pair
         outputs = [_over_cases(results) for results in self._found.values()]
-        if pair.is_lossy:
-            outputs = [self._similarities[each.name].described(each) for each in outputs]
-        if pair.gates or (pair.is_gated and pair.tolerance is None):
-            outputs = gated(outputs, pair.gates, pair.precision, has_tolerance=pair.tolerance is not None)
+        outputs = [
+            self._losses[each.name].judged(each) if each.name in self._losses else each for each in outputs
+        ]
         status, cause = self._summary(outputs)
         return Verdict(
             status,
@@ -131,15 +166,26 @@ class Findings:
             return Status.INCONCLUSIVE, "The models give no tensors to compare, so make them return some."
         worst = max(outputs, key=severity)
         if worst.status is not Status.EQUIVALENT:
-            where = f" on the {worst.case}" if worst.case else ""
-            subject = worst.name.capitalize() if is_effect(worst.name) else f"In output {worst.name!r}"
-            return worst.status, f"{subject}{where}, {worst.detail}{_next_step(worst)}."
+            return worst.status, f"{worst.sentence}{self._next_step(worst)}."
         if self._are_constant():
-            cause = (
-                "The outputs are constant on these inputs and show nothing, so give real ones with --inputs."
-            )
+            cause = f"The outputs are constant on these inputs and show nothing, so {self._better_inputs}."
             return Status.INCONCLUSIVE, cause
-        return Status.EQUIVALENT, ""
+        return Status.EQUIVALENT, within_limits(outputs, self._pair.gates) if self._pair.is_lossy else ""
+
+    @property
+    def _better_inputs(self) -> str:
+        return "try more varied samples" if self.has_given_inputs else "give real data with --inputs"
+
+    def _next_step(self, output: Comparison) -> str:
+        if output.status is Status.DIFFERENT:
+            return ""
+        if output.detail == _RANDOM:
+            given = "use samples" if self.has_given_inputs else "give --inputs"
+            return f", so {given} that turn the randomness off, or compare the models without it"
+        if output.noise > 0:
+            limit = "set your own limit with --max-error or --atol"
+            return f", so {limit}" if self.has_given_inputs else f", so {self._better_inputs}, or {limit}"
+        return f", so {self._better_inputs}"
 
     def _are_constant(self) -> bool:
         """Where the inputs could not be varied, only outputs that hold one number throughout count."""
@@ -151,16 +197,6 @@ class Findings:
 
 def _edited(side: Outputs, edit: Callable[[Arrays], Arrays]) -> Outputs:
     return Outputs(edit(side.outputs), lambda perturbation: edit(side.rerun(perturbation)))
-
-
-def _next_step(output: Comparison) -> str:
-    if output.status is Status.DIFFERENT or ", so " in output.detail:
-        return ""
-    if output.detail == _RANDOM:
-        return ", so give --inputs that turn the randomness off, or compare the models without it"
-    if output.noise > 0:
-        return ", so give real data with --inputs, or your own limit with --atol or --min-cosine"
-    return ", so give real data with --inputs"
 
 
 def _over_cases(results: list[Comparison]) -> Comparison:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from normfuse.verification.arrays import is_float, sampled
-from normfuse.verification.judging.lossy import unmasked
+from normfuse.verification.judging.budget import unmasked
 from normfuse.verification.running.dataflow import LAYOUT_CHANGES, Dataflow, Values
 from normfuse.verification.verdict import LayerError
 

@@ -3,19 +3,19 @@
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 
-from normfuse.verification.arrays import Arrays, converted
+from normfuse.verification.arrays import FLOAT_FORMATS, Arrays, converted
 from normfuse.verification.inputs.signature import Inputs, InputSpec, Signature, with_shapes
-from normfuse.verification.judging.lossy import FLOAT_FORMATS, Gates, lossy_format
-from normfuse.verification.judging.tolerance import Tolerance
+from normfuse.verification.judging.gates import Gates
 from normfuse.verification.running.dataflow import CannotRun, NoDevice, Unsupported
 from normfuse.verification.running.runner import Run, Runner
+
+_QUANTIZED = ("int4", "float8", "int8")
 
 
 @dataclass
 class ModelPair:
     first: Runner
     second: Runner
-    tolerance: Tolerance | None = None
     gates: Gates = field(default_factory=Gates)
     is_rewrite: bool = False
     """The second is what `optimize` made of the first: it is exact, and has to load wherever that does."""
@@ -25,19 +25,13 @@ class ModelPair:
     def __post_init__(self) -> None:
         self._finds_precision = not self.is_rewrite and self.precision is None
         if self._finds_precision:
-            self.precision = lossy_format(self.first, self.second)
-        if self.is_rewrite:
-            self.second.follow(self.first)
+            self.precision = _lossy_format(self.first, self.second)
         self._conversion = 0
         self._has_second_run = False
 
     @property
     def is_lossy(self) -> bool:
-        return self.precision is not None or bool(self.gates)
-
-    @property
-    def is_gated(self) -> bool:
-        return bool(self.gates) or self.precision not in (None, *FLOAT_FORMATS)
+        return self.precision is not None or self.gates.allows_loss
 
     @property
     def shares_a_host(self) -> bool:
@@ -86,7 +80,7 @@ class ModelPair:
             with suppress(CannotRun):
                 self.second.drop_unused_formats(self.second.translate(self.first, each))
                 break
-        self.precision = lossy_format(self.first, self.second)
+        self.precision = _lossy_format(self.first, self.second)
 
     def excuses(self, failure: CannotRun) -> bool:
         """Whether that failure of the second model says nothing against it."""
@@ -130,6 +124,12 @@ class ModelPair:
         if self.precision is None:
             return outputs
         return {k: converted(v, expected[k].dtype) if k in expected else v for k, v in outputs.items()}
+
+
+def _lossy_format(first: Runner, second: Runner) -> str | None:
+    """The coarsest number format that only one of the models has."""
+    changed = first.formats ^ second.formats
+    return next((name for name in (*_QUANTIZED, *FLOAT_FORMATS) if name in changed), None)
 
 
 def load_failure(runner: Runner) -> CannotRun | None:

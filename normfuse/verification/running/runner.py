@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from normfuse.errors import NormfuseError
 from normfuse.verification.arrays import Arrays
@@ -18,6 +20,11 @@ from normfuse.verification.running.thresholds import Thresholds
 
 Run = Callable[[Inputs], Arrays]
 Graphs = dict[str, tuple[Dataflow, Inputs]]
+
+
+class Weight(NamedTuple):
+    name: str
+    array: np.ndarray
 
 
 class Runner(ABC):
@@ -69,6 +76,10 @@ class Runner(ABC):
     @abstractmethod
     def thresholds(self, inputs: Inputs) -> Thresholds:
         """Those that a run meets, as far as it gets."""
+
+    @abstractmethod
+    def weights(self) -> list[Weight]:
+        """All stored tensors, without a copy where the host allows it."""
 
     @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:

@@ -24,7 +24,7 @@ from normfuse.verification.inputs.signature import Inputs, as_declared, converte
 from normfuse.verification.running.dataflow import CannotRun, Dataflow
 from normfuse.verification.running.effects import CHANGED_BUFFER, OVERWRITTEN_INPUT, SECOND_CALL
 from normfuse.verification.running.rounding import Perturbation
-from normfuse.verification.running.runner import Run, Runner
+from normfuse.verification.running.runner import Run, Runner, Weight
 from normfuse.verification.running.thresholds import Thresholds
 from normfuse.verification.torch import state
 from normfuse.verification.torch.calls import (
@@ -39,7 +39,7 @@ from normfuse.verification.torch.dataflow import FxDataflow, host_errors, seed_g
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
 from normfuse.verification.torch.origins import OriginMode
 from normfuse.verification.torch.perturbed import PerturbedMode
-from normfuse.verification.torch.tensors import to_array, to_tensor
+from normfuse.verification.torch.tensors import storage_of, to_array, to_tensor
 from normfuse.verification.torch.thresholds import ThresholdMode
 
 _SAME_VALUE = 1e-2
@@ -209,6 +209,10 @@ class TorchRunner(Runner):
         with suppress(CannotRun):
             self._copies.run(watch)
         return modes[-1].found
+
+    def weights(self) -> list[Weight]:
+        stored = (*self._module.named_parameters(), *self._module.named_buffers())
+        return [Weight(name, to_array(tensor)) for name, tensor in stored if storage_of(tensor) is not None]
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         module, (args, kwargs) = self._unguarded_copy(inputs), self._call(inputs)

@@ -1,0 +1,99 @@
+"""The weights of a lossy model against their rounded originals."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnxruntime.quantization import quantize_dynamic
+from torch import nn
+
+import normfuse
+from normfuse.verification import verify
+from tests.verification.onnx_text import fold_pair, model, normal
+from tests.verification.test_lossy import half
+
+IDS = np.arange(12).reshape(2, 6)
+TABLE, W = normal(512, 16), normal(16, 16) / 4
+
+
+def embedder(table=TABLE, w=W, name="table"):
+    text = f"g (int64[N,L] ids) => (float[N,L,16] y) {{ e = Gather({name}, ids) y = MatMul(e, w) }}"
+    return model(text, w=w, **{name: table})
+
+
+def changed(array, where, change):
+    array = array.copy()
+    array[where] = change(array[where])
+    return array
+
+
+FAULTS = {
+    "a row scaled": changed(TABLE, 102, lambda x: x * 1.24),
+    "a row doubled": changed(TABLE, 102, lambda x: x * 2),
+    "one element": changed(TABLE, (400, 3), lambda x: x + 0.05),
+    "most rows zeroed": changed(TABLE, np.s_[32:], lambda x: 0),
+    "most rows replaced": changed(TABLE, np.s_[128:], lambda x: x[::-1]),
+    "two rows swapped": changed(TABLE, [200, 201], lambda x: x[::-1]),
+    "a NaN": changed(TABLE, (500, 0), lambda x: np.nan),
+}
+
+
+@pytest.mark.parametrize("table", FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize("factor", [1, 1 / 16])
+def test_rows_that_no_sample_reads(table, factor):
+    narrow = half(embedder(table * np.float32(factor), W / np.float32(factor), name="renamed"))
+    verdict = verify(embedder(), narrow, IDS)
+    assert verdict.status == "different" and "The weight 'table'" in verdict.cause
+    assert verify(embedder(), narrow, IDS, only_inputs=True)
+
+
+def test_a_fault_is_placed_and_may_be_within_a_stated_budget():
+    narrow = half(embedder(FAULTS["a row scaled"]))
+    assert "by 24% in 16 of 8,192 elements, first at [102, 0]" in verify(embedder(), narrow, IDS).cause
+    assert not verify(embedder(), narrow, IDS, min_cosine=0.9)
+    assert not verify(embedder(), narrow, IDS, max_error=0.2) and verify(
+        embedder(), narrow, IDS, max_error=0.3
+    )
+
+
+def test_a_weight_in_a_branch_that_no_input_takes():
+    def build(other):
+        text = """g (float[N,16] x, bool flag) => (float[N,16] y) { y = If(flag) <
+            then_branch = t () => (float[N,16] a) { a = MatMul(x, w) },
+            else_branch = e () => (float[N,16] b) { b = MatMul(x, v) }> }"""
+        return model(text, w=W, v=other)
+
+    inputs, v = (normal(4, 16), np.array(True)), normal(16, 16, seed=1)
+    assert verify(build(v), half(build(v)), inputs)
+    for wrong in (v * np.float32(1.1), normal(16, 16, seed=2)):
+        assert "The weight 'v'" in verify(build(v), half(build(wrong)), inputs).cause
+
+
+def test_rewritten_weights_are_no_fault():
+    apart, folded = fold_pair()
+    verdict = verify(apart, half(folded))
+    assert verdict and "w" in verdict.unpaired
+    scales = np.where(np.arange(16) < 3, np.float32(0.3), np.float32(1))
+    assert verify(embedder(), half(embedder(TABLE * scales, W / scales[:, None])))
+    assert verify(embedder(), half(embedder(TABLE * np.float32(0.3), W / np.float32(0.3))))
+    loud = embedder(TABLE * 1e5, W / 1e4)
+    assert verify(loud, normfuse.optimize(loud, dtype="float16").model)
+
+
+def test_a_row_of_a_quantized_table(tmp_path):
+    for table, status in ((TABLE, "equivalent"), (changed(TABLE, 102, lambda x: -x), "different")):
+        quantize_dynamic(embedder(table), tmp_path / "int8.onnx")
+        verdict = verify(embedder(), onnx.load(tmp_path / "int8.onnx"), IDS, min_cosine=0.99)
+        assert verdict.status == status and not verdict.unpaired
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_row_of_a_module(dtype):
+    torch.manual_seed(0)
+    a, ids = nn.Sequential(nn.Embedding(512, 16), nn.LayerNorm(16)).eval(), torch.from_numpy(IDS)
+    b = copy.deepcopy(a).to(dtype)
+    assert verify(a, b, ids)
+    b[0].weight.data[102] *= 1.24
+    assert "The weight '0.weight'" in verify(a, b, ids).cause
