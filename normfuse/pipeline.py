@@ -8,12 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from normfuse import narrowing, paths, verification
+from normfuse import narrowing, paths, threads, verification
 from normfuse.atomic import together
 from normfuse.attempts import Pair, settle, settle_narrow
 from normfuse.errors import NormfuseError
 from normfuse.formats import saved_module
-from normfuse.frontends.hooks import hooks_undone
 from normfuse.frontends.job import Attempt, GraphOptimizer, Job, LaterGraph, LiveJob, Narrowable
 from normfuse.options import Options
 from normfuse.report import Report
@@ -67,7 +66,7 @@ class Result:
             )
         from normfuse.modules.plain.job import PlainJob
 
-        with hooks_undone(self._rewritten):
+        with threads.turn():
             job, options = (
                 PlainJob(*self._job.plain_source(), self._options.globs),
                 replace(self._options, verify=True, gates=Gates()),
@@ -179,7 +178,7 @@ def verify(
         options: `samples`, `max_error`, `min_cosine`, `min_top1`, `rtol`, `atol`, `only_inputs`, `shapes`
             and `seed`, as for `normfuse.verification.verify`.
     """
-    with trusting(trust), hooks_undone(a, b):
+    with trusting(trust), threads.turn():
         return verification.verify(a, b, example_inputs, **options)
 
 
@@ -198,7 +197,7 @@ def _run(
             return job.pair(rewritten, example_inputs)
         return job.original, rewritten, example_inputs
 
-    with hooks_undone(model):
+    with threads.turn():
         with stage("Reading the model"), trusting(options.trust):
             job = _open(model, example_inputs, samples, optimizer)
         attempt, verdict = optimizer.settle(job, pair, samples, tries_kernels=tries_kernels)

@@ -36,6 +36,8 @@ TOOLS = {
     "jit.freeze": Tool("torch", lambda model, inputs: torch.jit.freeze(torch.jit.trace(model, inputs))),
     "torch.compile": Tool("torch", _compile),
 }
+if not hasattr(torch.jit, "freeze"):  # It went with TorchScript.
+    del TOOLS["jit.freeze"]
 
 
 class Subject:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from normfuse import torch_internals
-from normfuse.frontends.torch import functional
+from normfuse.frontends.torch import probing
 from normfuse.modules.aten import ENTER_AUTOCAST, SET_GRAD, Untraceable, name_of
 from normfuse.modules.traced import TracedGraph
 
@@ -87,12 +87,6 @@ def _computes(node: fx.Node) -> bool:
 
 def _has_effects(traced: TracedGraph) -> bool:
     return any(node.op in ("placeholder", "get_attr") for node in traced.written) or any(
-        name_of(node) in (ENTER_AUTOCAST, SET_GRAD) or _draws(node) for node in traced.module.graph.nodes
+        name_of(node) in (ENTER_AUTOCAST, SET_GRAD) or probing.node_draws(node)
+        for node in traced.module.graph.nodes
     )
-
-
-def _draws(node: fx.Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    arguments = functional.arguments(node)
-    return arguments.get("train") is not False and arguments.get("dropout_p") != 0

@@ -4,6 +4,7 @@ import gc
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import (
     Attempt,
@@ -25,7 +26,7 @@ from normfuse.frontends.job import (
     Job,
     Narrow,
 )
-from normfuse.frontends.torch import captured, files, probing, trees
+from normfuse.frontends.torch import files, probing, trees
 from normfuse.frontends.torch.accepting import accept_module, as_call
 from normfuse.frontends.torch.copying import own_copy, private_copy, sharing_copy
 from normfuse.frontends.torch.job import ProgramJob
@@ -62,11 +63,11 @@ class UsingModule(nn.Module):
     def __init__(self, model: nn.Module, function: Callable[[nn.Module], Any]) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self.use = captured.restoring(function)  # A copy shares a plain function, and what that holds.
+        self.use = lambda model: function(model)  # A copy shares a plain function, and what that holds.
 
     def forward(self) -> Any:
         with probing.untouched_generators():  # Sampling then repeats.
-            return self.use(self.model)
+            return trees.clone(self.use(self.model))
 
 
 class ModuleJob:
@@ -92,7 +93,7 @@ class ModuleJob:
         tensors = (v for v in (*model.parameters(), *trees.items(self._call)) if isinstance(v, torch.Tensor))
         device = next((tensor.device.type for tensor in tensors), "cpu")
         self.target = target or (device if device in KERNEL_DEVICES else "portable")
-        with probing.neutral_modes(), captured.hooks_undone(model):
+        with probing.neutral_modes(), threads.turn():
             self._model = _unoptimized_copy(model)
             probing.check_fit(self._scratch(sharing_copy), self._call, is_function=self._function is not None)
             further = list(map(as_call, samples))
@@ -100,7 +101,7 @@ class ModuleJob:
                 probing.check_fit(self._scratch(sharing_copy), call)
             # Most examples write no parameter, and then one more copy of the weights is saved.
             pairs = zip(self._model.parameters(), model.parameters(), strict=False)
-            is_intact = all(captured.same_values(*pair) for pair in pairs)
+            is_intact = all(_same_values(*pair) for pair in pairs)
             if not is_intact:
                 self._model = _unoptimized_copy(model)
             if optimizer.narrows:  # Or a call outside `no_grad` would run in float32.
@@ -194,7 +195,7 @@ class ModuleJob:
             raise NormfuseError(
                 "A .pt2 file holds one call, not an example function, so use torch.save or torch.export."
             )
-        with probing.neutral_modes(), captured.hooks_undone(model):
+        with probing.neutral_modes(), threads.turn():
             scratch = private_copy(model)
             forward.uninstall(scratch)
             call = self._call_for(model)
@@ -209,7 +210,7 @@ class ModuleJob:
         with probing.neutral_modes():
             model = own_copy(self._model)
         forward.uninstall(model)
-        return model, captured.restoring(self._function) if self._function else self._call_for(model)
+        return model, self._function or self._call_for(model)
 
     def _call_for(self, model: nn.Module) -> trees.ModuleCall:
         """The example, converted as the model has been since."""
@@ -233,6 +234,13 @@ def _is_too_small(model: nn.Module, call: trees.ModuleCall) -> bool:
     return is_lone and bool(tensors) and all(t.is_cpu and t.numel() < _FEWEST_ELEMENTS for t in tensors)
 
 
+def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """False where that cannot be told."""
+    with suppress(RuntimeError):
+        return torch.equal(a, b) or (a.shape == b.shape and bool((a.eq(b) | a.isnan() & b.isnan()).all()))
+    return False
+
+
 def _unoptimized_copy(model: nn.Module) -> nn.Module:
     duplicate = own_copy(model)
     forward.uninstall(duplicate)
@@ -241,7 +249,7 @@ def _unoptimized_copy(model: nn.Module) -> nn.Module:
 
 def graphs_of(model: nn.Module, inputs: Any) -> Iterator[tuple[str, fx.GraphModule, tuple[Any, ...]]]:
     """The flat graphs that a call runs, each with the name of its module and its inputs."""
-    with probing.neutral_modes(), captured.hooks_undone(model):
+    with probing.neutral_modes(), threads.turn():
         scratch, call = private_copy(model), as_call(inputs)
         optimized = forward.graphs_in(scratch)
         forward.uninstall(scratch)

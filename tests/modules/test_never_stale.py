@@ -14,7 +14,6 @@ from normfuse.modules import traced, weights
 from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized, sealed
 
 IMAGE = torch.randn(2, 4, 6, 6)
-CALLS = 0
 
 
 @pytest.fixture(scope="module")
@@ -197,46 +196,14 @@ def test_a_shallow_copy_runs_its_own_layers(pair):
         assert_agree(source, pair[0], IMAGE)
 
 
-def test_what_an_example_function_holds_is_put_back():
-    model, batch = Lambda(lambda self, x: self.block(x.div_(2)), block=conv_block()), {"x": IMAGE.clone()}
-    result = normfuse.optimize(model, lambda model: model(batch["x"]), target="portable")
-    assert result.report.verdict and torch.equal(batch["x"], IMAGE)
-    result.plain()
-    assert torch.equal(batch["x"], IMAGE)
-
-
-def test_what_a_hook_writes_to_is_put_back():
-    model, seen = conv_block(), ["earlier"]
-    model.total = torch.zeros(())
-
-    def count(*_):
-        global CALLS
-        CALLS += 1
-
-    model[0].register_forward_hook(count)
-    model[0].register_forward_hook(lambda *_: seen.append(1))
-    model[0].register_forward_hook(lambda *_, owner=model: setattr(owner, "last", owner.total.add_(1)))
-    result = optimized(model, IMAGE, target="portable")
-    assert (seen, CALLS, model.total, hasattr(model, "last")) == (["earlier"], 0, 0, False)
-    torch.no_grad()(result)(IMAGE)
-    assert (seen, CALLS) == (["earlier", 1], 1)
-
-
-@pytest.mark.parametrize("job", ["plain", "inspect", "verify", "an error"])
-def test_every_job_puts_back_what_a_hook_wrote(job, monkeypatch):
+def test_hooks_fire_while_a_model_is_optimized_and_afterwards():
     model, seen = conv_block(), []
     model[2].register_forward_hook(lambda *_: seen.append(1))
-    if job == "plain":
-        normfuse.optimize(model, IMAGE, target="portable", verify=False).plain()
-    elif job == "inspect":
-        normfuse.inspect(model, IMAGE)
-    elif job == "verify":
-        assert normfuse.verify(model, copy.deepcopy(model), IMAGE)
-    else:
-        monkeypatch.setattr(normfuse.verification, "check_regions", None)
-        with pytest.raises(TypeError, match="not callable"):
-            normfuse.optimize(model, IMAGE, target="portable")
-    assert not seen
+    result = optimized(model, IMAGE, target="portable")
+    assert seen
+    seen.clear()
+    torch.no_grad()(result)(IMAGE)
+    assert seen == [1]
 
 
 class Scaled(nn.Module):

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations
 import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.modules.plain.pairs import wiring_of
-from tests.frontends.torch.models import Lambda, assert_agree, conv_block, randomized
+from tests.frontends.torch.models import Lambda, assert_agree, conv_block, needs_torchscript, randomized
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:torch.quant"
@@ -35,9 +35,14 @@ def test_batch_norms_become_identities_and_other_tools_take_the_result():
     assert result.plain_report.verdict and set(fates(result).values()) == {"folded"}
     assert [type(layer) for layer in (plain[0].bn1, plain[0].bn2, plain[2], plain[4])] == [nn.Identity] * 4
     assert b"normfuse" not in pickle.dumps(plain)
-    assert_agree(torch.jit.script(plain), model, torch.randn(3, 4, 4, 4))
     assert "quantized" in type(torch.ao.quantization.quantize_dynamic(plain)[3]).__module__
     assert_agree(result.model, model, IMAGE)
+
+
+@needs_torchscript
+def test_torchscript_takes_a_plain_model():
+    model = conv_block()
+    assert_agree(torch.jit.script(result_for(model).plain()), model, torch.randn(3, 4, 4, 4))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from normfuse.errors import NormfuseError
 from normfuse.runtime import cpu
 from normfuse.runtime.torch import _plans, operator_call
 from normfuse.runtime.torch.standard import standard
+from tests.frontends.torch.models import needs_torchscript
 from tests.kernels.cases import ADJACENT, AFFINE, BLOCK, CASES, CHANNELS, GROUP, LAYER, T5, Case, assert_right
 from tests.runtime.tensors import call, to_numpy, to_torch
 
@@ -176,7 +177,7 @@ def _forward_derivative(function, x):
     [
         _forward_derivative,
         lambda function, x: torch.vmap(function)(torch.stack([x, x.sin()])),
-        lambda function, x: torch.jit.trace(function, x)(x.sin()),
+        pytest.param(lambda function, x: torch.jit.trace(function, x)(x.sin()), marks=needs_torchscript),
         lambda function, x: torch.fx.experimental.proxy_tensor.make_fx(function)(x)(x.sin()),
         lambda function, x: torch.fx.symbolic_trace(function)(x.sin()),
         lambda function, x: function(torch._neg_view(x)),

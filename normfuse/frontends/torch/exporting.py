@@ -2,15 +2,13 @@
 
 import contextlib
 import io
-import logging
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 from normfuse.frontends.torch import symbols, trees
 
 _ALL_AXES, _BATCH_AXIS, _NO_AXIS = slice(None), slice(1), slice(0)
@@ -37,14 +35,9 @@ def _export(module: nn.Module, call: trees.ModuleCall, free_axes: slice) -> Expo
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
     """Sizes of 1 stay symbolic, and export keeps its warnings, logs and partial graphs to itself."""
-    threshold = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stderr(io.StringIO()),
-            torch_internals.shape_config.patch(backed_size_oblivious=True),
-        ):
-            yield
-    finally:
-        logging.disable(threshold)
+    with (
+        threads.silenced(),
+        contextlib.redirect_stderr(io.StringIO()) if threads.is_alone() else contextlib.nullcontext(),
+        torch_internals.shape_config.patch(backed_size_oblivious=True),
+    ):
+        yield

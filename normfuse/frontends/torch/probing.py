@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import fx, nn
 
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 from normfuse.errors import NormfuseError
-from normfuse.frontends.torch import trees
+from normfuse.frontends.torch import functional, trees
 from normfuse.frontends.torch.copying import first_line
 
 
@@ -41,11 +41,11 @@ def stateless_result(model: nn.Module, call: trees.ModuleCall) -> Any:
     """Refuses a model whose second call depends on Python state, which a .pt2 file would freeze."""
 
     def run(buffers: Sequence[torch.Tensor] = ()) -> Any:
-        torch.manual_seed(0)
         for buffer, value in zip(model.buffers(), buffers, strict=False):
             buffer.data = value
         args, kwargs = trees.clone(call)
-        return model(*args, **kwargs)
+        with _SeededOperators():
+            return model(*args, **kwargs)
 
     with untouched_generators(), torch.no_grad():
         buffers = [buffer.clone() for buffer in model.buffers()]
@@ -59,16 +59,50 @@ def stateless_result(model: nn.Module, call: trees.ModuleCall) -> Any:
     return first
 
 
+def node_draws(node: fx.Node) -> bool:
+    """True if a node draws random numbers. Dropout and attention carry the tag even when they draw none."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    arguments = functional.arguments(node)
+    return arguments.get("train") is not False and arguments.get("dropout_p") != 0
+
+
+class _SeededOperators(torch_internals.TorchDispatchMode):
+    """Each random operator of this thread draws from one seed, and no other operator touches a generator."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+        with forked_generators(0) if draws and "attention" not in str(operator) else contextlib.nullcontext():
+            return operator(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def untouched_generators() -> Iterator[None]:
+    """Puts the random generators back, unless another thread would then draw the same numbers again."""
+    if not threads.is_alone():
+        yield
+        return
     python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
-        with torch.random.fork_rng(devices):
+        with forked_generators():
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def forked_generators(seed: int | None = None) -> Iterator[None]:
+    """Torch's generators are put back whatever other threads do, so this is only for code that draws."""
+    uses_gpu = torch.cuda.is_initialized()
+    with torch.random.fork_rng(range(torch.cuda.device_count() if uses_gpu else 0)):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        if seed is not None and uses_gpu:
+            torch.cuda.manual_seed_all(seed)
+        yield
 
 
 @contextlib.contextmanager

@@ -5,12 +5,13 @@ has none. A condition on a type, an identity or an attribute goes unseen.
 """
 
 import inspect
-import warnings
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx, nn
 
+from normfuse import threads
 from normfuse.frontends.torch import trees
 
 _MOST_PATHS = 64
@@ -23,6 +24,16 @@ class _Path(fx.Tracer):
         super().__init__()
         self.choices, self._taken = list(choices), 0
         self.omits_an_input = False
+        self._thread = threading.get_ident()
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """While it traces, fx sends the calls and the attributes of every thread's modules through here."""
+        is_ours = threading.get_ident() == self._thread
+        return super().call_module(m, forward, args, kwargs) if is_ours else forward(*args, **kwargs)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+        is_ours = threading.get_ident() == self._thread
+        return super().getattr(attr, attr_val, parameter_proxy_cache) if is_ours else attr_val
 
     def choose(self) -> bool:
         self._taken += 1
@@ -77,7 +88,7 @@ def paths_of(owner: nn.Module, method: Callable[..., Any]) -> list[fx.Graph] | N
             path.create_node("call_function", print, (tuple(held),), {})
 
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with threads.silenced():
                 graphs.append(path.trace(_Root(owner, call)))
         except Exception as error:  # The user's code, on values that it never expected.
             is_refusal = type(error) in (AssertionError, ValueError) and path.choices

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from statistics import mode
@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from normfuse.frontends.torch.copying import first_line
-from normfuse.frontends.torch.probing import neutral_modes
+from normfuse.frontends.torch.probing import forked_generators, neutral_modes, node_draws
 from normfuse.verification.inputs.signature import Dim, InputSpec
 from normfuse.verification.obstacles import is_obstacle
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, Values, constant_step
@@ -46,6 +46,11 @@ class FxDataflow(Dataflow):
 
     def from_array(self, name: str, array: Any) -> Any:
         return to_tensor(array, self._devices.get(name, self._usual_device))
+
+    def seeded(self) -> AbstractContextManager[None]:
+        """Runs inside this draw the same numbers. Generators are left alone if the graph draws none."""
+        is_random = any(map(node_draws, self._nodes.values()))
+        return forked_generators(0) if is_random else nullcontext()
 
     def feeds(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.inputs, map(to_array, arguments), strict=True))
@@ -92,12 +97,6 @@ def host_errors() -> Iterator[None]:
         raise CannotRun(first_line(error)) from error
 
 
-def seed_generators(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-
-
 def _dim(size: int | torch.SymInt) -> Dim:
     return int(text) if (text := str(size)).isdigit() else text
 
@@ -121,8 +120,7 @@ def _step(module: fx.GraphModule, node: fx.Node, seeds: Iterator[int]) -> Step:
     layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
     op = getattr(node.target, "__name__", "").partition(".")[0]
     inputs = tuple(operand.name for operand in operands)
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    seed = next(seeds) if is_random and "attention" not in op and "dropout" not in op else None
+    seed = next(seeds) if node_draws(node) else None
     label = layers[-1] if layers else node.name
     return Step(label, op, settings, inputs, (node.name,), partial(_compute, node, seed))
 
@@ -134,9 +132,8 @@ def _compute(node: fx.Node, seed: int | None, operands: list[Any], wide: bool) -
     has_indices = any(
         t.is_cuda and not t.is_floating_point() for t in operands if isinstance(t, torch.Tensor)
     )
-    if seed is not None:
-        seed_generators(seed)
-    with host_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
+    seeded = nullcontext() if seed is None else forked_generators(seed)
+    with seeded, host_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
         if not wide or target is operator.getitem:
             return [target(*args, **kwargs)]
         if target is aten.rms_norm.default and _epsilon_is_unset(node):

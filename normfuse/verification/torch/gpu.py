@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch.backends import cuda, cudnn
 
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """TF32 keeps 10 bits of a product's operands. Its noise would hide faults a thousand times float32's."""
     with ExitStack() as restore:
-        if not torch.cuda.is_initialized():
+        # The switches are the process's. A call that is served beside other threads is checked as it runs.
+        if not torch.cuda.is_initialized() or not (threads.was_asked() or threads.is_alone()):
             yield
             return
 

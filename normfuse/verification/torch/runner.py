@@ -35,7 +35,7 @@ from normfuse.verification.torch.calls import (
     nested,
 )
 from normfuse.verification.torch.copies import Copies, Guard
-from normfuse.verification.torch.dataflow import FxDataflow, host_errors, seed_generators
+from normfuse.verification.torch.dataflow import FxDataflow, host_errors
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
 from normfuse.verification.torch.origins import OriginMode
 from normfuse.verification.torch.perturbed import PerturbedMode
@@ -184,11 +184,12 @@ class TorchRunner(Runner):
     def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
         """A traced graph returns its values in its own order. Runs from one seed show which is which."""
         assert isinstance(flow, FxDataflow)
-        seed_generators(0)
-        values = flow.call(feeds)
-        seed_generators(0)
+        with flow.seeded():
+            values = flow.call(feeds)
+        with flow.seeded():
+            outputs = self._run(inputs)
         returned = {}
-        for path, array in self._run(inputs).items():
+        for path, array in outputs.items():
             gaps = {name: _gap(array, value) for name, value in values.items()}
             if min(gaps.values(), default=np.inf) <= _SAME_VALUE:
                 returned[path] = min(gaps, key=gaps.__getitem__)

@@ -2,11 +2,16 @@
 
 from collections import Counter
 
+import pytest
 import torch
 from torch import nn
 
 import normfuse
 from normfuse.modules import seal
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript"
+)
 
 
 class Lambda(nn.Module):

@@ -9,7 +9,7 @@ import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import files
 from normfuse.modules.capture import capture
-from tests.frontends.torch.models import Lambda, assert_agree, conv_block, optimized
+from tests.frontends.torch.models import Lambda, assert_agree, conv_block, needs_torchscript, optimized
 
 IMAGES = torch.randn(2, 4, 6, 6)
 
@@ -103,7 +103,9 @@ def test_a_model_in_parts_is_not_written(tmp_path):
         (lambda path: None, "no such file"),
         (lambda path: path.write_bytes(b"PK\3\4 and no more"), "truncated"),
         (lambda path: torch.save(conv_block().state_dict(), path), "pickled checkpoint"),
-        (lambda path: torch.jit.script(conv_block()).save(path), "TorchScript"),
+        pytest.param(
+            lambda path: torch.jit.script(conv_block()).save(path), "TorchScript", marks=needs_torchscript
+        ),
     ],
 )
 def test_other_files_are_refused(write, message, tmp_path):

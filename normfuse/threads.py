@@ -1,0 +1,113 @@
+"""Sharing a process with threads that are not ours.
+
+Tracing and checking a torch model lean on state that the whole process shares. So one thread does such work
+at a time, and it saves and restores global state only while no other thread could be using that.
+"""
+
+# These two take a lock at a fork. Imported first, they take theirs only after ours.
+import concurrent.futures.thread  # noqa: F401
+import logging
+import os
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+_WAITING = ("threading", "queue", "selectors", "socket", "ssl", "concurrent", "multiprocessing")
+"""A thread whose innermost frame is in one of these packages waits for work."""
+_TOOLS = ("tqdm", "ipykernel", "IPython", "zmq", "tornado", "execnet", "debugpy", "pydevd", "_pydevd_bundle")
+"""Progress bars, notebooks, debuggers and test runners keep threads that run none of the user's code."""
+
+_turn = threading.RLock()
+_local = threading.local()
+
+
+def _renew_turn() -> None:
+    """A forked child lacks the thread that would end its turn."""
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_turn)
+
+
+def lock_that_forks_wait_for() -> Any:
+    """A reentrant lock for work that must not be left half done in a forked child."""
+    lock = threading.RLock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+@contextmanager
+def turn(*, wait: bool = True) -> Iterator[bool]:
+    """The sole right to trace, rewrite and check. Gives whether this thread has got it.
+
+    What the user asks for, such as `optimize`, waits for its turn. A call of an optimized module never does.
+    """
+    lock, outer = _turn, getattr(_local, "has_waited", False)
+    if not lock.acquire(blocking=wait):
+        yield False
+        return
+    _local.has_waited = outer or wait
+    try:
+        yield True
+    finally:
+        _local.has_waited = outer
+        lock.release()
+
+
+def was_asked() -> bool:
+    """True if this thread is doing work that the user asked for, and not serving a call."""
+    return getattr(_local, "has_waited", False)
+
+
+def is_alone() -> bool:
+    """True if no other thread is in the user's code, so that none could notice a change of global state."""
+    frames = (frame for top in _other_threads() for frame, _ in traceback.walk_stack(top))
+    return all(_package(frame) in sys.stdlib_module_names or _package(frame) in _TOOLS for frame in frames)
+
+
+def others_are_running() -> bool:
+    """True if another thread is at work in the user's code, and not just waiting."""
+    return any(_package(top) not in (*_WAITING, *_TOOLS) for top in _other_threads()) and not is_alone()
+
+
+def _other_threads() -> list[FrameType]:
+    return [top for ident, top in sys._current_frames().items() if ident != threading.get_ident()]
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drops what this thread logs or warns of. Other threads are heard as before."""
+    ident = threading.get_ident()
+
+    def is_this_thread(_: object) -> bool:
+        return threading.get_ident() == ident
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return not is_this_thread(record)
+
+    def remove_rule() -> None:
+        with suppress(ValueError):  # Another thread has reset the filters.
+            filters.remove(rule)
+
+    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
+    handlers = {logging.lastResort, *(each for logger in loggers for each in getattr(logger, "handlers", ()))}
+    # `warnings.catch_warnings` would put back the filters of all threads.
+    filters: Any = warnings.filters
+    rule = ("ignore", None, Warning, SimpleNamespace(match=is_this_thread, pattern=""), 0)
+    with ExitStack() as undo:
+        filters.insert(0, rule)
+        undo.callback(remove_rule)
+        for handler in filter(None, handlers):
+            handler.addFilter(is_kept)
+            undo.callback(handler.removeFilter, is_kept)
+        yield
