@@ -60,8 +60,9 @@ def _onnx_job(target: str) -> Report:
     if target == "cuda":
         needs.onnx_gpu()
     from normfuse.demo import demo_model
+    from normfuse.doctor.widths import real_widths
 
-    return normfuse.optimize(demo_model(), target=target).report
+    return normfuse.optimize(real_widths() if target == "cuda" else demo_model(), target=target).report
 
 
 def _torch_devices() -> dict[str, str]:

@@ -57,16 +57,24 @@ def trial_of(call: KernelCall) -> KernelTrial:
 
 def _race(call: KernelCall) -> tuple[int, float]:
     """The best schedule that gives the right result, and its speed-up over the standard operators."""
-    standard, kernels = call.standard(), [call.kernel(spec) for spec in candidates(call.spec)]
-    speedups, deadline = [], timing.clock() + _SECONDS_A_KERNEL
-    for kernel in kernels:
-        speedups.append(
-            timing.compare(standard, kernel, seconds=_SECONDS_A_KERNEL / len(kernels), min_pairs=2).speedup
-        )
-        if timing.clock() > deadline:  # Calls are so long that the fewest take more than a candidate's share.
-            break
+    speedups = _speedups(call)
     merits = [speedups[0] * (_LEAST_GAIN if speedups[0] >= 1 else 1), *speedups[1:]]
     for best in sorted(range(len(merits)), key=lambda index: -merits[index]):
         if agree(*call.results(candidates(call.spec)[best]), call.spec.dtype):
             return best, speedups[best]
     raise KernelError("none of its schedules gave the result of the standard operators")
+
+
+def _speedups(call: KernelCall) -> list[float]:
+    """Each candidate's over the standard operators. Only one candidate is loaded at a time."""
+    standard, specs = call.standard(), candidates(call.spec)
+    speedups, seconds_left = [], _SECONDS_A_KERNEL
+    for spec in specs:
+        kernel, started = call.kernel(spec), timing.clock()
+        times = timing.compare(standard, kernel, seconds=_SECONDS_A_KERNEL / len(specs), min_pairs=2)
+        del kernel
+        speedups.append(times.speedup)
+        seconds_left -= timing.clock() - started
+        if seconds_left < 0:  # Calls are so long that the fewest take more than a candidate's share.
+            break
+    return speedups

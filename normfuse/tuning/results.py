@@ -13,7 +13,7 @@ _PATTERN_LENGTH = 1_000_003
 _ROUNDINGS, _LEAST_TOLERANCE = 8, 1e-3
 
 
-def random_like(x: np.ndarray, seed: int) -> np.ndarray:
+def random_like(x: np.ndarray, seed: int | Sequence[int]) -> np.ndarray:
     """An input on which a norm is well conditioned, and a fault shows. An example of zeros is neither."""
     length = min(x.size, _PATTERN_LENGTH)
     pattern = np.random.default_rng(seed).standard_normal(length, np.float32) + np.linspace(-1, 2, length)

@@ -116,6 +116,8 @@ def check_regions(
             return changed_regions.check(flow, rewritten, regions, attempts, seed=0)
     from normfuse.verification.onnx.dataflow import OnnxDataflow
     from normfuse.verification.onnx.runner import OnnxRunner
+    from normfuse.verification.onnx.session import Kernels
+    from normfuse.verification.onnx.sizes import with_ports
 
     runner = OnnxRunner(before)
     try:
@@ -123,6 +125,8 @@ def check_regions(
         attempts = with_two_rows(runner.signature, [case.inputs for case in cases])
     except CannotGuess:
         attempts = iter([{}])
+    if Kernels(after).on_gpu:
+        attempts = iter(with_ports(before, regions, attempts))
     return changed_regions.check(runner.flow, OnnxDataflow(after), regions, attempts, seed=0)
 
 

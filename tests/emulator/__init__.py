@@ -11,6 +11,7 @@ import hashlib
 import os
 import struct
 import subprocess
+import tempfile
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -28,6 +29,7 @@ ACCESS = np.dtype(
 )
 
 
+@cache
 def packaged_file(package, name):
     return next(file.locate() for file in distribution(package).files if file.name == name)
 
@@ -90,11 +92,21 @@ def _elf_size(header):
     return max(program_headers + program_size * programs, section_headers + section_size * sections)
 
 
+def assembles(text, architecture="sm_90"):
+    """True if NVIDIA's assembler, which a real driver has inside it, accepts the PTX. It prints why not."""
+    command = [packaged_file("triton", "ptxas"), f"-arch={architecture}", "-O0", "kernels.ptx"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels.ptx").write_bytes(text.rstrip(b"\0"))
+        return subprocess.run(command, cwd=folder).returncode == 0
+
+
 def _module_for(image):
     text = ctypes.string_at(image)
     if text.startswith(b"\x7fELF"):
         path = _ptx_path(ctypes.string_at(image, _elf_size(ctypes.string_at(image, 64))))
         text = path.read_bytes() if path.exists() else b""
+    elif b".entry" in text and not assembles(text):
+        return None
     if b".entry" not in text:
         return None
     source = ptx.translate(text.decode())

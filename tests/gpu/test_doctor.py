@@ -6,6 +6,9 @@ import sys
 
 import torch
 
+from normfuse import doctor
+from normfuse.kernels.cuda import build
+
 SMALLER = """
 from dataclasses import replace
 from functools import partial
@@ -43,3 +46,15 @@ def test_runs_from_a_bundle_alone(tmp_path, monkeypatch):
         ("encoder", ["eager"]),
         ("GroupNorm", ["eager", "torch.compile", "copy"]),
     ]
+
+
+def test_tries_real_widths_in_onnx_runtime(emulator, clock, monkeypatch):
+    def check():
+        return doctor._check("cuda", lambda: doctor._onnx_job("cuda"))
+
+    make = build._build
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "_build", lambda v, to: 1 / 0 if v.spec.channels == 4096 else make(v, to))
+        assert check().status == "failed"
+    found = check()
+    assert found.status == "ok" and "7 fused" in found.detail

@@ -1,10 +1,13 @@
 """The operator library on ONNX Runtime's CUDA provider."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 import pytest
 
 from normfuse.errors import KernelError
 from normfuse.formats.variant import Variant
+from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import program_for
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.session import Kernels, Session
@@ -63,3 +66,25 @@ def test_a_failed_launch_is_our_error(emulator):
     emulator.driver.emulator_forbid_all()
     with pytest.raises(KernelError, match=r"CUDA error 719 in a normfuse kernel: read out of bounds"):
         run(SPLIT)
+
+
+@pytest.mark.parametrize(
+    ("width", "version", "message"),
+    [
+        (40, b"8.0", "image is invalid"),
+        (48, b"9.9", "driver is older than the NVRTC that built it, so update"),
+    ],
+)
+def test_ptx_that_the_driver_cannot_compile_is_refused(
+    emulator, monkeypatch, tmp_path, width, version, message
+):
+    compile_source = nvrtc.compile_source
+
+    def spoiled(*arguments):
+        image = compile_source(*arguments)[0].replace(b".version 8.0", b".version " + version)
+        return image.replace(b"ret;", b'.pragma "used_bytes_mask 15";\nret;'), []
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(nvrtc, "compile_source", spoiled)
+    with pytest.raises(KernelError, match=message):
+        run(Case(replace(LAYER, channels=width), (2, width)))

@@ -9,6 +9,7 @@ from normfuse.formats.onnx_node import DOMAIN, VERSION, node_for
 from normfuse.passes.regions import Port, Region
 from normfuse.passes.spec import KernelSpec
 from normfuse.verification import Status, Verdict, check_regions, compare_outputs, conclude
+from normfuse.verification.regions.model import RegionModel
 from tests.verification.onnx_text import fold_pair, model, normal
 
 
@@ -144,3 +145,20 @@ def test_regions_pass_a_model_only_if_it_differs_nowhere_else():
     assert conclude(noisy, [good]) and "It is random." in conclude(noisy, [good]).notes[0]
     assert not conclude(noisy, [good], is_complete=False)
     assert not conclude(noisy, [good, replace(good, status=Status.INCONCLUSIVE)])
+
+
+def test_a_region_with_its_size_as_a_constant_is_probed_at_a_small_size(monkeypatch):
+    shape, probed, run = (1, 4, 64, 64), set(), RegionModel.run
+    text = (
+        "g (float[1,4,64,64] x) => (float[1,4,64,64] y) { f = Reshape(x, flat) r = %s y = Reshape(r, back) }"
+    )
+    sizes = {"flat": [1, 2, -1], "back": shape}
+    monkeypatch.setattr(RegionModel, "run", lambda self, xs: (probed.add(xs[0].size), run(self, xs))[1])
+    assert (
+        check(
+            model(text % "Relu(f)", **sizes), model(text % "Max(f, zero)", zero=np.float32(0), **sizes), "x"
+        ).status
+        == "equivalent"
+    )
+    assert probed == {4 * 8 * 8}
+    assert check(model(text % "Relu(f)", **sizes), model(text % "Abs(f)", **sizes), "x").status == "different"

@@ -4,7 +4,7 @@ It has three parts: the glue, a generated table of operators, and one device. A 
 package whose `files(variants)` returns the sources and objects that implement the device's half of library.h.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -21,17 +21,23 @@ from normfuse.passes.spec import KernelSpec
 GLUE = ("glue.c", "registration.c", "reloading.c", "library.h", "ort_api.h")
 
 
+def kernel_nodes(model: ir.Model) -> list[ir.Node]:
+    nodes = chain(model.graph.all_nodes(), *(function.all_nodes() for function in model.functions.values()))
+    return [node for node in nodes if node.domain == DOMAIN]
+
+
 def library_for(model: ir.Model) -> Path | None:
     """The library for the model's normfuse nodes, in the cache, or None if it has none."""
+    return library_of(nodes) if (nodes := kernel_nodes(model)) else None
+
+
+def library_of(nodes: Sequence[ir.Node]) -> Path:
     operators: dict[str, set[Variant]] = {}
     devices = set()
-    for node in chain(model.graph.all_nodes(), *(f.all_nodes() for f in model.functions.values())):
-        if node.domain == DOMAIN:
-            spec, device = spec_of(node.op_type, {name: a.value for name, a in node.attributes.items()})
-            operators.setdefault(node.op_type, set()).update(_variants(spec, node, device))
-            devices.add(device)
-    if not operators:
-        return None
+    for node in nodes:
+        spec, device = spec_of(node.op_type, {name: a.value for name, a in node.attributes.items()})
+        operators.setdefault(node.op_type, set()).update(_variants(spec, node, device))
+        devices.add(device)
     if len(devices) > 1:
         raise NormfuseError("This model has kernels for two devices, so optimize the original for just one.")
     try:

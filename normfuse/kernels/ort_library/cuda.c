@@ -1,4 +1,5 @@
 // A GPU as a device: kernels go through the CUDA driver, on the CUDA provider's stream.
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -92,7 +93,12 @@ static void load_kernels(void) {
 
 const char* device_open(void) {
   load_kernels();
-  return *obstacle ? obstacle : NULL;
+  if (*obstacle) return obstacle;
+  // The runtime unloads a library with its last session. The next one would then compile the PTX again, and leave
+  // one more copy of it and one more pool of memory on the GPU. So the library holds on to itself.
+  Dl_info self;
+  if (dladdr(obstacle, &self)) dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  return NULL;
 }
 
 static void* stream_of(OrtKernelContext* context) {

@@ -15,6 +15,11 @@ OVERWRITTEN = f"onnxruntime has overwritten onnxruntime-gpu, which `{REINSTALL}`
 CPU_BUILD = "this build of ONNX Runtime has no CUDA provider"
 FATAL_ONLY = 4
 
+AS_DEPLOYED = {"arena_extend_strategy": "kSameAsRequested"}
+"""The provider's defaults, except that its arena does not double each time that it grows."""
+FOR_THE_CHECK = AS_DEPLOYED | {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+"""A few runs do not repay a search among cuDNN's algorithms, which takes the workspace of the greediest."""
+
 
 @cache
 def obstacle() -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ _RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 _PLAIN_ATTRIBUTES = (int, float, str, bytes)
+_WORTH_THREADS = 1 << 22
+"""Elements in a node's operands, from which its session gets a thread for each core."""
 
 Evaluate = Callable[[dict[str, Any]], Sequence[Any]]
 
@@ -104,22 +107,25 @@ class Operator:
 
     def _run(self, operands: list[Any], reference: bool = False) -> Sequence[Any]:
         types = tuple(map(_type_of, operands, self._operands.values()))
-        key = (self.settings, str(types), reference)
+        is_large = sum(getattr(operand, "size", 0) for operand in operands) >= _WORTH_THREADS
+        key = (self.settings, str(types), reference, is_large)
         sessions = self._shared.sessions if self._seed is None else {}
         if key not in sessions:
             try:
-                sessions[key] = self._load(self._alone(types), reference)
+                sessions[key] = self._load(self._alone(types), reference, is_large)
             except CannotRun as failure:
-                sessions[key] = failure
+                sessions[key] = type(failure)(*failure.args)  # Its traceback would keep every session alive.
         evaluate = sessions[key]
         if isinstance(evaluate, CannotRun):
             raise type(evaluate)(*evaluate.args)
         return evaluate(dict(zip(self._operands, operands, strict=True)))
 
-    def _load(self, model: onnx.ModelProto, reference: bool) -> Evaluate:
+    def _load(self, model: onnx.ModelProto, reference: bool, is_large: bool) -> Evaluate:
         if not reference:
             kernels = self._shared.kernels if self._node.domain == DOMAIN or self._has_body() else None
-            return Session(model.SerializeToString(), kernels, threads=1).run
+            if kernels and kernels.on_gpu:
+                return partial(kernels.run_alone, model.SerializeToString())
+            return Session(model.SerializeToString(), kernels, threads=0 if is_large else 1).run
 
         def evaluate(feeds: dict[str, Any]) -> Sequence[Any]:
             try:

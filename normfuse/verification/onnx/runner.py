@@ -146,7 +146,7 @@ class OnnxRunner(Runner):
 
     @contextmanager
     def loaded(self) -> Iterator[Run]:
-        sessions = [self._session(deployed=False)]
+        sessions = [self.session(deployed=False)]
         try:
             yield lambda inputs: self._named(sessions[0].run(inputs))
         finally:
@@ -180,7 +180,7 @@ class OnnxRunner(Runner):
         return [Weight(step.label, step.compute([], False)[0]) for step in steps if step.op == "constant"]
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
-        session = self._session(deployed=True)
+        session = self.session(deployed=True)
         return lambda: session.run(inputs)
 
     @cached_property
@@ -195,7 +195,7 @@ class OnnxRunner(Runner):
         outputs = [(value.name, value.type) for value in graph.outputs]
         return [self.signature, [value.name for value in graph.inputs], outputs]
 
-    def _session(self, deployed: bool) -> Session:
+    def session(self, *, deployed: bool) -> Session:
         model, kernels = self._model, Kernels(self._model, on_gpu=self.on_gpu, shipped=self._library)
         if sum(tensor.nbytes for tensor in all_tensors(model)) <= _LARGEST_IN_MEMORY:
             return Session(files.to_proto(model).SerializeToString(), kernels, deployed=deployed)

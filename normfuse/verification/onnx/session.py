@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from normfuse.errors import KernelError, as_kernel_error
-from normfuse.formats.onnx_node import DOMAIN
+from normfuse.kernels.ort_library import kernel_nodes, library_of
 from normfuse.verification.arrays import BFLOAT16
 from normfuse.verification.obstacles import is_obstacle
 from normfuse.verification.onnx import gpu
@@ -26,37 +26,40 @@ _LACKING = re.compile(
 
 
 class Kernels:
-    """What a session needs for the normfuse nodes of one model."""
+    """What a session needs for the normfuse nodes of some models. One library serves them all."""
 
-    def __init__(self, model: ir.Model, *, on_gpu: bool = False, shipped: Path | None = None) -> None:
-        """`shipped` is where the model's own library should lie. Without it, one is built."""
-        bodies = (model.graph, *(function.graph for function in model.functions.values()))
-        nodes = [node for body in bodies for node in body.all_nodes() if node.domain == DOMAIN]
-        self._model = model if nodes else None
+    def __init__(self, *models: ir.Model, on_gpu: bool = False, shipped: Path | None = None) -> None:
+        """`shipped` is where a model's own library should lie. Without it, one is built."""
+        self._nodes = [node for model in models for node in kernel_nodes(model)]
         self._library: Path | None = None
         self._shipped = shipped
-        self.operators = {node.op_type for node in nodes}
-        self.on_gpu = on_gpu or any(node.attributes.get_string("device") == "cuda" for node in nodes)
+        self._latest: dict[bytes, Session] = {}
+        self.operators = {node.op_type for node in self._nodes}
+        self.on_gpu = on_gpu or any(node.attributes.get_string("device") == "cuda" for node in self._nodes)
 
-    def register(self, options: ort.SessionOptions, *, tf32: bool = True) -> list[Any]:
+    def register(self, options: ort.SessionOptions, *, deployed: bool = True) -> list[Any]:
         """Returns the providers to run on."""
         if self.on_gpu and (obstacle := gpu.obstacle()):
             raise NoDevice(f"its kernels need a GPU, and {obstacle}")
-        if self._model is not None:
-            if self._shipped is not None:
-                register_shipped(options, self._shipped, self.operators, self._built)
-            else:
-                with as_kernel_error():
-                    options.register_custom_ops_library(str(self._built()))
-        return [(gpu.PROVIDER, {"use_tf32": str(int(tf32))})] * self.on_gpu + ["CPUExecutionProvider"]
+        if self._nodes and self._shipped is not None:
+            register_shipped(options, self._shipped, self.operators, self._built)
+        elif self._nodes:
+            with as_kernel_error():
+                options.register_custom_ops_library(str(self._built()))
+        settings = gpu.AS_DEPLOYED if deployed else gpu.FOR_THE_CHECK
+        return [(gpu.PROVIDER, settings)] * self.on_gpu + ["CPUExecutionProvider"]
+
+    def run_alone(self, model: bytes, feeds: dict[str, Any]) -> list[Any]:
+        """Runs one of many small models. Only the latest stays loaded, as each holds memory on the GPU."""
+        if model not in self._latest:
+            self._latest.clear()
+            self._latest[model] = Session(model, self, threads=1)
+        return self._latest[model].run(feeds)
 
     def _built(self) -> Path:
-        from normfuse.kernels.ort_library import library_for
-
-        if self._model is not None and (self._library is None or not self._library.exists()):
+        if self._library is None or not self._library.exists():
             with as_kernel_error():
-                self._library = library_for(self._model)
-        assert self._library is not None
+                self._library = library_of(self._nodes)
         return self._library
 
 
@@ -70,10 +73,11 @@ class Session:
         if not deployed:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_cpu_mem_arena = False
+            options.enable_mem_pattern = False  # It takes a second block for all values, at each new shape.
             options.add_session_config_entry("session.disable_prepacking", "1")
         # Idle threads that spin would slow down whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        providers = kernels.register(options, tf32=deployed) if kernels else ["CPUExecutionProvider"]
+        providers = kernels.register(options, deployed=deployed) if kernels else ["CPUExecutionProvider"]
         with _host_errors():
             self._session = ort.InferenceSession(model, options, providers, enable_fallback=False)
         ports = (*self._session.get_inputs(), *self._session.get_outputs())

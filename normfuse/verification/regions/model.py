@@ -58,7 +58,10 @@ class RegionModel:
         slots = {name: slot.cropped(channel_axis) for name, slot in self.slots.items()}
         shapes = {self.slots[name].shape: slot.shape for name, slot in slots.items()}
         fixed = dict(self.fixed)
-        for name, value in fixed.items():
+        # A model of static shapes has them as constants. A feed takes a constant's place.
+        constants = (step.outputs[0] for step in self.subgraph.steps if step.op == "constant")
+        sizes = (each for each in zip(constants, self.subgraph.weights(), strict=True) if _is_sizes(each[1]))
+        for name, value in (*sizes, *self.fixed.items()):
             if isinstance(value, np.ndarray) and value.ndim == 1 and tuple(value[:8]) in shapes:
                 fixed[name] = np.array(shapes[tuple(value)], value.dtype)
         return RegionModel(self.subgraph, slots, fixed)
@@ -77,3 +80,7 @@ class RegionModel:
         }
         run = partial(self.subgraph.run, {**self.fixed, **filled})
         return Outputs(run(), run)
+
+
+def _is_sizes(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.int64

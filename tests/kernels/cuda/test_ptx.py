@@ -1,7 +1,6 @@
 """The PTX of an operator library, before the assembler that a driver has inside it."""
 
 import re
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -10,7 +9,7 @@ from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import program_for
 from normfuse.kernels.cuda.candidates import candidates
-from tests.emulator import packaged_file
+from tests.emulator import assembles
 from tests.gpu.catalogue import TESTED
 
 ROWS = replace(TESTED["rows"].spec, eps=1e-5)
@@ -23,24 +22,16 @@ REAL_WIDTHS = {
 VARIANTS = TESTED | REAL_WIDTHS
 
 
-def assemble(ptx, architecture, folder):
-    (folder / "kernels.ptx").write_bytes(ptx.rstrip(b"\0"))
-    command = [packaged_file("triton", "ptxas"), f"-arch={architecture}", "-O0", "kernels.ptx"]
-    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-
-
 def declared_version(ptx):
     (version,) = re.findall(rb"\.version (\S+)", ptx)
     return version.decode()
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_the_oldest_driver_assembles_it_for_old_and_new_gpus(tmp_path, name):
+def test_the_oldest_driver_assembles_it_for_old_and_new_gpus(name):
     ptx = program_for(VARIANTS[name], "compute_80").image
     assert declared_version(ptx) == "8.0"
-    for architecture in ("sm_80", "sm_120"):
-        assemble(ptx, architecture, tmp_path)
+    assert assembles(ptx, "sm_80") and assembles(ptx, "sm_120")
 
 
 def test_ptx_that_needs_a_later_version_says_so():
