@@ -13,7 +13,7 @@ from normfuse.passes.committer import skips
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
 from normfuse.passes.ir.graph import Graph
 from normfuse.passes.narrow import RESCALE
-from normfuse.passes.rescale.operations import WIDE
+from normfuse.passes.precision.operations import WIDE
 from normfuse.passes.target import Target
 from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage

@@ -12,11 +12,11 @@ from normfuse.errors import NormfuseError
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph
 from normfuse.passes.narrow import narrow
+from normfuse.passes.precision.editing import Editor
+from normfuse.passes.precision.findings import Narrowing, RangeFindings
+from normfuse.passes.precision.operations import WIDE, Operation, WideReason
+from normfuse.passes.precision.ranges import Reach, TensorRange
 from normfuse.passes.remarks import Outcome, Reason, Remark
-from normfuse.passes.rescale.editing import Editor
-from normfuse.passes.rescale.findings import Narrowing, RangeFindings
-from normfuse.passes.rescale.magnitudes import Reach, TensorRange
-from normfuse.passes.rescale.operations import WIDE, Operation, WideReason
 from normfuse.report.progress import stage
 from normfuse.verification import Verdict, load_inputs
 from normfuse.verification.inputs.signature import Shapes

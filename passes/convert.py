@@ -7,10 +7,10 @@ positions or masks, which 11 bits would spoil and which cost next to nothing.
 from collections.abc import Container, Iterator
 
 from normfuse.passes.ir.graph import Node, Value
-from normfuse.passes.rescale.laws import Role
-from normfuse.passes.rescale.masks import exposed_to_masks, makes_mask
-from normfuse.passes.rescale.operations import Operation, Operations, WideReason
-from normfuse.passes.rescale.regions import is_epsilon
+from normfuse.passes.precision.laws import Role
+from normfuse.passes.precision.masks import exposed_to_masks, makes_mask
+from normfuse.passes.precision.operations import Operation, Operations, WideReason
+from normfuse.passes.precision.regions import is_epsilon
 
 _LONGEST_FORMULA = 5
 

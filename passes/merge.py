@@ -17,9 +17,9 @@ from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Answer, Plan, Veto
-from normfuse.passes.precision import check_flushing, check_mean, check_storable, flushed
 from normfuse.passes.recognize.affines import as_affine
 from normfuse.passes.remarks import Outcome, Reason
+from normfuse.passes.rounding import check_flushing, check_mean, check_storable, flushed
 
 
 @dataclass(frozen=True)

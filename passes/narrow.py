@@ -9,15 +9,15 @@ from normfuse.passes.committer import skips
 from normfuse.passes.compiler import decomposed_norms
 from normfuse.passes.convert import kept_wide
 from normfuse.passes.ir.graph import Graph
-from normfuse.passes.rescale import findings
-from normfuse.passes.rescale.editing import Editor, edit
-from normfuse.passes.rescale.findings import RangeFindings
-from normfuse.passes.rescale.magnitudes import TensorRange
-from normfuse.passes.rescale.masks import makes_mask
-from normfuse.passes.rescale.operations import WIDE, Operation, Operations, WideReason
-from normfuse.passes.rescale.placing import Placement, place
-from normfuse.passes.rescale.regions import Regions
-from normfuse.passes.rescale.windows import Windows
+from normfuse.passes.precision import findings
+from normfuse.passes.precision.editing import Editor, edit
+from normfuse.passes.precision.findings import RangeFindings
+from normfuse.passes.precision.masks import makes_mask
+from normfuse.passes.precision.operations import WIDE, Operation, Operations, WideReason
+from normfuse.passes.precision.placing import Placement, place
+from normfuse.passes.precision.ranges import TensorRange
+from normfuse.passes.precision.regions import Regions
+from normfuse.passes.precision.windows import Windows
 
 RESCALE = "rescale"
 """Its name on a skip list."""

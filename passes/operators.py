@@ -7,8 +7,8 @@ from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Node
 from normfuse.passes.ir.shapes import elements, static
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import BITS
 from normfuse.passes.remarks import Reason
+from normfuse.passes.rounding import BITS
 from normfuse.passes.target import Target
 
 _LARGEST_BROADCAST_GAIN = 16384

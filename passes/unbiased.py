@@ -9,7 +9,7 @@ from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.shapes import elements
 from normfuse.passes.operators import has_operator
 from normfuse.passes.plans import Answer, Plan
-from normfuse.passes.precision import BITS
+from normfuse.passes.rounding import BITS
 from normfuse.passes.target import Target
 
 

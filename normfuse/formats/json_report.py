@@ -7,8 +7,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from normfuse import __version__
+from normfuse.passes.precision.findings import Narrowing
 from normfuse.passes.remarks import Remark
-from normfuse.passes.rescale.findings import Narrowing
 
 if TYPE_CHECKING:
     from normfuse.report.report import Report

@@ -7,11 +7,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from normfuse.passes.compiler import Compiled
 from normfuse.passes.ir.graph import Graph
+from normfuse.passes.precision.editing import Editor
+from normfuse.passes.precision.findings import Narrowing
+from normfuse.passes.precision.operations import Operation
 from normfuse.passes.regions import Region
 from normfuse.passes.remarks import Remark
-from normfuse.passes.rescale.editing import Editor
-from normfuse.passes.rescale.findings import Narrowing
-from normfuse.passes.rescale.operations import Operation
 from normfuse.passes.target import Target
 
 KERNEL_SITE = "normfuse.site"

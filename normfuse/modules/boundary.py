@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch.copying import own_copy
-from normfuse.passes.rescale.windows import LEAST_HEADROOM
+from normfuse.passes.precision.windows import LEAST_HEADROOM
 
 NARROW = (torch.float16, torch.bfloat16)
 _DEVICES = ("cpu", "cuda", "mps", "xpu")

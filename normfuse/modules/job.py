@@ -37,8 +37,8 @@ from normfuse.modules.graphs import GraphCache
 from normfuse.modules.later import GraphJob
 from normfuse.modules.narrowed import narrow_graphs
 from normfuse.modules.traced import Rewriting, TracedGraph
+from normfuse.passes.precision.operations import WIDE
 from normfuse.passes.remarks import Remark
-from normfuse.passes.rescale.operations import WIDE
 
 _ONE_OPERATOR = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _FEWEST_ELEMENTS = 1 << 14

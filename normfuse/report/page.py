@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from normfuse import __version__
-from normfuse.passes.rescale.findings import Narrowing
+from normfuse.passes.precision.findings import Narrowing
 from normfuse.report import ranges, wording
 from normfuse.report.markup import Markup, element
 from normfuse.report.plot import Point, errors_against_noise, errors_by_layer, peaks_by_depth

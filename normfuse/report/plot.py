@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale.findings import LayerPeak
+from normfuse.passes.precision.findings import LayerPeak
+from normfuse.passes.rounding import LARGEST
 from normfuse.report.markup import Markup, element
 from normfuse.report.wording import figure
 from normfuse.verification.verdict import Comparison, LayerError

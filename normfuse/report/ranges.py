@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale.findings import Narrowing, ScaledRegion, WideOperator
-from normfuse.passes.rescale.operations import WideReason
+from normfuse.passes.precision.findings import Narrowing, ScaledRegion, WideOperator
+from normfuse.passes.precision.operations import WideReason
+from normfuse.passes.rounding import LARGEST
 from normfuse.report.wording import counted
 
 COLUMNS = ("Region", "Peak", "Factor", "Peak after", "Headroom")

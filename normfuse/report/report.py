@@ -10,8 +10,8 @@ from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.formats import json_report
 from normfuse.frontends.job import Coverage
+from normfuse.passes.precision.findings import Narrowing
 from normfuse.passes.remarks import Outcome, Remark
-from normfuse.passes.rescale.findings import Narrowing
 from normfuse.report import page, terminal, wording
 from normfuse.verification.verdict import Verdict
 

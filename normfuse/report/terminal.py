@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from normfuse.passes.precision.findings import Narrowing
 from normfuse.passes.remarks import Outcome
-from normfuse.passes.rescale.findings import Narrowing
 from normfuse.report import ranges, wording
 from normfuse.report.wording import Group, printable
 from normfuse.verification.verdict import Comparison, Status, Verdict, severity

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from normfuse.errors import NormfuseError
-from normfuse.passes.rescale.magnitudes import TensorRange
+from normfuse.passes.precision.ranges import TensorRange
 from normfuse.verification.inputs.signature import Inputs, Shapes
 from normfuse.verification.inputs.variations import variations
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, Subgraph

@@ -13,7 +13,8 @@ from normfuse.passes.ir.shapes import static
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.operators import has_operator
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import (
+from normfuse.passes.remarks import Reason
+from normfuse.passes.rounding import (
     check_flushing,
     check_join,
     check_mean,
@@ -22,7 +23,6 @@ from normfuse.passes.precision import (
     rounded,
     subnormal,
 )
-from normfuse.passes.remarks import Reason
 from normfuse.passes.target import Target
 
 ABSORBERS = (ops.Linear, ops.Affine, ops.Norm)

@@ -10,8 +10,8 @@ from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import align, static
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import LARGEST, SMALLEST
 from normfuse.passes.remarks import Reason
+from normfuse.passes.rounding import LARGEST, SMALLEST
 
 
 def rescale(graph: Graph, weight: Value, wanted: ChannelMap, layer: Node) -> dict[Node, Node]:

@@ -15,11 +15,11 @@ from normfuse.passes.ir.shapes import elements
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.operators import can_write, cost, gain_cost, has_operator
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
-from normfuse.passes.precision import BITS, check_inverse, check_mean, rounded
 from normfuse.passes.recognize.affines import is_input, norm_behind
 from normfuse.passes.recognize.look_alikes import takes_root
 from normfuse.passes.recognize.surroundings import is_plain_norm
 from normfuse.passes.remarks import Outcome, Reason
+from normfuse.passes.rounding import BITS, check_inverse, check_mean, rounded
 from normfuse.passes.target import Target
 
 

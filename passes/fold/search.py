@@ -21,8 +21,8 @@ from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import align, elements, spans, static
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
-from normfuse.passes.precision import check_inverse, check_join, check_storable, mean_cancels
 from normfuse.passes.remarks import Reason
+from normfuse.passes.rounding import check_inverse, check_join, check_storable, mean_cancels
 from normfuse.passes.target import Target
 
 _SHIFT_LOOKBACK = 8

@@ -10,10 +10,10 @@ from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import broadcasts_to, static
 from normfuse.passes.plans import Answer, Veto, view
-from normfuse.passes.precision import check_join
 from normfuse.passes.recognize.look_alikes import takes_root
 from normfuse.passes.recognize.surroundings import is_plain_norm
 from normfuse.passes.remarks import Reason
+from normfuse.passes.rounding import check_join
 
 
 def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:

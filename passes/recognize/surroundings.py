@@ -7,8 +7,8 @@ from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.operators import can_write
 from normfuse.passes.plans import Answer, view
-from normfuse.passes.precision import BITS, rounds
 from normfuse.passes.recognize.frames import Frame
+from normfuse.passes.rounding import BITS, rounds
 from normfuse.passes.target import Target
 
 

@@ -9,11 +9,11 @@ from normfuse.passes.analysis.solver import Direction, Solver
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.ir.shapes import elements, static
-from normfuse.passes.precision import rounds
 from normfuse.passes.recognize import algebra
 from normfuse.passes.recognize.algebra import Axes, External, Input, Magnitude, varying
 from normfuse.passes.recognize.frames import Frame, Layout, broadcast
 from normfuse.passes.recognize.polynomial import Polynomial
+from normfuse.passes.rounding import rounds
 
 # Bounds that keep a walk's cost constant. The longest decompositions of a norm need half of each.
 _MOST_NODES = 80

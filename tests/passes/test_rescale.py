@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import normfuse
 from normfuse import cli
 from normfuse.passes.compiler import PASSES
-from normfuse.passes.rescale.windows import LEAST_HEADROOM
+from normfuse.passes.precision.windows import LEAST_HEADROOM
 from normfuse.verification import run_strictly
 from tests.passes.hosts import Net, export, parse, randomized
 

@@ -13,8 +13,8 @@ from normfuse.frontends.onnx.read_node import DTYPES
 from normfuse.frontends.onnx.scaling_laws import opened_branches, operations_of
 from normfuse.passes.ir.graph import Graph, Value
 from normfuse.passes.ir.shapes import static
-from normfuse.passes.rescale.laws import Slot
-from normfuse.passes.rescale.operations import WIDE, Operation
+from normfuse.passes.precision.laws import Slot
+from normfuse.passes.precision.operations import WIDE, Operation
 
 
 def narrowed(model: ir.Model, inputs: list[Any], narrow: Narrow) -> ir.Model:

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from normfuse.frontends.onnx.read import branches_of, subgraphs
 from normfuse.frontends.onnx.read_node import OnnxNode, in_training_mode
 from normfuse.passes.ir.graph import Graph, Node, Value
-from normfuse.passes.rescale import laws
-from normfuse.passes.rescale.laws import Factor, Law, Role, Slot
-from normfuse.passes.rescale.operations import Operation, WideReason
+from normfuse.passes.precision import laws
+from normfuse.passes.precision.laws import Factor, Law, Role, Slot
+from normfuse.passes.precision.operations import Operation, WideReason
 
 _LAYERS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "LSTM", "GRU", "RNN")
 _NO_STASH_TYPE = ("LpNormalization", "MeanVarianceNormalization", "LRN")

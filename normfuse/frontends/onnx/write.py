@@ -16,7 +16,7 @@ from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.shapes import static
-from normfuse.passes.precision import rounded
+from normfuse.passes.rounding import rounded
 
 
 class OnnxWriter:

@@ -15,8 +15,8 @@ from normfuse.frontends.torch.read import read
 from normfuse.frontends.torch.scaling_laws import TAKE_THEIR_TYPE, operations_of
 from normfuse.frontends.torch.write import copy_of
 from normfuse.passes.ir.graph import Graph, Value
-from normfuse.passes.rescale.laws import Slot
-from normfuse.passes.rescale.operations import WIDE, Operation
+from normfuse.passes.precision.laws import Slot
+from normfuse.passes.precision.operations import WIDE, Operation
 
 aten = torch.ops.aten
 

@@ -12,10 +12,10 @@ from normfuse import torch_internals
 from normfuse.frontends.torch.aliasing import Aliases
 from normfuse.frontends.torch.read_node import AtenNode
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale import laws
-from normfuse.passes.rescale.laws import Factor, Law, Role, Slot
-from normfuse.passes.rescale.operations import WIDE, Operation, WideReason
+from normfuse.passes.precision import laws
+from normfuse.passes.precision.laws import Factor, Law, Role, Slot
+from normfuse.passes.precision.operations import WIDE, Operation, WideReason
+from normfuse.passes.rounding import LARGEST
 
 TAKE_THEIR_TYPE = {
     "aten::type_as": "other",

@@ -12,7 +12,7 @@ from normfuse import torch_internals
 from normfuse.frontends.job import KERNEL_SITE
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
-from normfuse.passes.precision import rounded
+from normfuse.passes.rounding import rounded
 from normfuse.runtime.torch import operator_call
 
 aten = torch.ops.aten

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from normfuse.passes.ir.graph import Value
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale.laws import Role, Slot
-from normfuse.passes.rescale.operations import WIDE, Operation, Operations
-from normfuse.passes.rescale.placing import Placement
-from normfuse.passes.rescale.windows import holds_mask
+from normfuse.passes.precision.laws import Role, Slot
+from normfuse.passes.precision.operations import WIDE, Operation, Operations
+from normfuse.passes.precision.placing import Placement
+from normfuse.passes.precision.windows import holds_mask
+from normfuse.passes.rounding import LARGEST
 
 # What a mask holds in place of float32's lowest number. A score that is added to it leaves it finite.
 _MASKED = {"float16": -(2.0**15), "bfloat16": -(2.0**127)}

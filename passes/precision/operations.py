@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 
 from normfuse.passes.ir.graph import Graph, Node, Value
-from normfuse.passes.rescale.laws import Law, Role, Slot
+from normfuse.passes.precision.laws import Law, Role, Slot
 
 WIDE = "float32"
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from normfuse.passes.ir.graph import Node, Value
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale.laws import Role
-from normfuse.passes.rescale.operations import Operation, Operations, WideReason
-from normfuse.passes.rescale.placing import Placement
-from normfuse.passes.rescale.regions import Regions
-from normfuse.passes.rescale.windows import Windows
+from normfuse.passes.precision.laws import Role
+from normfuse.passes.precision.operations import Operation, Operations, WideReason
+from normfuse.passes.precision.placing import Placement
+from normfuse.passes.precision.regions import Regions
+from normfuse.passes.precision.windows import Windows
+from normfuse.passes.rounding import LARGEST
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from normfuse.passes.ir.graph import Value
-from normfuse.passes.rescale.laws import Factor, Slot
-from normfuse.passes.rescale.operations import Operation, Operations, WideReason
-from normfuse.passes.rescale.regions import Regions
-from normfuse.passes.rescale.windows import ANY, SPARE_BITS, Exponents, Windows, common
+from normfuse.passes.precision.laws import Factor, Slot
+from normfuse.passes.precision.operations import Operation, Operations, WideReason
+from normfuse.passes.precision.regions import Regions
+from normfuse.passes.precision.windows import ANY, SPARE_BITS, Exponents, Windows, common
 
 
 @dataclass

@@ -4,9 +4,9 @@ import math
 from collections.abc import Container, Iterator
 
 from normfuse.passes.ir.graph import Value
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale.laws import Role
-from normfuse.passes.rescale.operations import WIDE, Operation, Operations
+from normfuse.passes.precision.laws import Role
+from normfuse.passes.precision.operations import WIDE, Operation, Operations
+from normfuse.passes.rounding import LARGEST
 
 _SMALLEST_POSITIVE_FILL = 1e8
 """A smaller factor may be a change of units."""

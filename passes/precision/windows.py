@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from normfuse.passes.ir.graph import Value
 from normfuse.passes.ir.shapes import elements
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale.laws import Role, Slot
-from normfuse.passes.rescale.magnitudes import Reach, TensorRange
-from normfuse.passes.rescale.operations import Operation, Operations
+from normfuse.passes.precision.laws import Role, Slot
+from normfuse.passes.precision.operations import Operation, Operations
+from normfuse.passes.precision.ranges import Reach, TensorRange
+from normfuse.passes.rounding import LARGEST
 
 LEAST_HEADROOM, WANTED_HEADROOM = 4, 64
 """Above the measured peak. Constants need none."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normfuse.passes.precision import LARGEST
+from normfuse.passes.rounding import LARGEST
 
 _MOST_ROWS = 1024
 

@@ -11,10 +11,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from normfuse.passes.ir.graph import Value
-from normfuse.passes.precision import LARGEST
-from normfuse.passes.rescale.laws import Factor, Role
-from normfuse.passes.rescale.operations import Operation, Operations
-from normfuse.passes.rescale.windows import (
+from normfuse.passes.precision.laws import Factor, Role
+from normfuse.passes.precision.operations import Operation, Operations
+from normfuse.passes.precision.windows import (
     ANY,
     LEAST_HEADROOM,
     PINNED,
@@ -24,6 +23,7 @@ from normfuse.passes.rescale.windows import (
     between,
     common,
 )
+from normfuse.passes.rounding import LARGEST
 
 _SMALLEST_HALF = 2.0**-24
 _LARGEST_EPSILON = 2.0**-13
