@@ -18,9 +18,8 @@ from normfuse.passes.precision.operations import WIDE, Operation, WideReason
 from normfuse.passes.precision.ranges import Reach, TensorRange
 from normfuse.passes.remarks import Outcome, Reason, Remark
 from normfuse.report.progress import stage
-from normfuse.verification import Verdict, load_inputs
+from normfuse.verification import Verdict, load_inputs, measure_magnitudes
 from normfuse.verification.inputs.signature import Shapes
-from normfuse.verification.narrowed import measure_magnitudes
 
 _HELD_OUT = 1 / 4
 

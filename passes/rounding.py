@@ -75,6 +75,21 @@ def check_inverse(inverse: ChannelMap, affine: Node[ops.Affine]) -> None:
         raise Veto(Reason.PRECISION, affine, "another reader would need the inverse of an extreme scale")
 
 
+def check_shift_fits(applied: ChannelMap, producer: Node, affine: Node[ops.Affine]) -> None:
+    """Veto a shift of a result that its producer's constants make tiny. Stored statistics know better."""
+    if affine.op.output_statistics or not applied.shifts:
+        return
+    if isinstance(producer.op, ops.Affine):
+        typical = producer.op.output_statistics or producer.op.map
+        size = np.hypot(typical.scale, typical.shift)
+    elif all(value.is_constant for value in producer.operands[1:]) and producer.operands[1:]:
+        size = np.asarray(sum(np.linalg.norm(value.array()) for value in producer.operands[1:]))
+    else:
+        return
+    if (np.abs(applied.shift) > _LOST_TO_SHIFT[str(affine.y.dtype)] * np.abs(applied.scale) * size).any():
+        raise Veto(Reason.PRECISION, affine, "another reader would lose a small value under its shift")
+
+
 def check_storable(exact: np.ndarray, like: Value, layer: Node, *, rows: int = 1) -> None:
     """Veto a new constant that overflows its dtype, or one of whose `rows` underflows in float16."""
     largest = LARGEST[str(like.dtype)]

@@ -4,7 +4,7 @@ from normfuse.verification.api import check_regions, compare_outputs, conclude, 
 from normfuse.verification.inputs.samples import load_inputs
 from normfuse.verification.judging.budget import hold_to_budget
 from normfuse.verification.judging.gates import Gates
-from normfuse.verification.strict import StrictRun, ValueRange, measure_ranges, run_strictly
+from normfuse.verification.ranges import StrictRun, ValueRange, measure_magnitudes, run_strictly
 from normfuse.verification.verdict import Status, Verdict
 
 __all__ = [
@@ -18,7 +18,7 @@ __all__ = [
     "conclude",
     "hold_to_budget",
     "load_inputs",
-    "measure_ranges",
+    "measure_magnitudes",
     "run_strictly",
     "verify",
 ]

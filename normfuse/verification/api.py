@@ -18,15 +18,16 @@ from normfuse.verification.outputs.crossing import cross_thresholds
 from normfuse.verification.outputs.layer_errors import layer_errors
 from normfuse.verification.outputs.pair import ModelPair
 from normfuse.verification.outputs.weights import check_weights
+from normfuse.verification.ranges import first_out_of_range, ranges_in
 from normfuse.verification.regions import rewritten as changed_regions
 from normfuse.verification.regions.pairing import Pairing
 from normfuse.verification.regions.recording import Recording
 from normfuse.verification.regions.search import compare_layers
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.effects import lone_state
+from normfuse.verification.running.operators import CASTS
 from normfuse.verification.running.rounding import rounding_error
 from normfuse.verification.running.runner import Graphs, Runner, first_run, is_torch, open_pair
-from normfuse.verification.strict import first_out_of_range, ranges_in
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
 _WITHOUT_LIBRARY = "The kernels agree, but the function bodies that run without the library did not pass."
@@ -223,7 +224,7 @@ def _with_weights_and_layers(whole: Verdict, check: OutputCheck) -> Verdict:
         layers = tuple(each for k in ours if k in theirs for each in layer_errors(ours[k], theirs[k]))
         narrow = (ours, check.pair.first), (theirs, check.pair.second)
         graphs = [g for flows, each in narrow if each.formats & FLOAT_FORMATS.keys() for g in flows.values()]
-        found = first_out_of_range(each for graph in graphs for each in ranges_in(*graph))
+        found = first_out_of_range(each for graph in graphs for each in ranges_in(*graph, only_suspects=True))
     except (CannotRun, NormfuseError) as failure:
         note = f"The layers' errors could not be measured: {str(failure).rstrip('.')}."
         return _noting(_with_weights(whole, check.pair, same_steps=False), note)
@@ -255,7 +256,7 @@ def _with_weights(whole: Verdict, pair: ModelPair, *, same_steps: bool) -> Verdi
 def _steps(graphs: Graphs) -> Counter[str]:
     """The operators that are not there only to hold a weight or to change a type."""
     ops = (step.op for flow, _ in graphs.values() for step in flow.upstream(flow.outputs))
-    return Counter(op for op in ops if op not in ("constant", "identity", "cast", "to", "_to_copy"))
+    return Counter(op for op in ops if op not in {"constant", "identity", *CASTS})
 
 
 def _dataflows(check: OutputCheck) -> tuple[Graphs, Graphs]:

@@ -22,7 +22,7 @@ from normfuse.passes.ir.shapes import align, elements, spans, static
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Veto
 from normfuse.passes.remarks import Reason
-from normfuse.passes.rounding import check_inverse, check_join, check_storable, mean_cancels
+from normfuse.passes.rounding import check_inverse, check_join, check_shift_fits, check_storable, mean_cancels
 from normfuse.passes.target import Target
 
 _SHIFT_LOOKBACK = 8
@@ -54,7 +54,18 @@ class FoldSearch:
                 self._cross(node, backward=direction is Direction.BACKWARD)
         if last := self._solver.stopped_at:
             raise Veto(Reason.TOO_FAR, last, f"the region that it would change reaches beyond {last.name}")
+        self._check_undone_shifts()
         return {old: new for node in self._solver.region for old, new in self._rebuild(node, target).items()}
+
+    def _check_undone_shifts(self) -> None:
+        """A shift that another reader takes off again must not drown the value that it is added to."""
+        absorbers = [node for node in self._solver.region if isinstance(node.op, ABSORBERS)]
+        readers = (node for node in absorbers if node.x in self.replacements)
+        if not self.backward or not any(self._pending(node.x).shifts for node in readers):
+            return
+        for node in absorbers:
+            if node.y in self.replacements and node.y in self.applied:
+                check_shift_fits(self.applied[node.y], node, self.affine)
 
     def _cross(self, node: Node, *, backward: bool) -> None:
         try:

@@ -8,7 +8,9 @@ import normfuse
 from normfuse.frontends.torch.scaling_edits import narrowed
 from normfuse.narrowing import Narrower
 from normfuse.passes.compiler import PASSES
-from normfuse.verification import measure_ranges, run_strictly
+from normfuse.verification import run_strictly
+from normfuse.verification.ranges import ranges_in
+from normfuse.verification.torch.dataflow import opened_graphs
 from tests.fuzz import graphs, hosts
 from tests.fuzz import operators as op
 from tests.fuzz.judge import Reference
@@ -81,7 +83,8 @@ class NarrowedFlatGraph(hosts.FlatGraph):
         return model, narrower.outcome().findings
 
     def run_strictly(self, model):
-        ranges = [r for feed in self._net.feeds() for r in measure_ranges(model, feed).values()]
+        with opened_graphs(model) as (flow,):
+            ranges = [r for feed in self._net.feeds() for r in ranges_in(flow, flow.feeds(feed))]
         return [y for outputs in self.run(model) for y in outputs], ranges
 
 

@@ -55,3 +55,18 @@ def test_no_bias_folds_into_an_instance_norm_with_a_tiny_epsilon(seed):
 def test_false_alarms_that_were_found(seed):
     """An unread item of a split, norms of constant, tiny or centred rows, and float16 cast to float32."""
     assert not false_alarms(seed)
+
+
+@pytest.mark.parametrize("seed", [12393, 13866, 16291, 13370])
+def test_rounding_of_the_original_is_not_blamed_on_a_rewrite(seed):
+    """The root of a variance that cancels, x/2 - x/2, float16 between nodes, a weight stored as float16."""
+    assert not false_alarms(seed)
+
+
+def test_a_tiny_value_is_not_recovered_from_under_a_shift():
+    """The check rightly refused that fold, which lost a tenth of another reader's output."""
+    assert not false_alarms(10652)
+    original = Onnx(graph_of(10652), "portable").original
+    feeds, unchecked = random_feeds(original), normfuse.optimize(original, verify=False).model
+    (found,), (expected,) = run_onnx(unchecked, feeds), run_onnx(original, feeds)
+    np.testing.assert_allclose(found[:, 6:12], expected[:, 6:12], rtol=1e-4, atol=1e-11)

@@ -314,3 +314,15 @@ def test_a_size_that_one_form_has_built_in_is_no_difference():
 def test_a_fold_in_a_large_file(monkeypatch):
     monkeypatch.setattr("normfuse.verification.onnx.runner._LARGEST_IN_MEMORY", 0)
     assert verify(*fold_pair())
+
+
+@pytest.mark.parametrize("bias", [np.ones(20), np.full(20, 0.3), np.arange(20) % 2 / 4 + 8])
+@pytest.mark.parametrize("operator", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_a_fused_norm_with_a_round_or_uniform_bias_gets_its_kernel(operator, bias):
+    operands = "gain, bias" if "Simplified" in operator else "gain, shift, bias"
+    text = f"""g (float[1,3,20] x, float[1,3,20] skip) => (float[1,3,20] y) {{
+        y = com.microsoft.{operator}<epsilon=1e-5>(x, skip, {operands}) }}"""
+    proto = model(text, gain=np.ones(20, "f"), shift=np.zeros(20, "f"), bias=bias.astype("f"))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    (remark,) = normfuse.optimize(proto, target="cpu").report.remarks
+    assert remark.outcome == "fused"

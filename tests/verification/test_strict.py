@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from normfuse.modules.capture import capture
-from normfuse.verification import measure_ranges, run_strictly
+from normfuse.verification import measure_magnitudes, run_strictly
 from tests.verification.onnx_text import model
 
 X = np.array([[1, -2, 3, 0.5]], np.float16)
@@ -38,7 +38,7 @@ def test_a_mask_is_neither_a_peak_nor_an_overflow():
 
 
 def test_peaks_by_the_names_of_either_kind_of_graph():
-    ranges = measure_ranges(ir.from_proto(there_and_back(8)), X)
+    ranges = {each.name: each for each in run_strictly(ir.from_proto(there_and_back(8)), X).ranges}
     assert {name: each.peak for name, each in ranges.items()} == {
         "x": 3,
         "k": 8,
@@ -54,4 +54,4 @@ def test_peaks_by_the_names_of_either_kind_of_graph():
     found = run_strictly(module, torch.from_numpy(X)).first_out_of_range
     assert (found.layer, found.overflows, found.peak) == ("0", True, 90000)
     (part,) = capture(module.float(), torch.from_numpy(X).float()).parts
-    assert measure_ranges(part.graph, part.inputs)[found.name].peak == 90000
+    assert measure_magnitudes(part.graph, [found.name], [part.inputs])[found.name].whole.peak == 90000

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from normfuse.verification.arrays import NARROW, Arrays, converted, is_float, is_narrow
-from normfuse.verification.judging.tolerance import MARGIN, NARROW_MARGIN, Expected, Tolerance
+from normfuse.verification.judging.tolerance import LONE_NAN, MARGIN, NARROW_MARGIN, Expected, Tolerance
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.rounding import Perturbation
 from normfuse.verification.verdict import Comparison, Status, severity
@@ -24,7 +24,7 @@ _RUNS_WITHOUT_FLOAT64 = 2
 # In `pool(x) - x` on a constant x, moving x changes nothing, and all the error is the rounding of the pool.
 _RUN_THAT_MOVES_RESULTS = 2
 # An operator's own rounding can vanish by luck on a few values, as in an instance norm of two. Float64 runs
-# never show it, so a region that is still in doubt gets some more in its own type.
+# never show it, so a result that is still in doubt gets some more in its own type.
 _LAST_RUNS_AS_WRITTEN = 4
 
 
@@ -58,20 +58,30 @@ class NoiseTest:
         with np.errstate(all="ignore"):
             expectations = self._expectations()
             results = [] if measure else [self._judge(expected) for expected in expectations]
-            if results and (self.tolerance or _is_settled(results, 0)):
+            if results and (self.tolerance or self._is_settled(results, 0)):
                 return results
             if self.has_large_weights and not self._is_narrow:
                 quick = self._measure(self._expectations(), Perturbation(1, 0, widens=False))
                 if all(severity(result) <= (0, _CLEAR_PASS) for result in quick):
                     return quick
             strengths = [0] * self.local + [self._margin / 2 if strong else 1 for strong in _IS_STRONG]
-            strengths += [1] * (self.local * _LAST_RUNS_AS_WRITTEN)
+            strengths += [1] * _LAST_RUNS_AS_WRITTEN
             for run, strength in enumerate(strengths if expectations else ()):
                 results = self._measure(expectations, self._perturbation(strength, run))
                 results = list(map(self._allow_own_rounding, expectations, results))
-                if self.tolerance or _is_settled(results, run + 1):
+                if self.tolerance or self._is_settled(results, run + 1):
                     break
         return results
+
+    def _is_settled(self, results: list[Comparison], runs: int) -> bool:
+        worst = max(results, key=severity)
+        _, closeness = severity(worst)
+        if worst.status is not Status.DIFFERENT:
+            return runs >= 2 or closeness <= _CLEAR_PASS
+        if worst.detail == LONE_NAN and not self.local:
+            return False  # It takes many runs to see whether rounding makes the first model give one too.
+        # By then there was a run in float64, and one that moved the results.
+        return runs > _RUN_THAT_MOVES_RESULTS + (not self.local) and closeness > _CLEAR_FAIL
 
     def _expectations(self) -> list[Expected]:
         outputs = self.first.outputs.items()
@@ -95,10 +105,10 @@ class NoiseTest:
 
     def _perturbation(self, strength: float, run: int) -> Perturbation:
         """Float64 costs several times the time and memory, so a whole float32 model first goes without."""
-        if self.local and run == _RUN_THAT_MOVES_RESULTS:
-            return Perturbation(strength, run, widens=False, moves_results=True)
-        if run > len(_IS_STRONG):
-            return Perturbation(strength, run, widens=False)
+        if run == _RUN_THAT_MOVES_RESULTS:
+            return Perturbation(strength, run, widens=False, conversion=self.conversion, moves_results=True)
+        if run >= len(_IS_STRONG) + self.local:
+            return Perturbation(strength, run, widens=False, conversion=self.conversion)
         is_cheap = self.conversion is not None or run < _RUNS_WITHOUT_FLOAT64
         widens = self.local or self._is_narrow or not is_cheap
         return Perturbation(strength, run, widens=widens, conversion=self.conversion)
@@ -159,11 +169,3 @@ class NoiseTest:
 def largest(figures: Iterable[float]) -> float:
     """Of those that were measured."""
     return max((figure for figure in figures if not math.isnan(figure)), default=math.nan)
-
-
-def _is_settled(results: list[Comparison], runs: int) -> bool:
-    worst = max(results, key=severity)
-    _, closeness = severity(worst)
-    if worst.status is Status.DIFFERENT:
-        return runs >= 3 and closeness > _CLEAR_FAIL
-    return runs >= 2 or closeness <= _CLEAR_PASS

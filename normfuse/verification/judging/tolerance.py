@@ -17,6 +17,7 @@ _LOOSEST = {MARGIN: 0.05, NARROW_MARGIN: 0.5}
 _SMALLEST_SLICE = 8
 _LEAST_NOISE = 1 / 32
 EMPTY = "both models give an empty tensor"
+LONE_NAN = "the second model gives NaN or infinity where the first gives a number"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Expected:
         self.noise: np.ndarray | None = None
         self.shape_is_stable = True
         self.overflows = False
+        self.is_on_the_edge = False
+        """Rounding alone turns a number of the first model into NaN, as in the root of a variance near 0."""
 
     def learn(self, sample: np.ndarray | None, strength: float) -> None:
         if sample is None or sample.shape != self.original.shape:
@@ -51,6 +54,7 @@ class Expected:
         if is_float(self.original):
             own = for_arithmetic(self.original)
             self.overflows |= bool(np.any(np.isfinite(sample) & ~np.isfinite(own)))
+            self.is_on_the_edge |= bool(np.any(np.isnan(sample) & np.isfinite(own)))
             if not strength:
                 self.reference = sample
             distance = _finite(np.abs(self.reference - (for_arithmetic(sample) if strength else own)))
@@ -109,7 +113,9 @@ class Expected:
         """None if the NaNs and infinities leave the answer to the other elements."""
         own_finite, finite = np.isfinite(for_arithmetic(self.original)), np.isfinite(candidate)
         if np.any(own_finite & np.isfinite(self.reference) & ~finite) and not (self.local and self.overflows):
-            return self._unmeasured("the second model gives NaN or infinity where the first gives a number")
+            if self.is_on_the_edge and not self.local:
+                return self._unmeasured("rounding alone makes it NaN", Status.INCONCLUSIVE)
+            return self._unmeasured(LONE_NAN)
         if self.local:
             if np.any(finite & ~own_finite) and self.noise is None:
                 return self._unmeasured("only the first model gives NaN or infinity")

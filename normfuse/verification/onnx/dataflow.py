@@ -12,6 +12,7 @@ from onnx_ir.passes.common import InlinePass
 from normfuse.frontends.onnx.kernel_bodies import is_body
 from normfuse.frontends.onnx.read import branches_of, layer_name
 from normfuse.passes.regions import Port
+from normfuse.verification.arrays import is_float
 from normfuse.verification.onnx.operator import FLOAT32_ONLY, Operator, Operators
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, constant_step
 from normfuse.verification.running.rounding import rounding_error
@@ -44,6 +45,9 @@ class OnnxDataflow(Dataflow):
 
     def from_array(self, name: str, array: Any) -> Any:
         return array
+
+    def edit_floats(self, value: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
+        return change(value) if is_float(value) else value
 
     def declared(self, name: str) -> Port | None:
         value = self._values.get(name)

@@ -7,7 +7,8 @@ import numpy as np
 
 from normfuse.verification.arrays import is_float, sampled
 from normfuse.verification.judging.budget import unmasked
-from normfuse.verification.running.dataflow import LAYOUT_CHANGES, Dataflow, Values
+from normfuse.verification.running.dataflow import Dataflow, Values
+from normfuse.verification.running.operators import LAYOUT_CHANGES
 from normfuse.verification.verdict import LayerError
 
 _SAMPLE_SIZE = 2048

@@ -6,7 +6,7 @@ import numpy as np
 
 from normfuse.verification.arrays import for_arithmetic, is_matrix
 from normfuse.verification.regions.model import RegionModel
-from normfuse.verification.running.dataflow import LOOKUPS
+from normfuse.verification.running.operators import LOOKUPS
 
 
 def at_differing_rows(first: RegionModel, second: RegionModel) -> tuple[RegionModel, RegionModel]:

@@ -27,14 +27,9 @@ from normfuse.verification.regions.distributions import (
     probe_values,
 )
 from normfuse.verification.regions.model import RegionModel
-from normfuse.verification.running.dataflow import (
-    LAYOUT_CHANGES,
-    TESTS_OF_FINITENESS,
-    CannotRun,
-    Subgraph,
-    Unsupported,
-)
-from normfuse.verification.running.rounding import LARGE_FACTOR, PRODUCTS
+from normfuse.verification.running.dataflow import CannotRun, Subgraph, Unsupported
+from normfuse.verification.running.operators import CASTS, LAYOUT_CHANGES, PRODUCTS, TESTS_OF_FINITENESS
+from normfuse.verification.running.rounding import LARGE_FACTOR
 from normfuse.verification.verdict import Comparison, Status, severity
 
 _LARGEST_UNCROPPED = 1 << 13
@@ -101,7 +96,9 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
     results: list[Comparison] = []
     failure = "it has no outputs"
     weights = list(first.subgraph.weights())
-    narrow = any(slot.dtype in NARROW for slot in first.slots.values()) or any(map(is_narrow, weights))
+    narrow = any(slot.dtype in NARROW for slot in first.slots.values()) or _computes_in_narrow_type(
+        first.subgraph
+    )
     is_large = any(is_float(weight) and weight.size >= LARGE_FACTOR for weight in weights)
     sums = any(map(is_matrix, second.subgraph.weights()))
     responses: dict[str, Arrays] = {}
@@ -125,6 +122,13 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
         if any(result.status is Status.DIFFERENT for result in results):
             break
     return _summary(results) if results else ProbeResult(Status.INCONCLUSIVE, detail=failure)
+
+
+def _computes_in_narrow_type(subgraph: Subgraph) -> bool:
+    """True if it has a narrow weight that is not only stored so, and cast before its use."""
+    used = {name for step in subgraph.steps if step.op not in CASTS for name in step.inputs}
+    constants = (step.outputs[0] for step in subgraph.steps if step.op == "constant")
+    return any(name in used and is_narrow(w) for name, w in zip(constants, subgraph.weights(), strict=True))
 
 
 def _distributions(

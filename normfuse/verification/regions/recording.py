@@ -9,7 +9,8 @@ import numpy as np
 from normfuse.verification.arrays import NARROW, digest, for_arithmetic, is_float, is_matrix, sampled
 from normfuse.verification.inputs.variations import is_two_valued
 from normfuse.verification.regions.model import ProbeInput
-from normfuse.verification.running.dataflow import LAYOUT_CHANGES, TESTS_OF_FINITENESS, Dataflow, Step, Values
+from normfuse.verification.running.dataflow import Dataflow, Step, Values
+from normfuse.verification.running.operators import LAYOUT_CHANGES, TESTS_OF_FINITENESS
 
 _SAMPLE_SIZE = 128
 _READ_SHAPES = frozenset({"shape", "size", "sym_size", "sym_numel", "sym_stride"})

@@ -5,7 +5,6 @@ one to its own type, and holds only the weights in use.
 """
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -17,41 +16,12 @@ from typing import Any
 import numpy as np
 
 from normfuse.passes.regions import Port
-from normfuse.verification.arrays import Arrays, is_data, is_float, named_leaves
-from normfuse.verification.running.rounding import Perturbation
+from normfuse.verification.arrays import Arrays, is_float, named_leaves
+from normfuse.verification.running.rounding import Compute, Origin, Perturbation
 
 Values = Mapping[str, Any]
 Watcher = Callable[["Step", list[Any], Sequence[Any]], None]
 """Is shown each step with its operands and its results."""
-
-
-LOOKUPS = frozenset({"gather", "embedding"})
-"""Operators that read rows of their first operand."""
-LAYOUT_CHANGES = frozenset(
-    [
-        "alias",
-        "cat",
-        "clone",
-        "concat",
-        "contiguous",
-        "expand",
-        "flatten",
-        "getitem",
-        "identity",
-        "permute",
-        "reshape",
-        "select",
-        "slice",
-        "split",
-        "squeeze",
-        "t",
-        "transpose",
-        "unsqueeze",
-        "view",
-    ]
-)
-"""Operators that only move numbers."""
-TESTS_OF_FINITENESS = frozenset({"isfinite", "isinf", "isnan", "nan_to_num"})
 
 
 class CannotRun(Exception):
@@ -80,8 +50,7 @@ class Step:
     """Steps with equal settings compute the same from equal operands."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    compute: Callable[[list[Any], bool], Sequence[Any]]
-    """Takes the operands, and whether they were widened to float64."""
+    compute: Compute
     least_error: float = 0.0
     """The relative rounding error of a step that the host cannot run in float64."""
     branches: tuple[tuple[str, ...], ...] = ()
@@ -109,6 +78,10 @@ class Dataflow(ABC):
     @abstractmethod
     def from_array(self, name: str, array: Any) -> Any:
         """The inverse of `to_array`, for the value called `name`."""
+
+    @abstractmethod
+    def edit_floats(self, value: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
+        """A float tensor with `change` applied to its numbers. Anything else stays as it is."""
 
     def declared(self, name: str) -> Port | None:
         """What the graph says of a value without running."""
@@ -211,7 +184,9 @@ class Subgraph:
             if perturbation is not None and any(
                 name in moved or self._is_source(name, values[name], feeds) for name in step.inputs
             ):
-                results = self._perturbed(step, operands, moved, feeds, perturbation)
+                origins = (self._origin(name, moved, feeds) for name in step.inputs)
+                marked = list(zip(operands, origins, strict=True))
+                results = perturbation.run(step.op, marked, step.compute, flow.edit_floats, self._least_error)
                 named = zip(step.outputs, results, strict=True)
                 moved.update(name for name, value in named if not _is_discrete(flow.to_array(value)))
             else:
@@ -235,43 +210,12 @@ class Subgraph:
         opened.steps = [replace(s, compute=partial(taken, s)) if s.branches else s for s in self.steps]
         return opened.evaluate(feeds, watch=watch)
 
-    def _perturbed(
-        self,
-        step: Step,
-        operands: list[Any],
-        moved: Container[str],
-        feeds: Values,
-        perturbation: Perturbation,
-    ) -> Sequence[Any]:
-        def change(name: str, value: Any, *, moves: bool) -> Any:
-            if not is_float(array := self.flow.to_array(value)):
-                return value
-            moves |= is_data(array)  # A weight that is computed from constants was rounded too.
-            moves &= perturbation.moves_inputs or name not in feeds
-            array = perturbation.apply(array, self._least_error) if moves else perturbation.widen(array)
-            return self.flow.from_array(name, array)
-
-        # Of an embedding table, only the rows that are read need a copy.
-        if is_lookup := step.op in LOOKUPS and step.inputs[0] not in moved:
-            results = step.compute(operands, False)
-        else:
-            # A resize's scales decide its shape by a floor.
-            kept = set(step.inputs[1:] if step.op in ("resize", "upsample") else ())
-            spared = perturbation.spared(
-                step.op, [math.prod(getattr(each, "shape", ())) for each in operands]
-            )
-            if spared is not None and step.inputs[spared] not in moved:
-                kept.add(step.inputs[spared])
-            else:
-                kept.update(name for name in step.inputs if name in moved)
-            operands = [
-                value if name in kept else change(name, value, moves=self._is_stored(name, feeds))
-                for name, value in zip(step.inputs, operands, strict=True)
-            ]
-            results = step.compute(operands, perturbation.widens)
-        if is_lookup or (perturbation.moves_results and step.op not in LAYOUT_CHANGES):
-            return [change(*each, moves=True) for each in zip(step.outputs, results, strict=True)]
-        return results
+    def _origin(self, name: str, moved: Container[str], feeds: Values) -> Origin:
+        if name in moved:
+            return Origin.PERTURBED
+        if name in feeds:
+            return Origin.INPUT
+        return Origin.CONSTANTS if self.flow.producers[name].inputs else Origin.WEIGHT
 
     def _compute(self, step: Step, operands: list[Any]) -> Sequence[Any]:
         if step.inputs or self._weights is None:
@@ -280,13 +224,11 @@ class Subgraph:
             self._weights[step] = step.compute([], False)
         return self._weights[step]
 
-    def _is_stored(self, name: str, feeds: Values) -> bool:
-        return name in feeds or not self.flow.producers[name].inputs
-
     def _is_source(self, name: str, value: Any, feeds: Values) -> bool:
         """Arithmetic on positions and lone numbers stays as written: it often ends in a floor."""
-        array = self.flow.to_array(value) if self._is_stored(name, feeds) else None
-        return array is not None and is_float(array) and (name in feeds or array.size > 1)
+        if self._origin(name, (), feeds) is Origin.CONSTANTS:
+            return False
+        return is_float(array := self.flow.to_array(value)) and (name in feeds or array.size > 1)
 
 
 def _release(values: dict[str, Any], readers: Counter[str], step: Step) -> None:

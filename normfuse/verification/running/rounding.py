@@ -1,20 +1,36 @@
 """Rounding noise, simulated: each number of a run is moved as far as storing it could have moved it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from normfuse.verification.arrays import NARROW, for_arithmetic, limits
+from normfuse.verification.arrays import NARROW, for_arithmetic, is_data, limits
+from normfuse.verification.running.operators import LAYOUT_CHANGES, LOOKUPS, PRODUCTS
 
 # A prime, so that the pattern lines up with no axis.
 _PATTERN_LENGTH = 16381
 LARGE_FACTOR = 1 << 16
 """Elements from which copying a weight takes longer than a small product with it."""
-PRODUCTS = frozenset(
-    {"addmm", "bmm", "gemm", "linear", "matmul", "mm"}
-    | {"conv", "conv1d", "conv2d", "conv3d", "convolution", "convtranspose"}
-    | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
-)
+
+Compute = Callable[[list[Any], bool], Sequence[Any]]
+"""Runs one operator. Takes the operands, and whether they were widened to float64."""
+EditFloats = Callable[[Any, Callable[[np.ndarray], np.ndarray]], Any]
+"""Gives a float tensor of the host with the function applied to its numbers, and anything else as it is."""
+
+
+class Origin(Enum):
+    """Where an operand comes from, which decides whether a perturbation moves it."""
+
+    INPUT = auto()
+    WEIGHT = auto()
+    CONSTANTS = auto()
+    """It is computed from constants or sizes."""
+    PERTURBED = auto()
+    """It is computed from something that was moved."""
 
 
 class Perturbation:
@@ -42,7 +58,48 @@ class Perturbation:
         # amplifies rounding once they are moved apart. So some runs do the one, and most the other.
         self._keeps_equal = seed in (3, 6)
 
-    def spared(self, op: str, sizes: Sequence[int]) -> int | None:
+    def run(
+        self,
+        op: str,
+        operands: Sequence[tuple[Any, Origin]],
+        compute: Compute,
+        edit: EditFloats,
+        least_error: float = 0.0,
+    ) -> Sequence[Any]:
+        """The results of one operator, with a rounding error taken to be `least_error` or more."""
+        values, origins = [value for value, _ in operands], [origin for _, origin in operands]
+        move = partial(self._moved, least_error=least_error)
+
+        def change(origin: Origin, array: np.ndarray) -> np.ndarray:
+            if origin is Origin.INPUT and not self.moves_inputs:
+                return self._widened(array)
+            if origin is Origin.WEIGHT and "norm" in op and is_data(array):
+                # A fused norm hides the sum with its bias, which rounds even if the bias is a round number.
+                return move(array, even_if_exact=True)
+            # A weight that is computed from constants was rounded too.
+            is_stored = origin in (Origin.INPUT, Origin.WEIGHT)
+            return move(array) if is_stored or is_data(array) else self._widened(array)
+
+        # Of an embedding table, only the rows that are read need a copy.
+        if op in LOOKUPS and origins[0] is not Origin.PERTURBED:
+            return [edit(result, move) for result in compute(values, False)]
+        spared = self._spared(op, [math.prod(getattr(value, "shape", ())) for value in values])
+        if spared is not None and origins[spared] is not Origin.PERTURBED:
+            kept = {spared}
+        else:
+            kept = {position for position, origin in enumerate(origins) if origin is Origin.PERTURBED}
+        if op in ("resize", "upsample"):  # Its scales decide its shape by a floor.
+            kept.update(range(1, len(values)))
+        changed = [
+            value if position in kept else edit(value, partial(change, origin))
+            for position, (value, origin) in enumerate(operands)
+        ]
+        results = compute(changed, self.widens)
+        if self.moves_results and op not in LAYOUT_CHANGES:
+            return [edit(result, move) for result in results]
+        return results
+
+    def _spared(self, op: str, sizes: Sequence[int]) -> int | None:
         """The position of a large factor that a quick run does not copy. It moves the other operands instead.
 
         Each term of the sum moves as far either way. If that shows too little noise, full runs follow.
@@ -51,13 +108,12 @@ class Perturbation:
             return None
         return sizes.index(max(sizes))
 
-    def widen(self, array: np.ndarray) -> np.ndarray:
+    def _widened(self, array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64, copy=False) if self.widens else array
 
-    def apply(self, array: np.ndarray, least_error: float = 0.0) -> np.ndarray:
-        """A moved copy, with a rounding error taken to be `least_error` or more."""
-        if not self.strength or _is_exact(array):
-            return self.widen(array)
+    def _moved(self, array: np.ndarray, least_error: float, *, even_if_exact: bool = False) -> np.ndarray:
+        if not self.strength or not array.size or (_is_exact(array) and not even_if_exact):
+            return self._widened(array)
         types = [array.dtype] if self.conversion is None else [array.dtype, self.conversion]
         reach = self.strength * max(least_error, *map(rounding_error, types))
         moved = array.astype(np.float64 if self.widens else array.dtype, order="C")
@@ -71,7 +127,7 @@ class Perturbation:
                 flat[:whole].reshape(-1, factors.size)[...] *= factors
                 flat[whole:] *= factors[: flat.size - whole]
         except FloatingPointError:  # Only a mask lies at the very end of its type's range.
-            return self.widen(array)
+            return self._widened(array)
         return moved
 
 

@@ -1,13 +1,14 @@
 """A flat, functional ATen graph as a dataflow."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from statistics import mode
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -17,7 +18,7 @@ from normfuse.verification.inputs.signature import Dim, InputSpec
 from normfuse.verification.obstacles import is_obstacle
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, Values, constant_step
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
-from normfuse.verification.torch.perturbed import call_wide
+from normfuse.verification.torch.perturbed import call_wide, edit_floats
 from normfuse.verification.torch.tensors import to_array, to_tensor
 
 aten = torch.ops.aten
@@ -51,6 +52,9 @@ class FxDataflow(Dataflow):
         """Runs inside this draw the same numbers. Generators are left alone if the graph draws none."""
         is_random = any(map(node_draws, self._nodes.values()))
         return forked_generators(0) if is_random else nullcontext()
+
+    def edit_floats(self, value: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
+        return edit_floats(value, change)
 
     def feeds(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.inputs, map(to_array, arguments), strict=True))

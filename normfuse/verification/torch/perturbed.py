@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from normfuse import torch_internals
-from normfuse.verification.running.rounding import Perturbation
+from normfuse.verification.arrays import converted
+from normfuse.verification.running.rounding import Origin, Perturbation
 from normfuse.verification.torch.tensors import storage_of, to_array, to_tensor
 
 
@@ -20,51 +22,54 @@ def call_wide(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return _retyped(operator(*args, **kwargs), torch.float64)
 
 
+def edit_floats(value: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """A float tensor with `change` applied to its numbers. Anything else stays as it is."""
+    if not _is_float(value):
+        return value
+    changed = to_tensor(change(to_array(value)), value.device)
+    if value.is_contiguous() or changed.stride() == value.stride():
+        return changed
+    # The model may go on to take a view that depends on the layout.
+    return torch.empty_like(value, dtype=changed.dtype).copy_(changed)
+
+
 class PerturbedMode(torch_internals.TorchDispatchMode):
-    """Perturbs `sources` where they are read. What follows from them is in float64 if `widens`."""
+    """Hands each operator that follows from `sources` to the perturbation. Float64 is used if `widens`."""
 
     def __init__(self, sources: Iterable[torch.Tensor], perturbation: Perturbation, widens: bool) -> None:
         super().__init__()
-        self._sources = {storage_of(each) for each in sources if _is_float(each) and each.numel() > 1} - {
-            None
-        }
+        tensors = (each for each in sources if _is_float(each) and each.numel() > 1)
+        self._sources = set(map(storage_of, tensors)) - {None}
         self._perturbation, self._widens = perturbation, widens
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        floats = [leaf for leaf in torch_internals.pytree.tree_leaves((args, kwargs)) if _is_float(leaf)]
+        kwargs, pytree = kwargs or {}, torch_internals.pytree
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        floats = list(filter(_is_float, leaves))
         is_moved = any(t.dtype == torch.float64 or self._is_source(t) for t in floats)
-        if operator.is_view or not (is_moved or (floats and self._perturbation.conversion is not None)):
+        if operator.is_view or not (is_moved or (floats and self._perturbation.moves_results)):
             return operator(*args, **kwargs)
         if torch_internals.schema(operator).is_mutable:
             written = kwargs.get("out", args[0])
             if self._widens and _is_float(written):
                 args, kwargs = _retyped((args, kwargs), written.dtype)
             return operator(*args, **kwargs)
-        if operator is torch.ops.aten.embedding.default:  # Only the rows that are read need a copy.
-            return self._perturb(operator(*args, **kwargs))
-        op = operator.__name__.partition(".")[0]
-        spared = None if self._widens else self._perturbation.spared(op, [each.numel() for each in floats])
 
-        def is_to_move(value: Any) -> bool:
-            if spared is None or not self._is_source(floats[spared]):
-                return self._is_source(value)
-            return _is_float(value) and value is not floats[spared]
+        def compute(operands: list[Any], wide: bool) -> list[Any]:
+            given, named = pytree.tree_unflatten(operands, structure)
+            return [call_wide(operator, given, named) if wide and self._widens else operator(*given, **named)]
 
-        args, kwargs = torch_internals.pytree.tree_map_only(is_to_move, self._perturb, (args, kwargs))
-        result = call_wide(operator, args, kwargs) if self._widens else operator(*args, **kwargs)
-        if self._perturbation.conversion is not None:
-            return torch_internals.pytree.tree_map_only(_is_float, self._perturb, result)
-        return result
+        def edit(tree: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
+            def in_type(array: np.ndarray) -> np.ndarray:
+                return change(array) if self._widens else converted(change(array), array.dtype)
+
+            return pytree.tree_map(lambda leaf: edit_floats(leaf, in_type), tree)
+
+        operands = [(leaf, Origin.WEIGHT if self._is_source(leaf) else Origin.PERTURBED) for leaf in leaves]
+        return self._perturbation.run(operator.__name__.partition(".")[0], operands, compute, edit)[0]
 
     def _is_source(self, value: Any) -> bool:
         return _is_float(value) and storage_of(value) in self._sources
-
-    def _perturb(self, tensor: torch.Tensor) -> torch.Tensor:
-        moved = to_tensor(self._perturbation.apply(to_array(tensor)), tensor.device)
-        moved = moved if self._widens else moved.to(tensor.dtype)
-        # The model may go on to take a view that depends on the layout.
-        return moved if tensor.is_contiguous() else torch.empty_like(tensor, dtype=moved.dtype).copy_(moved)
 
 
 def _retyped(tree: Any, dtype: torch.dtype) -> Any:

@@ -1,10 +1,10 @@
-"""Running a model with every value rounded to its declared type, as a GPU or an NPU does.
+"""How large a model's values are, with each rounded to its declared type as on a GPU or an NPU.
 
 ONNX Runtime's CPU provider keeps float16 values in float32 between nodes, which hides overflow. A loop
 runs as one node, so only its results are rounded and measured.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +12,22 @@ from typing import Any
 import numpy as np
 
 from normfuse.errors import NormfuseError
+from normfuse.passes.precision.ranges import TensorRange
 from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, is_narrow, limits, named_leaves
-from normfuse.verification.inputs.signature import Shapes
+from normfuse.verification.inputs.signature import Inputs, Shapes
+from normfuse.verification.inputs.variations import variations
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, Subgraph, Values
 from normfuse.verification.running.effects import with_effects
-from normfuse.verification.running.runner import first_run, is_torch, open_runner
+from normfuse.verification.running.runner import Runner, first_run, is_torch, open_runner
 
 # A tensor whose peak is this far below the smallest normal number has lost four bits or more everywhere.
 _UNDERFLOW = 1 / 16
 # A mask is the lowest number of its type, give or take the score that was added to it.
 _FILL = 0.99
+_MEASURING_SEED = 1000
+"""The check generates its inputs from 0 on."""
+_UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+"""Torch's operators whose results hold whatever was in memory, which is no range of the model's."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,18 @@ class ValueRange:
     """As in the graph, and so as the passes know it."""
     layer: str
     dtype: str
-    peak: float
-    """The largest finite magnitude, taken before any overflow or underflow. A mask does not count."""
-    rms: float
+    magnitude: TensorRange
+    """Taken before any overflow or underflow."""
     is_weight: bool = False
     overflows: bool = False
     """Rounding to its type gave infinity. Values that only inherit an infinity do not count."""
     underflows: bool = False
     """Rounding to its type left zeros, or subnormal numbers with few bits, throughout."""
+
+    @property
+    def peak(self) -> float:
+        """The largest finite magnitude. A mask does not count."""
+        return (self.magnitude.unmasked if self.magnitude.whole.is_bound else self.magnitude.whole).peak
 
     def __str__(self) -> str:
         event = "overflows" if self.overflows else "underflows" if self.underflows else "fits"
@@ -72,18 +82,53 @@ def run_strictly(
             raise NormfuseError(f"The model cannot be run ({failure}), so run it where it can.") from failure
 
 
-def measure_ranges(
-    graph: Any, example_inputs: Any = None, *, shapes: Shapes | None = None, seed: int = 0
-) -> dict[str, ValueRange]:
-    """By value name. As for `check_regions`: an `onnx_ir` model, or a flat fx graph and its arguments."""
-    if not is_torch(graph):
-        return {
-            each.name: each for each in run_strictly(graph, example_inputs, shapes=shapes, seed=seed).ranges
-        }
-    from normfuse.verification.torch.dataflow import opened_graphs
+def measure_magnitudes(
+    graph: Any, wanted: Container[str], examples: Sequence[Any], shapes: Shapes | None = None
+) -> dict[str, TensorRange]:
+    """The ranges of the float32 inputs and `wanted` values, by name, over all the examples.
 
-    with opened_graphs(graph) as (flow,):
-        return {each.name: each for each in ranges_in(flow, flow.feeds(example_inputs))}
+    Takes a flat fx graph with lists of arguments, or an `onnx_ir` model, for which none may be given.
+    """
+    found: dict[str, TensorRange] = {}
+
+    def measure(flow: Dataflow, feeds: Values) -> None:
+        for each in ranges_in(flow, feeds, wanted):
+            if each.dtype == "float32":
+                found[each.name] = found.get(each.name, each.magnitude) | each.magnitude
+
+    try:
+        if is_torch(graph):
+            from normfuse.verification.torch.dataflow import opened_graphs
+
+            with opened_graphs(graph) as (flow,):
+                for arguments in examples:
+                    measure(flow, flow.feeds(arguments))
+        else:
+            with open_runner(graph) as runner:
+                for inputs in _accepted(runner, examples) if examples else _generated(runner, shapes):
+                    measure(*runner.dataflows(inputs)[""])
+    except CannotRun as failure:
+        raise NormfuseError(
+            f"The model's ranges cannot be measured, as it does not run ({failure}), so give inputs that fit."
+        ) from failure
+    return found
+
+
+def _accepted(runner: Runner, examples: Sequence[Any]) -> Iterator[Inputs]:
+    return (runner.accept(part) for example in examples for part in runner.split(example))
+
+
+def _generated(runner: Runner, shapes: Shapes | None) -> Iterator[Inputs]:
+    """One input, and a batch of others."""
+    with runner.loaded() as run:
+        case, _ = first_run(runner, run, *runner.candidates(None, shapes, _MEASURING_SEED))
+        cases = [case]
+        for other in next(variations(runner.signature, case, True, _MEASURING_SEED, has_labels=False)):
+            with suppress(CannotRun):
+                run(other.inputs)
+                cases.append(other)
+                break
+    return (each.inputs for each in cases)
 
 
 def first_out_of_range(ranges: Iterable[ValueRange]) -> ValueRange | None:
@@ -92,19 +137,28 @@ def first_out_of_range(ranges: Iterable[ValueRange]) -> ValueRange | None:
     return min(found, key=lambda each: not each.overflows, default=None)
 
 
-def ranges_in(flow: Dataflow, feeds: Values) -> list[ValueRange]:
+def ranges_in(
+    flow: Dataflow, feeds: Values, wanted: Container[str] | None = None, *, only_suspects: bool = False
+) -> list[ValueRange]:
+    """The inputs and the `wanted` values of one run. Suspects are those that may be out of range."""
     ranges = [
-        ValueRange(name, name, array.dtype.name, *_size(array), overflows=_holds_infinity(array))
+        ValueRange(name, name, array.dtype.name, _magnitude(array), overflows=_holds_infinity(array))
         for name, array in feeds.items()
         if is_float(array)
     ]
 
     def watch(step: Step, operands: list[Any], results: Sequence[Any]) -> None:
         for position, (name, result) in enumerate(zip(step.outputs, results, strict=True)):
-            for path, leaf in named_leaves(name, result):
-                if is_float(array := flow.to_array(leaf)):
-                    exact = _unrounded(flow, step, operands, position, path) if _is_suspect(array) else None
+            if step.op in _UNINITIALIZED:
+                result.zero_()
+            for path, leaf in named_leaves(name, result) if wanted is None or name in wanted else ():
+                if not is_float(array := flow.to_array(leaf)):
+                    continue
+                if _is_suspect(array):
+                    exact = _unrounded(flow, step, operands, position, path)
                     ranges.append(_range(path, step, array, exact, map(flow.to_array, operands)))
+                elif not only_suspects:
+                    ranges.append(_range(path, step, array, None, ()))
 
     Subgraph(flow, feeds, flow.outputs).evaluate_strictly(feeds, watch)
     return ranges
@@ -113,23 +167,24 @@ def ranges_in(flow: Dataflow, feeds: Values) -> list[ValueRange]:
 def _range(
     name: str, step: Step, array: np.ndarray, exact: np.ndarray | None, operands: Iterable[Any]
 ) -> ValueRange:
-    is_weight = not step.inputs
+    is_weight, dtype = not step.inputs, array.dtype.name
     if exact is None:
         overflows = is_weight and _holds_infinity(array)
-        return ValueRange(name, step.label, array.dtype.name, *_size(array), is_weight, overflows)
+        return ValueRange(name, step.label, dtype, _magnitude(array), is_weight, overflows)
     lost = np.isfinite(exact) & ~np.isfinite(for_arithmetic(array))
     if any(is_float(operand) and _is_fill(operand).any() for operand in operands):
         lost &= exact > 0  # A mask that turns into minus infinity still masks.
         exact = np.where(np.isneginf(for_arithmetic(array)), 0, exact)
-    peak, rms = _size(exact)
-    underflows = 0 < peak < _UNDERFLOW * float(limits(array.dtype).tiny)
-    return ValueRange(name, step.label, array.dtype.name, peak, rms, is_weight, bool(lost.any()), underflows)
+    magnitude = TensorRange.of(exact)
+    underflows = 0 < magnitude.whole.peak < _UNDERFLOW * float(limits(array.dtype).tiny)
+    return ValueRange(name, step.label, dtype, magnitude, is_weight, bool(lost.any()), underflows)
 
 
 def _is_suspect(array: np.ndarray) -> bool:
     if not is_narrow(array) or not array.size:
         return False
-    peak = np.abs(for_arithmetic(array)).max()
+    # Magnitudes sort as their bits do, and NumPy is many times faster on those than on narrow floats.
+    peak = float((array.view(np.uint16) & 0x7FFF).max().view(array.dtype))
     return not _UNDERFLOW * float(limits(array.dtype).tiny) <= peak < np.inf
 
 
@@ -159,10 +214,7 @@ def _is_fill(array: np.ndarray) -> np.ndarray:
     return for_arithmetic(array) <= float(limits(array.dtype).min) * _FILL
 
 
-def _size(array: np.ndarray) -> tuple[float, float]:
-    """The peak and the root mean square."""
+def _magnitude(array: np.ndarray) -> TensorRange:
+    """A narrow type's mask is left out, as its size does not tell it from a number."""
     numbers = for_arithmetic(array)
-    if (ignored := ~np.isfinite(numbers) | _is_fill(array)).any():
-        numbers = numbers[~ignored]
-    peak = max(float(numbers.max(initial=0)), -float(numbers.min(initial=0)))
-    return peak, peak and peak * float(np.sqrt(np.mean(np.square(numbers / peak))))
+    return TensorRange.of(np.where(_is_fill(array), 0, numbers) if is_narrow(array) else numbers)
