@@ -1,5 +1,6 @@
 """normfuse takes normalization out of trained models, and checks that they still compute the same."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["NormfuseError", "Report", "Result", "Verdict", "inspect", "optimize", "verify"]
+
+# Git writes the link `passes` as a plain file where it has no symlinks. The folder lies beside this one.
+if os.path.isfile(os.path.join(__path__[0], "passes")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 _HOMES = {"Report": "report", "Verdict": "verification"}
 

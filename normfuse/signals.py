@@ -6,7 +6,7 @@ import sys
 # These do not end a process, cannot be caught, or report a fault in native code, to which a handler in
 # Python would only return.
 _LEFT_ALONE = (
-    *("SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGKILL"),
+    *("SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGINFO", "SIGKILL"),
     *("SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU"),
     *("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"),
 )

@@ -32,13 +32,14 @@ def _renew_turn() -> None:
     _turn = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_turn)
+_at_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows has no fork.
+_at_fork(after_in_child=_renew_turn)
 
 
 def lock_that_forks_wait_for() -> Any:
     """A reentrant lock for work that must not be left half done in a forked child."""
     lock = threading.RLock()
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    _at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 

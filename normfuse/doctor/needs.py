@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from normfuse.errors import NormfuseError
 from normfuse.kernels import c_compiler
+from normfuse.kernels.compiler import check_system
 from normfuse.kernels.cuda import bundle, nvrtc
 
 
@@ -19,7 +20,15 @@ def package(name: str, requirement: str | None = None) -> None:
         raise Missing(f"{name} is not installed", f"pip install {requirement or name}")
 
 
+def linux() -> None:
+    try:
+        check_system()
+    except NormfuseError:
+        raise Missing("kernels need Linux") from None
+
+
 def tvm() -> None:
+    linux()
     package("tvm", "'apache-tvm>=0.27,<0.28'")
 
 
@@ -29,6 +38,7 @@ def compiler() -> None:
 
 
 def driver() -> None:
+    linux()
     try:
         status = ctypes.CDLL("libcuda.so.1").cuInit(0)
     except OSError:

@@ -3,7 +3,6 @@
 import ast
 import json
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any
@@ -45,16 +44,9 @@ def read(path: str | PathLike[str]) -> tuple[dict[Variant, Program], int]:
                 for name, stated in manifest["kernels"].items()
             }
             return programs, int(manifest["architecture"].removeprefix("sm_"))
-    except (
-        OSError,
-        EOFError,
-        KeyError,
-        ValueError,
-        TypeError,
-        SyntaxError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (NormfuseError, MemoryError):
+        raise
+    except Exception as error:  # Damage can surface in zipfile, zlib, json or ast, as nearly any error.
         raise NormfuseError(
             f"{path} is not a readable kernel bundle ({error}); build one with `normfuse kernels`."
         ) from error

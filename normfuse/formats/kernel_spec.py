@@ -1,6 +1,7 @@
 """A kernel spec as the text that saved models carry."""
 
 import json
+import math
 import string
 from dataclasses import fields
 from functools import cache
@@ -14,7 +15,9 @@ from normfuse.passes.spec import (
     PARAMETERS,
     RESULTS,
     TENSORS,
+    EpsilonPlace,
     KernelSpec,
+    Kind,
     PadMode,
 )
 
@@ -37,7 +40,7 @@ def decode(text: str) -> KernelSpec:
         spec = {1: from_version_1, 2: _from_version_2}[stated.pop("version")](**stated)
         if _is_sound(spec):
             return spec
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         pass
     raise NormfuseError(
         "This model holds a kernel that is damaged or from another version of normfuse, "
@@ -67,8 +70,25 @@ def from_version_1(
     return KernelSpec(**others, before=before, after=after)
 
 
+def _has_sound_fields(spec: KernelSpec) -> bool:
+    """True if each plain field has its type, and a value that some norm has."""
+    plain = [(getattr(spec, each.name), each.type) for each in fields(spec) if each.type in (int, bool, str)]
+    return (
+        all(type(value) is kind for value, kind in plain)
+        and spec.kind in get_args(Kind)
+        and spec.eps_place in get_args(EpsilonPlace)
+        and spec.dtype in ("float16", "bfloat16", "float32", "float64")
+        and math.isfinite(spec.eps)
+        and (spec.axis == 1 or spec.axis < 0)
+        and min(spec.channels, spec.groups) > 0
+        and spec.channels % spec.groups == 0
+    )
+
+
 def _is_sound(spec: KernelSpec) -> bool:
     """Operands' names go into generated source, and the glue's tables have fixed sizes."""
+    if not _has_sound_fields(spec):
+        return False
     early, *late = (expression.operands(expression.parse(text)) for text in (spec.before, *spec.after))
     names = {*early, *(name for each in late for name in each if name not in RESULTS)} - {"x"}
     stems = {name.rstrip(string.digits) for name in names}

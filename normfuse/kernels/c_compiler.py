@@ -1,9 +1,11 @@
 """Host glue in C, built into shared libraries by the machine's own compiler."""
 
 import hashlib
+import mmap
 import os
 import shlex
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +16,11 @@ from normfuse.kernels.cache import cached_file, directory
 
 _FLAGS = ("-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-pthread", "-s")
 _ROOM_TO_LINK = 64 << 20
+_SEGMENT = struct.Struct("=II6Q")
+_UNUSED, _LOADED, _TABLE = 0, 1, 6
+"""The kinds of segment `PT_NULL`, `PT_LOAD` and `PT_PHDR`. The last would name the table's old place."""
+_SEGMENT_TABLE_FIELD = 32
+"""Where the header of a 64-bit ELF file has `e_phoff`."""
 
 
 def command() -> list[str]:
@@ -52,7 +59,35 @@ def _link(files: Mapping[str, bytes]) -> bytes:
                 f"{compiler[0]} could not build the operator library ({cause}), "
                 "so set CC to a working C compiler, or use the portable target."
             )
-        return Path(scratch, "library.so").read_bytes()
+        return _with_segment_table_last(Path(scratch, "library.so").read_bytes())
+
+
+def _with_segment_table_last(library: bytes) -> bytes:
+    """The loader reads that table first, so it refuses a half-written copy instead of crashing inside it.
+
+    The table starts a page, or the loader would look for it in memory that it has cleared for the data.
+    """
+    start, entry_size, entries = struct.unpack_from("=Q14xHH", library, _SEGMENT_TABLE_FIELD)
+    end = start + entry_size * entries
+    moved = bytearray(library + bytes(-len(library) % mmap.PAGESIZE))
+    struct.pack_into("=Q", moved, _SEGMENT_TABLE_FIELD, len(moved))
+    for kind, flags, offset, virtual, physical, stored, size, align in _SEGMENT.iter_unpack(
+        library[start:end]
+    ):
+        # `strip` fails on a segment that holds the file's header and not this table, so it holds neither.
+        skip = end if kind == _LOADED and offset == 0 else 0
+        places = (offset + skip, virtual + skip, physical + skip)
+        moved += _SEGMENT.pack(
+            _UNUSED if kind == _TABLE else kind, flags, *places, stored - skip, size - skip, align
+        )
+    return bytes(moved)
+
+
+def is_whole(library: bytes) -> bool:
+    """True if an ELF file reaches to the end of its tables of segments and of sections, its last parts."""
+    header = library[:64].ljust(64, b"\xff")
+    segments, sections, *sizes = struct.unpack_from("=QQ6x4H", header, _SEGMENT_TABLE_FIELD)
+    return max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]) <= len(library)
 
 
 def _folder_with_room() -> str:

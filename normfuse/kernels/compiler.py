@@ -1,14 +1,22 @@
 """Late import of the TVM compiler, which is slow to load and which only a cache miss needs."""
 
+import os
 import sys
 from importlib import import_module
 from types import ModuleType
 
 from normfuse import threads
+from normfuse.errors import KernelError
 
 building = threads.lock_that_forks_wait_for()
 """Held while a kernel is built or loaded. A fork waits for it, or the child would inherit half an import, and
 locks that no thread is left to release."""
+
+
+def check_system() -> None:
+    """Kernels are ELF objects that are built in memory files, and both are Linux's."""
+    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        raise KernelError("Kernels need Linux, so use the portable target on this system.")
 
 
 def import_generator(name: str) -> ModuleType:

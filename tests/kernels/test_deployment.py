@@ -19,6 +19,8 @@ import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.kernels.cpu.processor import LEVEL_VARIABLE, SSE2, host_processor, supported_processors
 from normfuse.kernels.ort_library import cpu, library_for
+from normfuse.verification.onnx.library import register_shipped
+from normfuse.verification.running.dataflow import CannotRun
 from tests.kernels.cases import BLOCK, GROUP, LAYER, T5, Case, assert_right
 from tests.kernels.test_ort_library import model_of, run, session_of
 
@@ -92,8 +94,10 @@ def test_an_unknown_level_is_named(monkeypatch, tmp_path):
 
 
 @on_x86
-def test_needs_no_newer_system_than_the_runtime_does(every_level):
-    symbols = subprocess.check_output(["readelf", "--dyn-syms", "-W", library(HALVES)], text=True)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_needs_no_newer_system_than_the_runtime_does(every_level, device):
+    built = library_for(model_of(HALVES, device=device))
+    symbols = subprocess.check_output(["readelf", "--dyn-syms", "-W", built], text=True)
     needed = re.findall(r"GLOBAL .* UND (\w+)(?:@GLIBC_2\.(\d+))?", symbols)
     assert needed and not [name for name, minor in needed if not minor or int(minor) > 27]
 
@@ -118,7 +122,38 @@ def test_libraries_that_built_one_kernel_for_other_shapes_share_options(order):
         assert_runs(case, session(case, options))
 
 
+def test_options_that_are_copied_from_a_session_take_the_library_again():
+    options = options_with(library(ROWS))
+    for _ in range(3):
+        options = session(ROWS, options).get_session_options()
+        for case in (ROWS, HALVES, ROWS):
+            options.register_custom_ops_library(str(library(case)))
+        assert_runs(HALVES, session(HALVES, options))
+
+
 # ---- A new library at the same path
+
+
+def test_a_half_written_library_is_refused_at_its_first_load(tmp_path):
+    content = library(ROWS).read_bytes()
+    paths = [tmp_path / f"{length}.so" for length in range(10, len(content) - 64, 997)]
+    for path in paths:
+        path.write_bytes(content[: int(path.stem)])
+    script = """if True:
+        import sys, onnxruntime
+        for path in sys.argv[1:]:
+            try:
+                onnxruntime.SessionOptions().register_custom_ops_library(path)
+            except Exception:
+                print("refused")"""
+    assert subprocess.check_output([sys.executable, "-c", script, *paths]).count(b"refused") == len(paths)
+    with pytest.raises(CannotRun, match="is cut short"):
+        register_shipped(ort.SessionOptions(), paths[-1], (), lambda: library(ROWS))
+
+
+def test_a_stripped_library_runs(tmp_path):
+    subprocess.run(["strip", library(ROWS), "-o", tmp_path / "stripped.so"], check=True)
+    assert_runs(ROWS, session(ROWS, options_with(tmp_path / "stripped.so")))
 
 
 def rename_over(source, path):

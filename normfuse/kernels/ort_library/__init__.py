@@ -15,6 +15,7 @@ from normfuse.errors import NormfuseError
 from normfuse.formats.onnx_node import DOMAIN, spec_of
 from normfuse.formats.variant import Variant
 from normfuse.kernels import c_compiler
+from normfuse.kernels.compiler import check_system
 from normfuse.kernels.ort_library.table import table_source
 from normfuse.passes.spec import KernelSpec
 
@@ -50,6 +51,7 @@ def library_of(nodes: Sequence[ir.Node]) -> Path:
 
 
 def build_library(operators: Mapping[str, set[Variant]], device: str) -> Path:
+    check_system()
     ranked = {op_type: sorted(variants, key=_preference) for op_type, variants in sorted(operators.items())}
     files = {name: Path(__file__).with_name(name).read_bytes() for name in GLUE}
     files["table.c"] = table_source(ranked, device).encode()

@@ -6,6 +6,11 @@
 
 #include "library.h"
 
+// These got a new version in glibc 2.34, which would keep the library from loading on an older system.
+#if defined(__x86_64__) && defined(__GLIBC__)
+__asm__(".symver dlopen,dlopen@GLIBC_2.2.5\n.symver dlsym,dlsym@GLIBC_2.2.5\n.symver dladdr,dladdr@GLIBC_2.2.5");
+#endif
+
 enum { MOST_LAUNCHES = 3, MOST_DEVICES = 64 };
 
 // These mirror formats/cuda_program.py.

@@ -67,6 +67,7 @@ static const OrtCustomOp CALLBACKS = {
 // these two structs. They are never freed, as nothing tells a library that the options are gone.
 
 #define REGISTRY_KEY "normfuse.registry"
+#define OWNER_KEY "normfuse.owner"  // The address of the options that the registry's domain was last added to.
 
 typedef struct Registered {
   const char* name;
@@ -80,20 +81,36 @@ typedef struct {
 
 static OrtStatus* out_of_memory(void) { return ort->CreateStatus(ORT_FAIL, "normfuse ran out of memory."); }
 
-static OrtStatus* find_registry(OrtSessionOptions* options, Registry** registry) {
-  char address[32];
+// Gives NULL if there is no such entry.
+static OrtStatus* read_address(OrtSessionOptions* options, const char* key, void** address) {
+  char text[32] = "0";
   int exists;
-  TRY(ort->HasSessionConfigEntry(options, REGISTRY_KEY, &exists));
-  if (exists) {
-    TRY(ort->GetSessionConfigEntry(options, REGISTRY_KEY, address, &(size_t){sizeof address}));
-    *registry = (Registry*)(uintptr_t)atoll(address);
-    return NULL;
-  }
+  TRY(ort->HasSessionConfigEntry(options, key, &exists));
+  if (exists) TRY(ort->GetSessionConfigEntry(options, key, text, &(size_t){sizeof text}));
+  *address = (void*)(uintptr_t)atoll(text);
+  return NULL;
+}
+
+static OrtStatus* write_address(OrtSessionOptions* options, const char* key, const void* address) {
+  char text[32];
+  snprintf(text, sizeof text, "%" PRIdPTR, (intptr_t)address);
+  return ort->AddSessionConfigEntry(options, key, text);
+}
+
+extern int Py_IsInitialized(void) __attribute__((weak));  // It is NULL outside Python.
+
+static OrtStatus* find_registry(OrtSessionOptions* options, Registry** registry) {
+  void* owner;
+  TRY(read_address(options, REGISTRY_KEY, (void**)registry));
+  TRY(read_address(options, OWNER_KEY, &owner));
+  // Python's get_session_options copies the entries without the domains. The C API's clone keeps both.
+  const bool has_lost_the_domain = owner && owner != options && Py_IsInitialized;
+  if (*registry && !has_lost_the_domain) return NULL;
   if (!(*registry = calloc(1, sizeof **registry))) return out_of_memory();
   TRY(ort->CreateCustomOpDomain(DOMAIN_NAME, &(*registry)->domain));
   TRY(ort->AddCustomOpDomain(options, (*registry)->domain));
-  snprintf(address, sizeof address, "%" PRIdPTR, (intptr_t)*registry);
-  return ort->AddSessionConfigEntry(options, REGISTRY_KEY, address);
+  TRY(write_address(options, REGISTRY_KEY, *registry));
+  return write_address(options, OWNER_KEY, options);
 }
 
 static OrtStatus* add_if_new(Registry* registry, const Operator* op) {

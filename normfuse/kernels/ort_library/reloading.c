@@ -88,7 +88,7 @@ static Content read_file(const char* path) {
   return content;
 }
 
-// The loader would crash on a file that is still being copied. The table of sections is the last part.
+// The loader may crash on a file that is still being copied. The table of sections follows all that it maps.
 static bool is_whole(Content file) {
   const ElfW(Ehdr)* header = (const void*)file.bytes;
   return file.size >= sizeof *header && !memcmp(header->e_ident, ELFMAG, SELFMAG) &&

@@ -11,7 +11,7 @@ from torch import Tensor
 from normfuse.errors import as_kernel_error
 from normfuse.formats.variant import DTYPES, Variant, dtype_of
 from normfuse.kernels import supports
-from normfuse.kernels.compiler import building
+from normfuse.kernels.compiler import building, check_system
 from normfuse.passes import expression
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.memory import allocator
@@ -53,6 +53,7 @@ def kernel_call(spec: KernelSpec, operands: Sequence[Tensor]) -> KernelFunction 
     ):
         return None
     geometry = replace(geometry, variant=replace(geometry.variant, dtypes=typed.dtypes))
+    check_system()
     with building, as_kernel_error():
         launch = import_module(_DEVICES[x.device.type]).launcher(geometry.variant, geometry.sizes, x.device)
     return _bind(geometry, launch, x.device)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
+from normfuse.kernels.c_compiler import is_whole
 from normfuse.kernels.cache import cached_file
 from normfuse.trust import is_trusted
 from normfuse.verification.running.dataflow import CannotRun, UntrustedCode
@@ -25,6 +26,8 @@ def register_shipped(
         raise CannotRun(f"its operator library {path} cannot be read ({cause}), {_WAY_OUT}") from error
     if not content.startswith(_ELF):
         raise CannotRun(f"{path} is not a shared library, {_WAY_OUT}")
+    if not is_whole(content):
+        raise CannotRun(f"{path} is cut short, so copy it again")
     if missing := sorted(name for name in operators if name.encode() not in content):
         raise CannotRun(f"{path} was built for another model and lacks {missing[0]}, {_WAY_OUT}")
     if not is_trusted() and content != build().read_bytes():

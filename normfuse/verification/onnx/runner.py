@@ -1,6 +1,8 @@
 """A whole ONNX model in ONNX Runtime."""
 
+import shutil
 import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -199,8 +201,9 @@ class OnnxRunner(Runner):
         model, kernels = self._model, Kernels(self._model, on_gpu=self.on_gpu, shipped=self._library)
         if sum(tensor.nbytes for tensor in all_tensors(model)) <= _LARGEST_IN_MEMORY:
             return Session(files.to_proto(model).SerializeToString(), kernels, deployed=deployed)
-        # The runtime maps the weights from the file, which outlives its name.
-        with tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
+        # The runtime maps the weights from the file, which outlives its name. Windows deletes it only later.
+        with tempfile.TemporaryDirectory(prefix="normfuse-", ignore_cleanup_errors=True) as folder:
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             path = Path(folder, "model.onnx")
             try:
                 _save_with_data(model, path)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from normfuse.errors import NormfuseError
+from normfuse.formats import cuda_bundle
 from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import bundle
 from normfuse.kernels.cuda.build import program_for
@@ -61,3 +62,14 @@ def test_a_models_variants_cover_every_layout():
 
     program = torch.export.export(Model(), (torch.ones(2, 8, 3, 3).half(), torch.ones(8).half()))
     assert {variant, Variant(variant.spec)} <= set(bundle.variants_for(bundle.specs_in(program)))
+
+
+def test_damage_to_any_byte_of_the_directory_is_harmless_or_refused(path):
+    content, refused = path.read_bytes(), 0
+    for position in range(content.index(b"PK\1\2"), len(content)):
+        path.write_bytes(content[:position] + bytes([content[position] ^ 0xFF]) + content[position + 1 :])
+        try:
+            assert ROWS in cuda_bundle.read(path)[0]
+        except NormfuseError:
+            refused += 1
+    assert refused
