@@ -77,7 +77,7 @@ def counting(*, emulated):
         counts["trial seconds"] += seconds
         return timing.PairedTimes((2.0, 2.0), (1.0, 1.0))
 
-    tools = {"TVM": (build, "_build"), "NVRTC": (nvrtc, "compile_source"), "cc": (c_compiler, "_link")}
+    tools = {"TVM": (build, "_generate"), "NVRTC": (nvrtc, "compile_source"), "cc": (c_compiler, "_link")}
     with ExitStack() as stack:
         for name, place in tools.items():
             stack.enter_context(patch.object(*place, partial(counted, name, getattr(*place))))

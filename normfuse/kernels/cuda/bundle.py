@@ -13,7 +13,7 @@ from normfuse.formats.cuda_program import Program
 from normfuse.formats.kernel_spec import decode
 from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import nvrtc
-from normfuse.kernels.cuda.build import program_for
+from normfuse.kernels.cuda.build import programs_for
 from normfuse.kernels.cuda.candidates import candidates
 from normfuse.passes.spec import KernelSpec
 
@@ -50,7 +50,7 @@ def specs_in(program: "ExportedProgram") -> Iterator[KernelSpec]:
 def write(variants: Iterable[Variant], architecture: str, path: Path) -> int:
     """Build each variant for an architecture such as "sm_90", and return how many there were."""
     nvrtc.check_architecture(architecture)
-    programs = {variant: program_for(variant, architecture) for variant in variants}
+    programs = programs_for(list(variants), architecture)
     with all_or_nothing(path) as staged:
         cuda_bundle.write(programs, architecture, staged)
     return len(programs)

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from itertools import starmap
 from pathlib import Path
 
-from normfuse.formats.cuda_program import RECORD_BYTES, VECTOR_BYTES, WARP
+from normfuse.formats.cuda_program import RECORD_BYTES, VECTOR_BYTES, WARP, Program
 from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import nvrtc
-from normfuse.kernels.cuda.build import program_for
+from normfuse.kernels.cuda.build import programs_for
 
 
 def files(variants: Sequence[Variant]) -> dict[str, bytes]:
     header = [
         f"enum {{ {WARP=}, {VECTOR_BYTES=}, {RECORD_BYTES=}, CUDA_MAJOR={nvrtc.OLDEST_DRIVER} }};",
-        *map(_definition, variants),
+        *starmap(_definition, programs_for(variants, f"compute_{nvrtc.OLDEST}").items()),
         "static const DeviceKernel* const KERNELS[] = {",
         *(f"&{variant.symbol}_kernel," for variant in variants),
         "};",
@@ -25,8 +26,7 @@ def files(variants: Sequence[Variant]) -> dict[str, bytes]:
     }
 
 
-def _definition(variant: Variant) -> str:
-    program = program_for(variant, f"compute_{nvrtc.OLDEST}")
+def _definition(variant: Variant, program: Program) -> str:
     ptx = json.dumps(program.image.rstrip(b"\0").decode("ascii"))
     indices = range(len(variant.sizes))
     plans = [
