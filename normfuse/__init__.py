@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from normfuse.errors import NormfuseError
 
 if TYPE_CHECKING:
-    from normfuse.pipeline import Result, inspect, optimize, verify
+    from normfuse.pipeline import Result, freeze, inspect, optimize, verify
     from normfuse.report import Report
     from normfuse.verification import Verdict
 
 __version__ = "0.1.0"
-__all__ = ["NormfuseError", "Report", "Result", "Verdict", "inspect", "optimize", "verify"]
+__all__ = ["NormfuseError", "Report", "Result", "Verdict", "freeze", "inspect", "optimize", "verify"]
 
 # Git writes the link `passes` as a plain file where it has no symlinks. The folder lies beside this one.
 if os.path.isfile(os.path.join(__path__[0], "passes")):
@@ -26,3 +26,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'normfuse' has no attribute {name!r}")
     return getattr(import_module(f"normfuse.{_HOMES.get(name, 'pipeline')}"), name)
+
+
+def restore_forward(*saved: Any) -> Any:
+    """The only name of normfuse in a module that `torch.save` has written, so it must stay."""
+    return import_module("normfuse.pipeline").restore_forward(*saved)

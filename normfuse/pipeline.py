@@ -132,8 +132,8 @@ def optimize(
             or the path of an .onnx or .pt2 file. It is not changed.
         example_inputs: a tensor, a tuple, a dict by name or the path of an .npz file. Optional where the
             model declares its inputs. For a module, also a function that takes the model and uses it.
-        samples: further inputs, or paths of files and folders, on which the result is checked. Without an
-            example, the first one serves as it.
+        samples: further inputs, or paths of files and folders, on which the result is checked, and a
+            module is traced ahead of its calls. Without an example, the first one serves as it.
         target: "portable" for standard operators only; "cpu" or "cuda" for generated kernels too. A live
             module defaults to its device, and anything else to "portable".
         opset: convert an ONNX model to this opset first.
@@ -180,6 +180,22 @@ def verify(
     """
     with trusting(trust), threads.turn():
         return verification.verify(a, b, example_inputs, **options)
+
+
+def freeze(model: Any) -> Any:
+    """End all tracing and folding for a module that `optimize` has returned, and return it.
+
+    From then on no call stalls. One that no graph covers runs the model's own code, and after its weights
+    have changed its norms are no longer folded. Warm it up first with the calls that it is to serve.
+    """
+    if not paths.comes_from(model, "torch") or not hasattr(model, "modules"):
+        raise NormfuseError(
+            f"A {type(model).__name__} cannot be frozen, so pass the module in `result.model`."
+        )
+    from normfuse.modules import forward
+
+    forward.freeze(model)
+    return model
 
 
 def _run(
@@ -242,14 +258,20 @@ class _Optimizer:
             self, options=replace(self.options, dtype=dtype, ready_for=None if dtype else "float16")
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        record = saved_module.encode(self.options.to_dict(), narrowing.encode_peaks(self.peaks))
-        return restore_optimizer, (record,)
+    def to_dict(self) -> dict[str, Any]:
+        return saved_module.encode(self.options.to_dict(), narrowing.encode_peaks(self.peaks))
 
 
 def restore_optimizer(record: Mapping[str, Any]) -> GraphOptimizer:
+    """Saved modules of version 2 name this function."""
     options, peaks = saved_module.decode(record)
     return _Optimizer(Options.of(**options), narrowing.decode_peaks(peaks))
+
+
+def restore_forward(record: Mapping[str, Any], *parts: Any) -> Any:
+    from normfuse.modules import forward
+
+    return forward.restore(restore_optimizer(record), record, *parts)
 
 
 def _open(model: Any, inputs: Any, samples: Any, optimizer: _Optimizer) -> Job:
@@ -271,5 +293,5 @@ def _open(model: Any, inputs: Any, samples: Any, optimizer: _Optimizer) -> Job:
         from normfuse.modules.job import open_job
     except ModuleNotFoundError as error:
         raise NormfuseError("A .pt2 file needs torch, so install normfuse with its [torch] extra.") from error
-    traced = narrowing.loaded(samples or ()) if options.narrows else []
+    traced = (each for sample in samples or () for each in narrowing.loaded([sample]))
     return open_job(model, inputs, options.target, optimizer, traced)

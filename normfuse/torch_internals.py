@@ -5,14 +5,15 @@ the name, and never the import of normfuse or the loading of a saved model.
 """
 
 import copy
+import random
 import re
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
+from operator import attrgetter
 from pkgutil import resolve_name
-from random import Random
 from types import CodeType
 from typing import Any
 
@@ -69,10 +70,9 @@ _LIVE = {
     # Runs a function while an outer `torch.compile` traces, to put the rewrite before its backend.
     "comptime": "torch._dynamo.comptime:comptime",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
-    # Dynamo tells all code that it is being compiled, and does not note which operators are in a `try`.
+    # Dynamo tells all code that it is being compiled, and has no hook between two instructions.
     "torch_variables": "torch._dynamo.variables.torch",
-    "tracing_state_functions": "torch._dynamo.variables.torch:tracing_state_functions",
-    "SubgraphTracer": "torch._dynamo.output_graph:SubgraphTracer",
+    "TranslatorBase": "torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     # The tracer of an outer `torch.export`, and a way to compute on real weights while it is active.
     "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
     "dispatch_modes_disabled": "torch.utils._python_dispatch:_disable_current_modes",
@@ -171,44 +171,9 @@ def in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def impl_address(value: Tensor | torch.UntypedStorage) -> int:
-    """Of the C++ object."""
-    return value._cdata
-
-
-@dataclass(frozen=True)
-class TensorWords:
-    """Where torch keeps the facts of a tensor, in words from the start of each object."""
-
-    rank: int
-    """In a `TensorImpl`."""
-    requires_grad: int
-    """In an `AutogradMeta`."""
-
-    IMPL = 2
-    """In a Python tensor, the address of its `TensorImpl`."""
-    AUTOGRAD = 3
-    """In that, the address of its `AutogradMeta`, or null."""
-    OF_STORAGE = (2, 3, 4)
-    """In a `StorageImpl`, the address of its data, and how to free it, which shows a copy-on-write mark."""
-    MOST_AXES = 5
-    """The sizes of more lie elsewhere."""
-
-    def of_impl(self, axes: int) -> list[int]:
-        storage = 2
-        sizes, strides, offset, type_and_device, keys = (self.rank + words for words in (1, 6, 11, 13, 14))
-        shape = [self.rank, *range(sizes, sizes + axes), *range(strides, strides + axes)]
-        return [storage, self.AUTOGRAD, *shape, offset, type_and_device, keys]
-
-
-_TENSOR_WORDS = {"2.11": TensorWords(8, 18), "2.13": TensorWords(7, 16), "2.14": TensorWords(7, 16)}
-"""A release is added once tests/modules/test_seal.py has passed with it."""
-
-
-def tensor_words() -> TensorWords | None:
-    """None for any other release, and for a build from between releases."""
-    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", torch.__version__)
-    return _TENSOR_WORDS.get(release[1]) if release else None
+def has_aliases(tensor: Tensor) -> bool:
+    """True if more than this tensor and the storage's Python object hold its storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def is_erased(node: fx.Node) -> bool:
@@ -253,8 +218,7 @@ def call_override(module: nn.Module) -> Any:
     return vars(module).get("_compiled_call_impl")
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    return tensor._version
+write_count: Callable[[Tensor], int] = attrgetter("_version")
 
 
 CONVERTING_METHOD = "_apply"
@@ -295,7 +259,6 @@ def forget_tracer(module: nn.Module) -> None:
 
 @contextmanager
 def patched(holder: Any, name: str, value: Any) -> Iterator[None]:
-    """Export offers no hook into its fake mode and its recorder, which keeping sizes free needs."""
     own = vars(holder).get(name)
     setattr(holder, name, value)
     try:
@@ -344,63 +307,104 @@ def before_program(edit: Callable[[fx.GraphModule, Any, dict[str, Any]], bool]) 
 # Dynamo.
 
 
+def compile_whole(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """The first `torch.compile` of a process switches off the argument checks of every distribution."""
+    validates = torch.distributions.Distribution._validate_args
+    try:
+        return torch.compile(function, backend=backend, fullgraph=True)
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validates)
+
+
 @contextmanager
-def dynamo_settings(most_graphs: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(
-            _get("dynamo_config").patch(
-                skip_nnmodule_hook_guards=False,  # A hook that is added later must fire.
-                specialize_float=True,  # An epsilon must be a number for the passes.
-                # Earlier versions then miss `.half()`, and whatever else replaces a parameter's data.
-                skip_tensor_guards_with_matching_dict_tags=torch.__version__ >= "2.14",
-                use_recursive_dict_tags_for_guards=False,  # It misses a layer whose class has changed.
-                record_runtime_overhead=False,
-                allow_rnn=True,
-                recompile_limit=most_graphs,
-                suppress_errors=False,
-            )
-        )
-        stack.enter_context(_get("inductor_config").patch(freezing=False))  # It would freeze the weights.
+def dynamo_settings(most_graphs: int, free_sources: str) -> Iterator[None]:
+    """`free_sources` is a pattern for the inputs whose sizes are free from the first trace on."""
+    with (
+        _get("dynamo_config").patch(
+            skip_nnmodule_hook_guards=False,  # A hook that is added later must fire.
+            specialize_float=False,  # With the next, a float is a constant until it changes.
+            assume_static_by_default=True,
+            # Earlier versions then miss `.half()`, and whatever else replaces a parameter's data.
+            skip_tensor_guards_with_matching_dict_tags=torch.__version__ >= "2.14",
+            use_recursive_dict_tags_for_guards=False,  # It misses a layer whose class has changed.
+            record_runtime_overhead=False,
+            allow_rnn=True,
+            recompile_limit=most_graphs,
+            suppress_errors=False,
+        ),
+        _get("inductor_config").patch(freezing=False),  # It would freeze the weights.
+        torch.compiler.config.patch(dynamic_sources=free_sources),  # type: ignore[attr-defined]
+        # A trace draws nothing, so to put the generators back would only rewind other threads.
+        _replaced(random, "setstate", lambda *_: None),
+        _replaced(torch.random, "set_rng_state", lambda *_: None),
+        _replaced(torch.cuda, "set_rng_state", lambda *_: None),
+        # Some versions would tell every thread that it is being compiled.
+        _replaced(torch.compiler, "_compile_session_context", lambda _: nullcontext()),
+    ):
         yield
 
 
-@dataclass(frozen=True)
-class TracedCall:
+def _replaced(holder: Any, name: str, replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replaces a function for this thread alone. `replacement` gets the original before the arguments."""
+    original: Any = getattr(holder, name, None)
+    thread = threading.get_ident()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread
+        return replacement(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+    return nullcontext() if original is None else patched(holder, name, call)
+
+
+class TracedFrame:
     """A function that Dynamo is in the middle of."""
 
-    package: str
-    code: CodeType
-    is_in_block: bool
-    """Whether it has come to a line under `try` or `with`."""
+    def __init__(self, translator: Any) -> None:
+        self._translator = translator
+        self.code: CodeType = translator.f_code
+        self.module_name = str(translator.f_globals.get("__name__"))
+        self.graph: fx.Graph = translator.output.graph
+        self.root_locals: dict[str, Any] = translator.output.local_scope
 
+    @property
+    def instruction(self) -> Any:
+        """The one that comes next, with its `opname` and its `exn_tab_entry`."""
+        return self._translator.instructions[self._translator.instruction_pointer]
 
-def traced_calls() -> Iterator[TracedCall]:
-    """The innermost first."""
-    frame = traced_frame().output.current_tx
-    while frame is not None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        yield TracedCall(package, frame.f_code, frame.current_instruction.exn_tab_entry is not None)
-        frame = getattr(frame, "parent", None)
+    def caller(self) -> "TracedFrame":
+        return TracedFrame(self._translator.parent)
+
+    def tensor_on_top(self) -> fx.Node | None:
+        top = self._translator.stack[-1].realize()
+        return top.as_proxy().node if type(top).__name__ == "TensorVariable" else None
+
+    def replace_top(self, constant: Any) -> None:
+        self._translator.stack[-1] = _get("torch_variables").ConstantVariable.create(constant)
+
+    def source_of_size(self, size: Any) -> str:
+        """An expression that computes it from the inputs, in the form of `source_of`."""
+        sources = {
+            str(symbol): each[0].name for symbol, each in size.node.shape_env.var_to_sources.items() if each
+        }
+        return re.sub(r"\b[a-z]+\d+\b", lambda symbol: sources.get(symbol[0], symbol[0]), str(size.node.expr))
 
 
 @contextmanager
-def watching_dynamo(
-    denies_compiling: Callable[[], bool], on_node: Callable[[fx.Node], None]
-) -> Iterator[None]:
-    """Where `denies_compiling`, `is_compiling` and its like answer as they do in eager mode."""
-    answers, create = _get("tracing_state_functions")(), _get("SubgraphTracer").create_node
-    denials = {question: answer and False for question, answer in answers.items()}
+def watching_dynamo(watcher: Any) -> Iterator[None]:
+    """`watcher` takes each `step` of this thread's trace, and says where it `denies_compiling`."""
 
-    def create_node(*args: Any, **kwargs: Any) -> fx.Node:
-        on_node(node := create(*args, **kwargs))
-        return node
+    def answers(original: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
+        denies = watcher.denies_compiling(TracedFrame(traced_frame().output.current_tx))
+        return {question: answer and not denies for question, answer in original().items()}
 
-    def tracing_state() -> Any:
-        return denials if denies_compiling() else answers
+    def step(original: Callable[[Any], bool], translator: Any) -> bool:
+        if translator.instruction_pointer is None:
+            return original(translator)
+        return watcher.step(TracedFrame(translator), partial(original, translator))
 
     with (
-        patched(_get("torch_variables"), "tracing_state_functions", tracing_state),
-        patched(_get("SubgraphTracer"), "create_node", create_node),
+        _replaced(_get("torch_variables"), "tracing_state_functions", answers),
+        _replaced(_get("TranslatorBase"), "step", step),
     ):
         yield
 
@@ -429,7 +433,7 @@ SHALLOW_GUARDS = frozenset({
     *("TYPE_MATCH", "ID_MATCH", "NONE_MATCH", "NOT_NONE", "TRUE_MATCH", "FALSE_MATCH", "DICT_LENGTH"),
     *("DICT_CONTAINS", "TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD", NO_ALIASING),
 })  # fmt: skip
-"""These look at their own value alone: its identity, its keys, or the facts in `TensorWords`."""
+"""These look at their own value alone: its identity, its keys, or a tensor's type, sizes and device."""
 VALUE_GUARDS = frozenset({"EQUALS_MATCH", "LENGTH_CHECK"})
 
 
@@ -503,18 +507,9 @@ def add_guard(test: Callable[[Any], bool], source: str) -> None:
     _when_guarded(add)
 
 
-def replace_guards(replacement: Callable[[GuardTree], Callable[[Any], bool]]) -> None:
-    """To be called in a backend. Dynamo then asks the function that `replacement` makes of the guards."""
-
-    def replace(guards: Any) -> None:
-        del guards.finalize
-        guards.finalize()
-        whole, guards.root = guards.root, type(guards.root)()
-        guards.check_verbose = whole.check_verbose  # It tells the user why a frame is compiled again.
-        guards.root.add_lambda_guard(replacement(GuardTree(whole)), ["normfuse's seal, or all guards"], None)
-
-    if traced_frame().output.package is None:  # Otherwise they are to be pickled.
-        _when_guarded(lambda guards: setattr(guards, "finalize", partial(replace, guards)))
+def add_last_guard(test: Callable[[dict[str, Any]], bool]) -> None:
+    """The same for a test of the frame's locals, which runs only if the guards on types and ranks hold."""
+    _when_guarded(lambda guards: guards.root.add_epilogue_lambda_guard(test, [test.__name__], None))
 
 
 def _when_guarded(edit: Callable[[Any], None]) -> None:
@@ -524,28 +519,9 @@ def _when_guarded(edit: Callable[[Any], None]) -> None:
     traced_frame().output.guards.add(_get("GlobalStateSource")().make_guard(normfuse_guard))
 
 
-def same_dispatch_modes() -> Callable[[], bool]:
-    """Whether inference mode, tracers and the like are as they are now. A copied tree does not look."""
-    with torch.inference_mode(False):
-        tensor = torch.empty(0, device="cpu")
-    guards = _get("TensorGuards")(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return partial(guards.check, tensor)
-
-
-def reader_of(placeholders: list[fx.Node]) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
-    """A function from a frame's locals to these inputs, whose sources must be plain expressions."""
-    return reader_at(*map(source_of, placeholders))
-
-
 def reader_at(*sources: str) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
+    """A function from a frame's locals to the values of these sources."""
     return eval(f"lambda L: ({''.join(f'{source},' for source in sources)})", {})
-
-
-def drop_inputs(placeholders: list[fx.Node]) -> None:
-    """To be called in a backend, once it has no more use for the graph. Dynamo then does not pass these."""
-    for node in placeholders:
-        node.replace_all_uses_with(None)  # type: ignore[arg-type]
-        node.graph.erase_node(node)
 
 
 def forget_copied_identities() -> None:
@@ -569,6 +545,11 @@ def source_of(placeholder: fx.Node) -> str:
     return placeholder.meta["grapharg"].source.name
 
 
+def is_number(placeholder: fx.Node) -> bool:
+    """True for a Python float that Dynamo wraps in a new tensor in each call."""
+    return placeholder.meta["grapharg"].pass_arg_as_tensor
+
+
 def fake_input(placeholder: fx.Node, value: Any) -> Any:
     """With the symbolic sizes that Dynamo gave it, so that what a backend assumes of them is guarded."""
     context = _get("TracingContext").get()
@@ -589,7 +570,7 @@ def draws_python_randoms() -> bool:
     """Whether the frame uses Python's `random`. Dynamo freezes the state of a generator of the user's."""
     output = traced_frame().output
     return bool(output.random_calls) or any(
-        isinstance(each, Random) for each in output.side_effects.keepalive
+        isinstance(each, random.Random) for each in output.side_effects.keepalive
     )
 
 
@@ -601,12 +582,6 @@ def traced_code() -> set[CodeType]:
 def traced_modules() -> list[nn.Module]:
     """With those that are no layers of the model, such as one in a list."""
     return [each for each in traced_frame().output.side_effects.keepalive if isinstance(each, nn.Module)]
-
-
-def source_of_module(module: nn.Module) -> str:
-    """Where the frame that Dynamo is compiling reads it from. Empty if it has not yet."""
-    variable = traced_frame().output.side_effects.id_to_variable.get(id(module))
-    return variable.source.name if variable is not None and variable.source else ""
 
 
 def traced_local(context: Any, name: str) -> Any:

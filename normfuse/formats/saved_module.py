@@ -1,8 +1,10 @@
 """What `torch.save` keeps of an optimized model.
 
-Version 2 is the user's own model, pickled as torch always does, and the options below. It holds no graph and
-no folded weight: those are made again, and checked, at the first call. So it names nothing private of torch,
-and of normfuse only `PICKLED_NAMES`, which must stay. `module_v1` reads the earlier version.
+Version 3 is the user's own model, pickled as torch always does. Its `forward` is a call of
+`normfuse.restore_forward` with a dict of plain data: the options below, the `target`, and the `boundary` of a
+float16 model. It holds no graph and no folded weight: those are made again, and checked, at the first call.
+
+Version 2 has the same options, in classes that `_OLD_NAMES` finds. `module_v1` reads version 1.
 """
 
 import sys
@@ -15,14 +17,7 @@ from typing import Any
 
 from normfuse.errors import NormfuseError
 
-VERSION = 2
-PICKLED_NAMES = (
-    "normfuse.modules.boundary.Boundary",
-    "normfuse.modules.forward.Forward",
-    "normfuse.modules.forward.restore_graph_module",
-    "normfuse.modules.graphs.GraphCache",
-    "normfuse.pipeline.restore_optimizer",
-)
+VERSION = 3
 _OLD_NAMES = {
     # Version 1.
     "executable": {
@@ -64,9 +59,9 @@ def encode(options: Mapping[str, Any], peaks: list[Any]) -> dict[str, Any]:
 
 
 def decode(record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    if record["version"] != VERSION:
+    if record["version"] not in (2, VERSION):
         raise NormfuseError(
-            f"This module was saved in format {record['version']}, and this normfuse reads formats 1 and "
+            f"This module was saved in format {record['version']}, and this normfuse reads formats 1 to "
             f"{VERSION}, so update normfuse."
         )
     optional = {name: record.get(name) for name in ("dtype", *_GATES)}

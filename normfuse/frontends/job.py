@@ -75,7 +75,10 @@ class Coverage:
     """Its name, which is "" for the model itself."""
     optimized: int
     unoptimized: Mapping[str, int]
-    """How many calls ran the module's own code, by the reason. Its children may have run optimized."""
+    """How many calls ran the module's own code or a graph as it was traced, by the reason.
+
+    Its children may have run optimized.
+    """
     graphs: tuple[GraphRecord, ...]
 
 
@@ -105,6 +108,9 @@ class GraphOptimizer(Protocol):
 
     def __call__(self, graph: LaterGraph, /) -> tuple[Attempt, Any]:
         """Rewrites and checks a graph that a model meets after `optimize`. Also gives the verdict."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its options, as a saved module holds them."""
 
     def converting_to(self, dtype: str | None) -> "GraphOptimizer":
         """One like it, for another narrow type. With None it keeps the types, and only rescales."""

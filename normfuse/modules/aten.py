@@ -29,11 +29,16 @@ def attributes_of(graph: fx.GraphModule) -> dict[str, Tensor]:
 
 
 def to_aten(
-    graph: fx.GraphModule, inputs: Sequence[Any], names: Mapping[int, str], *, opens_fast_paths: bool = False
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    names: Mapping[int, str],
+    *,
+    root: str = "",
+    opens_fast_paths: bool = False,
 ) -> fx.GraphModule:
     """To be called in a backend. The result takes `inputs`, and then the graph's attributes.
 
-    `names` has the name of each of the user's modules, by its id.
+    `names` has the name of each of the user's modules, by its id. `root` names the one that was called.
     """
     attributes = attributes_of(graph)
     _require_traceable(graph.graph, [*inputs, *attributes.values()])
@@ -56,6 +61,8 @@ def to_aten(
         raise Untraceable(f"torch cannot trace its operators ({first_line(error)})") from error
     _drop_idle_autocast(traced.graph)
     for node in list(traced.graph.nodes):
+        if root and not node.meta.get("nn_module_stack"):
+            node.meta["nn_module_stack"] = {root: (root, nn.Module)}
         if name_of(node).startswith(("_assert_scalar", "sym_constrain_range")):
             traced.graph.erase_node(node)  # Bounds on such sizes. The operators check their own arguments.
     traced.recompile()

@@ -1,15 +1,14 @@
 """A traced graph that reads a module's weights itself. Dynamo's code would fetch them all in every call."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from normfuse import torch_internals
-from normfuse.modules import weights
-from normfuse.modules.guards import SEALED_TENSOR
-from normfuse.modules.seal import Seal
+from normfuse.modules.guards import WEIGHT_SOURCE
+from normfuse.modules.snapshot import InstanceState
 from normfuse.modules.traced import TracedGraph
 
 
@@ -18,60 +17,54 @@ class GraphFailed(Exception):
 
 
 def weights_first(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
-    """Reorders the inputs of Dynamo's graph, so that those which a seal covers can be bound."""
+    """Reorders the inputs of Dynamo's graph, so that the module's weights can be bound."""
     given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in reversed(_sealed_inputs(graph)):
+    for node in reversed(_weight_inputs(graph)):
         if node is not (first := next(iter(graph.nodes))):
             first.prepend(node)
     return [given[node] for node in graph.find_nodes(op="placeholder")]
 
 
-def _sealed_inputs(graph: fx.Graph) -> list[fx.Node]:
+def _weight_inputs(graph: fx.Graph) -> list[fx.Node]:
     inputs = graph.find_nodes(op="placeholder")
-    return [node for node in inputs if SEALED_TENSOR.fullmatch(torch_internals.source_of(node))]
+    return [node for node in inputs if WEIGHT_SOURCE.fullmatch(torch_internals.source_of(node))]
 
 
 class ModuleGraph:
-    def __init__(self, graph: fx.Graph, traced: TracedGraph, *, can_retry: bool) -> None:
-        """Takes the weights off the inputs of `graph`, which is Dynamo's."""
-        self._traced, self._can_retry = traced, can_retry
-        sealed = _sealed_inputs(graph)
-        self._weights_of = torch_internals.reader_of(sealed)
-        torch_internals.drop_inputs(sealed)
+    def __init__(
+        self, graph: fx.Graph, traced: TracedGraph, counts: Counter[str | None], *, can_retry: bool
+    ) -> None:
+        """Takes the weights off the inputs of Dynamo's `graph`, so that Dynamo's code does not pass them."""
+        self._traced, self._counts, self._can_retry = traced, counts, can_retry
+        inputs = _weight_inputs(graph)
+        self._weights_of = torch_internals.reader_at(*map(torch_internals.source_of, inputs))
+        for node in inputs:
+            node.replace_all_uses_with(None)  # type: ignore[arg-type]
+            graph.erase_node(node)
 
-    def bound_to(self, module: nn.Module, seal: Seal | None) -> Callable[..., Any]:
-        """A function of the other inputs: for one call, or for as long as `seal` holds."""
-        traced, stored = self._traced, self._weights_of({"module": module})
-        is_current: Callable[[], bool] = _never
-        latest: Callable[..., Any] = len
+    def bound_to(self, module: nn.Module, state: InstanceState) -> Callable[..., Any]:
+        """A function of the other inputs, which is valid while the module holds the same tensors."""
+        traced, counts, stored, latest = (
+            self._traced,
+            self._counts,
+            self._weights_of({"module": module}),
+            None,
+        )
 
         def call(*given: Any) -> Any:
-            nonlocal is_current, latest
-            if not is_current():
-                run, read = traced.rewritten_for((*stored, *given))
-                # Marking a weight breaks the seal, and a write to it would mend that.
-                is_sealed = seal and read is not None and max(read, default=-1) < len(stored) and seal.holds()
-                latest = partial(run, *stored)
-                is_current = (
-                    _while_unwritten(traced, [stored[i] for i in read or ()]) if is_sealed else _never
-                )
+            nonlocal latest
+            args = stored + given
+            choice = latest = traced.choose(args, latest, may_fold=not state.is_frozen)
             try:
-                return latest(*given)
+                result = choice.run(*args)
             except Exception:
                 if self._can_retry:
-                    _fail_if_original_does(traced, (*stored, *given))
+                    _fail_if_original_does(traced, args)
                 raise
+            counts[choice.reason] += 1
+            return result
 
         return call
-
-
-def _never() -> bool:
-    return False
-
-
-def _while_unwritten(traced: TracedGraph, read: Sequence[Tensor]) -> Callable[[], bool]:
-    unwritten, epoch = weights.unwritten_since_now(read), traced.epoch
-    return lambda: traced.epoch == epoch and not traced.changes and unwritten()
 
 
 def _fail_if_original_does(traced: TracedGraph, args: Sequence[Any]) -> None:

@@ -22,13 +22,19 @@ _DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 @dataclass
 class Boundary:
-    """Pickles name this class."""
-
     dtype: torch.dtype | None
     """None while the model is only ready for float16."""
     fits: dict[tuple[int, int], bool] = field(default_factory=dict)
     """Whether a result fits float16, by its position and the number of results. One that does not stays
     float32. Its first value decides, as looking at every one would make each call wait for a GPU."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """As a saved module holds it."""
+        return {"dtype": self.dtype and str(self.dtype).removeprefix("torch."), "fits": dict(self.fits)}
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Boundary":
+        return cls(record["dtype"] and getattr(torch, record["dtype"]), record["fits"])
 
     def call(self, run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
         """With float32 copies of the narrow arguments. What the call writes to those is copied back."""

@@ -1,44 +1,87 @@
-"""What Dynamo traces differently from how it runs: `is_compiling()`, and `try` around operators."""
+"""What Dynamo would trace differently from how it runs: `is_compiling()`, and `try` around operators."""
 
 import dis
 import operator
+import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from types import CodeType
+from typing import Any
 
-import torch
-from torch import Tensor, fx
+from torch import Size, SymInt, Tensor, fx
 
 from normfuse import torch_internals
 from normfuse.frontends.torch import probing
 from normfuse.modules.aten import ENTER_AUTOCAST, SET_GRAD, Untraceable, name_of
+from normfuse.modules.conditions import Condition, condition_of
 from normfuse.modules.traced import TracedGraph
+from normfuse.torch_internals import TracedFrame
 
-# These ask in order to skip checks and shortcuts that no graph can hold, and catch errors to reword them.
-_LIBRARIES = {
-    "normfuse",
-    "torch",
-    "torchvision",
-    "transformers",
-    "diffusers",
-    "timm",
-    "kernels",
-    "accelerate",
-    "peft",
-}
+_LIBRARIES = frozenset({
+    "normfuse", "torch", "torchvision", "transformers", "diffusers", "timm", "kernels", "accelerate", "peft",
+})  # fmt: skip
+"""These ask whether they are compiled in order to skip what no graph can hold. They only reword errors."""
+_MASK_CODE = frozenset({
+    "transformers.masking_utils",
+    "transformers.modeling_attn_mask_utils",
+    "transformers.integrations.sdpa_attention",
+})  # fmt: skip
+"""These modules are the exception. When compiled they build masks, which rule out the flash kernel."""
+_HELPER = re.compile(r"is_\w*(compiling|exporting|tracing)")
+"""A library's function that asks on behalf of its caller, such as `is_tracing` in transformers."""
+_TESTS_TRUTH = ("_IF_TRUE", "_IF_FALSE", "_OR_POP", "TO_BOOL", "UNARY_NOT")
 _IS_CAUGHT = "normfuse_is_caught"
 
 
-def watching(is_tracing: Callable[[], bool]) -> AbstractContextManager[None]:
-    """For the time of a trace. Another thread's Dynamo, for which `is_tracing` says no, is left alone."""
+class Watcher:
+    """Follows one trace from instruction to instruction."""
 
-    def on_node(node: fx.Node) -> None:
-        if node.op.startswith("call") and is_tracing() and any(map(_catches, torch_internals.traced_calls())):
-            node.meta[_IS_CAUGHT] = True
+    def __init__(self, *, follows_masks: bool) -> None:
+        """With `follows_masks`, mask code takes the branches that it takes in eager mode."""
+        self.follows_masks, self.has_failed = follows_masks, False
+        self._conditions: list[Condition] = []
 
-    return torch_internals.watching_dynamo(lambda: is_tracing() and _user_asks(), on_node)
+    def denies_compiling(self, frame: TracedFrame) -> bool:
+        """True if `is_compiling` and its kin are to answer `frame` as they do in eager mode."""
+        return not _is_library(frame) or self._follows(frame)
+
+    def step(self, frame: TracedFrame, take_step: Callable[[], Any]) -> Any:
+        if self._follows(frame):
+            return self._step_in_mask_code(frame, take_step)
+        if _is_library(frame):
+            is_answer = frame.instruction.opname == "RETURN_VALUE" and _HELPER.fullmatch(frame.code.co_name)
+            if is_answer and self.denies_compiling(frame.caller()):
+                frame.replace_top(False)
+            return take_step()
+        if frame.instruction.exn_tab_entry is None or not _has_handler(frame.code):
+            return take_step()
+        last = next(iter(reversed(frame.graph.nodes)), None)
+        result = take_step()
+        for node in takewhile(lambda node: node is not last, reversed(frame.graph.nodes)):
+            if node.op.startswith("call"):
+                node.meta[_IS_CAUGHT] = True
+        return result
+
+    def add_guards(self) -> None:
+        """To be called in the backend. The graph then serves only calls that take the same branches."""
+        for condition in self._conditions:
+            torch_internals.add_last_guard(condition.holds)
+
+    def _follows(self, frame: TracedFrame) -> bool:
+        return self.follows_masks and frame.module_name in _MASK_CODE
+
+    def _step_in_mask_code(self, frame: TracedFrame, take_step: Callable[[], Any]) -> Any:
+        """A tensor whose truth is about to be tested gives way to the value that it has in this call."""
+        node = frame.tensor_on_top() if frame.instruction.opname.endswith(_TESTS_TRUTH) else None
+        if node is not None and (condition := condition_of(node, frame)):
+            self._conditions.append(condition)
+            frame.replace_top(condition.outcome)
+        try:
+            return take_step()
+        except Exception:
+            self.has_failed = True
+            raise
 
 
 def can_retry(graph: fx.Graph, traced: TracedGraph) -> bool:
@@ -52,15 +95,8 @@ def can_retry(graph: fx.Graph, traced: TracedGraph) -> bool:
     return not has_effects
 
 
-def _user_asks() -> bool:
-    """Also through a helper, such as `is_torchdynamo_compiling` in transformers."""
-    calls = torch_internals.traced_calls()
-    askers = (c for c in calls if not (c.package in _LIBRARIES and c.code.co_name.startswith("is_")))
-    return next(askers).package not in _LIBRARIES
-
-
-def _catches(call: torch_internals.TracedCall) -> bool:
-    return call.is_in_block and call.package not in _LIBRARIES and _has_handler(call.code)
+def _is_library(frame: TracedFrame) -> bool:
+    return frame.module_name.partition(".")[0] in _LIBRARIES
 
 
 @lru_cache(256)
@@ -82,7 +118,7 @@ def _computes(node: fx.Node) -> bool:
     """Unpacking a result, or reading a size, cannot fail."""
     if node.target is operator.getitem:
         return isinstance(node.all_input_nodes[0].meta.get("example_value"), Tensor)
-    return not isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size)
+    return not isinstance(node.meta.get("example_value"), int | SymInt | Size)
 
 
 def _has_effects(traced: TracedGraph) -> bool:

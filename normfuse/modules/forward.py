@@ -8,7 +8,7 @@ directly, and a module that no one graph covers calls its children from its own 
 import copy
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import count
 from types import FunctionType, MethodType, SimpleNamespace
@@ -17,11 +17,12 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from normfuse import torch_internals
+from normfuse import restore_forward, torch_internals
+from normfuse.frontends.job import GraphOptimizer
 from normfuse.modules import outer
 from normfuse.modules.boundary import NARROW, Boundary, keeping_float32, type_after
 from normfuse.modules.graphs import GraphCache
-from normfuse.modules.seal import Sealer
+from normfuse.modules.snapshot import InstanceState
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
 _numbers = count()
@@ -33,7 +34,7 @@ class Forward:
     def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, graphs: GraphCache) -> None:
         """`patched` is a `forward` that the module had as an attribute of its own."""
         self.module, self.patched, self.graphs = module, patched, graphs
-        self.name, self.calls, self.sealer = "", graphs.calls_of(""), Sealer()
+        self.name, self.calls, self.state = "", graphs.calls_of(""), InstanceState()
         self.__class__ = _classes.setdefault(graphs, _class_of_its_own())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,9 +49,9 @@ class Forward:
             calls = self.calls
             run = calls.run_untraced if calls.is_intercepted() else calls.run
             if boundary is None:
-                return run(forward, module, args, kwargs, self.sealer)
+                return run(forward, module, args, kwargs, self.state)
             return boundary.results(
-                boundary.call(partial(run, forward, module, sealer=self.sealer), args, kwargs)
+                boundary.call(partial(run, forward, module, state=self.state), args, kwargs)
             )
         if boundary is None:
             return forward(module, *args, **kwargs)
@@ -68,6 +69,8 @@ class Forward:
                 str(narrow).removeprefix("torch.") if narrow else None
             )
             install(module, GraphCache(optimizer, journal.target, Boundary(narrow, dict(boundary.fits))))
+            if self.state.is_frozen:
+                freeze(module)
         method = getattr(type(module), torch_internals.CONVERTING_METHOD)
         return method(module, keeping_float32(convert) if narrow else convert, recurse)
 
@@ -88,32 +91,41 @@ class Forward:
         return getattr(self.__wrapped__, name)
 
     def reduce_module(self, protocol: int) -> Any:
-        """The module's `__reduce_ex__`, as a shallow copy must not get this `forward`. Pickles name it."""
-        reduced = type(self.module).__reduce_ex__(self.module, protocol)
+        """The module's `__reduce_ex__`. It leaves out the methods that each new `Forward` sets again."""
+        reduced: Any = type(self.module).__reduce_ex__(self.module, protocol)
+        if len(reduced) > 2 and isinstance(reduced[2], dict):
+            reduced = (*reduced[:2], _without_our_methods(reduced[2]), *reduced[3:])
         caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+        # A shallow copy must not get this `forward`.
         return (self._shallow_copy, (reduced,)) if caller.f_code is copy.copy.__code__ else reduced
 
     def _shallow_copy(self, reduced: Any) -> nn.Module:
         duplicate: Any = copy.copy(SimpleNamespace(__reduce_ex__=lambda _: reduced))
-        forward = Forward(duplicate, self.patched, self.graphs)
-        vars(duplicate)["__reduce_ex__"] = forward.reduce_module
-        _take_over_conversions(duplicate, forward)
+        own = [each for each in _with_own_calls(duplicate, self.graphs) if each[1] is duplicate]
+        forward = attach(duplicate, self.patched, own, self.graphs, is_frozen=self.state.is_frozen)
         if vars(duplicate).get("forward") is self:
             vars(duplicate)["forward"] = forward
-        _take_over(
-            (each for each in _with_own_calls(duplicate, self.graphs) if each[1] is duplicate), self.graphs
-        )
         return duplicate
 
+    def _parts(self) -> tuple[Any, ...]:
+        """When these are copied or restored, the layers are complete and the model is not."""
+        return self.module, self.patched, _with_own_calls(self.module, self.graphs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
+        """Copies share their graphs: guards look at a module's structure, and weights are known by value."""
+        module, patched, layers = copy.deepcopy(self._parts(), memo)
+        return attach(module, patched, layers, self.graphs, is_frozen=self.state.is_frozen)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # When this is restored, the layers are complete and the model is not.
-        layers = _with_own_calls(self.module, self.graphs)
-        state = {"graphs": self.graphs, "module": self.module, "patched": self.patched, "layers": layers}
-        return object.__new__, (Forward,), state
+        journal, boundary = self.graphs.journal, self.graphs.boundary
+        assert journal.optimizer is not None
+        settings = {"target": journal.target, "boundary": boundary and boundary.to_dict()}
+        return restore_forward, (journal.optimizer.to_dict() | settings, *self._parts())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """A saved module of version 2 ends with this."""
         Forward.__init__(self, state["module"], state["patched"], state["graphs"])
-        _take_over(state["layers"], self.graphs)
+        _take_over(state["layers"], self.graphs, is_frozen=False)
 
 
 _classes: weakref.WeakKeyDictionary[GraphCache, type[Forward]] = weakref.WeakKeyDictionary()
@@ -126,9 +138,9 @@ def _class_of_its_own() -> type[Forward]:
 
 
 class _InnerCall:
-    def __init__(self, module: nn.Module, name: str, graphs: GraphCache) -> None:
+    def __init__(self, module: nn.Module, name: str, graphs: GraphCache, state: InstanceState) -> None:
         self._module, self.name, self.graphs = weakref.ref(module), name, graphs
-        self.calls, self.sealer = graphs.calls_of(name), Sealer()
+        self.calls, self.state = graphs.calls_of(name), state
 
     @property
     def module(self) -> Any:
@@ -144,28 +156,50 @@ class _InnerCall:
             calls = self.calls
             run = calls.run_untraced if calls.is_intercepted() else calls.run
             if (boundary := self.graphs.boundary) is None:
-                return run(torch_internals.call_with_hooks, module, args, kwargs, self.sealer)
+                return run(torch_internals.call_with_hooks, module, args, kwargs, self.state)
             # Its results stay float32, as they may be part of a stream.
             return boundary.call(
-                partial(run, torch_internals.call_with_hooks, module, sealer=self.sealer), args, kwargs
+                partial(run, torch_internals.call_with_hooks, module, state=self.state), args, kwargs
             )
         return torch_internals.call_with_hooks(module, *args, **kwargs)
 
 
 def _join_compile(context: Any) -> None:
     entry = torch_internals.traced_local(context, "self")
-    outer.join_compile(entry.graphs, entry.module, entry.name)
+    outer.join_compile(entry.graphs, entry.module, entry.name, entry.state)
 
 
 def install(model: nn.Module, graphs: GraphCache) -> None:
     uninstall(model)
-    forward = vars(model)["forward"] = Forward(model, vars(model).get("forward"), graphs)
-    _take_over(_with_own_calls(model, graphs), graphs)
-    _take_over_conversions(model, forward)
+    vars(model)["forward"] = attach(model, vars(model).get("forward"), _with_own_calls(model, graphs), graphs)
+
+
+def attach(
+    model: nn.Module,
+    patched: Callable[..., Any] | None,
+    layers: Iterable[tuple[str, nn.Module]],
+    graphs: GraphCache,
+    *,
+    is_frozen: bool = False,
+) -> Forward:
+    """Takes over the calls of `layers` and the copies of `model`. The result is for its `forward`."""
+    forward = Forward(model, patched, graphs)
+    forward.state.is_frozen = is_frozen
+    _take_over(layers, graphs, is_frozen=is_frozen)
+    if graphs.boundary is not None:
+        vars(model)[torch_internals.CONVERTING_METHOD] = forward.convert_weights
     if isinstance(model, fx.GraphModule):
         _keep_in_copies(model)
     else:
         vars(model)["__reduce_ex__"] = forward.reduce_module
+    return forward
+
+
+def restore(optimizer: GraphOptimizer, record: Mapping[str, Any], *parts: Any) -> Forward:
+    """The inverse of `Forward.__reduce__`."""
+    boundary = record["boundary"] and Boundary.from_dict(record["boundary"])
+    model, patched, layers = parts
+    return attach(model, patched, layers, GraphCache(optimizer, record["target"], boundary))
 
 
 def uninstall(model: nn.Module) -> None:
@@ -173,12 +207,21 @@ def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(torch_internals.call_override(module), _InnerCall):
             torch_internals.override_call(module, None)
-        for method in ("__reduce_ex__", torch_internals.CONVERTING_METHOD):
-            if isinstance(getattr(vars(module).get(method), "__self__", None), Forward):
-                del vars(module)[method]
+        for method in vars(module).keys() - _without_our_methods(vars(module)).keys():
+            del vars(module)[method]
         if isinstance(forward := vars(module).get("forward"), Forward):
             del vars(module)["forward"]
             vars(module).update({} if forward.patched is None else {"forward": forward.patched})
+
+
+def freeze(model: nn.Module) -> None:
+    for module in model.modules():
+        entry = vars(module).get("forward")
+        # A library may have wrapped the model's `forward` in one of its own.
+        wrapped = getattr(vars(module).get("__reduce_ex__"), "__self__", None)
+        for each in (entry, wrapped, torch_internals.call_override(module)):
+            if isinstance(each, Forward | _InnerCall):
+                each.state.is_frozen = True
 
 
 def graphs_in(model: nn.Module) -> list[GraphCache]:
@@ -205,23 +248,23 @@ def _with_own_calls(model: nn.Module, graphs: GraphCache) -> list[tuple[str, nn.
     return found
 
 
-def _take_over(layers: Iterable[tuple[str, nn.Module]], graphs: GraphCache) -> None:
+def _take_over(layers: Iterable[tuple[str, nn.Module]], graphs: GraphCache, *, is_frozen: bool) -> None:
     for name, layer in layers:
-        torch_internals.override_call(layer, _InnerCall(layer, name, graphs))
+        torch_internals.override_call(
+            layer, _InnerCall(layer, name, graphs, InstanceState(is_frozen=is_frozen))
+        )
 
 
-def _take_over_conversions(model: nn.Module, forward: Forward) -> None:
-    if forward.graphs.boundary is not None:
-        vars(model)[torch_internals.CONVERTING_METHOD] = forward.convert_weights
+def _without_our_methods(attributes: dict[str, Any]) -> dict[str, Any]:
+    names = ("__reduce_ex__", torch_internals.CONVERTING_METHOD)
+    ours = [name for name in names if isinstance(getattr(attributes.get(name), "__self__", None), Forward)]
+    return {name: value for name, value in attributes.items() if name not in ours}
 
 
 def _keep_in_copies(model: fx.GraphModule) -> None:
     """A GraphModule rebuilds itself from its graph, without its `forward`. Each has a class of its own."""
     kind: Any = type(model)
-    kind.__deepcopy__ = lambda self, memo: _again(
-        fx.GraphModule.__deepcopy__(self, memo), *graphs_in(self)[:1]
-    )
-    kind.__reduce__ = _reduce_graph_module
+    kind.__deepcopy__, kind.__reduce__ = _copy_graph_module, _reduce_graph_module
     kind.graph = property(_graph_of, fx.GraphModule.graph.fset)  # type: ignore[attr-defined]
 
 
@@ -232,18 +275,25 @@ def _graph_of(model: fx.GraphModule) -> fx.Graph:
     return fx.GraphModule.graph.fget(model)  # type: ignore[attr-defined]
 
 
+def _copy_graph_module(model: fx.GraphModule, memo: dict[int, Any]) -> nn.Module:
+    duplicate = fx.GraphModule.__deepcopy__(model, memo)
+    if isinstance(forward := vars(model).get("forward"), Forward):
+        install(duplicate, forward.graphs)
+        if forward.state.is_frozen:
+            freeze(duplicate)
+    return duplicate
+
+
 def _reduce_graph_module(model: fx.GraphModule) -> tuple[Any, ...]:
     rebuild, (attributes, *rest) = fx.GraphModule.__reduce__(model)
-    forward = attributes.pop("forward", None)
-    attributes.pop(torch_internals.CONVERTING_METHOD, None)
-    return restore_graph_module, (rebuild, (attributes, *rest), getattr(forward, "graphs", None))
+    attributes = _without_our_methods(attributes)
+    state = {"forward": attributes.pop("forward")} if "forward" in attributes else None
+    return rebuild, (attributes, *rest), state
 
 
 def restore_graph_module(rebuild: Callable[..., Any], args: Any, graphs: GraphCache | None) -> nn.Module:
-    return _again(rebuild(*args), graphs)
-
-
-def _again(model: nn.Module, graphs: GraphCache | None = None) -> nn.Module:
+    """Reads a GraphModule that was saved in version 2."""
+    model = rebuild(*args)
     if graphs is not None:
         install(model, graphs)
     return model

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,19 +13,24 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx, nn
 
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Change, Coverage, GraphOptimizer, GraphRecord
 from normfuse.frontends.torch import trees
-from normfuse.modules import aten, bound, eager, tracer
+from normfuse.modules import aten, bound, eager, tracer, weights
 from normfuse.modules.aten import Untraceable
 from normfuse.modules.boundary import Boundary, require_whole
 from normfuse.modules.later import GraphJob
-from normfuse.modules.seal import Sealer
-from normfuse.modules.traced import Rewriting, Rewritten, TracedGraph
+from normfuse.modules.snapshot import InstanceState
+from normfuse.modules.traced import CHANGED, FROZEN, Rewriting, Rewritten, TracedGraph
 from normfuse.modules.tracer import MISS, Tracer
 
 NO_NORMS = "it has no norms"
+BUSY = "another thread was tracing or folding"
+THREADS_RUN = "other threads were running, which a trace would disturb"
+RECORDED = "the example is being recorded"
+_declined = ContextVar[str | None]("declined", default=None)
+"""Why the module that is running its own code was not traced just now. Its children are not traced either."""
 
 
 @dataclass
@@ -38,15 +44,21 @@ class Journal:
     recording: list[tuple[str, Rewriting]] | None = None
     """While the example runs, its graphs are only collected, to be optimized together."""
 
-    def optimize(self, name: str, traced: TracedGraph, args: Sequence[Any]) -> Rewritten | None:
-        if self.recording is None:
-            rewriting = Rewriting(traced, args)
-            return rewriting.assemble(self.settle(name, rewriting))
-        # Ranges are measured on every call.
-        is_new = all(other.traced is not traced for _, other in self.recording)
-        if is_new or (self.optimizer and self.optimizer.narrows):
-            self.recording.append((name, Rewriting(traced, args)))
-        return None
+    def optimize(self, name: str, traced: TracedGraph, args: Sequence[Any]) -> Rewritten | str:
+        if self.recording is not None:
+            # Ranges are measured on every call.
+            is_new = all(other.traced is not traced for _, other in self.recording)
+            if is_new or (self.optimizer and self.optimizer.narrows):
+                self.recording.append((name, Rewriting(traced, args)))
+            return RECORDED
+        with threads.turn(wait=False) as is_free:
+            if not is_free:
+                return BUSY
+            stored = [args[index] for index in traced.weight_names]
+            before, rewriting = weights.write_counts(stored), Rewriting(traced, args)
+            changes = self.settle(name, rewriting)
+            # A write during the check may have failed a sound rewrite.
+            return rewriting.assemble(changes) if weights.write_counts(stored) == before else CHANGED
 
     def settle(self, name: str, rewriting: Rewriting) -> Any:
         """The changes that pass their check."""
@@ -62,21 +74,26 @@ class Journal:
 
 
 class Calls:
-    """Those of the module with one name."""
+    """The calls of the module with one name, in the model and in its copies."""
 
     def __init__(self, name: str, graphs: "GraphCache") -> None:
         self.name, self._graphs = name, graphs
-        self.optimized, self.unoptimized = 0, Counter[str]()
+        self.counts = Counter[str | None]()
+        """By the reason why they were not optimized, which is None for those that were."""
         self._obstacles: dict[Hashable, dict[int, str]] = {}
         """By the kind of call, and then by the build of the module: a quantized copy has its own."""
         self._builds = WeakKeyDictionary[nn.Module, int]()
-        self.tracer: Tracer | None = None
+        self._tracer: Tracer | None = None
         self.has_norms = True
         # An outer `torch.compile` that has given up on a caller would go on to trace normfuse itself.
         self.run_untraced = self.run if graphs.unsupported else torch.compiler.disable(self.run)
         self.is_intercepted = bool if graphs.unsupported else torch_internals.frame_callback
 
-    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any, sealer: Sealer) -> Any:
+    @property
+    def unoptimized(self) -> dict[str, int]:
+        return {reason: n for reason, n in dict(self.counts).items() if reason not in (None, RECORDED)}  # type: ignore[misc]
+
+    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState) -> Any:
         if not self.has_norms:
             reason = NO_NORMS
         elif self._graphs.unsupported:
@@ -89,43 +106,59 @@ class Calls:
             reason = "a global hook or forward-mode autograd watches its layers"
         else:
             try:
-                result = (
-                    MISS if self.tracer is None else self.tracer.run(forward, module, args, kwargs, sealer)
-                )
+                result = self._tracer.run(forward, module, args, kwargs, state) if self._tracer else MISS
             except bound.GraphFailed as failure:
                 reason = str(failure)
             else:
-                if result is MISS:
-                    return self._miss(forward, module, args, kwargs)
-                self.optimized += 1
-                return result
-        self.unoptimized[reason] += 1
-        return forward(module, *args, **kwargs)
+                return self._miss(forward, module, args, kwargs, state) if result is MISS else result
+        return self._run_own_code(reason, partial(forward, module, *args, **kwargs))
 
-    def _miss(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        kind = tracer.kind_of_call(args, kwargs)
-        if reason := self._known_obstacle(kind, module) or self._graphs.why_not_trace(
-            self.name, args, kwargs
-        ):
-            self.unoptimized[reason] += 1
-            return forward(module, *args, **kwargs)
-        if self._graphs.boundary is not None:
+    def _run_own_code(self, reason: str, call: Callable[[], Any]) -> Any:
+        if reason != NO_NORMS and torch.jit.is_tracing():
+            warn_of_lost_rewrites("torch.jit.trace, and so torch.onnx.export with dynamo=False,")
+        self.counts[reason] += 1
+        if reason not in (BUSY, THREADS_RUN):
+            return call()
+        token = _declined.set(reason)
+        try:
+            return call()
+        finally:
+            _declined.reset(token)
+
+    def _miss(self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState) -> Any:
+        kind, own_code = tracer.kind_of_call(args, kwargs), partial(forward, module, *args, **kwargs)
+        reason = self._known_obstacle(kind, module) or self._graphs.why_not_trace(self.name, args, kwargs)
+        if self._graphs.boundary is not None and reason is None:
             require_whole(module, self.name)
         try:
-            self.tracer = self.tracer or Tracer()
-            result = self.tracer.trace_and_run(self._backend, forward, module, args, kwargs)
+            call = reason or (
+                FROZEN if state.is_frozen else self._trace(forward, module, args, kwargs, state)
+            )
+            if not isinstance(call, str):
+                return call()
         except (Untraceable, bound.GraphFailed) as obstacle:
             reason, is_lasting = str(obstacle), isinstance(obstacle, Untraceable)
         else:
-            self.optimized += 1
-            return result
-        # Noted only afterwards: a call that the model itself refuses says nothing about others.
-        result = forward(module, *args, **kwargs)
+            return self._run_own_code(call, own_code)
+        result = self._run_own_code(reason, own_code)
+        # Noted only now, as a call that the model itself refuses says nothing about others.
         if is_lasting:
             build = self._builds[module] = _build_of(module)
             self._obstacles.setdefault(kind, {})[build] = reason
-        self.unoptimized[reason] += 1
         return result
+
+    def _trace(self, *call: Any) -> Callable[[], Any] | str:
+        """A function that makes the call through a new graph, or the reason why none is traced now."""
+        if reason := _declined.get():
+            return reason
+        is_example = self._graphs.journal.recording is not None
+        with threads.turn(wait=False) as is_free:
+            if not is_example and not is_free:
+                return BUSY
+            if not is_example and not threads.was_asked() and threads.others_are_running():
+                return THREADS_RUN
+            self._tracer = self._tracer or Tracer(frees_sizes=self._graphs.journal.optimizer is not None)
+            return self._tracer.trace(self._backend, *call)
 
     def _known_obstacle(self, kind: Hashable, module: nn.Module) -> str | None:
         if kind not in self._obstacles:
@@ -139,16 +172,18 @@ class Calls:
         torch_internals.forget_copied_identities()
         inputs = bound.weights_first(graph.graph, inputs)
         layers = layer_names(module, self.name)
-        traced = aten.to_aten(graph, inputs, layers, opens_fast_paths=self._graphs.converts)
+        traced = aten.to_aten(graph, inputs, layers, root=self.name, opens_fast_paths=self._graphs.converts)
         known, names = weight_names(module, self.name), {}
         for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
             source = torch_internals.source_of(node)
-            # What is converted from NumPy or a Python number has a source that starts with the conversion.
+            # What is converted from NumPy has a source that starts with the conversion.
             is_stored = source.startswith(("L['module']", "L['forward']", "G["))
-            if is_stored and isinstance(inputs[index], Tensor):
+            if is_stored and isinstance(inputs[index], Tensor) and not torch_internals.is_number(node):
                 names[index] = known.get(id(inputs[index]), "constant")
         rewritable = TracedGraph(traced, names, partial(self._graphs.journal.optimize, self.name))
-        return bound.ModuleGraph(graph.graph, rewritable, can_retry=eager.can_retry(graph.graph, rewritable))
+        return bound.ModuleGraph(
+            graph.graph, rewritable, self.counts, can_retry=eager.can_retry(graph.graph, rewritable)
+        )
 
 
 class GraphCache:
@@ -203,24 +238,22 @@ class GraphCache:
     def end_check(self) -> None:
         self._only_shapes = None
         for calls in self.calls.values():
-            calls.optimized = 0
-            calls.unoptimized.clear()
+            calls.counts.clear()
 
     def coverage(self) -> list[Coverage]:
         rows = (
-            Coverage(
-                name, calls.optimized, dict(calls.unoptimized), tuple(self.journal.records.get(name, ()))
-            )
+            Coverage(name, calls.counts[None], calls.unoptimized, tuple(self.journal.records.get(name, ())))
             for name, calls in self.calls.items()
         )
         return [row for row in rows if row.optimized or row.unoptimized or row.graphs]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphCache":
-        """Guards look at a module's structure, and weights are known by their values."""
-        return self
 
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return GraphCache, (self.journal.optimizer, self.journal.target, self.boundary)
+def warn_of_lost_rewrites(tool: str) -> None:
+    warnings.warn(
+        f"{tool} sees the original code of this model, and none of normfuse's rewrites. Use "
+        "torch.export.export without strict=True, torch.onnx.export with dynamo=True, or result.plain().",
+        stacklevel=1,
+    )
 
 
 def layer_names(module: nn.Module, prefix: str) -> Mapping[int, str]:

@@ -1,4 +1,4 @@
-"""Which of Dynamo's guards a seal answers for. The others still run in every call."""
+"""Which of Dynamo's guards a snapshot answers for. The others still run in every call."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from normfuse import torch_internals
 from normfuse.modules.methods import is_made_for_a_layer
-from normfuse.modules.seal import Seal
+from normfuse.modules.snapshot import Snapshot
 from normfuse.torch_internals import NO_ALIASING, SHALLOW_GUARDS, GuardNode, GuardStep, GuardTree
 
 MODULE = "L['module']"
@@ -26,11 +26,11 @@ def _attribute(*names: str) -> str:
 
 _KEY = r"\['[^'\\]*'\]"
 _TABLE = re.compile(f".*{_attribute(*torch_internals.MODULE_TABLES)}")
-SEALED_TENSOR = re.compile(
+WEIGHT_SOURCE = re.compile(
     f"{re.escape(MODULE)}({_attribute(torch_internals.LAYERS)}{_KEY})*"
     f"{_attribute(*torch_internals.WEIGHTS)}{_KEY}"
 )
-"""The source of a graph's input that a seal covers."""
+"""The source of a parameter or a buffer, which a snapshot covers."""
 
 _CONSTANTS = (bool, int, float, str, NoneType, tuple, torch.dtype)
 
@@ -47,27 +47,26 @@ class _Part(Enum):
     """Of that class, or a part of one. Nothing changes torch's own closures."""
 
 
-class UnsealedGuards:
-    """Those of one graph, which reads the module from `source`."""
+class RemainingGuards:
+    """The guards of one graph that no snapshot answers for."""
 
-    def __init__(self, tree: GuardTree, source: str = MODULE) -> None:
-        self._tree, self._source = tree, source
-        self._kept, self._tensors = set[str](), set[str]()
+    def __init__(self, tree: GuardTree) -> None:
+        self._tree, self._kept, self._tensors = tree, set[str](), set[str]()
         self._compares_tensors = False
         self._keep(tree, None)
 
-    def under(self, seal: Seal) -> Callable[[dict[str, Any]], bool]:
-        """A test of a call's arguments, to be made while all the guards hold, and used while `seal` does."""
-        tree, tensors = self._tree.only(self._kept), seal.tensors
+    def under(self, snapshot: Snapshot) -> Callable[[dict[str, Any]], bool]:
+        """Tests a call's arguments. Make it while all the guards hold, and use it while `snapshot` does."""
+        tree, weights = self._tree.only(self._kept), frozenset(map(id, snapshot.tensors))
         if self._compares_tensors:
-            self._keep_apart(tree, lambda tensor: id(tensor) not in tensors)
-        check, same_modes = tree.check, torch_internals.same_dispatch_modes()
-        return lambda arguments: check(arguments) and same_modes()
+            self._keep_apart(tree, lambda tensor: id(tensor) not in weights)
+        check, has_same_tensors = tree.check, snapshot.tensor_test()
+        return lambda arguments: check(arguments) and has_same_tensors()
 
     def _keep(self, node: GuardNode, part: _Part | None) -> bool:
-        """Notes the nodes that are not wholly answered for. `part` is None outside the seal."""
+        """Notes the nodes that are not wholly answered for. `part` is None outside the snapshot."""
         kept = [
-            self._keep(child, _Part.MODULE if child.source == self._source else _part_of(child, node, part))
+            self._keep(child, _Part.MODULE if child.source == MODULE else _part_of(child, node, part))
             for child in node.children()
             if child.source != CLASSES
         ]
@@ -79,37 +78,12 @@ class UnsealedGuards:
         self._compares_tensors |= NO_ALIASING in node.guards
         return False
 
-    def _keep_apart(self, node: GuardNode, is_unsealed: Callable[[Tensor], bool]) -> None:
+    def _keep_apart(self, node: GuardNode, is_no_weight: Callable[[Tensor], bool]) -> None:
         """The guard that an argument is none of the module's buffers has lost sight of those."""
         if NO_ALIASING in node.guards and node.source not in self._tensors:
-            node.add(is_unsealed)
+            node.add(is_no_weight)
         for child in node.children():
-            self._keep_apart(child, is_unsealed)
-
-
-class OuterGuards:
-    """Those of an outer `torch.compile`. In full they take a quarter of the time of a folded MobileOne."""
-
-    def __init__(self, source: str, tree: GuardTree) -> None:
-        self._check, self._unsealed = tree.check, UnsealedGuards(tree, source)
-        self._module_in = torch_internals.reader_at(source)
-
-    def __call__(self, arguments: dict[str, Any]) -> bool:
-        try:
-            (module,) = self._module_in(arguments)
-            forward = vars(module)["forward"]
-            sealer = forward.sealer if forward.module is module else None
-        except (AttributeError, LookupError, TypeError):  # The same code is called with something else.
-            sealer = None
-        if sealer is None:
-            return self._check(arguments)
-        seal = sealer.intact()
-        if seal and (test := seal.tests.get(self)) and test(arguments):
-            return True
-        seal = seal or sealer.renewed(module)
-        if (holds := self._check(arguments)) and seal:
-            seal.tests[self] = self._unsealed.under(seal)
-        return holds
+            self._keep_apart(child, is_no_weight)
 
 
 def _answered(node: GuardNode, part: _Part) -> frozenset[str]:

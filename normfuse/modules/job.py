@@ -3,10 +3,10 @@
 import gc
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ _WORTH_COLLECTING = 64 << 20
 
 
 def open_job(
-    model: Any, inputs: Any, target: str | None, optimizer: GraphOptimizer, samples: Sequence[Any]
+    model: Any, inputs: Any, target: str | None, optimizer: GraphOptimizer, samples: Iterable[Any]
 ) -> Job:
     """The job of any torch model. A module is traced on `samples` too."""
     if isinstance(model, str | os.PathLike):
@@ -77,7 +77,7 @@ class ModuleJob:
         inputs: Any,
         target: str | None,
         optimizer: GraphOptimizer,
-        samples: Sequence[Any] = (),
+        samples: Iterable[Any] = (),
     ) -> None:
         if converted := forward.narrow_types(model):
             raise NormfuseError(
@@ -86,8 +86,9 @@ class ModuleJob:
             )
         if optimizer.narrows:
             model = boundary.in_float32(model)
-            inputs, samples = boundary.widened((inputs, samples))
-        self.original = model
+            inputs, samples = boundary.widened((inputs, list(samples)))
+        self.original: Any = model
+        self._first_weight = [(weight.device, weight.dtype) for weight in islice(model.parameters(), 1)]
         self._function = inputs if callable(inputs) else None
         self._call = ((), {}) if self._function else as_call(inputs)
         tensors = (v for v in (*model.parameters(), *trees.items(self._call)) if isinstance(v, torch.Tensor))
@@ -96,7 +97,7 @@ class ModuleJob:
         with probing.neutral_modes(), threads.turn():
             self._model = _unoptimized_copy(model)
             probing.check_fit(self._scratch(sharing_copy), self._call, is_function=self._function is not None)
-            further = list(map(as_call, samples))
+            further = list(map(as_call, samples)) if optimizer.narrows else []
             for call in further:
                 probing.check_fit(self._scratch(sharing_copy), call)
             # Most examples write no parameter, and then one more copy of the weights is saved.
@@ -112,6 +113,10 @@ class ModuleJob:
                 forward.install(self._model, self._graphs)
             copy = sharing_copy if is_intact else private_copy
             self._runs = [_record(self._scratch(copy), call, self._graphs) for call in (self._call, *further)]
+            for sample in () if optimizer.narrows or self._is_too_small else samples:
+                with suppress(NormfuseError):  # The check says what is wrong with a sample.
+                    probing.check_fit(_unoptimized_copy(self._model, copy), call := as_call(sample))
+                    self._runs.append(_record(self._scratch(copy), call, self._graphs))
         firsts: dict[TracedGraph, tuple[str, Rewriting]] = {}
         for name, rewriting in chain(*self._runs):
             firsts.setdefault(rewriting.traced, (name, rewriting))
@@ -131,7 +136,7 @@ class ModuleJob:
         records = defaultdict(list)
         for name, rewriting in self._recorded:
             attempt = rewriting.attempt(self.target, compile_)
-            rewriting.traced.keep(rewriting.assemble(attempt.changes), rewriting.args)
+            rewriting.traced.start_with(rewriting.assemble(attempt.changes))
             records[name].append(GraphRecord(tuple(attempt.remarks), None))
             known = {(remark.name, remark.kind) for remark in remarks}
             remarks += [remark for remark in attempt.remarks if (remark.name, remark.kind) not in known]
@@ -179,7 +184,9 @@ class ModuleJob:
                     other.has_norms &= not notes.within(other.name, name)
         if not self._graphs.calls_of("").has_norms:
             forward.uninstall(self._model)
-        self._recorded, self._runs = [], []
+        for _, rewriting in self._recorded:
+            rewriting.traced.forget_copies()
+        self._recorded, self._runs, self.original = [], [], None
         if (
             sum(weight.nbytes for weight in self._model.parameters() if not weight.is_sparse)
             > _WORTH_COLLECTING
@@ -215,9 +222,9 @@ class ModuleJob:
     def _call_for(self, model: nn.Module) -> trees.ModuleCall:
         """The example, converted as the model has been since."""
         tensors, template = trees.flatten(self._call)
-        for old, new in list(zip(self.original.parameters(), model.parameters(), strict=False))[:1]:
-            tensors = [t.to(new.device) if t.device == old.device else t for t in tensors]
-            tensors = [t.to(new.dtype) if t.dtype == old.dtype else t for t in tensors]
+        for (device, dtype), weight in zip(self._first_weight, model.parameters(), strict=False):
+            tensors = [t.to(weight.device) if t.device == device else t for t in tensors]
+            tensors = [t.to(weight.dtype) if t.dtype == dtype else t for t in tensors]
         return trees.unflatten(tensors, template)
 
     def _scratch(self, copy: Callable[[nn.Module], nn.Module]) -> nn.Module:
@@ -241,8 +248,8 @@ def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return False
 
 
-def _unoptimized_copy(model: nn.Module) -> nn.Module:
-    duplicate = own_copy(model)
+def _unoptimized_copy(model: nn.Module, copy: Callable[[nn.Module], nn.Module] = own_copy) -> nn.Module:
+    duplicate = copy(model)
     forward.uninstall(duplicate)
     return duplicate
 

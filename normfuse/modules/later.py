@@ -10,7 +10,6 @@ from normfuse.frontends.job import Attempt, Compile, Narrow
 from normfuse.frontends.torch.exported import example_like
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
-from normfuse.modules import weights
 from normfuse.modules.narrowed import narrow_graphs
 from normfuse.modules.traced import Rewriting, executable
 
@@ -31,11 +30,9 @@ class GraphJob:
 
     def pair(self, model: Any) -> tuple[Any, Any, Any] | None:
         rewriting = self._rewriting
-        args = rewriting.args if rewriting.is_real else _made_up_arguments(rewriting)
+        args = rewriting.arguments_as_read() if rewriting.is_real else _made_up_arguments(rewriting)
         if args is None:
             return None
-        known = rewriting.traced.weight_names
-        args = [weights.to_read(arg) if index in known else arg for index, arg in enumerate(args)]
         graphs = (rewriting.traced.module, rewriting.assemble(model).graph)
         before, after = (_Replay(_as_called(graph, rewriting), args) for graph in graphs)
         return before, after, ()

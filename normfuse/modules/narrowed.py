@@ -15,6 +15,7 @@ def narrow_graphs(calls: Sequence[Sequence[Rewriting]], changes: Sequence[Change
     pending, groups = iter(changes), list[list[fx.GraphModule]]()
     examples: dict[fx.GraphModule, list[Any]] = {}
     for first, *others in calls:
+        first.read_every_weight()
         groups.append([next(pending).after for _ in first.flats])
         for index, (piece, flat) in enumerate(zip(first.traced.pieces, groups[-1], strict=True)):
             if not piece.under_autocast:  # There the types are autocast's to choose.

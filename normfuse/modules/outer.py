@@ -1,6 +1,6 @@
 """An outer `torch.compile` or `torch.export` traces the user's own code. Its graph is then rewritten."""
 
-import re
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 from normfuse.frontends.torch import functional
-from normfuse.modules import aten, inductor, seal, tracer
+from normfuse.modules import aten, inductor, tracer
 from normfuse.modules.aten import Untraceable
-from normfuse.modules.graphs import GraphCache, is_training, layer_names, weight_names
-from normfuse.modules.guards import OuterGuards
-from normfuse.modules.traced import Rewriting, TracedGraph, lock
+from normfuse.modules.graphs import GraphCache, is_training, layer_names, warn_of_lost_rewrites, weight_names
+from normfuse.modules.snapshot import InstanceState
+from normfuse.modules.traced import Rewriting, TracedGraph
 
 _EDIT, _WAS_USED = "normfuse_edit", "normfuse_was_used"
-_PLAIN_SOURCE = re.compile(r"L(\.\w+|\['?\w+'?\])+")
 
 
 @dataclass
@@ -36,21 +35,22 @@ class _Traced:
             self.weights |= weight_names(module, name)
 
 
-def join_compile(graphs: GraphCache, module: nn.Module, name: str) -> None:
+def join_compile(graphs: GraphCache, module: nn.Module, name: str, state: InstanceState) -> None:
     """To be called while Dynamo traces a call of `module`."""
     output = torch_internals.traced_frame().output
-    if tracer.is_tracing() or output.export or is_training(module) or graphs.unsupported:
+    if tracer.is_tracing() or is_training(module) or graphs.unsupported:
+        return
+    if output.export:
+        warn_of_lost_rewrites("torch.export with strict=True")
         return
     if not isinstance(output.compiler_fn, _BeforeBackend):
-        source = torch_internals.source_of_module(module)
-        output.compiler_fn = _BeforeBackend(output.compiler_fn, _Traced(graphs, name), source)
+        output.compiler_fn = _BeforeBackend(output.compiler_fn, _Traced(graphs, name), state)
     output.compiler_fn.traced.add(module, name)
 
 
 class _BeforeBackend:
-    def __init__(self, backend: Callable[..., Any], traced: _Traced, source: str) -> None:
-        """`source` is where the frame reads the first of those modules from."""
-        self.backend, self.traced, self.source = backend, traced, source
+    def __init__(self, backend: Callable[..., Any], traced: _Traced, state: InstanceState) -> None:
+        self.backend, self.traced, self._state = backend, traced, weakref.ref(state)
         self.__name__ = getattr(backend, "__name__", "normfuse")
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -59,10 +59,8 @@ class _BeforeBackend:
                 graph, inputs, self.traced.layers, opens_fast_paths=self.traced.graphs.converts
             )
         except Untraceable as obstacle:
-            self.traced.graphs.calls_of(self.traced.name).unoptimized[f"in torch.compile, {obstacle}"] += 1
+            self.traced.graphs.calls_of(self.traced.name).counts[f"in torch.compile, {obstacle}"] += 1
             return self.backend(graph, inputs)
-        if _PLAIN_SOURCE.fullmatch(self.source) and seal.is_known_build():
-            torch_internals.replace_guards(partial(OuterGuards, self.source))
         frozen = list(aten.attributes_of(graph).values())
         known = self.traced.weights
         names = {
@@ -74,7 +72,12 @@ class _BeforeBackend:
             traced.wants_kernel = inductor.beats_inductor
             if frozen:
                 return self._for_freezing(traced, inputs, frozen)
-        return lambda *args: traced(*args, *frozen)
+        return partial(self._run, traced, tuple(frozen))
+
+    def _run(self, traced: TracedGraph, held: tuple[Tensor, ...], *given: Any) -> Any:
+        """A model that is frozen still gets the first rewrite of the graph that the user has asked for."""
+        args, is_frozen = given + held, getattr(self._state(), "is_frozen", False)
+        return traced.choose(args, may_fold=not (is_frozen and traced.rewrites)).run(*args)
 
     def _for_freezing(self, traced: TracedGraph, inputs: Sequence[Any], frozen: Sequence[Tensor]) -> Any:
         """The user has declared the weights constant, so they are folded now, and no call looks at them."""
@@ -83,7 +86,7 @@ class _BeforeBackend:
         ]
         for index in range(len(inputs)):  # Inductor does not freeze these.
             traced.weight_names.pop(index, None)
-        with lock, torch_internals.TracingContext.get().fake_mode.shape_env.suppress_guards():
+        with torch_internals.TracingContext.get().fake_mode.shape_env.suppress_guards():
             rewriting = Rewriting(traced, given, is_real=False)
             changes = self.traced.graphs.journal.settle(self.traced.name, rewriting)
             module = _holding(rewriting.assemble(changes).graph, frozen)
@@ -152,7 +155,7 @@ def _edit_export(recorder: Any, prefix: str) -> None:
     weights = {index: reals[id(fake)] for index, fake in fakes.items() if id(fake) in reals}
     if any(tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter) for tensor in weights.values()):
         return
-    with lock, mode.shape_env.suppress_guards():
+    with threads.turn(), mode.shape_env.suppress_guards():
         functional.simplify(graph)
         copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         copy.output(copy.graph_copy(graph, copies))

@@ -2,11 +2,10 @@
 
 import operator
 import re
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -24,37 +23,36 @@ from normfuse.modules import pieces, weights
 from normfuse.passes.remarks import Outcome, Reason, Remark
 from normfuse.passes.spec import KernelSpec
 
-# A weight that is new in so many calls in a row is an input, and folding it would cost more than it saves.
-_MOST_CHANGES_IN_A_ROW = 8
+_MOST_FOLDS_IN_A_ROW = 8
+"""Weights that are new in so many calls in a row are treated as inputs, until a call finds them unchanged."""
 _LARGEST_COPIED = 1 << 14
 UNDER_AUTOCAST = ("bake", "fold", "merge")
 """The passes that are left out there: new weights are judged for their own type, and not for a narrower."""
 
-lock = threading.RLock()
-"""Held while anything is traced or rewritten."""
+CHANGED = "its weights changed while they were folded"
+FROZEN = "the model is frozen"
 _numbers = count()
-
-_Choice = tuple[Callable[..., Any], Sequence[int] | None]
-"""What to run, and the inputs on whose values that depends. None if it serves only this call."""
-_NO_CALL: tuple[Callable[..., Any], Callable[..., bool], _Choice] = (len, lambda _: False, (len, None))
 
 
 @dataclass(frozen=True)
 class Rewritten:
     graph: fx.GraphModule
     """It takes what the traced graph takes, and holds only new weights."""
-    read: tuple[int, ...]
-    """The inputs whose values it depends on."""
+    digests: Mapping[int, bytes]
+    """The values that it was made from, by the index of each input that it depends on."""
+    skipped: frozenset[int]
+    """The weights that it could not fold."""
 
 
-@dataclass
-class _Cached:
-    read: tuple[int, ...]
-    digests: list[bytes]
-    unwatched: list[int]
+@dataclass(frozen=True)
+class Choice:
+    """What a call runs."""
+
     run: Callable[..., Any]
-    users: list[list[weakref.ref[weights.Contents]]] = field(default_factory=list)
-    """The storages of each copy of the model that has these values."""
+    holds: Callable[[Sequence[Any]], bool] = lambda _: False
+    """True if it also serves a call with these arguments."""
+    reason: str | None = None
+    """Why `run` is the graph as it was traced."""
 
 
 class TracedGraph:
@@ -62,89 +60,99 @@ class TracedGraph:
         self,
         module: fx.GraphModule,
         weight_names: Mapping[int, str],
-        optimize: Callable[["TracedGraph", Sequence[Any]], Rewritten | None],
+        optimize: Callable[["TracedGraph", Sequence[Any]], Rewritten | str],
         finish: Callable[[fx.GraphModule], Callable[..., Any]] | None = None,
     ) -> None:
-        """`weight_names` names the inputs that may be folded. `finish` makes a rewritten graph callable."""
+        """`weight_names` names the inputs that may be folded. `finish` makes a rewritten graph callable.
+
+        `optimize` rewrites the graph for the arguments of a call, or gives the reason why it does not now.
+        """
         self.module, self._optimize, self._finish = module, optimize, finish or executable
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.pieces = pieces.cut(module.graph, torch_internals.any_autocast_enabled())
         self.written = pieces.overwritten(module.graph)
-        self.overwritten = [index for index, node in enumerate(self.inputs) if node in self.written]
+        tensors = {i: node for i, node in enumerate(self.inputs) if isinstance(node.meta.get("val"), Tensor)}
+        self.overwritten = [index for index, node in tensors.items() if node in self.written]
         self.weight_names = {i: name for i, name in weight_names.items() if i not in self.overwritten}
         self.wants_kernel: Callable[[str, KernelSpec], bool] = lambda *_: True
-        self._all_weights = list(self.weight_names)
-        self._cache: list[_Cached] = []
-        self.changes = Counter[int]()
-        """For each weight, how many of the latest calls in a row have found it changed."""
-        self.epoch = 0
-        """Grows when a rewrite is kept, which may replace another."""
-        self._last = _NO_CALL
+        self.rewrites: dict[tuple[weakref.ref[Any], ...], tuple[Rewritten, Callable[..., Any]]] = {}
+        """One for each copy of the model, by the storages of its weights. Equal copies share theirs."""
+        self._latest, self._folds_in_a_row = Choice(len), 0
+        self._restless = frozenset[int]()
+        self._restless_watch: weights.Watch | None = None
 
     def __call__(self, *args: Any) -> Any:
-        return self.rewritten_for(args)[0](*args)
+        return self.choose(args).run(*args)
 
-    def rewritten_for(self, args: Sequence[Any]) -> _Choice:
-        pick, unchanged, choice = self._last
-        if not unchanged(pick(args)):
-            with lock:
-                return self._look_up(args)
-        self.changes.clear()
-        return choice
+    def choose(self, args: Sequence[Any], previous: Choice | None = None, *, may_fold: bool = True) -> Choice:
+        """The rewrite for the weights among `args`. `previous` is what the same caller got last time."""
+        choice = previous or self._latest
+        if choice.holds(args) or (choice := self._look_up(args)).reason is None:
+            self._folds_in_a_row = 0
+            return choice
+        if not may_fold:
+            return replace(choice, reason=FROZEN)
+        if self._folds_in_a_row >= _MOST_FOLDS_IN_A_ROW:
+            self._restless, self._restless_watch = self._restless | self._changed(args), None
+        rewritten = self._optimize(self, args)
+        if isinstance(rewritten, str):
+            return replace(choice, reason=rewritten)
+        self._folds_in_a_row += 1
+        self.rewrites.pop((), None)
+        self._keep(rewritten, self._finish(rewritten.graph), args)
+        return self._look_up(args)
 
-    def keep(self, rewritten: Rewritten, args: Sequence[Any]) -> None:
-        """From now on, `rewritten` runs where the weights have the values that they have in `args`."""
-        digests = [weights.fingerprint(args[index])[0] for index in rewritten.read]
-        unwatched = self.unwatched(args)
-        self._cache = [each for each in self._cache if _is_in_use(each) and not _fits(each, args, unwatched)]
-        storages = [weakref.ref(weights.fingerprint(args[index])[1]) for index in rewritten.read]
-        run = self._finish(rewritten.graph)
-        self._cache.append(_Cached(rewritten.read, digests, unwatched, run, [storages]))
-        self._last, self.epoch = _NO_CALL, self.epoch + 1
+    def start_with(self, rewritten: Rewritten) -> None:
+        """Forgets all other rewrites. This one waits for the copies that will use it, until the next fold."""
+        self.rewrites, self._latest = {(): (rewritten, self._finish(rewritten.graph))}, Choice(len)
 
-    def unwatched(self, args: Sequence[Any]) -> list[int]:
-        """The weights that could change unnoticed, which are not folded."""
-        return [index for index in self._all_weights if not weights.can_watch(args[index])]
+    def forget_copies(self) -> None:
+        """Those that a check has made would keep the first rewrite alive until they are collected."""
+        if () in self.rewrites:
+            self.rewrites, self._latest = {(): self.rewrites[()]}, Choice(len)
 
-    def _look_up(self, args: Sequence[Any]) -> _Choice:
-        unwatched = self.unwatched(args)
-        cached = next((each for each in self._cache if _fits(each, args, unwatched)), None)
-        if cached is not None:
-            self.changes.clear()
-        else:
-            self._count_changes(args, unwatched)
-            if (rewritten := self._optimize(self, args)) is None:
-                return self.module.forward, None
-            self.keep(rewritten, args)
-            cached = self._cache[-1]
-        read = (*cached.read, *unwatched[:1])  # With one of those, a copy that can fold more looks again.
-        pick: Any = operator.itemgetter(*read) if len(read) > 1 else lambda args: [args[i] for i in read]
-        storages = [weakref.ref(weights.fingerprint(args[index])[1]) for index in cached.read]
-        cached.users = [storages, *(user for user in cached.users if _is_alive(user) and user != storages)]
-        self._last = (pick, weights.unchanged_since_now(pick(args)), (cached.run, read))
-        return cached.run, read
+    def skipped(self, args: Sequence[Any]) -> frozenset[int]:
+        """The weights that are not folded, because they change in every call or could change unnoticed."""
+        return self._restless | {index for index in self.weight_names if not weights.can_watch(args[index])}
 
-    def _count_changes(self, args: Sequence[Any], unwatched: list[int]) -> None:
-        for cached in self._cache[-1:]:
-            for index, digest in zip(cached.read, cached.digests, strict=True):
-                self.changes[index] += (
-                    index not in unwatched and weights.fingerprint(args[index])[0] != digest
-                )
-                if self.changes[index] >= _MOST_CHANGES_IN_A_ROW:
-                    self.weight_names.pop(index, None)
+    def _look_up(self, args: Sequence[Any]) -> Choice:
+        skipped = self.skipped(args)
+        for rewritten, run in {id(run): (each, run) for each, run in list(self.rewrites.values())}.values():
+            if rewritten.skipped <= skipped and skipped.isdisjoint(rewritten.digests):
+                watch = weights.Watch(read := weights.picker(rewritten.digests)(args))
+                if watch.digests(read) == list(rewritten.digests.values()):
+                    self._keep(rewritten, run, args)
+                    choice = self._latest = Choice(run, self._test_of(rewritten, watch))
+                    return choice
+        return Choice(self.module.forward, reason=CHANGED)
 
+    def _test_of(self, rewritten: Rewritten, watch: weights.Watch) -> Callable[[Sequence[Any]], bool]:
+        pick, skipped = weights.picker(rewritten.digests), rewritten.skipped
+        if not skipped:
+            return lambda args: watch.holds(pick(args))
+        return lambda args: watch.holds(pick(args)) and not self._can_fold_more(skipped, args)
 
-def _fits(cached: _Cached, args: Sequence[Any], unwatched: list[int]) -> bool:
-    digests = (weights.fingerprint(args[index])[0] for index in cached.read)
-    return unwatched == cached.unwatched and list(digests) == cached.digests
+    def _can_fold_more(self, skipped: frozenset[int], args: Sequence[Any]) -> bool:
+        if restless := [args[index] for index in self._restless]:
+            watch, self._restless_watch = self._restless_watch, weights.Watch(restless)
+            if watch is not None and watch.holds(restless):
+                self._restless = frozenset()
+        others = skipped - self._restless
+        return bool(others) and weights.can_watch(args[min(others)])
 
+    def _changed(self, args: Sequence[Any]) -> set[int]:
+        latest = self.rewrites.get(self._storages(args)) or next(reversed(self.rewrites.values()), None)
+        digests = latest[0].digests if latest else {}
+        return {index for index, digest in digests.items() if weights.digest(args[index]) != digest}
 
-def _is_alive(storages: list[weakref.ref[weights.Contents]]) -> bool:
-    return all(storage() is not None for storage in storages)
+    def _keep(self, rewritten: Rewritten, run: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.rewrites[self._storages(args)] = rewritten, run
+        for storages in list(self.rewrites):
+            if any(storage() is None for storage in storages):
+                self.rewrites.pop(storages, None)
 
-
-def _is_in_use(cached: _Cached) -> bool:
-    return any(map(_is_alive, cached.users))
+    def _storages(self, args: Sequence[Any]) -> tuple[weakref.ref[Any], ...]:
+        return tuple(weakref.ref(args[index].untyped_storage()) for index in self.weight_names)
 
 
 def executable(module: fx.GraphModule) -> Callable[..., Any]:
@@ -178,8 +186,8 @@ class Rewriting:
         self.traced, self.args, self.is_real = traced, args, is_real
         self.autocast = probing.current_autocast()
         self._label = f"{next(_numbers)}."
-        self._unwatched = traced.unwatched(args) if is_real else []
-        self._names = {i: name for i, name in traced.weight_names.items() if i not in self._unwatched}
+        self._skipped = traced.skipped(args) if is_real else frozenset()
+        self._names = {i: name for i, name in traced.weight_names.items() if i not in self._skipped}
         examples = self._examples() if is_checked else [lambda _: None] * len(traced.pieces)
         with probing.neutral_modes():
             self._weights = self._named_weights()
@@ -188,7 +196,7 @@ class Rewriting:
                 tuple(_plain(example(node)) for node in piece.inputs if node not in self._weights)
                 for piece, example in zip(traced.pieces, examples, strict=True)
             ]
-        self._read: set[int] = set()
+        self._reads = weights.CopyOnRead(tensor for _, tensor in self._weights.values())
         self._narrowed: list[fx.GraphModule] = []
 
     @property
@@ -203,19 +211,27 @@ class Rewriting:
             zip(self.traced.pieces, self._narrowed or self.flats, self.inputs, strict=True)
         ):
             label, skip = f"{self._label}{number}/", UNDER_AUTOCAST if piece.under_autocast else ()
-            with probing.neutral_modes(), weights.noting_reads(self._read):
+            with probing.neutral_modes(), self._reads:
                 after, compiled = rewrite(flat, target, compile_, label, skip, self.traced.wants_kernel)
             remarks += map(_for_autocast, compiled.remarks) if skip else compiled.remarks
             notes += compiled.notes
             changes.append(Change(flat, after, compiled.regions, inputs))
         return Attempt(
-            changes, list(map(_for_unwatched, remarks)) if self._unwatched else remarks, notes, changes
+            changes, list(map(_for_skipped, remarks)) if self._skipped else remarks, notes, changes
         )
 
+    def read_every_weight(self) -> None:
+        """For rescaling, whose ranges depend on all of them."""
+        self._reads.read(tensor for _, tensor in self._weights.values())
+
     def start_from(self, narrowed: list[fx.GraphModule]) -> None:
-        """Later attempts rewrite these rescaled graphs, whose ranges depend on every weight."""
+        """Later attempts rewrite these rescaled graphs."""
         self._narrowed = narrowed
-        self._read.update(id(tensor) for _, tensor in self._weights.values())
+
+    def arguments_as_read(self) -> list[Any]:
+        """The call's arguments, with each weight as the passes have seen it."""
+        inputs = zip(self.traced.inputs, self.args, strict=True)
+        return [self._weights[node][1] if node in self._weights else arg for node, arg in inputs]
 
     def assemble(self, changes: Sequence[Change]) -> Rewritten:
         graph, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
@@ -225,9 +241,9 @@ class Rewriting:
         for node in graph.find_nodes(op="get_attr"):
             if not node.users:
                 graph.erase_node(node)
-        inputs = enumerate(self.traced.inputs)
-        read = (i for i, node in inputs if node in self._weights and id(self._weights[node][1]) in self._read)
-        return Rewritten(fx.GraphModule(root, graph), tuple(read))
+        seen = self.arguments_as_read()
+        digests = {i: weights.digest(seen[i]) for i in self._names if self._reads.was_read(seen[i])}
+        return Rewritten(fx.GraphModule(root, graph), digests, self._skipped)
 
     @probing.neutral_modes()
     def splice_into(self, root: nn.Module, nodes: dict[fx.Node, fx.Node], changes: Sequence[Change]) -> None:
@@ -240,7 +256,7 @@ class Rewriting:
             tensor = getattr(after, name)
             if name in sources:
                 # A kernel's access would count as a write, so it gets a copy of a weight that is watched.
-                if not self.is_real or id(tensor) not in self._read or tensor.numel() > _LARGEST_COPIED:
+                if not self.is_real or not self._reads.was_read(tensor) or tensor.numel() > _LARGEST_COPIED:
                     return nodes[sources[name]]
                 tensor = tensor.clone()
             name = next(free for n in count() if not hasattr(root, free := f"{name}_{n}"))
@@ -263,10 +279,7 @@ class Rewriting:
         named = {}
         for node, (name, tensor) in found.items():
             stem = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
-            named[node] = (
-                f"{stem}_{uses[stem]}_",
-                weights.to_read(tensor),
-            )
+            named[node] = (f"{stem}_{uses[stem]}_", tensor.detach())
             uses[stem] += 1
         return named
 
@@ -306,10 +319,10 @@ def _for_autocast(remark: Remark) -> Remark:
     return replace(remark, reason=Reason.PRECISION, detail="new weights could lose accuracy under autocast")
 
 
-def _for_unwatched(remark: Remark) -> Remark:
+def _for_skipped(remark: Remark) -> Remark:
     if remark.outcome not in (Outcome.KEPT, Outcome.FUSED):
         return remark
-    cause = "weights in shared or mapped memory are not folded, as a write to them would go unnoticed"
+    cause = "weights are not folded if they change in each call, or lie in NumPy's, shared or mapped memory"
     return replace(remark, detail="; ".join(filter(None, (remark.detail, cause))))
 
 

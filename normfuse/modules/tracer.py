@@ -1,13 +1,11 @@
 """The graphs of one module's calls. TorchDynamo traces each, guards it and replays its side effects."""
 
 import inspect
-import logging
-import threading
 import traceback
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from types import CodeType, FunctionType
@@ -16,15 +14,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx, nn
 
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 from normfuse.frontends.torch.copying import first_line
 from normfuse.modules import aten, eager
 from normfuse.modules.aten import Untraceable
 from normfuse.modules.bound import ModuleGraph
-from normfuse.modules.guards import CLASSES, UnsealedGuards
+from normfuse.modules.guards import CLASSES, RemainingGuards
 from normfuse.modules.methods import Methods
-from normfuse.modules.seal import Seal, Sealer
-from normfuse.modules.traced import lock
+from normfuse.modules.snapshot import InstanceState, Snapshot
 
 MISS = object()
 """No graph covers the call, and nothing of it has run."""
@@ -36,7 +33,21 @@ Backend = Callable[[nn.Module, fx.GraphModule, Sequence[Any]], ModuleGraph]
 
 _NAME, _GRAPH = "normfuse_call_", "normfuse_graph"
 _numbers = count()
-_state = threading.local()
+_DEPENDS_ON_VALUES = "its control flow depends on the values in a tensor"
+_ARGUMENTS = r"L\['(args|kwargs)'\].*"
+# Dynamo holds locks of its own while it tests guards and while it traces. A fork takes these in reverse.
+_guarding, _tracing = threads.lock_that_forks_wait_for(), threads.lock_that_forks_wait_for()
+
+
+@dataclass
+class _Trace:
+    backend: Callable[..., Any]
+    frees_sizes: bool
+    watcher: eager.Watcher
+    failure: Exception | None = None
+
+
+_trace = ContextVar[_Trace | None]("trace", default=None)
 
 
 def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
@@ -46,65 +57,87 @@ def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, *, frees_sizes: bool) -> None:
+        """Without `frees_sizes`, a size of an argument becomes free only once it has changed."""
         # Dynamo keeps graphs, limits and what it learns of sizes by code object, so each tracer has its own.
         scope = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch, "MISS": MISS}
         code = _call.__code__.replace(co_name=f"{_NAME}{next(_numbers)}")
         self._call = FunctionType(code, scope)
         weakref.finalize(self, _release, self._call)
-        self._compiled = torch.compile(self._call, backend=_compile, fullgraph=True)
-        self._unsealed: dict[Any, UnsealedGuards] = {}
-        self._in_a_row = 0
+        self._compiled = torch_internals.compile_whole(self._call, _compile)
+        self._remaining: dict[Any, RemainingGuards] = {}
+        self._frees_sizes, self._in_a_row = frees_sizes, 0
 
-    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any, sealer: Sealer) -> Any:
+    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState) -> Any:
         """The result of a graph whose guards hold, or MISS."""
         arguments = {"forward": forward, "module": module, "args": args, "kwargs": kwargs}
-        seal = sealer.intact()
-        for fits, guards, function in seal.shortcuts if seal else ():
-            if fits(arguments) and torch_internals.are_in_use(guards):
-                self._in_a_row = 0
-                return function(forward, module, args, kwargs)
-        if (found := torch_internals.guarded_code(self._call.__code__, arguments)) is None:
-            return MISS
+        snapshot = state.snapshot()
+        with _guarding:
+            for fits, guards, function in snapshot.shortcuts if snapshot else ():  # noqa: B007
+                if fits(arguments) and torch_internals.are_in_use(guards):
+                    break
+            else:
+                if (function := self._look_up(arguments, state, snapshot)) is None:
+                    return MISS
         self._in_a_row = 0
-        # Another thread may have changed the module between the guards and the new seal.
-        is_new = seal is None and (seal := sealer.renewed(module)) is not None
-        if is_new and not torch_internals.guard_tree(found[1]).check(arguments):
-            seal = None
-        return self._bound(*found, module, seal)(forward, module, args, kwargs)
+        return function(forward, module, args, kwargs)
 
-    def trace_and_run(self, backend: Backend, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Raises `Untraceable` before anything has run."""
+    def _look_up(self, arguments: dict[str, Any], state: InstanceState, snapshot: Snapshot | None) -> Any:
+        """By all the guards. The snapshot gets a shortcut for the next such call."""
+        if (found := torch_internals.guarded_code(self._call.__code__, arguments)) is None:
+            return None
+        (code, guards), module = found, arguments["module"]
+        snapshot = snapshot or state.new_snapshot(module)
+        function = self._bound(code, module, state)
+        if snapshot is not None:
+            tree = torch_internals.guard_tree(guards)
+            if guards not in self._remaining:
+                self._remaining[guards] = RemainingGuards(tree)
+            fits = self._remaining[guards].under(snapshot)
+            if tree.check(arguments):  # Another thread may have changed the module meanwhile.
+                snapshot.shortcuts = [(fits, guards, function), *snapshot.shortcuts[: 2 * MOST_GRAPHS]]
+        return function
+
+    def trace(
+        self, backend: Backend, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState
+    ) -> Callable[[], Any]:
+        """Gives the function that makes the call. Raises `Untraceable` before anything has run."""
         graphs = len(torch_internals.cache_entries(self._call.__code__))
         if graphs >= MOST_GRAPHS or self._in_a_row >= MOST_GRAPHS_IN_A_ROW:
             raise Untraceable("it needed a new graph too often, as one that keeps Python state does")
-        code: CodeType | None = None
-        with lock, _tracing(partial(_with_methods_guarded, backend, module)) as trace:
+        call, guarded = (forward, module, args, kwargs), partial(_with_methods_guarded, backend, module)
+        trace = _Trace(guarded, self._frees_sizes, eager.Watcher(follows_masks=True))
+        while True:
             try:
-                result = self._compiled(forward, module, args, kwargs)  # Returns if it needs no graph.
+                result = self._compile(trace, call)  # Returns if it needs no graph.
+                break
             except _Reached as reached:
-                code = reached.code
+                self._in_a_row += 1
+                return partial(self._bound(reached.code, module, state), *call)
             except Exception as error:
-                raise _obstacle(error, trace) from None
-        if code is None and result is MISS:
+                obstacle = _obstacle(error, trace)
+            trace = _more_modest(trace, obstacle)
+        if result is MISS:
             raise Untraceable("torch.compile is switched off")
         self._in_a_row += 1
-        return (
-            result if code is None else self._bound(code, None, module, None)(forward, module, args, kwargs)
-        )
+        return lambda: result
 
-    def _bound(self, code: CodeType, guards: Any, module: nn.Module, seal: Seal | None) -> Callable[..., Any]:
-        """Dynamo's code as a function, whose graph has the weights of `module`. `seal` gets to keep it."""
+    def _compile(self, trace: _Trace, call: tuple[Any, ...]) -> Any:
+        """What torch would say of a failed trace is no news to the user: the report has it."""
+        settings = torch_internals.dynamo_settings(2 * MOST_GRAPHS, _ARGUMENTS if trace.frees_sizes else "")
+        token = _trace.set(trace)
+        try:
+            with _tracing, threads.silenced(), settings, torch_internals.watching_dynamo(trace.watcher):
+                return self._compiled(*call)
+        finally:
+            _trace.reset(token)
+
+    def _bound(self, code: CodeType, module: nn.Module, state: InstanceState) -> Callable[..., Any]:
+        """Dynamo's code as a function, whose graph has the weights of `module`."""
         scope = self._call.__globals__
         names = torch_internals.graphs_called_by(code)
-        graphs = {name: vars(scope[name])[_GRAPH].bound_to(module, seal) for name in names}
-        function = FunctionType(code, scope | graphs)
-        if seal is not None:
-            if guards not in self._unsealed:
-                self._unsealed[guards] = UnsealedGuards(torch_internals.guard_tree(guards))
-            others = [each for each in seal.shortcuts if each[1] is not guards]
-            seal.shortcuts = [(self._unsealed[guards].under(seal), guards, function), *others]
-        return function
+        graphs = {name: vars(scope[name])[_GRAPH].bound_to(module, state) for name in names}
+        return FunctionType(code, scope | graphs)
 
 
 class _Reached(Exception):
@@ -116,7 +149,7 @@ class _Reached(Exception):
 
 def is_tracing() -> bool:
     """Whether the Dynamo that is at work is normfuse's own."""
-    return getattr(_state, "trace", None) is not None
+    return _trace.get() is not None
 
 
 def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -126,43 +159,32 @@ def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, .
     return (torch.is_grad_enabled(), *values, *named)
 
 
-class _Trace:
-    def __init__(self, backend: Callable[..., Any]) -> None:
-        self.backend = backend
-        self.failure: Exception | None = None
-
-
-@contextmanager
-def _tracing(backend: Callable[..., Any]) -> Iterator[_Trace]:
-    """What torch would say of a failed trace is no news to the user: the report has it."""
-    outer, threshold = getattr(_state, "trace", None), logging.root.manager.disable
-    _state.trace = _Trace(backend)
-    logging.disable(logging.ERROR)
-    try:
-        with (
-            warnings.catch_warnings(),
-            torch_internals.dynamo_settings(2 * MOST_GRAPHS),
-            eager.watching(is_tracing),
-        ):
-            warnings.filterwarnings("ignore", module=r"torch\._")
-            yield _state.trace
-    finally:
-        _state.trace = outer
-        logging.disable(threshold)
+def _more_modest(trace: _Trace, obstacle: Exception) -> _Trace:
+    """The trace to try after this one has failed. Raises `obstacle` if no other would fare better."""
+    if not isinstance(obstacle, Untraceable):
+        raise obstacle
+    if trace.watcher.has_failed:
+        return _Trace(trace.backend, trace.frees_sizes, eager.Watcher(follows_masks=False))
+    is_our_refusal = obstacle is trace.failure and obstacle.__cause__ is None
+    if not trace.frees_sizes or is_our_refusal or str(obstacle) == _DEPENDS_ON_VALUES:
+        raise obstacle
+    return _Trace(trace.backend, False, eager.Watcher(follows_masks=trace.watcher.follows_masks))
 
 
 def _with_methods_guarded(backend: Backend, module: nn.Module, *graph_and_inputs: Any) -> ModuleGraph:
     layers, others = list(module.modules()), torch_internals.traced_modules()
     methods = Methods((*layers, *others), torch_internals.traced_code())
-    is_sealed = set(map(type, others)) <= set(map(type, layers))
-    torch_internals.add_guard(methods.are_in_place, CLASSES if is_sealed else "normfuse: other classes")
+    is_covered = set(map(type, others)) <= set(map(type, layers))
+    torch_internals.add_guard(methods.are_in_place, CLASSES if is_covered else "normfuse: other classes")
     torch_internals.add_guard(methods.have_their_code, "normfuse: code")
     return backend(module, *graph_and_inputs)
 
 
 def _compile(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    trace: _Trace = _state.trace
+    trace = _trace.get()
+    assert trace is not None
     try:
+        trace.watcher.add_guards()
         made = trace.backend(graph, inputs)
     except Exception as error:
         trace.failure = error
@@ -183,7 +205,7 @@ def _obstacle(error: Exception, trace: _Trace) -> Exception:
         return trace.failure
     cause = first_line(error)
     if "data-dependent" in str(error).lower()[:200] or "data dependent" in cause.lower():
-        return Untraceable("its control flow depends on the values in a tensor")
+        return Untraceable(_DEPENDS_ON_VALUES)
     return Untraceable(f"torch.compile cannot trace it as one graph ({cause})")
 
 

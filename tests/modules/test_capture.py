@@ -206,7 +206,7 @@ def test_a_group_norm_keeps_its_input_channels_last():
     for size in (6, 5, 7):
         x = torch.randn(2, 4, size, size).contiguous(memory_format=torch.channels_last)
         torch.testing.assert_close(result(x), model(x), check_stride=True)
-    assert result.forward.calls.optimized == 3
+    assert result.forward.calls.counts[None] == 3
 
 
 def test_only_a_dead_value_of_the_results_form_is_overwritten():

@@ -33,7 +33,7 @@ from tests.frontends.torch.models import (
     operators,
     optimized,
     randomized,
-    sealed,
+    warm,
 )
 
 IMAGE = torch.randn(2, 4, 6, 6)
@@ -65,7 +65,7 @@ def first():
 @pytest.fixture
 def pair(first):
     """Copies share their graphs, so these cost no new trace."""
-    return copy.deepcopy(first[0]), sealed(copy.deepcopy(first[1].model), IMAGE)
+    return copy.deepcopy(first[0]), warm(copy.deepcopy(first[1].model), IMAGE)
 
 
 def reloaded(model):
@@ -182,14 +182,16 @@ def test_folds_are_judged_again_for_autocast_and_other_types():
     assert_agree(result.half(), model.half(), x.half())
 
 
-def test_weights_that_change_in_every_call_are_no_longer_folded(monkeypatch):
-    monkeypatch.setattr(traced, "_MOST_CHANGES_IN_A_ROW", 2)
+def test_weights_that_change_in_every_call_are_not_folded_until_they_rest(monkeypatch):
+    monkeypatch.setattr(traced, "_MOST_FOLDS_IN_A_ROW", 2)
     result = normfuse.optimize(model := conv_block(), IMAGE, target="portable", verify=False)
     for _ in range(5):
         for each in (model, result.model):
             each[1].running_mean += 1
         assert_agree(result.model, model, IMAGE)
-    assert len(result.report.coverage()[0].graphs) == 3
+    assert len(result.report.coverage()[0].graphs) == 4
+    assert_agree(result.model, model, IMAGE)
+    assert batch_norms(result.model, IMAGE) == 0
 
 
 @torch.no_grad()
@@ -230,7 +232,7 @@ def test_a_later_graph_is_checked_like_the_first(monkeypatch):
         return vectors(layer, crossing and ChannelMap(crossing.scale, crossing.shift * 0.99), axis, size)
 
     monkeypatch.setattr(absorbing, "_channel_vectors", spoiled)
-    assert_agree(result.model, model, torch.randn(3, 4, 5, 5))
+    assert_agree(result.model, model, torch.randn(1, 4, 5, 5))
     result.model(IMAGE)
     (row,) = result.report.coverage()
     assert (row.optimized, row.unoptimized) == (1, {"gradients are needed": 1})
@@ -311,7 +313,8 @@ def test_a_saved_model_names_only_what_stays_and_outlives_a_rename_in_torch(tmp_
     torch.save((optimized(model, IMAGE), IMAGE, model(IMAGE)), tmp_path / "saved.pt")
     pickled = zipfile.ZipFile(tmp_path / "saved.pt").read("saved/data.pkl")
     names = {arg.replace(" ", ".") for op, arg, _ in pickletools.genops(pickled) if op.name == "GLOBAL"}
-    assert {name for name in names if "normfuse" in name} < set(saved_module.PICKLED_NAMES)
+    assert {name for name in names if "normfuse" in name} == {"normfuse.restore_forward"}
+    assert b"reduce_module" not in pickled
     script = f"""
 import numpy, torch
 from normfuse import torch_internals
@@ -329,9 +332,10 @@ numpy.testing.assert_allclose(y, expected["y"], rtol=1e-5, atol=1e-5)
 
 
 def test_another_stored_format_is_refused(pair, monkeypatch):
-    torch.save(pair[1], stream := io.BytesIO())
-    monkeypatch.setattr(saved_module, "VERSION", 3)
-    with pytest.raises(NormfuseError, match="saved in format 2"):
+    with monkeypatch.context() as patch:
+        patch.setattr(saved_module, "VERSION", 4)
+        torch.save(pair[1], stream := io.BytesIO())
+    with pytest.raises(NormfuseError, match="saved in format 4"):
         torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import normfuse
 from normfuse.modules import traced, weights
-from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized, sealed
+from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized, warm
 
 IMAGE = torch.randn(2, 4, 6, 6)
 
@@ -25,7 +25,7 @@ def first():
 def pair(first, request):
     if "any_size" in request.fixturenames:
         request.getfixturevalue("any_size")
-    return copy.deepcopy(first[0]), sealed(copy.deepcopy(first[1].model), IMAGE)
+    return copy.deepcopy(first[0]), warm(copy.deepcopy(first[1].model), IMAGE)
 
 
 @pytest.fixture(params=["small", "large"])
@@ -229,7 +229,7 @@ def test_a_method_that_is_patched_in_its_class_is_honoured_and_so_is_its_return(
     model = nn.Sequential(conv_block(), Layer()).eval()
     result = normfuse.optimize(model, IMAGE, target="portable", verify=False)
     for owner, name in PATCHES:
-        sealed(result.model, IMAGE)
+        warm(result.model, IMAGE)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(owner, name, negate.__code__ if name == "__code__" else negate, raising=False)
             assert_agree(result.model, model, IMAGE)
@@ -240,6 +240,6 @@ def test_a_method_that_is_patched_in_its_class_is_honoured_and_so_is_its_return(
 
 def test_a_patched_method_of_a_module_that_is_no_layer_is_honoured(monkeypatch):
     model = Lambda(lambda self, x: self.listed[0](self.block(x)), block=conv_block(), listed=[Layer()])
-    result = sealed(optimized(model, IMAGE, target="portable"), IMAGE)
+    result = warm(optimized(model, IMAGE, target="portable"), IMAGE)
     monkeypatch.setattr(Scaled, "scale", lambda _, x: -x)
     assert_agree(result, model, IMAGE)

@@ -114,7 +114,9 @@ def _define_if_constant(call: AtenNode, constants: Constants) -> None:
     if host.is_impure() or torch.Tag.nondeterministic_seeded in host.target.tags:  # type: ignore[union-attr]
         return
     tensors = all(value.shape is not None and value.count is None for value in call.outputs)
-    if not tensors or not all(value.is_constant for value in inputs):
+    if not tensors or isinstance(host.meta.get("val"), torch.SymFloat | float):
+        return
+    if not all(value.is_constant for value in inputs):
         return
     sources, target, arguments = host.all_input_nodes, host.target, (host.args, host.kwargs)
 

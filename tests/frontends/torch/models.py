@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse.modules import seal
 
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="torch has dropped TorchScript"
@@ -51,11 +50,11 @@ def optimized(model, example_inputs=None, **options):
 
 
 @torch.no_grad()
-def sealed(model, *args):
-    """After the calls that it takes for a seal to stand in for the guards on the module."""
-    for _ in range(5):
+def warm(model, *args):
+    """After the calls that it takes for a snapshot to stand in for the guards on the module."""
+    for _ in range(3):
         model(*args)
-    assert model.forward.sealer.intact() or not seal.is_known_build(), model.forward.calls.unoptimized
+    assert model.forward.state.snapshot().shortcuts, model.forward.calls.unoptimized
     return model
 
 

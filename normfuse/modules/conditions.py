@@ -1,0 +1,91 @@
+"""A branch on a tensor that depends on a call's arguments alone, such as whether a batch has any padding.
+
+The trace takes the side that its own call takes. The operators that decide become a guard of the graph.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, fx, nn
+
+from normfuse import torch_internals
+from normfuse.modules.aten import name_of
+from normfuse.passes.ir.graph import ancestry
+
+_UNREPEATABLE = re.compile("rand|bernoulli|dropout|multinomial|normal|poisson|empty")
+
+
+@dataclass(frozen=True)
+class Condition:
+    evaluate: Callable[[dict[str, Any]], bool | None]
+    """Takes the locals of the traced function."""
+    outcome: bool
+
+    def holds(self, arguments: dict[str, Any]) -> bool:
+        return self.evaluate(arguments) is self.outcome
+
+
+def condition_of(result: fx.Node, frame: torch_internals.TracedFrame) -> Condition | None:
+    """None if `result`, a node of Dynamo's graph, cannot be computed ahead of the call."""
+    nodes = ancestry([result], lambda node: [] if _is_size(node) else node.all_input_nodes)
+    if not all(map(_is_repeatable, nodes)):
+        return None
+    graph, copies, sources, has_tensors = fx.Graph(), dict[fx.Node, fx.Node](), list[str](), False
+    for node in nodes:
+        if _is_size(node) or node.op == "placeholder":
+            copies[node] = graph.placeholder(f"input_{len(sources)}")
+            sources.append(
+                frame.source_of_size(_value(node)) if _is_size(node) else torch_internals.source_of(node)
+            )
+            has_tensors |= not _is_size(node)
+    for node in nodes:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(graph.call_function(bool, (copies[result],)))
+    decide = fx.GraphModule(nn.Module(), graph).forward
+    try:
+        read = torch_internals.reader_at(*sources)
+        evaluate = (
+            partial(_from_tensors, decide, read)
+            if has_tensors
+            else partial(_from_sizes, lru_cache(decide), read)
+        )
+        with torch_internals.dispatch_modes_disabled():
+            outcome = evaluate(frame.root_locals)
+    except Exception:  # A source may name a global, or a helper of Dynamo's.
+        return None
+    return None if outcome is None else Condition(evaluate, outcome)
+
+
+def _from_sizes(decide: Callable[..., bool], read: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+    return decide(*read(arguments))
+
+
+def _from_tensors(
+    decide: Callable[..., bool], read: Callable[..., Any], arguments: dict[str, Any]
+) -> bool | None:
+    """None while a CUDA graph is captured, as reading a value back would spoil the capture."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return None if is_capturing else decide(*read(arguments))
+
+
+def _value(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(_value(node), SymInt)
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    """False for a weight, a random draw, and a tensor that the graph has written to."""
+    value = _value(node)
+    if isinstance(value, nn.Parameter) or node.op in ("get_attr", "call_module"):
+        return False
+    if node.op != "placeholder" and _UNREPEATABLE.search(name_of(node)):
+        return False
+    return not isinstance(value, Tensor) or not torch_internals.write_count(value)
