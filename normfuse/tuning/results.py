@@ -8,8 +8,10 @@ from normfuse.verification.arrays import for_arithmetic, limits
 
 Outputs = Sequence[np.ndarray]
 
-_PATTERN_LENGTH = 1_000_003
+_PATTERN_LENGTH = 100_003
 """A prime, so that the repeats line up with no axis."""
+_PIECE = 1 << 16
+"""Elements that are compared at a time, so that a large feature map is never held in float32."""
 _ROUNDINGS, _LEAST_TOLERANCE = 8, 1e-3
 
 
@@ -32,7 +34,14 @@ def agree(found: Outputs, expected: Outputs, dtype: str) -> bool:
 def _is_close(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     if found.shape != expected.shape:
         return False
-    found, expected = for_arithmetic(found), for_arithmetic(expected)
-    if not (finite := np.isfinite(expected)).all():
-        found, expected = found[finite], expected[finite]
-    return bool(np.abs(found - expected).max(initial=0) <= tolerance * np.abs(expected).max(initial=0))
+    error = size = 0.0
+    pieces = (np.array_split(each.ravel(), each.size // _PIECE + 1) for each in (found, expected))
+    for ours, theirs in zip(*(map(for_arithmetic, each) for each in pieces), strict=True):
+        if not (finite := np.isfinite(theirs)).all():
+            ours, theirs = ours[finite], theirs[finite]
+        if not np.isfinite(ours).all():
+            return False
+        with np.errstate(over="ignore"):
+            error = max(error, np.abs(ours - theirs).max(initial=0))
+        size = max(size, np.abs(theirs).max(initial=0))
+    return bool(error <= tolerance * size)
