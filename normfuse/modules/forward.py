@@ -146,6 +146,10 @@ class _InnerCall:
     def module(self) -> Any:
         return self._module()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A parametrized layer copies all its attributes. Its copy gets None, until a model takes it over."""
+        return type(None), ()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         if is_dynamo_compiling():

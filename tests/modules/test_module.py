@@ -224,6 +224,15 @@ def test_a_reparametrized_weight_follows_the_stored_tensors(wrap):
     assert_agree(result.model, model, x)
 
 
+def test_a_parametrized_layer_can_be_copied_with_its_model_or_alone():
+    model, x = nn.Sequential(parametrizations.weight_norm(nn.Linear(4, 4))).eval(), torch.randn(3, 4)
+    result = optimized(model, x)
+    assert not calls(copy.deepcopy(result), x)["aten::_weight_norm"]
+    layer = copy.deepcopy(result[0])
+    result[0].bias.data += 1
+    assert_agree(layer, model, x)
+
+
 def test_a_later_graph_is_checked_like_the_first(monkeypatch):
     result = normfuse.optimize(model := conv_block(), IMAGE, target="portable")
     vectors = absorbing._channel_vectors
