@@ -82,6 +82,19 @@ def resized(signature: Signature, inputs: Inputs, changes: dict[str, int]) -> Ca
     return _vary(signature, inputs, sizes_in(signature, inputs) | changes, seed=0)
 
 
+def lengthened(signature: Signature, inputs: Inputs, changes: dict[str, int]) -> Case:
+    """Like `resized`, but a sequence is as long as it looks: it has no padding, and its positions count on."""
+    longer = resized(signature, inputs, changes).inputs
+    for name, array in longer.items():
+        if name == "attention_mask" and array.ndim == 2:
+            longer[name] = np.ones_like(array)
+        elif (
+            "position" in name.lower() and array.shape[-1:] != inputs[name].shape[-1:] and not is_float(array)
+        ):
+            longer[name] = np.broadcast_to(np.arange(array.shape[-1]), array.shape).astype(array.dtype)
+    return Case(case_label("longer input", longer), longer, is_extra=True)
+
+
 def _vary(signature: Signature, example: Inputs, sizes: Mapping[str, int], seed: int) -> Case:
     """Other values and sizes, made from the example's own so that they stay as valid as it is."""
     random = np.random.default_rng(seed)

@@ -36,6 +36,8 @@ class OnnxDataflow(Dataflow):
         self.trip_counts: dict[str, str] = {}
         """For each loop's iteration number, the value that it counts up to."""
         self.body_outputs: list[str] = []
+        self.windows: dict[Step, list[int]] = {}
+        """The widths that attention operators have as attributes."""
         inputs = [self._name(value) for value in graph.inputs if value.const_value is None]
         steps = [*self._steps(graph), *self._read(list(graph.outputs))]
         super().__init__(inputs, steps, map(self._name, graph.outputs))
@@ -97,7 +99,10 @@ class OnnxDataflow(Dataflow):
             for body in branches_of(node)
         )
         label, op = layer_name(node), node.op_type.lower()
-        return Step(label, op, operator.settings, inputs, outputs, operator, least_error, branches)
+        step = Step(label, op, operator.settings, inputs, outputs, operator, least_error, branches)
+        widths = (each.value for name, each in node.attributes.items() if "window" in name or "chunk" in name)
+        self.windows[step] = [width for width in widths if isinstance(width, int)]
+        return step
 
     def _read(self, values: list[ir.Value]) -> Iterator[Step]:
         """A weight is read just before its first use."""

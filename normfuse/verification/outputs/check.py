@@ -35,6 +35,8 @@ class OutputCheck:
         """The first few inputs that both models ran on, but for variations of the user's."""
         self.elements = 0
         """In the first of them and its outputs."""
+        self.longest_axis = 0
+        """Of all inputs that both ran on, but for variations."""
         self._inputs: Inputs | None = None
 
     @property
@@ -85,16 +87,16 @@ class OutputCheck:
             )
         return self.verdict()
 
-    def compare_further(self, case: Case, *, second_must_run: bool) -> None:
-        """After `run`. A case outside the first model's domain is left out."""
+    def compare_further(self, case: Case, *, second_must_run: bool) -> bool:
+        """After `run`. A case outside the first model's domain is left out, and gives False."""
         pair = self.pair
         try:
             with pair.loaded(pair.first) as run:
                 expected = run(case.inputs)
         except CannotRun:
-            return
+            return False
         if _has_nan(expected):
-            return
+            return False
         try:
             with pair.loaded(pair.second) as run:
                 outputs = pair.run_second(run, case.inputs)
@@ -102,8 +104,9 @@ class OutputCheck:
             if second_must_run and not pair.excuses(failure):
                 detail = f"only the second model fails: {failure}"
                 self.findings.note_failure(case, next(iter(expected)), detail)
-            return
+            return True
         self.findings.add(case, expected, outputs)
+        return True
 
     def verdict(self) -> Verdict:
         verdict = self.findings.verdict(self.inputs)
@@ -208,6 +211,8 @@ class OutputCheck:
             self.findings.add(case, expected, outputs)
             if not self.examples:
                 self.elements = sum(map(np.size, (*case.inputs.values(), *expected.values())))
+            sizes = () if case.is_extra else (n for each in case.inputs.values() for n in np.shape(each))
+            self.longest_axis = max(self.longest_axis, *sizes, 0)
             if not case.is_extra and len(self.examples) < _KEPT_EXAMPLES:
                 self.examples.append(case.inputs)
 

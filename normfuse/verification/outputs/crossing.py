@@ -1,7 +1,7 @@
 """Running both models beyond their thresholds."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -9,14 +9,16 @@ import numpy as np
 
 from normfuse.verification.arrays import for_arithmetic, is_float
 from normfuse.verification.inputs.cases import Case
-from normfuse.verification.inputs.signature import Inputs, InputSpec
-from normfuse.verification.inputs.variations import resized
+from normfuse.verification.inputs.signature import Inputs, InputSpec, Signature, misfit, sizes_in
+from normfuse.verification.inputs.variations import lengthened, resized
 from normfuse.verification.outputs.check import OutputCheck
 from normfuse.verification.running.thresholds import Kind, Sighting, Threshold, Thresholds
 from normfuse.verification.verdict import Status, Verdict
 
 _LONGEST_AXIS = 5_000
-_MOST_ELEMENTS = 1 << 23
+_MOST_ELEMENTS = 1 << 25
+# A threshold that both models have is less likely to show a difference, and is worth less time.
+_SHARE_FOR_A_SHARED_TEST = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -27,91 +29,235 @@ class _Suspect:
     is_alone: bool
     """The other model lacks it altogether. One that only has it less often may have merged equal steps."""
 
-    def doubt(self, next_step: str) -> str:
-        return (
-            f"Only the {'first' if self.in_first else 'second'} model has a threshold of "
-            f"{self.threshold.number:g}, at {self.sighting.layer!r}, and no input has shown what it changes, "
-            f"so {next_step}, or give --atol to judge only the outputs."
-        )
-
 
 def cross_thresholds(whole: Verdict, check: OutputCheck) -> tuple[Verdict, str | None]:
     """The verdict with the further inputs, and a cause for doubt if a threshold stayed out of reach."""
-    inputs, doubts = check.examples[0], []
-    ours, theirs = _seen(check, inputs, in_first=True), _seen(check, inputs, in_first=False)
-    suspects = [*_suspects(ours, theirs, in_first=True), *_suspects(theirs, ours, in_first=False)]
-    if not check.pair.declares_inputs:
-        # Python code that was not run is in no graph, so it may differ even behind the same test.
-        tests = (each for each in ours if each.kind is not Kind.SLICE and each in theirs)
-        shared = (each for each in tests if ours[each].count == theirs[each].count)
-        suspects += [_Suspect(each, ours[each], in_first=True, is_alone=False) for each in shared]
-    surveys: dict[Hashable, Thresholds] = {}
-
-    def survey(others: Inputs, in_first: bool) -> Thresholds:
-        if (key := (in_first, *map(np.shape, others.values()))) not in surveys:
-            surveys[key] = _seen(check, others, in_first=in_first)
-        return surveys[key]
-
-    for suspect in suspects:
-        if suspect.threshold.kind is Kind.VALUE:
-            next_step = _cross_value(suspect, check, inputs, bool(whole))
-        else:
-            next_step = _cross_size(suspect, check, inputs, bool(whole), survey)
-        if check.verdict().status is Status.DIFFERENT:
-            break
-        if next_step and suspect.is_alone:
-            doubts.append(suspect.doubt(next_step))
-    return check.verdict(), next(iter(doubts), None)
+    doubt = _Crossing(check, outputs_tell=bool(whole)).run()
+    return check.verdict(), doubt
 
 
-def _seen(check: OutputCheck, inputs: Inputs, *, in_first: bool) -> Thresholds:
-    """With the first model's names for the inputs."""
-    if in_first:
-        return check.pair.first.thresholds(inputs)
-    translated = check.pair.second_inputs(inputs)
-    found = check.pair.second.thresholds(translated)
-    if translated.keys() != inputs.keys():
-        for sighting in found.values():
-            sighting.inputs = {a for a, b in zip(inputs, translated, strict=False) if b in sighting.inputs}
-    return found
+class _Crossing:
+    """Each `_cross_*` method returns the inputs that it would take to cross a threshold that it could not."""
 
+    def __init__(self, check: OutputCheck, *, outputs_tell: bool) -> None:
+        self._check, self._pair, self._outputs_tell = check, check.pair, outputs_tell
+        self._inputs = check.examples[0]
+        self._surveys: dict[Hashable, Thresholds] = {}
+        self._signature = self._free_signature()
+        sizes = sizes_in(self._signature, self._inputs)
+        self._sizes = {dim: size for dim, size in sizes.items() if "+" not in dim}
+        # A GPU does not survive an index past the end of a table.
+        self._on_gpu = self._pair.first.on_gpu or self._pair.second.on_gpu
 
-def _suspects(ours: Thresholds, theirs: Thresholds, *, in_first: bool) -> Iterator[_Suspect]:
-    for threshold, sighting in ours.items():
-        if threshold not in theirs or sighting.count > theirs[threshold].count:
-            yield _Suspect(threshold, sighting, in_first, is_alone=threshold not in theirs)
-
-
-def _cross_value(suspect: _Suspect, check: OutputCheck, inputs: Inputs, outputs_tell: bool) -> str | None:
-    """Returns the next step if it failed."""
-    sides = set(suspect.sighting.sides)
-
-    def watch(others: Inputs) -> None:
-        found = _seen(check, others, in_first=suspect.in_first).get(suspect.threshold)
-        sides.update(found.sides if found else ())
-
-    if not outputs_tell:
-        return "give --inputs on which the outputs can be judged"
-    for example in check.examples[1:]:
-        if len(sides) < 2:
-            watch(example)
-    # A GPU does not survive an index past the end of a table.
-    on_gpu = check.pair.first.on_gpu or check.pair.second.on_gpu
-    names = [
-        name
-        for name in sorted(suspect.sighting.inputs)
-        if "mask" not in name.lower() and (is_float(inputs[name]) or not on_gpu)
-    ]
-    for name in names:
-        for values in _beyond(inputs[name], suspect.threshold.number):
-            if len(sides) > 1 or check.verdict().status is Status.DIFFERENT:
+    def run(self) -> str | None:
+        crossings = {
+            Kind.VALUE: self._cross_value,
+            Kind.TABLE: self._cross_table,
+            Kind.WINDOW: self._cross_length,
+        }
+        doubt = None
+        for suspect in sorted(self._suspects(), key=lambda each: (not each.is_alone, each.threshold.number)):
+            needed = crossings.get(suspect.threshold.kind, self._cross_size)(suspect)
+            if self._has_failed:
                 return None
-            label = f"input with {name!r} moved across {suspect.threshold.number:g}"
-            case = Case(label, inputs | {name: values}, is_extra=True)
-            # What the first model refuses is out of its domain, and the threshold may be what says so.
-            check.compare_further(case, second_must_run=suspect.in_first)
-            watch(case.inputs)
-    return None if len(sides) > 1 else "give a sample on each side of it as the first --inputs"
+            if doubt is None and needed and suspect.is_alone and self._may_matter(suspect):
+                step = "add" if self._check.findings.has_given_inputs else "give --inputs with"
+                doubt = (
+                    f"Only the {'first' if suspect.in_first else 'second'} model has a threshold of "
+                    f"{suspect.threshold.number:g}, at {suspect.sighting.layer!r}, and no input has shown "
+                    f"what it changes, so {step} {needed}, or judge on your samples alone with --only-inputs."
+                )
+        return doubt
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._check.verdict().status is Status.DIFFERENT
+
+    def _free_signature(self) -> Signature:
+        if self._pair.first.declares_inputs:
+            return self._pair.first.signature
+        # A module may take any size on any axis.
+        return tuple(
+            InputSpec(name, array.dtype, tuple(map(str, enumerate(array.shape))))
+            for name, array in self._inputs.items()
+        )
+
+    def _suspects(self) -> Iterator[_Suspect]:
+        both = {in_first: self._survey(self._inputs, in_first) for in_first in (True, False)}
+        for in_first, own in both.items():
+            for threshold, sighting in own.items():
+                other = both[not in_first].get(threshold)
+                if other is None or sighting.count > other.count:
+                    yield _Suspect(threshold, sighting, in_first, is_alone=other is None)
+                elif in_first and sighting.count == other.count and self._may_hide_code(threshold):
+                    yield _Suspect(threshold, sighting, in_first, is_alone=False)
+
+    def _may_hide_code(self, threshold: Threshold) -> bool:
+        """Python code that was not run is in no graph, so it may differ even behind the same test."""
+        return threshold.kind in (Kind.SIZE, Kind.VALUE) and not self._pair.declares_inputs
+
+    def _may_matter(self, suspect: _Suspect) -> bool:
+        """False for a number that Python code does not branch on, or where only the first model's refuses."""
+        if not suspect.sighting.is_in_python:
+            return True
+        if suspect.in_first:
+            return len(self._pair.first.paths_around(self._inputs, suspect.threshold.number) - {None}) > 1
+        inputs = self._pair.second_inputs(self._inputs)
+        return len(self._pair.second.paths_around(inputs, suspect.threshold.number)) > 1
+
+    def _seen(self, inputs: Inputs, in_first: bool) -> Thresholds:
+        """With the first model's names for the inputs."""
+        if in_first:
+            return self._pair.first.thresholds(inputs)
+        translated = self._pair.second_inputs(inputs)
+        found = self._pair.second.thresholds(translated)
+        if translated.keys() != inputs.keys():
+            for sighting in found.values():
+                sighting.inputs = {
+                    a for a, b in zip(inputs, translated, strict=False) if b in sighting.inputs
+                }
+        return found
+
+    def _survey(self, inputs: Inputs, in_first: bool) -> Thresholds:
+        """Like `_seen`, once for inputs of these shapes."""
+        if (key := (in_first, *map(np.shape, inputs.values()))) not in self._surveys:
+            self._surveys[key] = self._seen(inputs, in_first)
+        return self._surveys[key]
+
+    def _size_in(self, inputs: Inputs, threshold: Threshold, in_first: bool) -> int:
+        """How far a run on them goes. 0 if it does not meet the threshold."""
+        found = self._survey(inputs, in_first).get(threshold)
+        return found.size if found else 0
+
+    def _size_when_doubled(self, dim: str, threshold: Threshold, in_first: bool) -> int:
+        doubled = lengthened(self._signature, self._inputs, {dim: 2 * self._sizes[dim]})
+        return self._size_in(doubled.inputs, threshold, in_first)
+
+    def _is_affordable(self, dim: str, length: int, share: float = 1) -> bool:
+        elements = self._check.elements * length / max(self._sizes[dim], 1)
+        is_small = length <= share * _LONGEST_AXIS and elements <= share * _MOST_ELEMENTS
+        return self._outputs_tell and (length <= self._sizes[dim] or is_small)
+
+    def _unless_exceeded(self, suspect: _Suspect) -> str | None:
+        """What is needed, unless another of the user's samples is beyond the threshold."""
+        bound = suspect.threshold.number
+        if self._check.longest_axis > bound:
+            return None
+        others = (
+            self._size_in(each, suspect.threshold, suspect.in_first) for each in self._check.examples[1:]
+        )
+        return None if any(size > bound for size in others) else f"a sample with a size above {bound:g}"
+
+    def _cross_value(self, suspect: _Suspect) -> str | None:
+        sides = set(suspect.sighting.sides)
+
+        def watch(others: Inputs) -> None:
+            found = self._seen(others, suspect.in_first).get(suspect.threshold)
+            sides.update(found.sides if found else ())
+
+        if not self._outputs_tell:
+            return "samples on which the outputs can be judged"
+        for example in self._check.examples[1:]:
+            if len(sides) < 2:
+                watch(example)
+        for name in self._movable_inputs(suspect):
+            for values in _beyond(self._inputs[name], suspect.threshold.number):
+                if len(sides) > 1 or self._has_failed:
+                    return None
+                case = self._with_values(name, values, suspect)
+                # What the first model refuses is out of its domain, and the threshold may be what says so.
+                self._check.compare_further(case, second_must_run=suspect.in_first)
+                watch(case.inputs)
+        return None if len(sides) > 1 else "a sample on each side of it among the first four"
+
+    def _movable_inputs(self, suspect: _Suspect) -> list[str]:
+        names = (name for name in sorted(suspect.sighting.inputs) if "mask" not in name.lower())
+        return [name for name in names if is_float(self._inputs[name]) or not self._on_gpu]
+
+    def _with_values(self, name: str, values: np.ndarray, suspect: _Suspect) -> Case:
+        label = f"input with {name!r} moved across {suspect.threshold.number:g}"
+        return Case(label, self._inputs | {name: values}, is_extra=True)
+
+    def _cross_table(self, suspect: _Suspect) -> str | None:
+        """Beyond the end of the first model's table lies nothing that it serves."""
+        if suspect.in_first or not suspect.is_alone:
+            return None
+        rows = int(suspect.threshold.number)
+        for name in self._movable_inputs(suspect):
+            array = self._inputs[name]
+            if not is_float(array) and (values := next(_beyond(array, rows - 1), None)) is not None:
+                self._check.compare_further(self._with_values(name, values, suspect), second_must_run=True)
+        return None if self._has_failed else self._cross_length(suspect)
+
+    def _cross_length(self, suspect: _Suspect) -> str | None:
+        """For a table or a window, along each free dimension that takes a run closer to it."""
+        threshold, size = suspect.threshold, suspect.sighting.size
+        bound, is_table, needed = threshold.number, threshold.kind is Kind.TABLE, None
+        if bound < size or not self._second_takes_other_sizes:
+            return None
+        # Just past a window, only one token sees less, which a narrow type's rounding would hide.
+        targets = [bound + 1] if is_table else [2 * bound, 1.25 * bound, bound + 1]
+        for dim, now in self._sizes.items():
+            doubled = self._size_when_doubled(dim, threshold, suspect.in_first)
+            # A run that fails on the way may have gone past the end of the table.
+            growth = size if is_table and not doubled and 2 * size > bound else doubled - size
+            if growth <= 0:
+                continue
+            lengths = [now + math.ceil((target - size) * now / growth) for target in targets]
+            usable = [n for n in lengths if self._is_affordable(dim, n) and not (is_table and self._on_gpu)]
+            for length in usable:
+                case = lengthened(self._signature, self._inputs, {dim: length})
+                if self._check.compare_further(case, second_must_run=self._second_must_take(case)):
+                    break
+            if not usable and not self._first_ends_before(dim, bound):
+                needed = self._unless_exceeded(suspect)
+        return needed
+
+    def _second_must_take(self, case: Case) -> bool:
+        """The export of a module need only take the sizes that it declares."""
+        pair = self._pair
+        return pair.is_second_free or not misfit(pair.second.signature, pair.second_inputs(case.inputs))
+
+    def _first_ends_before(self, dim: str, bound: float) -> bool:
+        """True if the first model has a table along this dimension that is no longer."""
+        return any(
+            self._size_when_doubled(dim, threshold, True) > sighting.size
+            for threshold, sighting in self._survey(self._inputs, True).items()
+            if threshold.kind is Kind.TABLE and threshold.number <= bound
+        )
+
+    def _cross_size(self, suspect: _Suspect) -> str | None:
+        """Each free dimension changes in turn. An axis that none of them moves never reaches the bound."""
+        threshold, size, sizes = suspect.threshold, suspect.sighting.size, self._sizes
+        bound, is_test = threshold.number, threshold.kind is Kind.SIZE
+        alike = [dim for dim in sizes if sizes[dim] == size]
+        is_idle = bound > size or (is_test and bound == size)
+        # A slice may be what lets the first model take a long input, and a test why the second refuses it.
+        is_promised = is_idle and is_test != suspect.in_first and self._pair.is_second_free
+        # A test may be for a smaller size or for that very one, and an axis's last index is one short of it.
+        targets = {
+            bound + 1 + is_test if bound >= size else bound - 1,
+            *[bound] * (is_test and bound != size),
+        }
+        may_doubt = is_idle and suspect.is_alone and self._second_takes_other_sizes
+        is_missed = False
+        for dim, target in product(alike or sizes, sorted(targets)):
+            if is_test and self._size_when_doubled(dim, threshold, suspect.in_first) == size:
+                continue
+            length = math.ceil(sizes[dim] * target / max(size, 1))
+            if self._is_affordable(dim, length, 1 if suspect.is_alone else _SHARE_FOR_A_SHARED_TEST):
+                case = resized(self._signature, self._inputs, {dim: length})
+                self._check.compare_further(case, second_must_run=is_promised)
+            elif may_doubt and not is_missed:
+                is_missed = bool(alike) or self._size_when_doubled(dim, threshold, suspect.in_first) > size
+        return self._unless_exceeded(suspect) if is_missed else None
+
+    @property
+    def _second_takes_other_sizes(self) -> bool:
+        """An export with fixed sizes cannot differ at others."""
+        second = self._pair.second
+        dims = (dim for spec in second.signature for dim in spec.shape or ("any",))
+        return not second.declares_inputs or any(isinstance(dim, str) for dim in dims)
 
 
 def _beyond(array: np.ndarray, number: float) -> Iterator[np.ndarray]:
@@ -126,64 +272,3 @@ def _beyond(array: np.ndarray, number: float) -> Iterator[np.ndarray]:
         for whole in map(int, (number + 1, number - 1, 2 * abs(number) + 9, -2 * abs(number) - 9)):
             if bounds.min <= whole <= bounds.max:
                 yield np.where(every_other, array, array.dtype.type(whole))
-
-
-def _cross_size(
-    suspect: _Suspect,
-    check: OutputCheck,
-    inputs: Inputs,
-    outputs_tell: bool,
-    survey: Callable[[Inputs, bool], Thresholds],
-) -> str | None:
-    """Each free dimension changes in turn. An axis that none of them moves never reaches the bound."""
-    signature, size, bound = check.pair.first.signature, suspect.sighting.size, suspect.threshold.number
-    if not check.pair.first.declares_inputs:
-        # A module may take any size on any axis.
-        signature = tuple(
-            InputSpec(name, array.dtype, tuple(map(str, enumerate(array.shape))))
-            for name, array in inputs.items()
-        )
-    axes = (zip(spec.shape, inputs[spec.name].shape, strict=True) for spec in signature if spec.shape)
-    sizes = {dim: n for pairs in axes for dim, n in pairs if isinstance(dim, str) and "+" not in dim}
-    alike = [dim for dim in sizes if sizes[dim] == size]
-    is_test = suspect.threshold.kind is Kind.SIZE
-    is_idle = bound > size or (is_test and bound == size)
-    if is_test and suspect.in_first and suspect.sighting.is_limit:
-        return None
-    # A slice may be what lets the first model take a long input, and a test what makes the second refuse it.
-    is_promised = is_idle and is_test != suspect.in_first and check.pair.is_second_free
-    # A test may be for a smaller size or for that very one, and the last index of an axis is one short of it.
-    targets = {bound + 1 + is_test if bound >= size else bound - 1, *[bound] * (is_test and bound != size)}
-    may_doubt = is_idle and suspect.is_alone and _takes_other_sizes(check)
-    longest = _LONGEST_AXIS if suspect.is_alone else _LONGEST_AXIS // 8
-
-    def size_in(others: Inputs) -> int:
-        """0 if the run does not meet the threshold."""
-        found = survey(others, suspect.in_first).get(suspect.threshold)
-        return found.size if found else 0
-
-    def size_when_doubled(dim: str) -> int:
-        return size_in(resized(signature, inputs, {dim: 2 * sizes[dim]}).inputs)
-
-    def is_exceeded(example: Inputs) -> bool:
-        return any(n > bound for each in example.values() for n in np.shape(each)) or size_in(example) > bound
-
-    next_step = None
-    for dim, target in product(alike or sizes, sorted(targets)):
-        if is_test and size_when_doubled(dim) == size:
-            continue
-        length = math.ceil(sizes[dim] * target / max(size, 1))
-        elements = check.elements * length / max(sizes[dim], 1)
-        is_affordable = length <= sizes[dim] or (length <= longest and elements <= _MOST_ELEMENTS)
-        if outputs_tell and is_affordable:
-            check.compare_further(resized(signature, inputs, {dim: length}), second_must_run=is_promised)
-        elif may_doubt and next_step is None and (alike or size_when_doubled(dim) > size):
-            next_step = f"give --shape or --inputs with a size above {bound:g}"
-    return None if next_step and any(map(is_exceeded, check.examples[1:])) else next_step
-
-
-def _takes_other_sizes(check: OutputCheck) -> bool:
-    """An export with fixed sizes cannot differ at others."""
-    second = check.pair.second
-    dims = (dim for spec in second.signature for dim in spec.shape or ("any",))
-    return not second.declares_inputs or any(isinstance(dim, str) for dim in dims)

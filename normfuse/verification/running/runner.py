@@ -1,7 +1,7 @@
 """A model of any kind, as something to run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from os import PathLike
 from pathlib import Path
@@ -84,6 +84,13 @@ class Runner(ABC):
     @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         """One inference as users would deploy it, with nothing left to convert."""
+
+    def paths_around(self, inputs: Inputs, bound: float) -> set[Hashable]:
+        """The operators that run if Python code is told that a number is below, at and above `bound`.
+
+        None stands for a run that fails.
+        """
+        return set()
 
     def input_conversions(self, inputs: Inputs) -> list[Inputs]:
         """Another model's inputs in the float types that this one may want, the likeliest first."""

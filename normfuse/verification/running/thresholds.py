@@ -1,8 +1,10 @@
-"""Numbers at which a model starts to behave otherwise: bounds of slices, of integer clips and of branches.
+"""Numbers at which a model starts to behave otherwise: bounds, branches, windows and the ends of tables.
 
 Region probes keep shapes, integers and branches as they were in one run, so they never reach these.
 """
 
+import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,6 +17,9 @@ Origins = frozenset[Hashable]
 
 _ORDERINGS = frozenset({"ge", "greater", "greaterorequal", "gt", "le", "less", "lessorequal", "lt"})
 _CLIPS = frozenset({"clamp", "clamp_max", "clamp_min", "clip", "max", "maximum", "min", "minimum"})
+_BANDS = frozenset({"tril", "trilu", "triu"})
+_MAKE_WINDOWS = _ORDERINGS | _CLIPS | _BANDS | {"add", "floordiv", "mod", "remainder", "rsub", "sub"}
+_NARROWEST_WINDOW = 8
 _FROM_A_SHAPE = object()
 # Exporters write "to the end" and "unbounded" as a huge number.
 _UNBOUNDED = 1e9
@@ -24,6 +29,10 @@ class Kind(Enum):
     SLICE = auto()
     SIZE = auto()
     VALUE = auto()
+    TABLE = auto()
+    """The number of rows of a constant, of which a run reads only some."""
+    WINDOW = auto()
+    """A distance between positions, or a position, such as the width of local attention."""
 
 
 class Threshold(NamedTuple):
@@ -35,10 +44,10 @@ class Threshold(NamedTuple):
 class Sighting:
     layer: str
     size: int = 0
-    """Of the axis that a slice or a test of a size applies to."""
+    """How far this run goes: the length of the axis, or the rows of the table that it reaches."""
     count: int = 0
-    is_limit: bool = True
-    """Of a test of a size: the model refuses what lies beyond it."""
+    is_in_python: bool = False
+    """Such a number may only guard an assertion, or not be a bound at all."""
     inputs: set[str] = field(default_factory=set)
     sides: set[bool] = field(default_factory=set)
     """Of a value's threshold, the sides that were seen."""
@@ -54,14 +63,30 @@ class Thresholds(dict[Threshold, Sighting]):
             if _inputs(origins) and is_idle and bound < _UNBOUNDED:
                 self._sight(Threshold(Kind.SLICE, bound), layer, origins, size)
 
-    def note_size_test(self, layer: str, size: int, bound: float, *, is_limit: bool = False) -> None:
+    def note_size_test(self, layer: str, size: int, bound: float, *, is_in_python: bool = False) -> None:
         """Sizes of 0 and 1 are tested everywhere, and the variations of an input try a batch of one."""
         if size > 0 and 1 < bound < _UNBOUNDED:
-            self._sight(Threshold(Kind.SIZE, bound), layer, frozenset(), size).is_limit &= is_limit
+            self._sight(Threshold(Kind.SIZE, bound), layer, frozenset(), size).is_in_python |= is_in_python
 
     def note_value_test(self, layer: str, origins: Origins, bound: float, sides: Iterable[bool]) -> None:
+        """Of Python code."""
         if _inputs(origins) and abs(bound := _number(bound)) < _UNBOUNDED:
-            self._sight(Threshold(Kind.VALUE, bound), layer, origins).sides.update(sides)
+            sighting = self._sight(Threshold(Kind.VALUE, bound), layer, origins)
+            sighting.sides.update(sides)
+            sighting.is_in_python = True
+
+    def note_table(self, layer: str, rows: int, reached: int, origins: Origins) -> None:
+        """`origins` are those of the indices, or of what else says which rows are read."""
+        if 0 < reached <= rows:
+            self._sight(Threshold(Kind.TABLE, rows), layer, origins, reached)
+
+    def note_lookup(self, layer: str, rows: int, indices: Any, origins: Origins) -> None:
+        if isinstance(indices, np.ndarray) and indices.size and indices.dtype.kind in "iu":
+            self.note_table(layer, rows, int(indices.max()) + 1, origins)
+
+    def note_window(self, layer: str, length: int, width: float) -> None:
+        if _NARROWEST_WINDOW <= width < _UNBOUNDED:
+            self._sight(Threshold(Kind.WINDOW, width), layer, frozenset(), length)
 
     def note(
         self,
@@ -75,6 +100,8 @@ class Thresholds(dict[Threshold, Sighting]):
         origins: Origins = frozenset().union(*(each for _, each in operands))
         if op in ("shape", "size"):
             return frozenset([_FROM_A_SHAPE] if origins else [])
+        if op in _MAKE_WINDOWS and len(operands) > 1:
+            self._note_positions(layer, op, operands, to_array)
         tests = {each for each in origins if isinstance(each, Threshold)}
         origins -= tests
         if not (tests or (origins and op in _ORDERINGS | _CLIPS)):
@@ -89,6 +116,22 @@ class Thresholds(dict[Threshold, Sighting]):
         for test in tests:
             self._sight(test, layer, origins).sides.add(bool(found.flat[0]))
         return origins
+
+    def _note_positions(
+        self, layer: str, op: str, operands: Sequence[tuple[Any, Origins]], to_array: Callable[[Any], Any]
+    ) -> None:
+        """A constant that meets a vector of positions, as in `key > query - 512`, or a band of a matrix."""
+        numbers = [
+            to_array(v) for v, each in operands if not each and math.prod(getattr(v, "shape", ())) == 1
+        ]
+        widths = [width for width in (abs(_number(each)) for each in numbers) if width >= _NARROWEST_WINDOW]
+        for value, origins in operands if widths else ():
+            if not all(re.search("position|mask", name) for name in _inputs(origins)):
+                continue
+            if not isinstance(array := to_array(value), np.ndarray) or array.size < 2:
+                continue
+            for width in widths if array.dtype.kind in "iu" or op in _BANDS else ():
+                self.note_window(layer, max(array.shape), width)
 
     def _note_bounds(
         self, layer: str, op: str, operands: list[tuple[Any, Origins]], result: np.ndarray
@@ -119,6 +162,8 @@ class Thresholds(dict[Threshold, Sighting]):
     def _sight(self, threshold: Threshold, layer: str, origins: Origins, size: int = 0) -> Sighting:
         sighting = self.setdefault(threshold, Sighting(layer, size))
         sighting.count += 1
+        if threshold.kind is Kind.TABLE:  # Tables of one length may be read to different depths.
+            sighting.size = max(sighting.size, size)
         sighting.inputs |= _inputs(origins)
         return sighting
 

@@ -1,22 +1,22 @@
 """Following a size or a value that has left its tensor, to the tests that Python code makes on it."""
 
-import dis
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 
 from normfuse import torch_internals
 
-OnTest = Callable[[float, float, bool], None]
-"""Is told the number, what it was compared with, and the answer."""
+OnTest = Callable[[float, float], float]
+"""Is told the number and what it is compared with. Returns the number to compare."""
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "pow")
+_LONGEST_ATTRIBUTE_PATH = 2
 _NOT_THE_MODEL = sys.stdlib_module_names | {"normfuse", "numpy", "torch"}
 
 
@@ -31,10 +31,10 @@ class _Watched:
 
 def _comparison(name: str) -> Callable[[Any, Any], Any]:
     def compare(self: Any, other: Any) -> Any:
-        answer = getattr(operator, name)(_plain(self), _plain(other))
+        number = _plain(self)
         if type(other) in (int, float) and _is_the_model(sys._getframe(1)):
-            self.on_test(_plain(self), other, answer)
-        return answer
+            number = self.on_test(number, other)
+        return getattr(operator, name)(number, _plain(other))
 
     return compare
 
@@ -79,49 +79,21 @@ def _plain(value: Any) -> Any:
     return int.__int__(value) if isinstance(value, int) else float.__float__(value)  # type: ignore[arg-type]
 
 
-def numbers_compared_by_caller() -> dict[float, bool]:
-    """What `len`, `int`, `float` and NumPy give cannot be watched. It may meet any of the caller's bounds.
+def numbers_named_by_caller() -> set[float]:
+    """What `len`, `int`, `float` and NumPy give cannot be watched, and may be compared with any of these.
 
-    With each comes whether its test only raises an error.
+    They are the constants of the model's function, and the numbers that its variables and attributes hold.
     """
-    frame = _caller()
-    if frame is None:
-        return {}
-    numbers, latest = dict[float, bool](), list[Any]()
-    for instruction in dis.get_instructions(frame.f_code):
-        if instruction.opname == "COMPARE_OP":
-            raises = _only_raises(frame, instruction.offset)
-            numbers |= {
-                each: raises and numbers.get(each, True) for each in latest if type(each) in (int, float)
-            }
-        # Of `64 < len(x)`, the bound is loaded first, so all that the line has loaded counts.
-        if instruction.opname == "COMPARE_OP" or instruction.opname.startswith(("POP_", "STORE_")):
-            latest = []
-        elif instruction.opname == "LOAD_ATTR" and latest:
-            latest[-1] = inspect.getattr_static(latest[-1], instruction.argval, None)
-        elif instruction.opname.startswith("LOAD_"):
-            latest += _loaded(instruction, frame)
-    return numbers
-
-
-def caller_only_raises() -> bool:
-    """Whether the test that the model is making is an assertion, or guards a `raise`."""
-    frame = _caller()
-    return frame is not None and _only_raises(frame, frame.f_lasti)
-
-
-def _only_raises(frame: FrameType, offset: int) -> bool:
-    later = (each.opname for each in dis.get_instructions(frame.f_code) if each.offset > offset)
-    turns = (name for name in later if "JUMP" in name or name.startswith(("RAISE", "RETURN")))
-    return "JUMP" in next(turns, "") and next(turns, "").startswith("RAISE")
-
-
-def _loaded(instruction: dis.Instruction, frame: FrameType) -> Iterator[Any]:
-    if instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-        yield instruction.argval
-        return
-    for name in instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]:
-        yield frame.f_locals.get(name, frame.f_globals.get(name))
+    if (frame := _caller()) is None:
+        return set()
+    code = frame.f_code
+    values: list[Any] = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in code.co_names)]
+    holders = values
+    for _ in range(_LONGEST_ATTRIBUTE_PATH):
+        objects = (each for each in holders if not isinstance(each, ModuleType | torch.Tensor | None))
+        holders = [inspect.getattr_static(each, name, None) for each in objects for name in code.co_names]
+        values += holders
+    return {each for each in (*code.co_consts, *values) if type(each) in (int, float)}
 
 
 def caller_name() -> str:

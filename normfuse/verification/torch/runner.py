@@ -196,10 +196,18 @@ class TorchRunner(Runner):
         return returned
 
     def thresholds(self, inputs: Inputs) -> Thresholds:
+        return self._watched(inputs, {})[0].found
+
+    def paths_around(self, inputs: Inputs, bound: float) -> set[Hashable]:
+        runs = (self._watched(inputs, {bound: bound + step}) for step in (-1, 0, 1))
+        return {tuple(mode.operators) if has_finished else None for mode, has_finished in runs}
+
+    def _watched(self, inputs: Inputs, pretence: Mapping[float, float]) -> tuple[ThresholdMode, bool]:
+        """The mode that has watched one call, and whether that call ended without an error."""
         modes: list[ThresholdMode] = []
 
         def watch(module: torch.nn.Module, guard: Guard) -> None:
-            modes.append(mode := ThresholdMode())
+            modes.append(mode := ThresholdMode(pretence))
             tensors = self._tensors(inputs)
             for name, tensor in zip(inputs, tensors, strict=True):
                 mode.mark(tensor, frozenset([name]))
@@ -209,7 +217,8 @@ class TorchRunner(Runner):
 
         with suppress(CannotRun):
             self._copies.run(watch)
-        return modes[-1].found
+            return modes[-1], True
+        return modes[-1], False
 
     def weights(self) -> list[Weight]:
         stored = (*self._module.named_parameters(), *self._module.named_buffers())
