@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from normfuse.option_names import for_the_caller
+
 
 class NormfuseError(Exception):
     """A refusal. Its message is one sentence that names the cause and the way out."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(for_the_caller(message))
 
 
 class KernelError(NormfuseError):

@@ -1,5 +1,6 @@
 """The options of `optimize`, which documents them."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,7 @@ class Options:
     trust: bool = False
     dtype: str | None = None
     gates: Gates = field(default_factory=Gates)
+    tokenizer: str | os.PathLike[str] | None = None
 
     @classmethod
     def of(cls, **options: Any) -> "Options":
@@ -64,4 +66,12 @@ class Options:
         """As a JSON report states them."""
         shapes = self.shapes and {name: list(map(int, shape)) for name, shape in self.shapes.items()}
         stated = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "gates"}
-        return stated | {"skip": self.globs, "shapes": shapes} | self.gates.to_dict()
+        return (
+            stated
+            | {
+                "skip": self.globs,
+                "shapes": shapes,
+                "tokenizer": self.tokenizer and os.fspath(self.tokenizer),
+            }
+            | self.gates.to_dict()
+        )

@@ -21,6 +21,7 @@ from normfuse.report.report import check_report_format
 from normfuse.trust import trusting
 from normfuse.verification import Gates, Verdict
 from normfuse.verification.inputs.samples import example_and_others
+from normfuse.verification.running.runner import with_texts_encoded
 
 _PLAIN_KINDS = ("batch norm", "frozen batch norm", "weight norm", "spectral norm", "weight standardization")
 
@@ -124,6 +125,7 @@ def optimize(
     rtol: float | None = None,
     atol: float | None = None,
     only_inputs: bool = False,
+    tokenizer: str | os.PathLike[str] | None = None,
 ) -> Result:
     """A model that computes the same function with as little normalization work as algebra allows.
 
@@ -148,10 +150,11 @@ def optimize(
         trust: load a .pt2 file even if that runs code which it holds.
         max_error, min_cosine, min_top1, rtol, atol, only_inputs: what the whole model has to meet, as for
             `verify`.
+        tokenizer: for .txt files of inputs: its file, folder or hub id, unless it lies beside the model.
     """
     gates = Gates(max_error, min_cosine, min_top1, rtol, atol, only_inputs)
     options = Options(
-        target, opset, freeze_initializers, ready_for, skip, verify, shapes, trust, dtype, gates
+        target, opset, freeze_initializers, ready_for, skip, verify, shapes, trust, dtype, gates, tokenizer
     )
     return _run(model, example_inputs, options, samples, tries_kernels=True)
 
@@ -175,8 +178,8 @@ def verify(
 
     Args:
         trust: load a .pt2 file even if that runs code which it holds.
-        options: `samples`, `max_error`, `min_cosine`, `min_top1`, `rtol`, `atol`, `only_inputs`, `shapes`
-            and `seed`, as for `normfuse.verification.verify`.
+        options: `samples`, `max_error`, `min_cosine`, `min_top1`, `rtol`, `atol`, `only_inputs`,
+            `tokenizer`, `shapes` and `seed`, as for `normfuse.verification.verify`.
     """
     with trusting(trust), threads.turn():
         return verification.verify(a, b, example_inputs, **options)
@@ -204,8 +207,11 @@ def _run(
     example_inputs, samples = example_and_others(example_inputs, samples)
     reads = paths.read_by(model, example_inputs=example_inputs, samples=samples)
     inputs_file = os.fspath(example_inputs) if paths.is_path(example_inputs) else None
-    if inputs_file is not None:
-        example_inputs = verification.load_inputs(inputs_file)
+    with trusting(options.trust):
+        encoded = with_texts_encoded(example_inputs, samples, [model], options.tokenizer)
+        example_inputs, samples = example_and_others(*encoded)
+    if paths.is_path(example_inputs):
+        example_inputs = verification.load_inputs(example_inputs)
     optimizer = _Optimizer(options)
 
     def pair(rewritten: Any) -> tuple[Any, Any, Any]:

@@ -62,7 +62,7 @@ def test_t5_as_a_module_and_in_onnx():
 
     positional = Net(lambda m, x, y: m.t5(input_ids=x, decoder_input_ids=y)[0], t5=model).eval()
     proto = default_export(positional, tuple(example.values()))
-    assert all("--opset 23" in r.detail for r in normfuse.inspect(proto).remarks if r.kind == "RMS norm")
+    assert all("opset=23" in r.detail for r in normfuse.inspect(proto).remarks if r.kind == "RMS norm")
     assert operators(optimized(proto, opset=23).model)["RMSNormalization"] == 32
 
 

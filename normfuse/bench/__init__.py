@@ -9,13 +9,22 @@ from normfuse.report.latency import Latency
 from normfuse.report.progress import stage
 from normfuse.verification.inputs.signature import Inputs, Shapes
 from normfuse.verification.running.dataflow import CannotRun
-from normfuse.verification.running.runner import Runner, first_run, open_pair
+from normfuse.verification.running.runner import Runner, first_run, open_pair, with_texts_encoded
 
 
 def measure(
-    a: Any, b: Any, example_inputs: Any = None, *, shapes: Shapes | None = None, seconds: float = 3.0
+    a: Any,
+    b: Any,
+    example_inputs: Any = None,
+    *,
+    shapes: Shapes | None = None,
+    seconds: float = 3.0,
+    tokenizer: str | None = None,
 ) -> Latency:
-    """`a` and `b` are ONNX models, or paths to .onnx or .pt2 files."""
+    """`a` and `b` are ONNX models, or paths to .onnx or .pt2 files. A text file's first line is timed."""
+    example_inputs, lines = with_texts_encoded(example_inputs, None, (a, b), tokenizer)
+    if lines is not None:
+        example_inputs = next(lines).inputs
     with open_pair(a, b) as (first, second):
         try:
             with first.loaded() as run:

@@ -15,6 +15,7 @@ from normfuse.cli.comparing import bench, verify
 from normfuse.cli.machine import doctor, kernels
 from normfuse.cli.optimizing import demo, inspect, optimize
 from normfuse.errors import NormfuseError
+from normfuse.option_names import on_command_line
 from normfuse.signals import exit_on_signals
 
 app = typer.Typer(
@@ -53,7 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names come in any script.
     try:
-        app(arguments, prog_name="normfuse", obj=settings)
+        with on_command_line():
+            app(arguments, prog_name="normfuse", obj=settings)
     except SystemExit as ending:
         # Libraries exit with 1 too, as click does when the help meets a closed pipe.
         if ending.code == ExitStatus.DIFFERENT or isinstance(ending.code, str):

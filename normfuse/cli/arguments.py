@@ -57,7 +57,12 @@ Skip = Annotated[
 ]
 InputFiles = Annotated[
     list[Path] | None,
-    Option("--inputs", metavar="X.npz", help="Real inputs: an .npz or .npy file, or a folder. Repeatable."),
+    Option(
+        "--inputs", metavar="X.npz", help="Real inputs: an .npz, .npy or .txt file, or a folder. Repeatable."
+    ),
+]
+Tokenizer = Annotated[
+    str | None, Option(metavar="NAME", help="For a .txt file: a tokenizer's file, folder or hub id.")
 ]
 Reports = Annotated[
     list[Path] | None, Option("--report", metavar="R.json|R.html", help="Write the report. Repeatable.")

@@ -24,6 +24,7 @@ from normfuse.cli.arguments import (
     Rtol,
     Second,
     ShapeSpecs,
+    Tokenizer,
     Trust,
     parse_max_error,
     parse_shapes,
@@ -37,6 +38,7 @@ def verify(
     a: First,
     b: Second,
     inputs: InputFiles = None,
+    tokenizer: Tokenizer = None,
     shapes: ShapeSpecs = None,
     max_error: MaxErrors = None,
     min_cosine: MinCosine = None,
@@ -66,7 +68,7 @@ def verify(
         paths.check(paths.read_by(a, b, samples=inputs), writes)
     chosen: dict[str, Any] = {"rtol": rtol, "atol": atol, "shapes": parse_shapes(shapes), "seed": seed}
     chosen |= {"min_cosine": min_cosine, "min_top1": min_top1, "trust": trust}
-    chosen |= {"max_error": parse_max_error(max_error), "only_inputs": only_inputs}
+    chosen |= {"max_error": parse_max_error(max_error), "only_inputs": only_inputs, "tokenizer": tokenizer}
     with console.working(f"Comparing {a.name} and {b.name}"):
         if len(files := _files(inputs)) > 1:
             with closing(_with_progress(files)) as samples:
@@ -97,6 +99,7 @@ def bench(
     a: First,
     b: Second,
     inputs: InputFiles = None,
+    tokenizer: Tokenizer = None,
     shapes: ShapeSpecs = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to time for.")] = 3.0,
     trust: Trust = False,
@@ -106,7 +109,7 @@ def bench(
     from normfuse import console
     from normfuse.bench import measure
 
-    chosen: dict[str, Any] = {"shapes": parse_shapes(shapes), "seconds": seconds}
+    chosen: dict[str, Any] = {"shapes": parse_shapes(shapes), "seconds": seconds, "tokenizer": tokenizer}
     with console.working(f"Timing {a.name} and {b.name}"), trusting(trust):
         measured = measure(a, b, _only_file(inputs), **chosen)
     if as_json:

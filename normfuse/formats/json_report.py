@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from normfuse import __version__
+from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
 from normfuse.passes.remarks import Remark
 
@@ -72,7 +73,7 @@ def _remark(remark: Remark) -> Document:
         "detail": remark.detail,
         "reason": None if remark.reason is None else remark.reason.value,
         "blocker": remark.blocker,
-        "advice": None if remark.reason is None else remark.reason.advice,
+        "advice": None if remark.reason is None else for_the_caller(remark.reason.advice),
     }
 
 

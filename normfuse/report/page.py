@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from normfuse import __version__
+from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
 from normfuse.report import ranges, wording
 from normfuse.report.markup import Markup, element
@@ -81,7 +82,11 @@ def _norms(report: Report) -> Iterator[Markup]:
     for group in wording.groups(report.remarks):
         title: list[str] = [_badge(group.outcome), f" {group.kinds}"]
         if group.reason is not None:
-            title += [" ", element("code", group.reason), element("small", group.reason.advice)]
+            title += [
+                " ",
+                element("code", group.reason),
+                element("small", for_the_caller(group.reason.advice)),
+            ]
         rows = [(element("code", r.name), r.kind, wording.explanation(r)) for r in group.remarks]
         yield _folded(title, _table(("Layer", "Kind", "Detail"), rows), len(rows))
 

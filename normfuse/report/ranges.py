@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing, ScaledRegion, WideOperator
 from normfuse.passes.precision.operations import WideReason
 from normfuse.passes.rounding import LARGEST
@@ -51,7 +52,9 @@ def sentences(narrowing: Narrowing) -> Iterator[str]:
     if narrowing.examples:
         yield f"{left}, on {counted(narrowing.examples, 'input')}."
     else:
-        yield f"{left}, on generated inputs. Real ones may reach further, so give some with --inputs."
+        yield for_the_caller(
+            f"{left}, on generated inputs. Real ones may reach further, so give some with --inputs."
+        )
 
 
 def by_peak(narrowing: Narrowing) -> list[ScaledRegion]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.formats import json_report
 from normfuse.frontends.job import Coverage
+from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
 from normfuse.passes.remarks import Outcome, Remark
 from normfuse.report import page, terminal, wording
@@ -33,6 +34,11 @@ class Report:
     """Call it to learn which calls of the model have run optimized so far, and why the others have not."""
     narrowing: Narrowing | None = None
     """What was rescaled for float16, and what stays float32."""
+
+    def __post_init__(self) -> None:
+        remarks = (replace(each, detail=for_the_caller(each.detail)) for each in self.remarks)
+        object.__setattr__(self, "remarks", tuple(remarks))
+        object.__setattr__(self, "notes", tuple(map(for_the_caller, self.notes)))
 
     @property
     def counts(self) -> dict[Outcome, int]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
 from normfuse.passes.remarks import Outcome
 from normfuse.report import ranges, wording
@@ -117,7 +118,7 @@ def _label(group: Group) -> tuple[str, str]:
 
 def _advice(group: Group) -> Iterator[Text]:
     if group.reason is not None:
-        yield line(INDENT, (f"[{group.reason}] ", "yellow"), group.reason.advice)
+        yield line(INDENT, (f"[{group.reason}] ", "yellow"), for_the_caller(group.reason.advice))
 
 
 def _totals(report: Report, most_notes: int, most_regions: int) -> Iterator[Text]:
@@ -166,7 +167,7 @@ def _figures(comparison: Comparison) -> str:
         del figures["error"]  # It is the same as the tolerance that would pass.
     parts = [f"{name} {value:.2g}" for name, value in figures.items() if not math.isnan(value)]
     if math.isfinite(comparison.passing_atol):
-        parts.append(f"passes at --atol {_rounded_up(comparison.passing_atol):.2g}")
+        parts.append(for_the_caller(f"passes at --atol {_rounded_up(comparison.passing_atol):.2g}"))
     similarity = wording.similarity(comparison)
     # The verdict's own line says why a lossy pair that could be measured did not pass.
     shows_detail = comparison.detail and not (similarity and math.isfinite(comparison.error))

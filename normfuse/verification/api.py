@@ -10,6 +10,7 @@ from normfuse.passes.regions import Region
 from normfuse.verification.arrays import FLOAT_FORMATS
 from normfuse.verification.inputs.cases import CannotGuess
 from normfuse.verification.inputs.signature import Inputs, Shapes
+from normfuse.verification.inputs.texts import TokenizerName
 from normfuse.verification.inputs.variations import with_two_rows
 from normfuse.verification.judging.gates import Gates, MaxError
 from normfuse.verification.obstacles import unfinished
@@ -27,7 +28,14 @@ from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.effects import lone_state
 from normfuse.verification.running.operators import CASTS
 from normfuse.verification.running.rounding import rounding_error
-from normfuse.verification.running.runner import Graphs, Runner, first_run, is_torch, open_pair
+from normfuse.verification.running.runner import (
+    Graphs,
+    Runner,
+    first_run,
+    is_torch,
+    open_pair,
+    with_texts_encoded,
+)
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
 _WITHOUT_LIBRARY = "The kernels agree, but the function bodies that run without the library did not pass."
@@ -45,6 +53,7 @@ def verify(
     min_cosine: float | None = None,
     min_top1: float | None = None,
     only_inputs: bool = False,
+    tokenizer: TokenizerName = None,
     shapes: Shapes | None = None,
     seed: int = 0,
 ) -> Verdict:
@@ -59,11 +68,13 @@ def verify(
         min_cosine, min_top1: the least cosine similarity and top-1 agreement that pass, instead of the
             default budget.
         only_inputs: judge the outputs on the given inputs, and nothing else.
+        tokenizer: for text files among the inputs, unless a tokenizer lies beside one of the models.
         shapes: the shapes of generated inputs, by name.
     """
     gates = Gates(max_error, min_cosine, min_top1, rtol, atol, only_inputs)
     if seed < 0:
         raise NormfuseError(f"The seed is {seed}, so give one that is not negative.")
+    example_inputs, samples = with_texts_encoded(example_inputs, samples, (a, b), tokenizer)
     try:
         with open_pair(a, b, as_shipped=True) as (first, second):
             is_given = example_inputs is not None or samples is not None

@@ -7,6 +7,7 @@ from enum import StrEnum
 from os import PathLike
 from typing import Any
 
+from normfuse.option_names import for_the_caller
 from normfuse.passes.regions import Region
 from normfuse.verification.running.effects import is_effect
 
@@ -126,6 +127,10 @@ class Verdict:
     """For a lossy pair, the first value that overflows or underflows, in words."""
     regions_can_decide: bool = field(default=False, repr=False, compare=False)
     """Both models load, and the verdict is inconclusive only because their outputs showed nothing."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", for_the_caller(self.cause))
+        object.__setattr__(self, "notes", tuple(map(for_the_caller, self.notes)))
 
     def __bool__(self) -> bool:
         return self.status is Status.EQUIVALENT

@@ -53,7 +53,7 @@ WIDENING = {
 def test_fold_that_widens_a_range_is_named_or_declined(optimize, name):
     model, shape = WIDENING[name]
     plain, ready = optimize(model, shape), optimize(model, shape, ready_for="int8")
-    assert plain.fates == ["folded"] and "--ready-for int8" in note(plain, "int8")
+    assert plain.fates == ["folded"] and 'ready_for="int8"' in note(plain, "int8")
     assert ready.fates == ["ready-for"] and not note(ready, "int8")
 
 
@@ -96,7 +96,7 @@ def test_int8_is_as_accurate_after_ready_for(tmp_path):
 
 def test_mean_that_would_cancel_in_float16_is_named(optimize):
     result = optimize(scaler([2010.0, 1013, 1995, 1800], [6.0, 8, 12, 20]), torch.randn(4, 4) * 500)
-    assert result.fates == ["folded"] and "--ready-for float16" in note(result, "float16")
+    assert result.fates == ["folded"] and 'ready_for="float16"' in note(result, "float16")
 
 
 def test_dead_channels_fold_into_zeros_and_not_subnormals(optimize):

@@ -200,7 +200,7 @@ def test_both_sides_of_a_cosine_similarity():
 def test_report_names_the_opset():
     result = through_onnx(fixed(SPELLINGS["rms"][1]), SQUARE, opset=17)
     assert result.fates == ["opset"]
-    assert "--opset 23" in result.report.remarks[0].detail
+    assert "opset=23" in result.report.remarks[0].detail
 
 
 def gelu(x, root=math.sqrt(2)):  # noqa: B008

@@ -56,7 +56,7 @@ def test_the_summary_fits_a_screen_and_says_what_to_do():
     lines = [line.plain for line in terminal.in_brief(large_report(), width=80)]
     assert len(lines) <= 24
     assert "folded  300 batch norms: layers.0.bn, layers.1.bn, layers.2.bn and 297 more" in lines
-    assert f"        [opset] {Reason.OPSET.advice}" in lines
+    assert "        [opset] Convert the model with `opset`." in lines
     assert "600 norms: 300 folded, 300 kept (target portable)" in lines
 
 
@@ -77,7 +77,7 @@ def test_names_stay_text_in_the_terminal():
 
 def test_the_tolerance_that_would_pass_is_rounded_up():
     verdict = Verdict(Status.DIFFERENT, outputs=(check("y", Status.DIFFERENT, 0.01234).comparison,))
-    assert "--atol 0.013" in list(terminal.of_verdict(verdict))[1].plain
+    assert "`atol=0.013`" in list(terminal.of_verdict(verdict))[1].plain
 
 
 def test_names_stay_text_in_the_page():

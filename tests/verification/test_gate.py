@@ -79,7 +79,7 @@ def test_the_library_that_ships_is_the_one_that_is_checked(tmp_path):
     content = library.read_bytes()
     library.write_bytes(content + b"built elsewhere")
     verdict = normfuse.verify(a, b)
-    assert verdict.status == "inconclusive" and "--trust" in verdict.cause
+    assert verdict.status == "inconclusive" and "`trust=True`" in verdict.cause
     assert normfuse.verify(a, b, trust=True)
     for broken in (b"junk", (tmp_path / "other.ops.so").read_bytes(), None):
         library.unlink() if broken is None else library.write_bytes(broken)
@@ -243,7 +243,7 @@ def test_swapped_random_outputs_do_not_pass():
     text = """g (float[N,4] x) => (float[N,4] y, float[N,4] z) {{
         r = RandomNormalLike(x) {} = Neg(r) {} = Exp(r) }}"""
     verdict = verify(model(text.format("y", "z")), model(text.format("z", "y")))
-    assert verdict.status == "inconclusive" and "--inputs" in verdict.cause
+    assert verdict.status == "inconclusive" and "`samples`" in verdict.cause
 
 
 def test_string_labels():

@@ -170,14 +170,14 @@ def test_a_chaotic_model_is_inconclusive():
     chaotic = rows(f"{body} y = Identity(s11)", k=np.float32(30.3))
     verdict = by_outputs(chaotic)
     assert verdict.status == "inconclusive"
-    assert "too noisy" in verdict.cause and "--inputs" in verdict.cause
+    assert "too noisy" in verdict.cause and "`samples`" in verdict.cause
 
 
 def test_an_operator_that_the_runtime_lacks():
     unknown = rows("y = acme.Mystery(x)")
     for verdict in (verify(unknown, respelled(unknown)), verify(scaled(1), unknown)):
         assert verdict.status == "inconclusive"
-        assert "Mystery" in verdict.cause and "--inputs" not in verdict.cause
+        assert "Mystery" in verdict.cause and "`samples`" not in verdict.cause
     assert compare_outputs(scaled(1), unknown).status == "different"
 
 
@@ -233,7 +233,7 @@ def test_token_ids_masks_and_sizes_are_generated():
 def test_inputs_that_cannot_be_guessed_name_the_flag():
     a = model("g (float[N,width] x) => (float[N,37] y) { n = Neg(x) y = Add(n, b) }", b=normal(37, 37))
     b = model("g (float[N,width] x) => (float[N,5] y) { n = Neg(x) y = MatMul(n, w) }", w=normal(37, 5))
-    assert "--shape x=" in by_outputs(b).cause
+    assert '`shapes={"x": SIZES}`' in by_outputs(b).cause
     assert by_outputs(b, shapes={"x": (2, 37)})
     assert by_outputs(a, (normal(37, 37, seed=1),))
     words = model("g (string[N] words) => (string[N] y) { y = Identity(words) }")

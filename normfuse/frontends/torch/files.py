@@ -31,7 +31,7 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
             if not is_trusted() and (code := code_in(stream)):
                 raise NormfuseError(
                     f"Loading {path} could run code, as it holds {code}, "
-                    "so give --trust (trust=True in Python) only if you trust where it came from."
+                    "so give --trust only if you trust where it came from."
                 )
             stream.seek(0)
             return torch.export.load(stream)

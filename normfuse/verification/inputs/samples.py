@@ -1,7 +1,9 @@
-"""The user's own inputs: .npz and .npy files, folders of them, and any iterable of examples."""
+"""The user's own inputs: .npz and .npy files, ONNX's test data sets, folders of those, and any iterable."""
 
+import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,45 @@ from normfuse.errors import NormfuseError
 from normfuse.verification.arrays import BFLOAT16
 
 
+@dataclass(frozen=True)
+class Sample:
+    """An example with what to call it."""
+
+    origin: str
+    inputs: Any
+
+
 def files_in(path: str | PathLike[str]) -> list[Path]:
-    """The file itself, or the inputs in a folder, by name."""
-    if not Path(path).is_dir():
+    """The sample itself, or those in a folder, by name. A test data set is a folder, and one sample."""
+    if not Path(path).is_dir() or _tensor_files(Path(path)):
         return [Path(path)]
-    found = sorted(each for each in Path(path).glob("[!.]*") if each.suffix in (".npz", ".npy"))
-    if not found:
-        raise NormfuseError(f"The folder {path} holds no .npz or .npy file, so save a sample in each.")
+    entries = sorted(Path(path).glob("[!.]*"))
+    if not (found := [each for each in entries if each.suffix in (".npz", ".npy") or _tensor_files(each)]):
+        raise NormfuseError(
+            f"The folder {path} holds no .npz or .npy file and no test_data_set_*, so save samples in it."
+        )
     return found
+
+
+def _tensor_files(folder: Path) -> list[Path]:
+    """The input_0.pb, input_1.pb and so on of an ONNX test data set."""
+    numbered = (re.fullmatch(r"input_(\d+)\.pb", each.name) for each in folder.glob("input_*.pb"))
+    return [folder / match[0] for match in sorted(filter(None, numbered), key=lambda match: int(match[1]))]
+
+
+def _load_data_set(files: list[Path]) -> Any:
+    """By name if several tensors have one. Older sets have none, or a name that the model does not use."""
+    import onnx
+
+    names, arrays = [], []
+    for file in files:
+        try:
+            tensor = onnx.load_tensor(file)
+            arrays.append(onnx.numpy_helper.to_array(tensor, str(file.parent)))
+        except Exception as error:  # Protobuf, NumPy and ONNX each have their own.
+            raise NormfuseError(f"{file} holds no ONNX tensor, so write it with onnx.save_tensor.") from error
+        names.append(tensor.name)
+    return dict(zip(names, arrays, strict=True)) if len(set(names)) > 1 and all(names) else tuple(arrays)
 
 
 def load_inputs(path: str | PathLike[str]) -> Any:
@@ -28,6 +61,8 @@ def load_inputs(path: str | PathLike[str]) -> Any:
     path, *others = files_in(path)
     if others:
         raise NormfuseError(f"The folder {path.parent} holds several samples, so name one file here.")
+    if files := _tensor_files(path):
+        return _load_data_set(files)
     try:
         with path.open("rb") as file:
             content = np.load(file)
@@ -38,7 +73,7 @@ def load_inputs(path: str | PathLike[str]) -> Any:
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise NormfuseError(
             f"{path} is not an .npz or .npy file of plain arrays, "
-            "so write it with numpy.savez(path, name=array)."
+            "so write it with numpy.savez(path, name=array), or end the name of a text file in .txt."
         ) from error
     # NumPy stores bfloat16 as two nameless bytes.
     arrays = {name: array.view(BFLOAT16) if array.dtype == "V2" else array for name, array in arrays.items()}
@@ -50,7 +85,7 @@ def each_example(example_inputs: Any, samples: Iterable[Any] | None) -> Iterator
     """The example and then the samples, each with what to call it. Files are read when their turn comes."""
     if example_inputs is not None:
         yield from _expanded("example", example_inputs)
-    for number, sample in enumerate(_checked(samples), 1):
+    for number, sample in enumerate(each_sample(samples), 1):
         yield from _expanded(f"sample {number}", sample)
 
 
@@ -58,8 +93,9 @@ def example_and_others(example_inputs: Any, samples: Iterable[Any] | None) -> tu
     """For a check that may run again after a rewrite has failed. Files stay on disk."""
     if callable(example_inputs) and samples is not None:
         raise NormfuseError("A function cannot be combined with `samples`, so let it run the model on them.")
-    given = [*([] if example_inputs is None else [example_inputs]), *_checked(samples)]
+    given = [*([] if example_inputs is None else [example_inputs]), *each_sample(samples)]
     found = [x for each in given for x in (files_in(each) if _is_folder(each) else [each])]
+    found = [each.inputs if isinstance(each, Sample) else each for each in found]
     return (found[0] if found else None), found[1:] or None
 
 
@@ -67,7 +103,7 @@ def _is_folder(sample: Any) -> bool:
     return isinstance(sample, str | PathLike) and Path(sample).is_dir()
 
 
-def _checked(samples: Iterable[Any] | None) -> Iterator[Any]:
+def each_sample(samples: Iterable[Any] | None) -> Iterator[Any]:
     if samples is None:
         return
     if isinstance(samples, Mapping) or not isinstance(samples, Iterable | PathLike):
@@ -81,7 +117,9 @@ def _checked(samples: Iterable[Any] | None) -> Iterator[Any]:
 
 
 def _expanded(label: str, example: Any) -> Iterator[tuple[str, Any]]:
-    if not isinstance(example, str | PathLike):
+    if isinstance(example, Sample):
+        yield example.origin, example.inputs
+    elif not isinstance(example, str | PathLike):
         yield label, example
     elif label == "example" and not Path(example).is_dir():
         yield label, load_inputs(example)

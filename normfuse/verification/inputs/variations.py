@@ -83,7 +83,7 @@ def resized(signature: Signature, inputs: Inputs, changes: dict[str, int]) -> Ca
 
 
 def lengthened(signature: Signature, inputs: Inputs, changes: dict[str, int]) -> Case:
-    """Like `resized`, but a sequence is as long as it looks: it has no padding, and its positions count on."""
+    """Like `resized`, but a sequence is as long as it looks: no padding, and positions that count on."""
     longer = resized(signature, inputs, changes).inputs
     for name, array in longer.items():
         if name == "attention_mask" and array.ndim == 2:

@@ -1,8 +1,10 @@
 """A model of any kind, as something to run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from itertools import chain, starmap
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +14,9 @@ import numpy as np
 from normfuse.errors import NormfuseError
 from normfuse.verification.arrays import Arrays
 from normfuse.verification.inputs.cases import CannotGuess, Case, advice, example_case, guesses
-from normfuse.verification.inputs.samples import load_inputs
+from normfuse.verification.inputs.samples import Sample, each_sample, load_inputs
 from normfuse.verification.inputs.signature import Inputs, Shapes, Signature, with_shapes
+from normfuse.verification.inputs.texts import TextEncoder, TokenizerName, is_text_file
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Unsupported
 from normfuse.verification.running.rounding import Perturbation
 from normfuse.verification.running.thresholds import Thresholds
@@ -121,6 +124,10 @@ class Runner(ABC):
         """The model as it runs where its kernels are not loaded, if it has kernels and runs without them."""
         return None
 
+    def signature_for_text(self) -> Signature:
+        """The inputs that a text has to fill."""
+        return self.signature
+
     def default_example(self) -> Any:
         """Inputs that the model carries with it. None if they can be generated instead."""
         return None
@@ -182,6 +189,25 @@ def open_runner(model: Any, *, as_shipped: bool = False) -> Iterator[Runner]:
         from normfuse.verification.onnx.runner import OnnxRunner
 
         yield OnnxRunner(model, as_shipped=as_shipped)
+
+
+def with_texts_encoded(
+    example_inputs: Any, samples: Iterable[Any] | None, models: Sequence[Any], tokenizer: TokenizerName
+) -> tuple[Any, Iterator[Any] | None]:
+    """The example and the samples, with a `Sample` for each line of a text file, made for the first model."""
+
+    @cache
+    def encoder() -> TextEncoder:
+        with open_runner(models[0]) as runner:
+            return TextEncoder(runner.signature_for_text(), tokenizer, models)
+
+    def encoded(given: Iterable[Any]) -> Iterator[Any]:
+        for each in given:
+            yield from starmap(Sample, encoder().samples(Path(each))) if is_text_file(each) else [each]
+
+    if is_text_file(example_inputs):
+        return None, encoded(chain([example_inputs], each_sample(samples)))
+    return example_inputs, None if samples is None else encoded(each_sample(samples))
 
 
 def is_torch(model: Any) -> bool:

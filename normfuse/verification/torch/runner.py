@@ -20,7 +20,7 @@ from normfuse.frontends.torch.trees import ModuleCall
 from normfuse.modules import forward
 from normfuse.modules.capture import capture
 from normfuse.verification.arrays import Arrays, converted, digest
-from normfuse.verification.inputs.signature import Inputs, as_declared, converted_inputs
+from normfuse.verification.inputs.signature import Inputs, InputSpec, Signature, as_declared, converted_inputs
 from normfuse.verification.running.dataflow import CannotRun, Dataflow
 from normfuse.verification.running.effects import CHANGED_BUFFER, OVERWRITTEN_INPUT, SECOND_CALL
 from normfuse.verification.running.rounding import Perturbation
@@ -82,6 +82,20 @@ class TorchRunner(Runner):
             raise NormfuseError("A module does not declare its inputs, so give example inputs.")
         args, kwargs = exported.example_call(self._program)
         return self._parameters.bind(*args, **kwargs).arguments
+
+    def signature_for_text(self) -> Signature:
+        if self._program is not None:
+            self.accept(self.default_example())
+            return self.signature
+        # The models of transformers give every argument a default.
+        wanted = {"input_ids", "attention_mask"}
+        if getattr(getattr(self._module, "config", None), "is_encoder_decoder", False):
+            wanted.add("decoder_input_ids")
+        return tuple(
+            InputSpec(name, np.dtype(np.int64), ("batch", "length"))
+            for name, p in self._parameters.parameters.items()
+            if name in wanted or (p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        )
 
     def input_conversions(self, inputs: Inputs) -> list[Inputs]:
         if self._program is not None:

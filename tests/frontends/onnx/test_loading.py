@@ -141,10 +141,10 @@ def test_freezing_folds_weights_that_are_listed_as_inputs():
     model = listed(conv_bn(9, 4))
     kept = normfuse.optimize(model)
     assert (fates(kept), kept.model.graph.input) == (["not-constant"], model.graph.input)
-    assert sum("--freeze-initializers" in note for note in kept.report.notes) == 1
+    assert sum("freeze_initializers=True" in note for note in kept.report.notes) == 1
     frozen = same_after(model, freeze_initializers=True, verify=True)
     assert (fates(frozen), [value.name for value in frozen.model.graph.input]) == (["folded"], ["x"])
-    assert frozen.report.verdict and not any("--freeze" in note for note in frozen.report.notes)
+    assert frozen.report.verdict and not any("freeze_" in note for note in frozen.report.notes)
 
 
 def test_freezing_is_not_advised_where_it_would_not_help():

@@ -116,7 +116,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_file_that_holds_code_is_refused(ordinary, change):
     write(ordinary | CHANGES[change](ordinary))
-    with pytest.raises(normfuse.NormfuseError, match="--trust"):
+    with pytest.raises(normfuse.NormfuseError, match="trust=True"):
         files.load("m.pt2")
     assert os.listdir() == ["m.pt2"]
 
