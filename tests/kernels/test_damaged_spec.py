@@ -1,10 +1,13 @@
 import json
 
 import pytest
+import torch
 
+import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.formats.kernel_spec import decode, encode
 from normfuse.passes.spec import KernelSpec
+from normfuse.runtime.torch import operator_call
 
 SPEC = KernelSpec("group", 8, axis=1, groups=2, eps=1e-5, gain=True)
 DAMAGE = {
@@ -30,3 +33,16 @@ def test_a_damaged_field_is_refused(field):
     for value in DAMAGE[field]:
         with pytest.raises(NormfuseError, match="damaged"):
             decode(json.dumps(json.loads(encode(SPEC)) | {field: value}))
+
+
+def test_a_program_with_a_damaged_kernel_does_not_blame_its_inputs():
+    class Normalized(torch.nn.Module):
+        def forward(self, x):
+            operator, arguments = operator_call(KernelSpec("rms", 8), [x])
+            return operator(*arguments)
+
+    program = torch.export.export(Normalized(), (torch.ones(2, 8),))
+    (node,) = (each for each in program.graph.nodes if each.op == "call_function")
+    node.update_arg(0, node.args[0].replace("rms", "rmz"))
+    with pytest.raises(NormfuseError, match=r"^This model holds a kernel that is damaged"):
+        normfuse.optimize(program)

@@ -25,6 +25,8 @@ def check_fit(model: Callable[..., Any], call: trees.ModuleCall, *, is_function:
             raise NormfuseError(
                 "The GPU ran out of memory for a copy of the model, so free some, or give smaller inputs."
             ) from error
+        except NormfuseError:  # Such as a damaged kernel, which other inputs would not mend.
+            raise
         except Exception as error:
             if is_function:
                 raise NormfuseError(
