@@ -80,12 +80,8 @@ def _sound_attempt(
     portable: bool = False,
 ) -> tuple[Attempt, Verdict | None]:
     attempt_without = partial(_attempt, job, options, portable=portable)
-    attempt, tuner = attempt_without(), Tuner(job.target)
-    # With no check, a CPU's kernels can wait for their first call.
-    if tries_kernels and (job.target == "cuda" or (job.target == "cpu" and options.verify)):
-        tuner.try_kernels(attempt, partial(attempt_without, ()), options.shapes)
-        if any(trial != KernelTrial() for trial in tuner.trials.values()):
-            attempt = attempt_without((), tuner.trials)
+    tuner = Tuner(job.target, partial(attempt_without, ()), options.shapes, options.verify)
+    attempt = tuner.tuned(attempt_without()) if tries_kernels else attempt_without()
     if not options.verify:
         return attempt, None
     bisection = Bisection(partial(attempt_without, trials=tuner.trials), compare, options.shapes)
@@ -102,9 +98,10 @@ def _attempt(
     portable: bool = False,
 ) -> Attempt:
     names, globs, ready_for = {*PASSES, RESCALE}, options.globs, options.dtype or options.ready_for
+    labels: dict[str, None] = {}
 
     def compile_(graph: Graph, target: Target, label: str, *, skip: Collection[str] = ()) -> Compiled:
-        skip = [*globs, *skip]
+        skip, labels[label] = [*globs, *skip], None
         names.update(node.name for node in graph.original)
         target = target.portable if portable else target
         return compile_graph(
@@ -115,7 +112,7 @@ def _attempt(
         attempt = job.attempt(compile_)
     idle = [glob for glob in globs if not any(skips(glob, name) for name in names)]
     notes = [f"Nothing was skipped for {glob!r}, which names no pass and no layer." for glob in idle]
-    return replace(attempt, notes=[*notes, *attempt.notes])
+    return replace(attempt, notes=[*notes, *attempt.notes], labels=tuple(labels))
 
 
 def _compare(pair: Pair, options: Options, samples: Any, model: Any, dtype: str | None = None) -> Verdict:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 _SHORTEST_SAMPLE = 1e-3
 _WARM_UP_CALLS = 3
+_LONG_CALL = 1.0
+"""Seconds, beside which warming up counts for little. If one pair will do, such first calls are it."""
 
 clock = time.perf_counter
 
@@ -51,7 +53,10 @@ def compare(
 ) -> PairedTimes:
     """Time both for about `seconds` in all. Each must have finished its work when it returns."""
     sides = (baseline, candidate)
-    calls = [_calls_per_sample(side) for side in sides]
+    firsts = [_sample(side, 1) for side in sides]
+    if min_pairs == 1 and min(firsts) > _LONG_CALL:
+        return PairedTimes((firsts[0],), (firsts[1],))
+    calls = list(map(_calls_per_sample, sides, firsts))
     samples: tuple[list[float], list[float]] = ([], [])
     deadline = clock() + seconds
     while len(samples[0]) < min_pairs or clock() < deadline:
@@ -60,8 +65,23 @@ def compare(
     return PairedTimes(tuple(samples[0]), tuple(samples[1]))
 
 
-def _calls_per_sample(function: Callable[[], object]) -> int:
-    fastest = min(_sample(function, 1) for _ in range(_WARM_UP_CALLS))
+def compare_in_turns(
+    load_baseline: Callable[[], Callable[[], object]],
+    load_candidate: Callable[[], Callable[[], object]],
+    *,
+    seconds: float = 1.0,
+) -> PairedTimes:
+    """For two things that must not be in memory together. Each is loaded and timed twice, in both orders."""
+    samples: tuple[list[float], list[float]] = ([], [])
+    for side in (0, 1, 1, 0):
+        function = (load_baseline, load_candidate)[side]()
+        samples[side].append(compare(function, function, seconds=seconds / 4, min_pairs=1).baseline_seconds)
+        del function
+    return PairedTimes(tuple(samples[0]), tuple(samples[1]))
+
+
+def _calls_per_sample(function: Callable[[], object], first: float) -> int:
+    fastest = min(first, *(_sample(function, 1) for _ in range(_WARM_UP_CALLS - 1)))
     return max(1, round(_SHORTEST_SAMPLE / fastest))
 
 

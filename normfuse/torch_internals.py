@@ -8,7 +8,7 @@ import copy
 import random
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
@@ -587,3 +587,14 @@ def traced_modules() -> list[nn.Module]:
 def traced_local(context: Any, name: str) -> Any:
     """The object in a local variable of the function that called `comptime`."""
     return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
+
+
+def compile_by_inductor(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """Inductor's code for a function of tensors, with no guards before it. A backend may call this too."""
+    from torch._guards import tracing
+    from torch._inductor import compile as compile_graph
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with tracing(None):
+        graph = make_fx(function, tracing_mode="fake")(*inputs)
+        return compile_graph(graph, list(inputs), {"freezing": False})

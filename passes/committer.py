@@ -9,6 +9,7 @@ from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.notes import LATER_STEPS, Note, Topic
 from normfuse.passes.plans import Answer, Decline, Plan
 from normfuse.passes.remarks import Outcome, Reason, Remark
+from normfuse.passes.trials import Trials, site_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +39,17 @@ class _NormRecord:
 
 class Committer:
     def __init__(
-        self, graph: Graph, label: str, skip: Collection[str], dropped: Collection[str], ready_for: str | None
+        self,
+        graph: Graph,
+        label: str,
+        skip: Collection[str],
+        dropped: Collection[str],
+        ready_for: str | None,
+        trials: Trials | None = None,
     ) -> None:
         """`skip` holds globs of passes and layers, and `dropped` the keys of rewrites that failed a check."""
         self.graph, self._label, self._skip, self._dropped = graph, label, skip, dropped
-        self._ready_for = ready_for
+        self._ready_for, self._trials = ready_for, trials or {}
         self.made_by: dict[Node, Rewrite] = {}
         self._notes: list[Note] = []
         self._decline_notes: dict[tuple[str, int], tuple[Note, ...]] = {}
@@ -64,6 +71,10 @@ class Committer:
         # A model that is made for one later step is not warned of another.
         others = {topic for topics in LATER_STEPS.values() for topic in topics} if self._ready_for else ()
         return [note for note in found if note.topic not in others]
+
+    @property
+    def has_norms(self) -> bool:
+        return bool(self._records) or any(node.subjects for node in self.graph)
 
     def remarks(self) -> list[Remark]:
         records = sorted(self._records.values(), key=lambda record: record.subject.position)
@@ -103,6 +114,9 @@ class Committer:
             return Decline(
                 plan.subjects, Reason.FAILED_CHECK, f"the rewrite did not pass its check ({plan.detail})"
             )
+        if (trial := self._trials.get(site_of(self._label, name))) and trial.veto:
+            detail = f"with the {name} pass, the whole graph ran at {trial.speedup:.2f}x its original speed"
+            return Decline(plan.subjects, Reason.SLOWER, detail)
         for note in plan.notes:
             if self._ready_for and note.topic in LATER_STEPS[self._ready_for]:
                 blocker = next((node for node in plan.removed if node.name == note.name), None)

@@ -1,19 +1,21 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from normfuse.passes.bake import bake
-from normfuse.passes.committer import Committer
+from normfuse.passes.committer import Committer, skips
 from normfuse.passes.driver import Rule, Worklist, run_once
 from normfuse.passes.fold import rules as fold
-from normfuse.passes.fuse import calls, rotary
+from normfuse.passes.fuse import calls, convolutions, rotary
 from normfuse.passes.fuse import rules as fuse
 from normfuse.passes.ir.graph import Graph, Node
+from normfuse.passes.layout import has_convolutions, in_channels_last
 from normfuse.passes.legalize import legalize
 from normfuse.passes.merge import merge_branches
 from normfuse.passes.notes import sentences
@@ -21,11 +23,11 @@ from normfuse.passes.recognize import activations, affines, look_alikes, norms, 
 from normfuse.passes.regions import Region, changed_regions
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
-from normfuse.passes.trials import KernelTrial
+from normfuse.passes.trials import Trials, site_of
 from normfuse.passes.unbiased import correct_outside
 
-PASSES = ("bake", "fold", "merge", "fuse")
-STAGES = ("read", "bake", "recognize", "fold", "merge", "fuse", "legalize")
+PASSES = ("bake", "fold", "merge", "fuse", "layout")
+STAGES = ("read", "bake", "recognize", "fold", "merge", "fuse", "legalize", "layout")
 """Where the graph can be looked at. Fold and merge run together, so they show the same one."""
 
 Observer = Callable[[str, str, Graph, Sequence[Node]], None]
@@ -50,6 +52,8 @@ class Compiled:
     remarks: list[Remark]
     regions: list[Region]
     notes: list[str]
+    offers_layout: bool = False
+    """Whether the layout pass would change it. That takes a trial at its site which has not failed."""
 
 
 def compile_graph(
@@ -60,14 +64,14 @@ def compile_graph(
     skip: Collection[str] = (),
     dropped: Collection[str] = (),
     ready_for: str | None = None,
-    trials: Mapping[str, KernelTrial] | None = None,
+    trials: Trials | None = None,
 ) -> Compiled:
     """Run all passes, without the rewrites whose keys are `dropped`. `label` tells a model's graphs apart.
 
     `ready_for` names a later step that no rewrite may harm.
-    `trials` holds what is known of the kernels, by their sites.
+    `trials` holds what is known of kernels and whole passes, by their sites.
     """
-    committer = Committer(graph, label, skip, dropped, ready_for)
+    committer = Committer(graph, label, skip, dropped, ready_for, trials)
 
     def ended(stage: str, nodes: Sequence[Node] = ()) -> None:
         for observer in _observers.get():
@@ -89,7 +93,18 @@ def compile_graph(
     regions = changed_regions(graph.original, nodes, committer.made_by)
     nodes = legalize(nodes, set(graph.original), target)
     ended("legalize", nodes)
-    return Compiled(nodes, committer.remarks(), regions, list(sentences(committer.notes())))
+    notes, site = list(sentences(committer.notes())), site_of(label, "layout")
+    is_wanted = site not in dropped and not any(skips(glob, "layout") for glob in skip)
+    is_possible = target.has_kernel is not None and target.runtime.has_channels_last
+    offers_layout = is_wanted and is_possible and bool(regions) and has_convolutions(nodes)
+    if offers_layout and (trial := (trials or {}).get(site)) and not trial.veto:
+        nodes = in_channels_last(nodes)
+        # Any region may now fail because of the layout, so bisection must be able to drop it.
+        regions = [replace(region, rewrites=(*region.rewrites, site)) for region in regions]
+        if trial.speedup:
+            notes.append(f"Convolutions and norms run channels-last, at {trial.speedup:.2f}x the speed.")
+    ended("layout", nodes)
+    return Compiled(nodes, committer.remarks(), regions, notes, offers_layout)
 
 
 def decomposed_norms(graph: Graph) -> dict[Node, str]:
@@ -138,17 +153,21 @@ def _fold_and_merge(committer: Committer, target: Target) -> None:
         worklist.run()
 
 
-def _fuse(
-    committer: Committer, target: Target, label: str, trials: Mapping[str, KernelTrial], skip: Collection[str]
-) -> None:
+def _fuse(committer: Committer, target: Target, label: str, trials: Trials, skip: Collection[str]) -> None:
     run_once(committer, Rule("fuse", correct_outside, target=target))
     Worklist(committer, _norm_extensions(target)).run()
-    fused = [
-        run_once(committer, Rule("fuse", function, target=target, label=label, trials=trials, skip=skip))
-        for function in (fuse.fuse_norm, fuse.fuse_response_norm, fuse.fuse_affine)
-    ]
+    takes_biases = target.has_kernel and target.runtime.separate_conv_bias and committer.has_norms
+    if takes_biases:
+        run_once(committer, Rule("fuse", convolutions.separate_bias))
+    context: dict[str, Any] = {"target": target, "label": label, "trials": trials, "skip": skip}
+    rules = [Rule("fuse", f, **context) for f in (fuse.fuse_norm, fuse.fuse_response_norm, fuse.fuse_affine)]
+    if takes_biases and target.runtime.fuses_conv_bias:
+        rules.append(Rule("fuse", convolutions.fuse_conv_relu, label=label, trials=trials))
+        rules.append(Rule("fuse", convolutions.fuse_bias, **context))
+    fused = [run_once(committer, rule) for rule in rules]
     if any(fused) and target.has_kernel:
         committer.graph.prune()
         run_once(committer, Rule("fuse", calls.drop_unread_outputs))
         for extend in (rotary.take_rotary, calls.take_padding, calls.take_next_norm):
             run_once(committer, Rule("fuse", extend, target=target))
+        run_once(committer, Rule("fuse", rotary.rotate_joined, target=target, label=label, trials=trials))

@@ -27,6 +27,8 @@ class Topic(Enum):
     SUBNORMAL = (
         "More float16 weights are subnormal than before, within the limit on their rounding, in: {names}."
     )
+    CONV_RELU = "cuDNN adds the bias, any residual and the ReLU inside the convolution, in: {few}."
+    BIAS_KERNEL = "One kernel adds the bias, with any residual and activation, after: {few}."
     CHANGED = "Rewrites that remove no norm changed the weights of: {names}."
 
 

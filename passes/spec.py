@@ -12,9 +12,11 @@ PadMode = Literal["zeros", "reflect", "edge"]
 
 PARAMETERS = ("gain", "bias", "pre_bias", "weight", "offset")
 """The names of operands that hold one element a channel. Any may end in a number."""
-TENSORS = ("residual", "gate", "scale", "shift")
-"""The names of operands that broadcast."""
-RESULTS = ("before", "norm", "swapped")
+TENSORS = ("residual", "gate", "scale", "shift", "table")
+"""The names of operands that broadcast. A table is a rotation's, and may repeat over batch and heads."""
+EXCHANGES = ("swapped", "swapped_pairs")
+"""For a rotation: `norm` with the halves of each row exchanged, or the two channels of each pair."""
+RESULTS = ("before", "norm", *EXCHANGES)
 """What an `after` expression may read besides operands."""
 NEXT = "next_"
 """Starts the names of the operands and outputs of a spec's `then`."""
@@ -23,6 +25,12 @@ MOST_OPERANDS, MOST_OUTPUTS = 12, 4
 
 def stem(name: str) -> str:
     return name.removeprefix(NEXT).rstrip("0123456789")
+
+
+def exchanges(channels: int) -> dict[str, list[int]]:
+    """For each of the `EXCHANGES`, the channel of `norm` that comes to each place in a row."""
+    halves = [(channel + channels // 2) % channels for channel in range(channels)]
+    return dict(zip(EXCHANGES, (halves, [channel ^ 1 for channel in range(channels)]), strict=True))
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,13 @@ class KernelSpec:
     eps_place: EpsilonPlace = "inside"
     before: str = "x"
     after: tuple[str, ...] = ("norm",)
-    """In a row norm they may read `swapped`: `norm` with the halves of each row exchanged, for a rotation."""
+    """Where the channels are the last axis, they may read one of the `EXCHANGES`."""
     gain: bool = False
     bias: bool = False
     wide_parameters: bool = False
     """`gain` and `bias` are float32 although `dtype` is narrower."""
+    wide_tables: bool = False
+    """The tables are float32 although `dtype` is narrower."""
     rounds_before_gain: bool = False
     """The source rounds normalize(before) to `dtype` before it applies the gain."""
     wide_sum: bool = False
@@ -109,6 +119,10 @@ class KernelSpec:
         return tuple(name for name in self.operands if stem(name) in TENSORS)
 
     @cached_property
+    def tables(self) -> tuple[str, ...]:
+        return tuple(name for name in self.operands if stem(name) == "table")
+
+    @cached_property
     def own_outputs(self) -> tuple[str, ...]:
         return tuple(f"y{index or ''}" for index in range(len(self.after)))
 
@@ -123,18 +137,30 @@ class KernelSpec:
         return tuple({name: None for text in texts for name in expression.functions(expression.parse(text))})
 
     @cached_property
+    def exchange(self) -> str | None:
+        """Which of the `EXCHANGES` its outputs read."""
+        read = expression.operands(*map(expression.parse, self.after))
+        return next((name for name in EXCHANGES if name in read), None)
+
+    @property
     def swaps(self) -> bool:
-        return "swapped" in expression.operands(*map(expression.parse, self.after))
+        """Whether it exchanges the halves of each row."""
+        return self.exchange == "swapped"
+
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether each row along the last axis is computed from itself alone."""
+        return self.kind in ("layer", "rms", "l2", "affine") and self.axis == -1
 
     @property
     def is_row_norm(self) -> bool:
-        return self.kind in ("layer", "rms", "l2") and self.axis == -1
+        return self.is_by_rows and self.kind != "affine"
 
     @property
     def needs_rows(self) -> bool:
         """Whether it can only be computed with the channels innermost in memory."""
-        return self.swaps or self.then is not None
+        return self.exchange is not None or self.then is not None
 
     def normalizes(self, output: int) -> bool:
         """Whether one of its own outputs depends on the norm."""
-        return not {"norm", "swapped"}.isdisjoint(expression.operands(expression.parse(self.after[output])))
+        return not {"norm", *EXCHANGES}.isdisjoint(expression.operands(expression.parse(self.after[output])))

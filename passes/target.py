@@ -55,6 +55,14 @@ class RuntimeCosts:
     free_identity: bool = False
     free_zero_padding: bool = False
     """Whether zero padding becomes part of the convolution or pool that reads it."""
+    widens_float16_chains: bool = False
+    """Whether consecutive float16 operators may pass float32 between them."""
+    separate_conv_bias: bool = False
+    """Whether a convolution adds its bias in a pass of its own."""
+    fuses_conv_bias: bool = False
+    """Whether such a bias is worth a fused convolution or a kernel even where no norm follows."""
+    has_channels_last: bool = False
+    """Whether the graph chooses its tensors' memory formats, which ONNX Runtime does by itself."""
     slow_rms_gain: bool = False
     """Whether RMS norm multiplies by its gain in a pass of its own."""
     slow_without: Mapping[NormForm, tuple[str, ...]] = field(default_factory=dict)

@@ -30,7 +30,7 @@ class Device:
         def results(spec):
             return [np.full(8, 1.01 if spec.schedule in wrong else 1.0)], [np.ones(8)]
 
-        tuner = Tuner("cuda")
+        tuner = Tuner("cuda", attempt_with=None, shapes=None, is_checked=True)
         for site in sites:
             candidate = lambda spec: self.costing(kernels[spec.schedule])  # noqa: E731
             spec = KernelSpec("layer", 8)

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from normfuse.errors import NormfuseError
 from normfuse.passes import expression
 from normfuse.passes.spec import (
+    EXCHANGES,
     MOST_OPERANDS,
     MOST_OUTPUTS,
     PARAMETERS,
@@ -21,7 +22,8 @@ from normfuse.passes.spec import (
     PadMode,
 )
 
-VERSION = 2
+VERSION = 3
+"""It adds tables and `swapped_pairs` to version 2, which reads the same."""
 
 
 def encode(spec: KernelSpec) -> str:
@@ -37,7 +39,7 @@ def _stated(spec: KernelSpec) -> dict[str, Any]:
 def decode(text: str) -> KernelSpec:
     try:
         stated = json.loads(text)
-        spec = {1: from_version_1, 2: _from_version_2}[stated.pop("version")](**stated)
+        spec = {1: from_version_1, 2: _from_version_2, 3: _from_version_2}[stated.pop("version")](**stated)
         if _is_sound(spec):
             return spec
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
@@ -104,9 +106,13 @@ def _is_sound(spec: KernelSpec) -> bool:
         return False
     if spec.pads and (spec.axis != 1 or len(spec.pads) > 2 or min(map(min, spec.pads)) < 0):
         return False
-    if spec.pad_mode not in get_args(PadMode) or (spec.swaps and spec.channels % 2):
+    if spec.pad_mode not in get_args(PadMode) or (spec.exchange and spec.channels % 2):
+        return False
+    if len({name for each in late for name in each} & {*EXCHANGES}) > 1:
+        return False
+    if spec.tables and (spec.tables != spec.tensors or not spec.exchange):
         return False
     if then := spec.then:
         same_rows = (then.before, then.channels, then.dtype) == ("x", spec.channels, spec.dtype)
         return spec.is_row_norm and then.is_row_norm and same_rows and not then.then and _is_sound(then)
-    return spec.is_row_norm or not spec.swaps
+    return spec.is_by_rows or not spec.exchange

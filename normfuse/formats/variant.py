@@ -11,6 +11,9 @@ A kernel sees its tensors as a dense block of three axes, (batch, lines, length)
 element (b, l, i) is at `b * batch_stride + l * line_stride + i`, or without the `i` where the operand is
 uniform along a line. No pointer is aligned to more than its element, and no size is zero.
 
+A table has a third stride: with b = outer * `inner_batch` + inner, it is read at `outer * outer_stride` +
+`inner * batch_stride`. So (1, positions, 1, head size) serves (batch, positions, heads, head size) in place.
+
 With `pads` the layout is "first", and the positions are whole planes of `height` rows of `width`. In `y` each
 plane is padded. Where only one axis is padded, the height is 1.
 """
@@ -56,11 +59,16 @@ class Variant:
     def sizes(self) -> tuple[str, ...]:
         """The int64 arguments of a call, in order. Strides count elements."""
         strides = (f"{name}_{axis}_stride" for name in self.spec.tensors for axis in ("batch", "line"))
-        return ("batch", "positions", *strides, *(("height", "width") if self.spec.pads else ()))
+        outer = [f"{name}_outer_stride" for name in self.spec.tables]
+        planes = ("height", "width") if self.spec.pads else ()
+        return ("batch", "positions", *strides, *outer, *["inner_batch"] * bool(outer), *planes)
 
 
 def dtype_of(spec: KernelSpec, tensor: str) -> str:
     """The dtype of an operand or an output."""
     if spec.then and tensor.startswith(NEXT):
         return dtype_of(spec.then, tensor.removeprefix(NEXT))
-    return "float32" if spec.wide_parameters and tensor in ("gain", "bias") else spec.dtype
+    is_wide = (
+        spec.wide_tables if tensor in spec.tables else spec.wide_parameters and tensor in ("gain", "bias")
+    )
+    return "float32" if is_wide else spec.dtype

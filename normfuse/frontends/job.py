@@ -54,6 +54,8 @@ class Attempt:
     notes: Sequence[str]
     changes: Sequence[Change]
     narrowing: Narrowing | None = None
+    labels: tuple[str, ...] = ()
+    """Those of the graphs that were compiled."""
 
 
 @dataclass(frozen=True)

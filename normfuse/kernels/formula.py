@@ -13,7 +13,7 @@ from typing import Any
 from tvm.script.ir_builder import tirx as T
 
 from normfuse.passes.expression import evaluate
-from normfuse.passes.spec import KernelSpec
+from normfuse.passes.spec import EXCHANGES, KernelSpec
 
 Expr = Any
 Operands = Callable[[str], Expr]
@@ -147,8 +147,8 @@ class Arithmetic:
         return self.opaque(value + operand("bias") if self.spec.bias else value)
 
     def after(self, norm: Expr, before: Expr, operand: Operands, swapped: Expr = None) -> list[Expr]:
-        """The spec's own outputs, short of their last rounding."""
-        results = {"norm": norm, "before": before, "swapped": swapped}
+        """The spec's own outputs, short of their last rounding. `swapped` is whichever exchange they read."""
+        results = {"norm": norm, "before": before} | dict.fromkeys(EXCHANGES, swapped)
         return self._evaluate(self.spec.after, results, operand, T.Bind)
 
     def _evaluate(

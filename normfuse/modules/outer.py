@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from normfuse import threads, torch_internals
 from normfuse.frontends.torch import functional
+from normfuse.frontends.torch.write_target import Consumer
 from normfuse.modules import aten, inductor, tracer
 from normfuse.modules.aten import Untraceable
 from normfuse.modules.graphs import GraphCache, is_training, layer_names, warn_of_lost_rewrites, weight_names
@@ -68,10 +69,9 @@ class _BeforeBackend:
         }
         optimize = partial(self.traced.graphs.journal.optimize, self.traced.name)
         traced = TracedGraph(module, names, optimize, partial(_compile, self.backend, frozen))
-        if inductor.is_inductor(self.backend):
-            traced.wants_kernel = inductor.beats_inductor
-            if frozen:
-                return self._for_freezing(traced, inputs, frozen)
+        traced.consumer = Consumer.INDUCTOR if inductor.is_inductor(self.backend) else Consumer.OTHER
+        if frozen and traced.consumer is Consumer.INDUCTOR:
+            return self._for_freezing(traced, inputs, frozen)
         return partial(self._run, traced, tuple(frozen))
 
     def _run(self, traced: TracedGraph, held: tuple[Tensor, ...], *given: Any) -> Any:
@@ -162,6 +162,7 @@ def _edit_export(recorder: Any, prefix: str) -> None:
         _rename_layers(copy, prefix, found.name)
         names = {index: found.weights[id(fakes[index])] for index in weights}
         traced = TracedGraph(fx.GraphModule(root, copy), names, partial(found.graphs.journal.optimize, ""))
+        traced.consumer = Consumer.OTHER
         rewriting = Rewriting(
             traced, [weights.get(index) for index in range(len(placeholders))], is_real=False
         )

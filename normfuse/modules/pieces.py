@@ -14,12 +14,12 @@ from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.aliasing import Aliases, counterpart
 from normfuse.frontends.torch.lowering import (
     copy_graph,
-    restore_layouts,
     results,
     reuse_memory,
     separate_outputs,
     work_in_place,
 )
+from normfuse.frontends.torch.strides import Order, restore_strides
 from normfuse.modules.aten import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD, name_of
 
 aten = torch.ops.aten
@@ -59,8 +59,13 @@ class Piece:
         graph.eliminate_dead_code()
         return fx.GraphModule(root, graph)
 
-    def lowered(self, before: fx.GraphModule, after: fx.GraphModule, *, is_exported: bool) -> fx.Graph:
-        """`after`, a rewrite of the flat graph, with the memory behaviour of these nodes."""
+    def lowered(
+        self, before: fx.GraphModule, after: fx.GraphModule, orders: Mapping[str, Order], *, is_exported: bool
+    ) -> fx.Graph:
+        """`after`, a rewrite of the flat graph, with the memory behaviour of these nodes.
+
+        `orders` corrects the layouts of fake tensors, as for `restore_strides`.
+        """
         graph = copy_graph(after.graph)
         for cast in [node for node in graph.nodes if _BY_AUTOCAST in node.meta]:
             cast.replace_all_uses_with(cast.all_input_nodes[0])
@@ -72,7 +77,7 @@ class Piece:
             reuse_memory(graph)
         # An exported program promises no layout of its results.
         is_last = all(user.op == "output" for node in self.outputs for user in node.users)
-        restore_layouts(graph, of_outputs=not (is_exported and is_last))
+        restore_strides(graph, orders, of_outputs=not (is_exported and is_last))
         return graph
 
 

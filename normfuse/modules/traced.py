@@ -16,12 +16,13 @@ from torch import Tensor, fx, nn
 from normfuse import torch_internals
 from normfuse.frontends.job import Attempt, Change, Compile
 from normfuse.frontends.torch import probing
-from normfuse.frontends.torch.bindings import use_bindings
+from normfuse.frontends.torch.bindings import executable
 from normfuse.frontends.torch.exported import example_like
 from normfuse.frontends.torch.rewriting import nested_norms, rewrite
+from normfuse.frontends.torch.strides import Order, memory_order
+from normfuse.frontends.torch.write_target import Consumer
 from normfuse.modules import pieces, weights
 from normfuse.passes.remarks import Outcome, Reason, Remark
-from normfuse.passes.spec import KernelSpec
 
 _MOST_FOLDS_IN_A_ROW = 8
 """Weights that are new in so many calls in a row are treated as inputs, until a call finds them unchanged."""
@@ -74,7 +75,7 @@ class TracedGraph:
         tensors = {i: node for i, node in enumerate(self.inputs) if isinstance(node.meta.get("val"), Tensor)}
         self.overwritten = [index for index, node in tensors.items() if node in self.written]
         self.weight_names = {i: name for i, name in weight_names.items() if i not in self.overwritten}
-        self.wants_kernel: Callable[[str, KernelSpec], bool] = lambda *_: True
+        self.consumer = Consumer.EAGER
         self.rewrites: dict[tuple[weakref.ref[Any], ...], tuple[Rewritten, Callable[..., Any]]] = {}
         """One for each copy of the model, by the storages of its weights. Equal copies share theirs."""
         self._latest, self._folds_in_a_row = Choice(len), 0
@@ -155,27 +156,6 @@ class TracedGraph:
         return tuple(weakref.ref(args[index].untyped_storage()) for index in self.weight_names)
 
 
-def executable(module: fx.GraphModule) -> Callable[..., Any]:
-    """A function with its weights bound as arguments: `Module.__getattr__` takes a microsecond each."""
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    held = {f"_held_{node.name}": node for node in module.graph.find_nodes(op="get_attr")}
-    for name, node in held.items():
-        copies[node] = graph.placeholder(name)
-    graph.output(graph.graph_copy(module.graph, copies))
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
-        # Hook-based weight norm stores its result in the layer on every call. That copy can wait for a write.
-        if node.args[0].target in held and len(node.args) == 1 and not node.kwargs and _is_result(node):
-            node.target = torch_internals.lazy_clone
-    use_bindings(graph)
-    values = (operator.attrgetter(str(node.target))(module) for node in held.values())
-    return partial(fx.GraphModule(nn.Module(), graph).forward, *values)
-
-
-def _is_result(node: fx.Node) -> bool:
-    return all(user.op == "output" or user.target is torch.ops.aten.contiguous.default for user in node.users)
-
-
 class Rewriting:
     """A traced graph with the values of one call, which can be rewritten any number of times."""
 
@@ -188,6 +168,7 @@ class Rewriting:
         self._label = f"{next(_numbers)}."
         self._skipped = traced.skipped(args) if is_real else frozenset()
         self._names = {i: name for i, name in traced.weight_names.items() if i not in self._skipped}
+        self._orders: dict[str, Order] = {}
         examples = self._examples() if is_checked else [lambda _: None] * len(traced.pieces)
         with probing.neutral_modes():
             self._weights = self._named_weights()
@@ -212,7 +193,7 @@ class Rewriting:
         ):
             label, skip = f"{self._label}{number}/", UNDER_AUTOCAST if piece.under_autocast else ()
             with probing.neutral_modes(), self._reads:
-                after, compiled = rewrite(flat, target, compile_, label, skip, self.traced.wants_kernel)
+                after, compiled = rewrite(flat, target, compile_, label, skip, self.traced.consumer)
             remarks += map(_for_autocast, compiled.remarks) if skip else compiled.remarks
             notes += compiled.notes
             changes.append(Change(flat, after, compiled.regions, inputs))
@@ -265,7 +246,9 @@ class Rewriting:
 
         for piece, change in zip(self.traced.pieces, changes, strict=True):
             if change.regions or change.before in self._narrowed:
-                lowered = piece.lowered(change.before, change.after, is_exported=not self.is_real)
+                lowered = piece.lowered(
+                    change.before, change.after, self._orders, is_exported=not self.is_real
+                )
                 pieces.splice(piece, lowered, nodes, partial(attribute, change.after))
 
     def _named_weights(self) -> dict[fx.Node, tuple[str, Tensor]]:
@@ -293,6 +276,7 @@ class Rewriting:
         recorder = _PieceInputs(traced, kept)
         with probing.untouched_generators():
             recorder.run(*args)
+        self._orders = recorder.orders
         return [found.__getitem__ for found in recorder.found]
 
 
@@ -302,12 +286,17 @@ class _PieceInputs(fx.Interpreter):
         self._starts = {piece.nodes[0]: piece for piece in traced.pieces}
         self._weights, self.extra_traceback = weights, False
         self.found: list[dict[fx.Node, Any]] = []
+        self.orders: dict[str, Order] = {}
+        """By node name, the real order in memory of each value whose fake tensor has another."""
 
     def run_node(self, n: fx.Node) -> Any:
         if n in self._starts:
             inputs = (node for node in self._starts[n].inputs if node not in self._weights)
             self.found.append({node: _plain(self._value(node)) for node in inputs})
-        return super().run_node(n)
+        result = super().run_node(n)
+        if (order := memory_order(result)) and order != memory_order(n.meta.get("val")):
+            self.orders[n.name] = order
+        return result
 
     def _value(self, node: fx.Node) -> Any:
         return self.fetch_attr(str(node.target)) if node.op == "get_attr" else self.env[node]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from normfuse import timing
 from normfuse.errors import KernelError
@@ -14,7 +14,7 @@ from normfuse.report.progress import stage
 from normfuse.tuning.results import Outputs, agree
 
 _SECONDS_A_KERNEL = 1.0
-_LEAST_GAIN = 1.03
+LEAST_GAIN = 1.03
 """Over the default schedule. Less is within the noise, and the default suits other shapes better."""
 
 Timed = Callable[[], object]
@@ -38,18 +38,27 @@ class KernelCall:
 
     Each candidate gets another `x`, or memory that it fails to write might still hold the right answer.
     """
+    rules: KernelTrial = field(default_factory=KernelTrial)
+    """What is settled before it runs: its peer, by how much it has to win, and whether it can."""
+    has_schedules: bool = True
+    """False for a library's call. Then `spec` only says which of our kernels would do its work."""
+
+    @property
+    def candidates(self) -> list[KernelSpec]:
+        return candidates(self.spec) if self.device == "cuda" and self.has_schedules else [self.spec]
 
 
 def trial_of(call: KernelCall) -> KernelTrial:
+    """A CPU's kernels are known to beat the standard operators, and are timed only against other peers."""
+    if (trial := call.rules).hopeless:
+        return trial
     try:
         with stage(f"Trying a kernel for {call.spec.channels} channels"):
-            trial = KernelTrial()
-            if call.device == "cuda":
-                stored = cached(
-                    (call.spec, call.conditions), ".json", lambda: json.dumps(_race(call)).encode()
-                )
-                trial = KernelTrial(*json.loads(stored))
-            call.kernel(candidates(call.spec)[trial.schedule])()
+            if call.device == "cuda" or trial != KernelTrial():
+                key = (call.spec, call.conditions, trial.peer)
+                schedule, speedup = json.loads(cached(key, ".json", lambda: json.dumps(_race(call)).encode()))
+                trial = replace(trial, schedule=schedule, speedup=speedup)
+            call.kernel(call.candidates[trial.schedule])()
             return trial
     except KernelError as error:
         return KernelTrial(failure=str(error).rstrip("."))
@@ -58,16 +67,16 @@ def trial_of(call: KernelCall) -> KernelTrial:
 def _race(call: KernelCall) -> tuple[int, float]:
     """The best schedule that gives the right result, and its speed-up over the standard operators."""
     speedups = _speedups(call)
-    merits = [speedups[0] * (_LEAST_GAIN if speedups[0] >= 1 else 1), *speedups[1:]]
+    merits = [speedups[0] * (LEAST_GAIN if speedups[0] >= 1 else 1), *speedups[1:]]
     for best in sorted(range(len(merits)), key=lambda index: -merits[index]):
-        if agree(*call.results(candidates(call.spec)[best]), call.spec.dtype):
+        if agree(*call.results(call.candidates[best]), call.spec.dtype):
             return best, speedups[best]
     raise KernelError("none of its schedules gave the result of the standard operators")
 
 
 def _speedups(call: KernelCall) -> list[float]:
     """Each candidate's over the standard operators. Only one candidate is loaded at a time."""
-    standard, specs = call.standard(), candidates(call.spec)
+    standard, specs = call.standard(), call.candidates
     speedups, seconds_left = [], _SECONDS_A_KERNEL
     for spec in specs:
         kernel, started = call.kernel(spec), timing.clock()

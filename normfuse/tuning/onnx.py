@@ -1,7 +1,7 @@
 """The kernel calls of a rewritten ONNX model, each as a small model, beside the nodes that it replaces."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -22,6 +22,7 @@ from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
 from normfuse.runtime.cuda_driver import system_driver
 from normfuse.tuning.choice import KernelCall, Timed
+from normfuse.tuning.graphs import WholeGraph
 from normfuse.tuning.results import Outputs, random_like
 from normfuse.verification.arrays import is_float
 from normfuse.verification.inputs.cases import CannotGuess
@@ -34,6 +35,15 @@ from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.runner import first_run
 
 Arrays = Mapping[str, Any]
+
+
+running = nullcontext
+"""A trial of ONNX models depends on no mode of its thread."""
+
+
+def sites_to_try(attempt: Attempt, builds_kernels: bool) -> set[str]:
+    nodes = attempt.model.graph.all_nodes() if builds_kernels else ()
+    return {node.meta[KERNEL_SITE] for node in nodes if KERNEL_SITE in node.meta}
 
 
 def visit_kernel_calls(
@@ -64,13 +74,21 @@ def visit_kernel_calls(
             visit(site.call(shared))
 
 
-def whole_model(model: ir.Model, example_inputs: Any, shapes: Shapes | None) -> Timed | None:
-    """A model as it is deployed on the GPU, with its inputs and outputs there. None if it cannot be run."""
-    if gpu.obstacle():
-        return None
+def whole_graphs(attempt: Attempt, target: str, shapes: Shapes | None) -> Iterator[WholeGraph]:
+    """The model with its subgraphs, if it has kernels for a GPU that is here."""
+    if target == "cuda" and sites_to_try(attempt, True) and not gpu.obstacle():
+        change = attempt.changes[-1]
+        rewritten, original = (
+            partial(_deployed, m, change.inputs, shapes) for m in (attempt.model, change.before)
+        )
+        yield WholeGraph(attempt.labels, target, rewritten, original, loads_alone=True)
+
+
+def _deployed(model: ir.Model, example_inputs: Any, shapes: Shapes | None) -> Timed:
+    """A model as it is deployed on the GPU, with its inputs and outputs there."""
     runner = OnnxRunner(model)
     runner.on_gpu = True
-    with suppress(CannotGuess, CannotRun):
+    with suppress(CannotGuess):
         cases, _ = runner.candidates(example_inputs, shapes, seed=0)
         session = runner.session(deployed=True)
         for case in cases:
@@ -78,7 +96,7 @@ def whole_model(model: ir.Model, example_inputs: Any, shapes: Shapes | None) -> 
                 run = session.on_the_gpu(case.inputs)
                 run()
                 return run
-    return None
+    raise CannotRun("no input was found that it runs on")
 
 
 @dataclass(frozen=True)

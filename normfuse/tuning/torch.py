@@ -1,55 +1,136 @@
-"""The kernel calls of rewritten torch graphs."""
+"""Rewritten torch graphs, and the kernel and cuDNN calls in them, as the trial times them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from normfuse import torch_internals
+from normfuse.errors import KernelError, as_kernel_error
 from normfuse.formats.kernel_spec import decode
-from normfuse.frontends.job import KERNEL_SITE, Attempt
-from normfuse.frontends.torch.bindings import use_bindings
-from normfuse.frontends.torch.probing import neutral_modes
+from normfuse.frontends.job import KERNEL_SITE, Attempt, Change
+from normfuse.frontends.torch.bindings import executable, use_bindings
+from normfuse.frontends.torch.lowering import copy_graph, reuse_memory
+from normfuse.frontends.torch.probing import neutral_modes, node_draws
+from normfuse.frontends.torch.rewriting import ORIGIN
+from normfuse.frontends.torch.strides import restore_strides
+from normfuse.frontends.torch.write_target import Consumer
 from normfuse.passes.ir.graph import ancestry
 from normfuse.passes.spec import KernelSpec
-from normfuse.passes.trials import KernelTrial
-from normfuse.runtime.torch import operator_call
+from normfuse.passes.trials import KernelTrial, Trials
+from normfuse.runtime.torch import convolution, operator_call
 from normfuse.runtime.torch.launch import kernel_call, packed
 from normfuse.runtime.torch.standard import standard
 from normfuse.tuning.choice import KernelCall, Timed
+from normfuse.tuning.graphs import WholeGraph
 from normfuse.tuning.results import Outputs, random_like
+from normfuse.verification.inputs.signature import Shapes
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.torch.dataflow import host_errors
 from normfuse.verification.torch.tensors import to_array, to_tensor
 
 CALLS = 8
 """In a row between two waits for a GPU, as a model's operators follow each other."""
+FEWEST_TIMED_ELEMENTS = 1 << 20
+"""In all the tensors of a graph on a CPU. A smaller one takes so little time that a race would be noise."""
+FEWEST_AGAINST_INDUCTOR = 1 << 15
+"""Elements. On fewer, Inductor's code is done before a call from Python has begun."""
+
+# In a model, Inductor also fuses a norm with neighbours that it does not have in the trial.
+_AGAINST_INDUCTOR = KernelTrial(peer="Inductor's code", least_speedup=1.1)
+_TOO_SMALL = KernelTrial(hopeless="on so small a tensor, Inductor's code is faster than a call of a kernel")
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """All of a trial runs in this block."""
+    with neutral_modes(), torch.no_grad():
+        yield
+
+
+def whole_graphs(attempt: Attempt, target: str, shapes: Shapes | None) -> Iterator[WholeGraph]:
+    for change in attempt.changes:
+        values = [node.meta.get("val") for node in change.before.graph.nodes if node.op == "call_function"]
+        tensors = [value for value in values if isinstance(value, Tensor) and value.device.type == target]
+        is_large = target != "cpu" or sum(map(_elements, tensors)) >= FEWEST_TIMED_ELEMENTS
+        if change.regions and tensors and is_large:
+            label, consumer, offers_layout = change.after.meta[ORIGIN]
+            device = tensors[0].device
+            yield WholeGraph(
+                (label,),
+                target,
+                partial(_timed_graph, change.after, change, device),
+                partial(_timed_graph, change.before, change, device) if consumer is Consumer.EAGER else None,
+                offers_layout,
+                partial(_outputs, change),
+            )
+
+
+def _elements(fake: Tensor) -> int:
+    count = fake.numel()
+    return count if isinstance(count, int) else count.node.hint or 0
+
+
+def _runnable(module: fx.GraphModule, change: Change) -> Callable[[], Any]:
+    """A call on the example, with the costs that it will have in the model."""
+    graph = copy_graph(module.graph)
+    reuse_memory(graph)
+    if module is change.after:
+        restore_strides(graph, {})
+    run = executable(fx.GraphModule(module, graph))
+
+    def call() -> Any:
+        with host_errors():
+            return run(*change.inputs)
+
+    return call
+
+
+def _timed_graph(module: fx.GraphModule, change: Change, device: torch.device) -> Timed:
+    return in_a_row(_runnable(module, change), device, calls=1)
+
+
+def _outputs(change: Change) -> Outputs:
+    results = _runnable(change.after, change)()
+    is_random = any(map(node_draws, change.after.graph.nodes))
+    return [] if is_random else [to_array(result) for result in results if isinstance(result, Tensor)]
+
+
+def sites_to_try(attempt: Attempt, builds_kernels: bool) -> set[str]:
+    """Under Inductor a kernel stays only if it wins, so there it is always tried."""
+    return {
+        node.meta[KERNEL_SITE]
+        for change in attempt.changes
+        if builds_kernels or change.after.meta[ORIGIN].consumer is Consumer.INDUCTOR
+        for node in change.after.graph.nodes
+        if KERNEL_SITE in node.meta
+    }
 
 
 def visit_kernel_calls(
     attempt: Attempt,
-    attempt_with: Callable[[Mapping[str, KernelTrial]], Attempt],
+    attempt_with: Callable[[Trials], Attempt],
+    shapes: Shapes | None,
     visit: Callable[[KernelCall], None],
 ) -> None:
-    sites = [
-        [n.meta[KERNEL_SITE] for n in c.after.graph.nodes if KERNEL_SITE in n.meta] for c in attempt.changes
-    ]
-    declined = {site: KernelTrial(speedup=0) for each in sites for site in each}
+    declined = dict.fromkeys(sites_to_try(attempt, True), KernelTrial(speedup=0))
     without_kernels = cache(lambda: attempt_with(declined).changes)
     for index, change in enumerate(attempt.changes):
-        if sites[index]:
+        if any(KERNEL_SITE in node.meta for node in change.after.graph.nodes):
             plain = cache(lambda index=index: without_kernels()[index].after)
             # A graph that fails on its example is for the check to find.
-            with neutral_modes(), torch.no_grad(), suppress(CannotRun):
+            with suppress(CannotRun):
                 _Visitor(change.after, plain, visit).run(*change.inputs)
 
 
-def in_a_row(function: Callable[[], object], device: torch.device) -> Timed:
+def in_a_row(function: Callable[[], object], device: torch.device, calls: int = CALLS) -> Timed:
     def on_a_gpu() -> None:
-        for _ in range(CALLS):
+        for _ in range(calls):
             function()
         torch.cuda.synchronize(device)
 
@@ -64,15 +145,26 @@ class _Visitor(fx.Interpreter):
     ) -> None:
         super().__init__(module)
         self._plain, self._visit, self.extra_traceback = plain, visit, False
+        self._is_compiled = module.meta[ORIGIN].consumer is Consumer.INDUCTOR
 
     def run_node(self, n: fx.Node) -> Any:
         if KERNEL_SITE not in n.meta:
             with host_errors():
                 return super().run_node(n)
-        (text, operands), _ = self.fetch_args_kwargs_from_env(n)
-        spec, device = decode(text), operands[0].device
+        arguments, _ = self.fetch_args_kwargs_from_env(n)
+        if n.target is torch.ops.normfuse.conv_relu.default:
+            with host_errors():
+                result = convolution.in_steps(*arguments)
+            self._visit(_cudnn_call(n.meta[KERNEL_SITE], arguments))
+            return result
+        spec, operands = decode(arguments[0]), arguments[1]
         with host_errors():
             outputs = standard(spec, operands)
+        self._visit(self._kernel_call(n, spec, operands))
+        return packed(spec, outputs)
+
+    def _kernel_call(self, n: fx.Node, spec: KernelSpec, operands: Sequence[Tensor]) -> KernelCall:
+        device = operands[0].device
 
         def kernel(candidate: KernelSpec) -> Timed:
             kernel_call(candidate, operands)  # Raises where the operator would warn and carry on.
@@ -80,25 +172,79 @@ class _Visitor(fx.Interpreter):
             return in_a_row(partial(operator, *arguments), device)
 
         def replaced() -> Timed:
-            results = {user.name for user in n.users} if len(outputs) > 1 else {n.name}
+            if self._is_compiled:
+                return in_a_row(_by_inductor(spec, operands), device)
+            results = {user.name for user in n.users} if len(spec.outputs) > 1 else {n.name}
             given = {node.name: self.env[node] for node in n.all_input_nodes if node.op != "get_attr"}
             return in_a_row(
                 _excerpt(self._plain(), results, given) or partial(standard, spec, operands), device
             )
 
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-        conditions = (name, str(torch.__version__), *((t.shape, t.stride(), t.dtype) for t in operands))
         site, results = n.meta[KERNEL_SITE], partial(_results, operands)
-        self._visit(KernelCall(site, spec, device.type, conditions, kernel, replaced, results))
-        return packed(spec, outputs)
+        call = KernelCall(site, spec, device.type, _conditions(operands), kernel, replaced, results)
+        if not self._is_compiled:
+            return call
+        is_large = operands[0].numel() >= FEWEST_AGAINST_INDUCTOR
+        return replace(call, rules=_AGAINST_INDUCTOR if is_large else _TOO_SMALL)
+
+
+def _conditions(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    device = arguments[0].device
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
+    forms = ((a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else str(a) for a in arguments)
+    return machine, str(torch.__version__), *forms
+
+
+def _by_inductor(spec: KernelSpec, operands: Sequence[Tensor]) -> Callable[[], object]:
+    """The kernel's work as Inductor compiles it."""
+    with as_kernel_error():
+        compiled = torch_internals.compile_by_inductor(lambda *given: standard(spec, given), operands)
+    return partial(compiled, *operands)
+
+
+def _cudnn_call(site: str, arguments: Sequence[Any]) -> KernelCall:
+    """Its peer is what runs without it: the bare convolution, and then a kernel for all that follows."""
+    x, weight, bias, residual, *settings = arguments
+    after = "relu(norm)" if residual is None else "relu(norm + residual)"
+    spec = KernelSpec(
+        "affine", len(bias), 1, dtype=str(x.dtype).removeprefix("torch."), after=(after,), bias=True
+    )
+
+    def fused(x: Tensor = x) -> Tensor:
+        with as_kernel_error():
+            return convolution.in_cudnn(x, weight, bias, residual, *settings)
+
+    def peer() -> Timed:
+        def operands() -> list[Tensor]:
+            return [torch.conv2d(x, weight, None, *settings), bias, *([] if residual is None else [residual])]
+
+        with suppress(KernelError):
+            if kernel := kernel_call(spec, operands()):
+                return in_a_row(lambda: kernel(operands()), x.device)
+        return in_a_row(partial(convolution.in_steps, *arguments), x.device)
+
+    def results(_: KernelSpec) -> tuple[Outputs, Outputs]:
+        random = _random_like(x, seed=0)
+        return [to_array(fused(random))], [to_array(convolution.in_steps(random, *arguments[1:]))]
+
+    # Two engines may round float32 to TF32 in different places, and that has the precision of float16.
+    judged_as = replace(spec, dtype="float16") if spec.dtype == "float32" else spec
+    conditions = ("cuDNN", torch.backends.cudnn.version(), *_conditions(arguments))
+    timed = in_a_row(fused, x.device)
+    return KernelCall(
+        site, judged_as, x.device.type, conditions, lambda _: timed, peer, results, has_schedules=False
+    )
+
+
+def _random_like(x: Tensor, seed: int) -> Tensor:
+    """It keeps the strides and the alignment of `x`, since they choose the launch."""
+    memory = torch.empty(x.untyped_storage().nbytes() // x.element_size(), dtype=x.dtype, device="cpu")
+    memory = to_tensor(random_like(to_array(memory), seed), x.device)
+    return memory.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _results(operands: Sequence[torch.Tensor], spec: KernelSpec) -> tuple[Outputs, Outputs]:
-    """The random `x` keeps the strides and the alignment of the real one, since they choose the launch."""
-    x = operands[0]
-    memory = torch.empty(x.untyped_storage().nbytes() // x.element_size(), dtype=x.dtype, device="cpu")
-    memory = to_tensor(random_like(to_array(memory), spec.schedule), x.device)
-    operands = [memory.as_strided(x.shape, x.stride(), x.storage_offset()), *operands[1:]]
+    operands = [_random_like(operands[0], spec.schedule), *operands[1:]]
     operator, arguments = operator_call(spec, operands)
     found = operator(*arguments)
     found = [found] if isinstance(found, torch.Tensor) else found
@@ -125,7 +271,12 @@ def _excerpt(
         elif is_size(node):
             copies[node] = node.meta["val"].node.hint
     inner = [node for node in nodes if node not in copies]
-    if not inner or None in copies.values() or any(node.op == "placeholder" for node in inner):
+    if (
+        not inner
+        or not given.keys() <= {node.name for node in nodes}
+        or None in copies.values()
+        or any(node.op == "placeholder" for node in inner)
+    ):
         return None
     for node in inner:
         copies[node] = graph.node_copy(node, copies.__getitem__)

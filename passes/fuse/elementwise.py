@@ -80,6 +80,8 @@ def _sum(addends: list[Expression], coefficients: tuple[float, ...]) -> Expressi
 def _product(factors: list[Expression], exponents: tuple[float, ...]) -> Expression | None:
     total = None
     for factor, exponent in zip(factors, exponents, strict=True):
+        if factor == 1.0 and total is not None:
+            continue
         if abs(exponent) not in (0.5, 1, 2, 3):
             return None
         count = math.ceil(abs(exponent))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
@@ -16,9 +17,11 @@ from normfuse.passes.expression import Expression, applied
 from normfuse.passes.fuse.elementwise import expression_of, is_elementwise
 from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Value
-from normfuse.passes.ir.shapes import align, broadcasts_to, may_equal, static
+from normfuse.passes.ir.shapes import Shape, align, broadcasts_to, may_equal, static
+from normfuse.passes.recognize.affines import as_affine
 from normfuse.passes.recognize.surroundings import is_copy
 from normfuse.passes.spec import MOST_OPERANDS, MOST_OUTPUTS, KernelSpec
+from normfuse.passes.target import RuntimeCosts
 
 _MOST_NEIGHBOURS = 16
 _MOST_STEPS = 48
@@ -34,6 +37,7 @@ class Fusion:
     """Of the norm alone."""
     replaced: tuple[Node, ...]
     """The nodes that `norm` stands for."""
+    runtime: RuntimeCosts
     neighbours: tuple[Node, ...] = ()
 
     def grown(self, allows: Callable[[KernelSpec], bool], skip: Collection[str]) -> "Fusion":
@@ -72,13 +76,14 @@ class Fusion:
             self.spec,
             before=expression.show(self._before, names.get),
             after=tuple(expression.show(each, {**names, self._before: "before"}.get) for each in after),
-            # ONNX Runtime runs a chain of float16 steps in float32, so models overflow there unnoticed.
-            wide_sum=self.spec.wide_sum or (self.spec.dtype == "float16" and steps[0] > 1),
+            wide_sum=self.spec.wide_sum or self._could_overflow_midway(),
         )
         given = {name: value for value, name in names.items() if isinstance(value, Value)}
         if len(spec.operands) > MOST_OPERANDS or len(outputs) > MOST_OUTPUTS:
             return None
         if any(v.dtype != spec.dtype or v.shape is None or v.count is not None for v in given.values()):
+            return None
+        if not self._reads_in_place([given[name] for name in spec.tensors]):
             return None
         given |= {name: self._vector(given[name]) for name in spec.parameters if name in given}
         inputs = tuple(given.get(name) or getattr(self.norm, name) for name in spec.operands)
@@ -88,6 +93,15 @@ class Fusion:
         subjects = (*self.norm.subjects, *(each for node in self.neighbours for each in node.subjects))
         position = self.norm.position if position is None else position
         return Node(ops.Kernel(spec), inputs, tuple(outputs), self.norm.name, position, subjects=subjects)
+
+    def _could_overflow_midway(self) -> bool:
+        """Whether rounding each float16 step before the norm might overflow where the model does not.
+
+        ONNX Runtime runs a whole chain of them in float32, and torch the steps within one operator.
+        """
+        steps = list(expression.functions(self._before))
+        rounds_alike = not self.runtime.widens_float16_chains and set(steps) <= {"add", "sub"}
+        return self.spec.dtype == "float16" and len(steps) > 1 and not rounds_alike
 
     # What to take next.
 
@@ -114,9 +128,10 @@ class Fusion:
         return is_private or (value is self._before and self._gives_sum(producer))
 
     def _gives_sum(self, node: Node) -> bool:
-        """A tracer has the residual stream go through a norm's idle cast."""
-        if is_copy(node) and node.y not in self.graph.outputs:
-            source = self.graph.private_producer(node.x)
+        """True for a sum, also behind an idle cast or a constant factor, as a residual block may end in."""
+        affine = None if isinstance(node.op, ops.Sum) else as_affine(node)
+        if affine or (is_copy(node) and node.y not in self.graph.outputs):
+            source = self.graph.private_producer(affine[0] if affine else node.x)
             return source is not None and is_elementwise(source) and self._gives_sum(source)
         return isinstance(node.op, ops.Sum | ops.MultiplyAdd)
 
@@ -218,6 +233,18 @@ class Fusion:
             value.name, value.dtype, (channels,), lambda: np.broadcast_to(value.array(), shape).ravel()
         )
 
+    def _reads_in_place(self, tensors: list[Value]) -> bool:
+        """False if a kernel's strides cannot say how these broadcast, so that one would be copied out."""
+        full = self.norm.y.dims
+        channels = norms.channel_axes(self.spec, len(full))
+        others = [axis for axis in range(len(full)) if axis not in channels]
+        if self.spec.axis == 1 or self.spec.kind in ("group", "response"):
+            return levels_of_broadcast(tensors, full, others[1:]) <= 1
+        return (
+            levels_of_broadcast(tensors, full, others) <= 2
+            and levels_of_broadcast(tensors, full, channels) <= 1
+        )
+
     def _share_a_shape(self, outputs: list[Value]) -> bool:
         """Whether each has the shape that all operands broadcast to, which is what a kernel writes.
 
@@ -253,6 +280,12 @@ class Fusion:
             can_read_x = x and x.shape == value.shape and (not source or source.position < reader.position)
             if reader not in self.nodes and not (isinstance(reader.op, ops.ShapeOf) and can_read_x):
                 yield reader
+
+
+def levels_of_broadcast(values: Collection[Value], full: Shape, axes: Iterable[int]) -> int:
+    """The number of runs of these axes of `full` along which each value either varies or repeats."""
+    shapes = [align(value.dims, len(full))[-len(full) :] for value in values]
+    return len(list(groupby([shape[axis] == 1 for shape in shapes] for axis in axes if full[axis] != 1)))
 
 
 def position_for(

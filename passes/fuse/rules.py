@@ -1,12 +1,12 @@
 """The choice for each norm between a kernel, the standard operator and staying as it is."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 from normfuse.passes import expression
 from normfuse.passes.fuse.fusion import Fusion
 from normfuse.passes.fuse.layout import without_layout_changes
-from normfuse.passes.fuse.rotary import rotary_after, rotated
+from normfuse.passes.fuse.rotary import rotary_after
 from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node
 from normfuse.passes.operators import cost, standard_operator
@@ -14,9 +14,7 @@ from normfuse.passes.plans import Answer, Decline, Plan, Veto
 from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.spec import KernelSpec, stem
 from normfuse.passes.target import Target
-from normfuse.passes.trials import KernelTrial
-
-Trials = Mapping[str, KernelTrial]
+from normfuse.passes.trials import KernelTrial, Trials
 
 
 def fuse_norm(
@@ -34,7 +32,7 @@ def fuse_norm(
         return Decline(node.subjects, node.op.reason, _OPAQUE_NORMS[node.op.reason], node)
     if not (fusion := _fusion(graph, node, node, target, skip)):
         return _use_standard_operator(node, target)
-    answer = _call_kernel(fusion, f"{label}{node.position}", trials)
+    answer = call_kernel(fusion, f"{label}{node.position}", trials)
     if isinstance(answer, Decline) and isinstance(
         plan := _use_standard_operator(node, target.portable), Plan
     ):
@@ -52,8 +50,10 @@ def fuse_response_norm(
 ) -> Answer:
     spec = norms.response_spec(node)
     if spec and target.runs(spec):
-        return _call_kernel(
-            Fusion(graph, node, spec, (node,)).grown(target.runs, skip), f"{label}{node.position}", trials
+        return call_kernel(
+            Fusion(graph, node, spec, (node,), target.runtime).grown(target.runs, skip),
+            f"{label}{node.position}",
+            trials,
         )
     if spec and not target.has_kernel:
         return Decline(node.subjects, Reason.NO_OPERATOR, f"{target.format.name} has no operator for it")
@@ -75,7 +75,7 @@ def fuse_affine(
     norm = replace(norm, subjects=node.subjects)
     fusion = _fusion(graph, node, norms.with_affine(norm, node.op.map, "float32"), target, skip)
     if fusion and (len(fusion.nodes) > 1 or cost(node, target) > 1):
-        return _call_kernel(fusion, f"{label}{node.position}", trials)
+        return call_kernel(fusion, f"{label}{node.position}", trials)
     return None
 
 
@@ -104,15 +104,16 @@ def _fusion(graph: Graph, node: Node, norm: Node, target: Target, skip: Collecti
     if not (spec := target.kernel_for(norm)):
         return None
     norm = norms.broadcast_parameters(norm, norms.channel_axes(spec, len(norm.x.dims)))
-    fusion = Fusion(graph, norm, spec, tuple(dict.fromkeys(nodes)))
+    fusion = Fusion(graph, norm, spec, tuple(dict.fromkeys(nodes)), target.runtime)
     if not fusion.call:
         return None
     # A rotary embedding is taken whole, later. Its first product alone would stand in the way of that.
-    waits = (turning := rotated(fusion.call.op.spec)) and target.runs(turning) and rotary_after(graph, norm.y)
-    return fusion if waits else fusion.grown(target.runs, skip)
+    rotary = rotary_after(graph, norm.y) if spec.is_by_rows else None
+    rotating = rotary and rotary.after(fusion.call.op.spec)
+    return fusion if rotating and target.runs(rotating) else fusion.grown(target.runs, skip)
 
 
-def _call_kernel(fusion: Fusion, site: str, trials: Trials) -> Answer:
+def call_kernel(fusion: Fusion, site: str, trials: Trials) -> Answer:
     call, trial = fusion.call, trials.get(site, KernelTrial())
     assert call is not None
     if veto := trial.veto:

@@ -79,6 +79,17 @@ class Conv(Linear):
 
 
 @dataclass(frozen=True)
+class ConvRelu(Op):
+    """relu(conv(x) + bias + residual), as the one call that a runtime has for it. Only fusing makes it."""
+
+    OPERANDS = ("x", "weight", "bias", "residual")
+
+    conv: Conv
+    site: str = ""
+    """Names the call, and is the same in every compilation of a model."""
+
+
+@dataclass(frozen=True)
 class Dequantize(Op):
     """Integers times their scales, which are the second input. A vector of them runs along `axis`."""
 
@@ -137,6 +148,8 @@ class Reduce(Op):
     axes: tuple[int, ...]
     correction: float = 0.0
     """Bessel's correction: a variance divides by the number of elements less this."""
+    picked: tuple[int, ...] = ()
+    """The position that each "pick" takes, where that is known."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +192,13 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
+class Stack(Op):
+    """Joins its inputs along a new axis. Every input is data."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
 class Split(Op):
     """Each output takes the given positions along `axis`; a slice or a gather has one output."""
 
@@ -195,6 +215,11 @@ class PixelShuffle(Op):
     into_space: bool
     adjacent: bool
     """The channels that share a pixel's neighbourhood are next to each other, rather than interleaved."""
+
+
+@dataclass(frozen=True)
+class ChannelsLast(Op):
+    """The same tensor with axis 1 innermost in memory. Only the layout pass makes it."""
 
 
 # Normalization.

@@ -117,7 +117,25 @@ def _group_norm(x, *args):
     return aten.native_group_norm(x.contiguous(), *args)
 
 
+def _convolution_add_relu(x, weight, z, alpha, bias, *settings):
+    """cuDNN broadcasts no addend, and takes one format for all: channels-last if x or the weight has it."""
+    is_last = any(torch._prims_common.suggest_memory_format(t) == torch.channels_last for t in (x, weight))
+    if _allows_tf32("convolution"):
+        x, weight = _rounded_to_tf32(x), _rounded_to_tf32(weight)
+    y = torch.conv2d(x.float(), weight.float(), bias.float(), *settings)
+    if z is not None:
+        assert (z.shape, z.dtype) == (y.shape, x.dtype)
+        y = y + alpha * z.float()
+    return (
+        y.relu()
+        .to(x.dtype)
+        .contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
+    )
+
+
 _ON_THE_CPU = {
+    "cudnn_convolution_add_relu": _convolution_add_relu,
+    "cudnn_convolution_relu": lambda x, weight, *rest: _convolution_add_relu(x, weight, None, 0, *rest),
     "native_group_norm": _group_norm,
     "cudnn_batch_norm": _batch_norm,
     "_fused_rms_norm": _rms_norm,

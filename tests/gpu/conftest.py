@@ -49,6 +49,12 @@ def clock(monkeypatch, tmp_path):
         baseline(), candidate()
         return timing.PairedTimes((Clock.speedup,) * 2, (1.0,) * 2)
 
+    def compare_in_turns(*loaders, **_):
+        for load in loaders:
+            load()()
+        return timing.PairedTimes((Clock.speedup,) * 2, (1.0,) * 2)
+
     monkeypatch.setattr(timing, "compare", compare)
+    monkeypatch.setattr(timing, "compare_in_turns", compare_in_turns)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # It would remember another test's times.
     return Clock

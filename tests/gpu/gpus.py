@@ -115,6 +115,10 @@ def _extent(variant, sizes, name):
         last_line = (size["batch"] - 1) * size[f"{name}_batch_stride"] + (lines - 1) * size[
             f"{name}_line_stride"
         ]
+        if name in spec.tables:
+            inner = size["inner_batch"]
+            last_line += (size["batch"] // inner - 1) * size[f"{name}_outer_stride"]
+            last_line -= (size["batch"] - inner) * size[f"{name}_batch_stride"]
         elements = last_line + (1 if name in variant.uniform else length)
     else:
         elements = spec.channels if name in spec.parameters else size["batch"] * lines * length

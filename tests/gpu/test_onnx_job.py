@@ -14,13 +14,12 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse import pipeline
+from normfuse import timing
 from normfuse.doctor.models import vae_decoder
 from normfuse.formats.kernel_spec import decode
 from normfuse.kernels import c_compiler
 from normfuse.kernels.cuda import build, nvrtc
 from normfuse.runtime.cuda_driver import system_driver
-from normfuse.tuning.onnx import whole_model
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.operator import Operator
 from tests.gpu.test_torch_job import command, fates
@@ -126,12 +125,20 @@ def test_work_and_memory_do_not_grow_with_the_number_of_kernels(tmp_path, emulat
     assert on_the_cpu.count(x.shape) == 1 and on_the_cpu.count((1, 32, 32, 32)) < 60
 
 
-def test_a_whole_model_is_timed_as_it_is_deployed(tmp_path, emulator):
-    result = pipeline.rewrite(ir.load(export(tmp_path / "a.onnx")), target="cuda")
-    run = whole_model(result.model, None, {"x": (3, 4, 64)})
-    launched = len(emulator.launches)
-    run()
-    assert len(emulator.launches) == 2 * launched > 0
+def test_a_model_that_is_slower_as_a_whole_loses_its_kernels(tmp_path, emulator, clock, monkeypatch):
+    launches = []
+
+    def compare_in_turns(*loaders, **_):
+        for load in loaders:
+            run, launched = load(), len(emulator.launches)
+            run()
+            launches.append(len(emulator.launches) - launched)
+        return timing.PairedTimes((0.9,), (1.0,))
+
+    monkeypatch.setattr(timing, "compare_in_turns", compare_in_turns)
+    result = normfuse.optimize(export(tmp_path / "a.onnx"), target="cuda")
+    assert fates(result.report) == ["slower"] * 4 and result.report.verdict
+    assert launches[:2] == [0, 4]
 
 
 def test_the_manual_shows_how_to_run_it(tmp_path, emulator, clock, monkeypatch):

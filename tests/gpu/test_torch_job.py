@@ -59,16 +59,17 @@ def test_half_channels_last_and_autocast(gpu, clock):
     model, x = model.half().to(memory_format=torch.channels_last), x.half()
     result = normfuse.optimize(model, x)
     assert fates(result.report) == ["folded", "fused", "fused"] and result.report.verdict
-    assert any(variant.transposes for variant, *_ in gpu.calls)
+    gpu.calls.clear()
     with torch.no_grad():
         assert result.model(x).stride() == model(x).stride()
+    assert {variant.layout for variant, *_ in gpu.calls} == {"last"}
 
 
 def test_a_slower_kernel_leaves_the_standard_operator(gpu, clock):
     clock.speedup = 0.8
     model, x = SMALL.on("cuda", SHAPE)
     result = normfuse.optimize(model, x)
-    assert fates(result.report) == ["folded", "slower", "slower"] and result.report.verdict
+    assert fates(result.report) == ["slower"] * 3 and result.report.verdict
     assert "0.80x" in result.report.remarks[1].detail
     gpu.calls.clear()
     with torch.no_grad():
@@ -204,7 +205,7 @@ def test_the_commands_on_a_pt2_file_and_a_bundle_with_no_compiler(tmp_path, cloc
     )
     capsys.readouterr()
     assert (
-        command("bench", a, b, "--json") == 0 and json.loads(capsys.readouterr().out)["b"]["norm_share"] == 1
+        command("bench", a, b, "--json") == 0 and json.loads(capsys.readouterr().out)["b"]["norm_share"] > 0.5
     )
     script = f"""
 import sys

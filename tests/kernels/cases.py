@@ -58,6 +58,15 @@ TASNET = spec("group", 20, 1, before="leaky_relu(x, weight)", after=("hardswish(
 GATED = spec("rms", 40, bias=False, dtype="float16", after=("norm * silu(gate) * scale",))
 RESPONSE = spec("response", 20, 1, 20, **BARE, before="gelu(x)", after=("before + (norm * weight + offset)",))
 ROTARY = spec("rms", 40, bias=False, after=("norm * scale + swapped * weight * scale2",))
+PAIRS = spec(
+    "rms",
+    40,
+    bias=False,
+    dtype="bfloat16",
+    wide_tables=True,
+    after=("norm * table + swapped_pairs * weight * table2",),
+)
+ROTARY_TABLES = dict.fromkeys(("table", "table2"), (1, 5, 1, 40))
 SANDWICH = spec(
     "rms", 72, bias=False, after=("residual + norm",), then=spec("layer", 72, after=("norm * scale",))
 )
@@ -71,6 +80,8 @@ ADJACENT = [
     Case(replace(RESPONSE, axis=-1), (1, 70, 61, 20)),
     Case(ROTARY, (2, 5, 3, 40), {"scale": (1, 5, 1, 40), "scale2": (1, 5, 1, 40)}),
     Case(replace(ROTARY, kind="layer", channels=6, dtype="bfloat16"), (7, 6)),
+    Case(PAIRS, (2, 5, 3, 40), ROTARY_TABLES),
+    Case(replace(PAIRS, kind="affine", channels=6, gain=False), (3, 2, 3, 2, 6), {"table": (2, 1, 2, 6)}),
     Case(SANDWICH, (3, 11, 72), {"next_scale": (3, 1, 72)}),
     Case(PADDED, (2, 6, 5, 21)),
     Case(replace(PADDED, groups=1, pad_mode="edge", **ADD), (1, 6, 131, 127)),
@@ -150,6 +161,7 @@ def expected(spec, operands, first_output=None):
     y = y.astype(dtype).astype(np.float64) if spec.rounds_before_gain else y
     y = y * wide.get("gain", 1) + wide.get("bias", 0)
     results = {"before": before, "norm": y, "swapped": np.roll(y, spec.channels // 2, -1)}
+    results["swapped_pairs"] = y[..., np.minimum(np.arange(y.shape[-1]) ^ 1, y.shape[-1] - 1)]
     outputs = [eval(text, dict(FUNCTIONS), wide | results) for text in spec.after]
     pads = [*[(0, 0)] * (len(shape) - len(spec.pads)), *spec.pads]
     outputs[0] = np.pad(outputs[0], pads, spec.pad_mode.replace("zeros", "constant"))

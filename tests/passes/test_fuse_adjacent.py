@@ -64,6 +64,31 @@ ROTATIONS = {
     "tables of the run": lambda m, x: rotate(m.ln(x).transpose(1, 2), x[:, :1].cos(), x[:, 1:2].cos()),
     "other sign": lambda m, x: rotate(m.ln(x), m.cos, m.sin, lambda q: (q[..., 4:], -q[..., :4])),
 }
+ROTATIONS |= {
+    "pairs by unbind": lambda m, x: rotate_pairs(m.ln(x), m, lambda q: q.unflatten(-1, (4, 2)).unbind(-1)),
+    "pairs by slices": lambda m, x: rotate_pairs(m.ln(x), m, lambda q: (q[..., ::2], q[..., 1::2])),
+    "pairs by indices": lambda m, x: rotate_pairs(
+        m.ln(x).transpose(1, 2), m, lambda q: [q.reshape(-1, 4, 4, 4, 2)[..., i] for i in (0, 1)]
+    ),
+}
+
+
+def rotate_pairs(q, m, parts):
+    real, imaginary = parts(q)
+    turned = torch.stack([-imaginary, real], -1).reshape(-1, 4, 4, 8)
+    return (q.float() * m.cos.float() + turned.float() * m.sin.float()).to(q.dtype)
+
+
+def test_float32_tables_rotate_a_half_tensor(optimize):
+    model = block(lambda m, x: rotate_pairs(m.ln(x), m, lambda q: (q[..., ::2], q[..., 1::2])))
+    result = optimize(model, HEADS, target="cpu", dtype=torch.float16)
+    assert [result.count(family) for family in ("kernel", "mul")] == [1, 0]
+
+
+def test_one_kernel_rotates_two_joined_streams(optimize):
+    model = block(lambda m, x: rotate(torch.cat([m.ln(x[:, :, :1]), m.other(x[:, :, 1:])], 2), m.cos, m.sin))
+    result = optimize(model, HEADS, target="cpu")
+    assert [result.count(family) for family in ("kernel", "mul", "concat")] == [3, 0, 1]
 
 
 @pytest.mark.parametrize("name", ROTATIONS)
@@ -80,6 +105,9 @@ def test_rotary_embedding_goes_into_the_kernel(optimize, name):
         lambda m, x: rotate(m.ln(x), m.cos, m.sin, lambda q: (-q[..., 3:], q[..., :3])),
         lambda m, x: rotate(m.ln(x), m.cos, m.sin, lambda q: (-x[..., 4:], q[..., :4])),
         lambda m, x: (rotate(q := m.ln(x), m.cos, m.sin), q),
+        lambda m, x: rotate(m.ln(x), m.cos, m.sin, lambda q: (-q[..., 1::2], q[..., ::2])),
+        lambda m, x: rotate(m.ln(x), m.cos, m.sin, lambda q: (-2 * q[..., 4:], q[..., :4])),
+        lambda m, x: rotate(-(q := m.ln(x)), m.cos, m.sin, lambda _: (-q[..., 4:], q[..., :4])),
         lambda m, x: rotate(q := m.ln(x), m.cos, q.cos()),
     ],
 )

@@ -136,7 +136,7 @@ def test_operands_that_do_not_fit_raise(case):
 def test_a_spec_of_another_version_is_refused():
     operator, (text, tensors) = operator_call(LAYER, tensors_of(ROWS))
     with pytest.raises(NormfuseError, match="another version"):
-        operator(text.replace('"version":2', '"version":99'), tensors)
+        operator(text.replace('"version":', '"version":9'), tensors)
 
 
 @pytest.mark.parametrize(("dtype", "runs"), [(torch.bfloat16, 1), (torch.float64, 0)])

@@ -11,7 +11,7 @@ from normfuse.formats.onnx_node import DOMAIN, spec_of
 from normfuse.frontends.onnx.editing import unlist_initializers
 from normfuse.frontends.onnx.read_node import DTYPES
 from normfuse.passes.expression import evaluate
-from normfuse.passes.spec import KernelSpec
+from normfuse.passes.spec import KernelSpec, exchanges
 
 _FUNCTIONS_SINCE = 8
 """The IR version."""
@@ -88,9 +88,9 @@ class _Body:
         named = {name: cast(value, "float32") for name, value in zip(spec.own_operands, inputs, strict=False)}
 
         def operand(name: str) -> ir.Value:
-            if name == "swapped":
-                halves = np.roll(np.arange(spec.channels), spec.channels // 2)
-                return self._op("Gather", named["norm"], halves, axis=self._rank - 1)
+            if name == spec.exchange:
+                order = np.array(exchanges(spec.channels)[name])
+                return self._op("Gather", named["norm"], order, axis=self._rank - 1)
             return (
                 self._along_channels(spec, named[name], named["x"])
                 if name in spec.parameters

@@ -215,7 +215,8 @@ def _split(call: OnnxNode) -> ops.Op:
 def _gather(call: OnnxNode) -> ops.Op | None:
     indices = call.input(1)
     if indices and indices.shape == () and not call.x.is_constant:
-        return ops.Reduce(("pick",), (call.axis(0),))
+        position = indices.scalar()
+        return ops.Reduce(("pick",), (call.axis(0),), picked=() if position is None else (int(position),))
     return gather(call.x, call.axis(0), indices) if indices else None
 
 

@@ -22,6 +22,7 @@ ONNX_RUNTIME = RuntimeCosts(
     fast_group_norm=False,
     fast_between_transposes=True,
     transposes_copy=True,
+    widens_float16_chains=True,
     free_identity=True,
     free_zero_padding=True,
 )

@@ -17,7 +17,7 @@ _ALLOCATING = {
     *("linear", "matmul", "scaled_dot_product_attention", "softmax", "log_softmax", "prelu", "relu6"),
     *("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "norm", "norm_and_sum", "norms"),
     *("max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "adaptive_avg_pool1d", "adaptive_avg_pool2d"),
-    *("upsample_nearest2d", "upsample_bilinear2d", "pad", "concat", "square", "where", "clip"),
+    *("upsample_nearest2d", "upsample_bilinear2d", "pad", "concat", "square", "where", "clip", "conv_relu"),
 }
 
 

@@ -2,12 +2,16 @@
 
 import operator
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from normfuse import torch_internals
 from normfuse.frontends.torch.functional import arguments
+from normfuse.runtime.torch.convolution import conv_relu
 
 aten = torch.ops.aten
 
@@ -33,11 +37,34 @@ _METHODS = """
 _METHOD_NAMES = {name: name for name in _METHODS.split()} | {"sym_size": "size"}
 
 
+def executable(module: fx.GraphModule) -> Callable[..., Any]:
+    """A function with its weights bound as arguments: `Module.__getattr__` takes a microsecond each."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    held = {f"_held_{node.name}": node for node in module.graph.find_nodes(op="get_attr")}
+    for name, node in held.items():
+        copies[node] = graph.placeholder(name)
+    graph.output(graph.graph_copy(module.graph, copies))
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+        # Hook-based weight norm stores its result in the layer on every call. That copy can wait for a write.
+        if node.args[0].target in held and len(node.args) == 1 and not node.kwargs and _is_result(node):
+            node.target = torch_internals.lazy_clone
+    use_bindings(graph)
+    values = (operator.attrgetter(str(node.target))(module) for node in held.values())
+    return partial(fx.GraphModule(nn.Module(), graph).forward, *values)
+
+
+def _is_result(node: fx.Node) -> bool:
+    return all(user.op == "output" or user.target is torch.ops.aten.contiguous.default for user in node.users)
+
+
 def use_bindings(graph: fx.Graph) -> None:
     functions = {name: getattr(torch, name) for name in _TORCH.split()}
     functions |= {name: getattr(torch_internals.nn_bindings, name) for name in _NN.split()}
     for node in list(graph.nodes):
         op = node.target
+        if op is torch.ops.normfuse.conv_relu.default:
+            node.target = conv_relu
         if not isinstance(op, torch_internals.OpOverload) or op.namespace != "aten":
             continue
         if torch_internals.operator_name(op) in functions:

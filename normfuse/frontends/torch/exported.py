@@ -23,6 +23,7 @@ from normfuse.frontends.torch.accepting import as_call
 from normfuse.frontends.torch.exporting import exporting
 from normfuse.frontends.torch.flat import Flat, Weight, flatten_program
 from normfuse.frontends.torch.lowering import copy_graph, results, separate_outputs
+from normfuse.frontends.torch.strides import restore_strides
 from normfuse.frontends.torch.trees import ModuleCall
 
 _INPUT_ORDER = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -119,9 +120,13 @@ def arrange(program: ExportedProgram, call: ModuleCall) -> ModuleCall:
     return tuple(given[name] for name in names[: len(args)]), {name: given[name] for name in kwargs}
 
 
-def build_program(original: ExportedProgram, flat: Flat, rewritten: fx.GraphModule) -> ExportedProgram:
+def build_program(
+    original: ExportedProgram, flat: Flat, rewritten: fx.GraphModule, *, keeps_strides: bool = False
+) -> ExportedProgram:
     body = copy_graph(rewritten.graph)
     separate_outputs(body, flat.graph.graph)
+    if keeps_strides:
+        restore_strides(body, {})
     placeholders = body.find_nodes(op="placeholder")
     count = len(placeholders) - len(flat.state)
     attributes = flat.attributes_of(rewritten)

@@ -26,7 +26,9 @@ class ProgramJob:
         before = self._flat.graph
         after, compiled = rewrite(before, self.target, compile_)
         with probing.neutral_modes():
-            program = exported.build_program(self.original, self._flat, after)
+            # A portable program keeps its layouts anyway, and the next tool wants no extra operators.
+            keeps_strides = bool(compiled.regions) and self.target != "portable"
+            program = exported.build_program(self.original, self._flat, after, keeps_strides=keeps_strides)
         change = Change(before, after, compiled.regions, self._inputs)
         return Attempt(program, [*compiled.remarks, *nested_norms(before)], compiled.notes, [change])
 

@@ -13,7 +13,6 @@ _ELEMENTWISE = (
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
     *(aten.relu.default, aten.leaky_relu.default, aten.gelu.default, aten.silu.default, aten.tanh.default),
 )
-_READ_MEMORY = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 
 def copy_graph(source: fx.Graph) -> fx.Graph:
@@ -92,52 +91,5 @@ def _form(node: fx.Node) -> tuple[Any, ...] | None:
     return (value.dtype, value.device, str(_sizes(value))) if isinstance(value, torch.Tensor) else None
 
 
-def restore_layouts(graph: fx.Graph, *, of_outputs: bool = True) -> None:
-    """A rewrite may lay a value out otherwise, which the caller and operators on raw memory would see."""
-    aliases = Aliases(graph)
-    seen = [node.all_input_nodes[0] for node in graph.nodes if node.target in _READ_MEMORY]
-    seen += graph.output_node().all_input_nodes if of_outputs else []
-    temporaries = [value for value in seen if aliases.is_temporary(value)]
-    for node in sorted({*temporaries, *(owner for value in temporaries for owner in aliases.owners[value])}):
-        if (order := _memory_order(node.meta.get("val"))) is not None:
-            _lay_out(node, order)
-
-
-def _memory_order(example: Any) -> list[int] | None:
-    """The axes from the outermost to the innermost. None unless it is a dense tensor with several."""
-    if not isinstance(example, torch.Tensor) or example.layout != torch.strided or example.dim() < 2:
-        return None
-    hints = [
-        [size if isinstance(size, int) else size.node.hint for size in sizes] for sizes in _sizes(example)
-    ]
-    if None in (*hints[0], *hints[1]):
-        return None
-    like = torch.empty_strided(*hints, device="meta")
-    order = list(range(like.dim()))
-    if not like.is_contiguous():
-        order.sort(key=lambda axis: -hints[1][axis])
-    return order if like.permute(order).is_contiguous() else None
-
-
 def _sizes(example: torch.Tensor) -> Any:
     return example.shape, example.stride()
-
-
-def _lay_out(node: fx.Node, order: list[int]) -> None:
-    graph, readers, rank = node.graph, list(node.users), len(order)
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    with graph.inserting_before(node.next):
-        if order == sorted(order):
-            steps = [graph.call_function(aten.contiguous.default, (node,))]
-        elif order == [0, *range(2, rank), 1] and rank in formats:
-            steps = [graph.call_function(aten.contiguous.default, (node,), {"memory_format": formats[rank]})]
-        else:
-            steps = [graph.call_function(aten.permute.default, (node, order))]
-            steps.append(graph.call_function(aten.contiguous.default, (steps[-1],)))
-            steps.append(
-                graph.call_function(aten.permute.default, (steps[-1], [*map(order.index, range(rank))]))
-            )
-    for step in steps:
-        step.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
-    for reader in readers:
-        reader.replace_input_with(node, steps[-1])

@@ -1,7 +1,7 @@
 """ATen operators in the passes' vocabulary, by name without overload. None means that a node is opaque."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from normfuse.frontends.lifted import Lifted, clamp, gather, padding
@@ -221,6 +221,17 @@ def _slice(call: AtenNode) -> ops.Op:
     return ops.Split(axis, (range(size)[call["start"] : call["end"] : call["step"]],))
 
 
+def _select(call: AtenNode) -> ops.Op:
+    return (
+        _picks(call, [call["index"]]) if call.is_literal("index") else ops.Reduce(("pick",), (call.axis(),))
+    )
+
+
+def _picks(call: AtenNode, positions: Sequence[int]) -> ops.Op:
+    statistics: Any = ("pick",) * len(positions)
+    return ops.Reduce(statistics, (call.axis(),), picked=tuple(positions))
+
+
 def _split(call: AtenNode) -> ops.Op:
     axis = call.axis()
     sizes = static(value.dims[axis] for value in call.outputs)
@@ -315,7 +326,9 @@ _BY_NAME: dict[str, Lifting] = {
     "std_mean": _reduce("deviation", "mean"),
     **_each("linalg_vector_norm linalg_norm norm frobenius_norm", _vector_norm),
     "norm_except_dim": _always(ops.Reduce(("other",), ())),
-    "select": lambda call: ops.Reduce(("pick",), (call.axis(),)),
+    "select": _select,
+    "unbind": lambda call: _picks(call, range(len(call.outputs))),
+    "stack": lambda call: Lifted(ops.Stack(call["dim"] % len(call.y.dims)), tuple(call["tensors"])),
     **{
         name.format(rank): _pool(rank, takes)
         for rank in (1, 2, 3)

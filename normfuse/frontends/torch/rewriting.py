@@ -1,6 +1,7 @@
 """The passes, on a flat ATen graph."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from torch import fx
 
@@ -8,12 +9,22 @@ from normfuse import kernels
 from normfuse.frontends.job import Compile
 from normfuse.frontends.torch.read import read
 from normfuse.frontends.torch.write import copy_of, write
-from normfuse.frontends.torch.write_target import TorchTarget
+from normfuse.frontends.torch.write_target import Consumer, TorchTarget, costs_for
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
 from normfuse.passes.remarks import Outcome, Reason, Remark
 from normfuse.passes.spec import KernelSpec
 
 KERNEL_DEVICES = ("cpu", "cuda")
+ORIGIN = "normfuse.origin"
+"""The key of a rewritten module's `Origin` in its `meta`."""
+
+
+class Origin(NamedTuple):
+    """What the trial needs to know of the compilation that gave a graph."""
+
+    label: str
+    consumer: Consumer
+    offers_layout: bool
 
 
 def rewrite(
@@ -22,18 +33,22 @@ def rewrite(
     compile_: Compile,
     label: str = "/",
     skip: Collection[str] = (),
-    wants_kernel: Callable[[str, KernelSpec], bool] = lambda *_: True,
+    consumer: Consumer = Consumer.EAGER,
 ) -> tuple[fx.GraphModule, Compiled]:
     """A rewritten copy of the graph."""
 
     def has_kernel(spec: KernelSpec) -> bool:
-        return wants_kernel(device, spec) and kernels.supports(spec, device, "torch")
+        is_left_to_inductor = consumer is Consumer.INDUCTOR and spec.kind == "affine"
+        return kernels.supports(spec, device, "torch") and not is_left_to_inductor
 
-    target = TorchTarget(has_kernel if device in KERNEL_DEVICES else None)
+    target = TorchTarget(
+        has_kernel if device in KERNEL_DEVICES else None, runtime=costs_for(device, consumer)
+    )
     module = copy_of(module)
     graph = read(module)
     compiled = compile_(graph, target, label, skip=skip)
     write(module, graph, compiled.nodes)
+    module.meta[ORIGIN] = Origin(label, consumer, compiled.offers_layout)
     return module, compiled
 
 

@@ -10,13 +10,13 @@ from torch import fx
 
 from normfuse import torch_internals
 from normfuse.frontends.job import KERNEL_SITE
+from normfuse.frontends.torch.strides import CHANNELS_LAST, READ_MEMORY
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
 from normfuse.passes.rounding import rounded
 from normfuse.runtime.torch import operator_call
 
 aten = torch.ops.aten
-_READ_MEMORY = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
@@ -36,7 +36,7 @@ def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node]) -> None:
 
 
 def _needs_dense_input(node: fx.Node) -> bool:
-    if node.target not in _READ_MEMORY or (example := node.all_input_nodes[0].meta.get("val")) is None:
+    if node.target not in READ_MEMORY or (example := node.all_input_nodes[0].meta.get("val")) is None:
         return False
     # The strides that `as_strided` names fit a dense copy only if its input was dense before.
     return node.target is not aten.as_strided.default or example.is_contiguous()
@@ -102,6 +102,14 @@ class _FxWriter:
             given = dict(zip(names, node.host.args, strict=False)) | dict(node.host.kwargs)
             options = {name: given[name] for name in names[3:] if name in given}
             return self._call(node.host.target, *node.inputs, **options)
+        if isinstance(op, ops.ConvRelu):
+            conv, padding = op.conv, [before for before, _ in op.conv.pads or ()]
+            settings = (list(conv.strides), padding, list(conv.dilations), conv.groups)
+            call = self._call(torch.ops.normfuse.conv_relu.default, *node.inputs, *settings)
+            call.meta[KERNEL_SITE] = op.site
+            return call
+        if isinstance(op, ops.ChannelsLast):
+            return self._channels_last(node.x)
         if isinstance(op, ops.BatchNorm):
             return self._call(aten.batch_norm.default, *node.inputs, False, 0.0, op.eps, True)
         if isinstance(op, ops.StandardNorm):
@@ -143,6 +151,15 @@ class _FxWriter:
         assert isinstance(op, ops.Correction)
         return self._correction(node, op)
 
+    def _channels_last(self, x: Value) -> fx.Node:
+        memory_format = CHANNELS_LAST[len(x.dims)]
+        if not x.is_constant:
+            return self._call(aten.contiguous.default, x, memory_format=memory_format)
+        is_stored = x.host is not None and x.host.op == "get_attr"
+        if is_stored and _is_channels_last(operator.attrgetter(x.host.target)(self._module)):
+            return x.host
+        return self._store(x, memory_format)
+
     def _norm(self, node: Node, op: ops.StandardNorm) -> fx.Node:
         if op.form == "group":
             groups = op.groups or self._call(aten.sym_size.int, node.x, 1)
@@ -170,7 +187,7 @@ class _FxWriter:
             self._written[value] = self._store(value)
         return self._written.get(value, value.host)
 
-    def _store(self, value: Value) -> fx.Node:
+    def _store(self, value: Value, memory_format: torch.memory_format | None = None) -> fx.Node:
         assert value.load is not None
         neighbours = (node.meta.get("val") for node in (self._place, *self._place.all_input_nodes))
         like = [example for example in neighbours if isinstance(example, torch.Tensor)]
@@ -178,7 +195,9 @@ class _FxWriter:
         tensor = torch.tensor(array, dtype=getattr(torch, str(value.dtype)), device=like[0].device)
         # A convolution takes its output's layout from its weight.
         if any(_is_channels_last(example) for example in like[1:] if _has_shape(example, tensor.shape)):
-            tensor = tensor.contiguous(memory_format=torch.channels_last)
+            memory_format = CHANNELS_LAST[tensor.dim()]
+        if memory_format is not None:
+            tensor = tensor.clone(memory_format=memory_format)
         stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in value.name)
         target = next(name for n in self._numbers if not hasattr(self._module, name := f"fused_{stem}_{n}"))
         self._module.register_buffer(target, tensor)
@@ -207,8 +226,7 @@ def _has_shape(example: torch.Tensor, shape: torch.Size) -> bool:
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.dim() == 4
-        and not tensor.is_contiguous()
-        and tensor.is_contiguous(memory_format=torch.channels_last)
+    memory_format = CHANNELS_LAST.get(tensor.dim())
+    return bool(
+        memory_format and tensor.is_contiguous(memory_format=memory_format) and not tensor.is_contiguous()
     )

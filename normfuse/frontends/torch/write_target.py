@@ -1,6 +1,7 @@
 """The standard operators that a torch graph may be given, and what eager torch runs fast."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 
 from normfuse.passes.target import ModelFormat, RuntimeCosts, StandardOperator, Target
 
@@ -18,6 +19,25 @@ ATEN = ModelFormat(
 )
 # Without a weight or a bias, `layer_norm` takes a path that is half as fast.
 EAGER = RuntimeCosts(slow_rms_gain=True, slow_without={"layer": ("gain", "bias")})
+
+
+class Consumer(Enum):
+    """What a rewritten graph is handed to."""
+
+    EAGER = "eager torch, which runs it as it is"
+    INDUCTOR = "Inductor, which calls our kernels, and generates code for what lies between them"
+    OTHER = "an exporter or another backend, which sees standard operators and expects whole convolutions"
+
+
+def costs_for(device: str, consumer: Consumer) -> RuntimeCosts:
+    """On a GPU, torch adds a convolution's bias in a kernel of its own, unless it is cuDNN's fused call."""
+    is_gpu = device == "cuda"
+    return replace(
+        EAGER,
+        separate_conv_bias=is_gpu and consumer is not Consumer.OTHER,
+        fuses_conv_bias=is_gpu and consumer is Consumer.EAGER,
+        has_channels_last=consumer is not Consumer.OTHER,
+    )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tvm.script.ir_builder import tirx as T
 from normfuse.formats.variant import DTYPES, Variant, dtype_of
 from normfuse.kernels.cpu import call_fields, is_costly
 from normfuse.kernels.cpu.instructions import arithmetic_for
-from normfuse.kernels.cpu.loops import Array, Span, cover, index
+from normfuse.kernels.cpu.loops import Array, Span, cover, divide, index, opaque
 from normfuse.kernels.cpu.processor import GENERIC, Processor
 from normfuse.kernels.cpu.streaming import store_or_stream
 from normfuse.kernels.formula import Expr, splat
@@ -119,7 +119,18 @@ class Line:
 
     def write(self, span: Span, norm: Norm) -> None:
         before = self.before(span)
-        self.store_outputs(span, before=before, norm=norm(before, span))
+        value, swapped = norm(before, span), None
+        if self.call.spec.exchange:  # Spans start at even channels, so each holds whole pairs.
+            swapped = T.Shuffle([value := opaque(value)], [lane ^ 1 for lane in range(span.width)])
+        self.store_outputs(span, before=before, norm=value, swapped=swapped)
+
+    def write_halves(self, span: Span, norm: Norm) -> None:
+        """Write a span of the first half of a row and its opposite, for a spec that exchanges the halves."""
+        halves = (span, span.moved(self.call.spec.channels // 2))
+        befores = [self.before(half) for half in halves]
+        norms = list(map(norm, befores, halves))
+        for half, before, own, other in zip(halves, befores, norms, norms[::-1], strict=True):
+            self.store_outputs(half, before=before, norm=own, swapped=other)
 
     def prefetch(self, span: Span) -> None:
         """What `before` reads. Only wide spans do so, which leaves little out."""
@@ -143,6 +154,10 @@ class Line:
         call = self.call
         if name in call.spec.tensors:
             batch_stride, line_stride = (call.fields[f"{name}_{axis}_stride"] for axis in ("batch", "line"))
+            if name in call.spec.tables:
+                outer, inner = divide(self.sample, call.fields["inner_batch"])
+                start = outer * call.fields[f"{name}_outer_stride"] + inner * batch_stride
+                return start + self.number * line_stride
             return self.sample * batch_stride + self.number * line_stride
         if name in call.spec.parameters:
             return index(self.number if call.variant.layout == "first" else 0)

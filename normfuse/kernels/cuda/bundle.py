@@ -43,7 +43,7 @@ def specs_in(program: "ExportedProgram") -> Iterator[KernelSpec]:
     """Those of an optimized torch program's kernels."""
     for module in program.graph_module.modules():
         for node in module.graph.nodes if hasattr(module, "graph") else ():
-            if getattr(node.target, "namespace", None) == "normfuse":
+            if getattr(node.target, "namespace", None) == "normfuse" and isinstance(node.args[0], str):
                 yield decode(node.args[0])
 
 

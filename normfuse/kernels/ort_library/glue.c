@@ -21,10 +21,10 @@ typedef struct {
   int rank;
 } Node;
 
-// A variant, with the axes at which its lines and its length begin.
+// A variant, with the axes at which its inner batch, its lines and its length begin.
 typedef struct {
   const Variant* variant;
-  int lines_from, length_from;
+  int inner_from, lines_from, length_from;
 } Block;
 
 static OrtStatus* refuse(const Node* node, const char* cause) {
@@ -132,20 +132,22 @@ static int64_t merged_stride(const Node* node, const Tensor* tensor, int from, i
   return !repeats ? elements_from(node, tensor, to) : varies ? -1 : 0;
 }
 
-// Whether the block's kernel can read operand i in place, and with which batch and line stride.
-static bool readable(const Node* node, Block block, size_t i, int64_t strides[2]) {
+// Whether the block's kernel can read operand i in place, and with which batch, line and outer stride.
+static bool readable(const Node* node, Block block, size_t i, int64_t strides[3]) {
   const Tensor* tensor = &node->operands[i];
   if (node->op->roles[i] == X) return elements_from(node, tensor, 0) == product(node->dims, 0, node->rank);
-  strides[0] = merged_stride(node, tensor, 0, block.lines_from);
+  strides[0] = merged_stride(node, tensor, block.inner_from, block.lines_from);
   strides[1] = merged_stride(node, tensor, block.lines_from, block.length_from);
+  strides[2] = merged_stride(node, tensor, 0, block.inner_from);
   int64_t length = block.variant->uniform[i] ? 1 : product(node->dims, block.length_from, node->rank);
-  return strides[0] >= 0 && strides[1] >= 0 && elements_from(node, tensor, block.length_from) == length;
+  bool walks = strides[0] >= 0 && strides[1] >= 0 && strides[2] >= 0;
+  return walks && elements_from(node, tensor, block.length_from) == length;
 }
 
 // How many operands must first be expanded, or more than there are if even that would not do.
 static int expansions(const Node* node, Block block) {
   int count = 0;
-  int64_t strides[2];
+  int64_t strides[3];
   for (size_t i = 0; i < node->op->operand_count; i++)
     if (node->op->roles[i] != VECTOR && !readable(node, block, i, strides))
       count += block.variant->uniform[i] ? MAX_OPERANDS : 1;
@@ -161,11 +163,12 @@ static Block best_block(const Node* node) {
     int length_from = variant->channels_first ? 2 : op->axis > 0 ? 1 : node->rank + op->axis;
     // Rows are independent, so the batch may end at whichever axis suits the broadcasts.
     bool fixed = variant->channels_first || op->grouped;
-    for (int lines_from = fixed ? 1 : 0; lines_from <= (fixed ? 1 : length_from); lines_from++) {
-      Block block = {variant, lines_from, length_from};
-      int count = expansions(node, block);
-      if (count < fewest) best = block, fewest = count;
-    }
+    for (int lines_from = fixed ? 1 : 0; lines_from <= (fixed ? 1 : length_from); lines_from++)
+      for (int inner_from = 0; inner_from <= (op->has_tables ? lines_from : 0); inner_from++) {
+        Block block = {variant, inner_from, lines_from, length_from};
+        int count = expansions(node, block);
+        if (count < fewest) best = block, fewest = count;
+      }
   }
   return best;
 }
@@ -173,12 +176,13 @@ static Block best_block(const Node* node) {
 // ---- Running
 
 // Writes the operand out in the outputs' shape, from `axis` inward.
-static OrtStatus* expand(const Node* node, const Tensor* tensor, int axis, char* to, const char* from) {
-  size_t size = node->op->element_size, bytes = product(node->dims, axis, node->rank) * size;
+static OrtStatus* expand(const Node* node, const Tensor* tensor, size_t size, int axis, char* to, const char* from) {
+  size_t bytes = product(node->dims, axis, node->rank) * size;
   if (elements_from(node, tensor, axis) * size == bytes) return device_copy(node->context, to, from, bytes);
   size_t to_step = bytes / node->dims[axis], from_step = elements_from(node, tensor, axis + 1) * size;
   int64_t slices = extent(node, tensor, axis);
-  for (int64_t i = 0; i < slices; i++) TRY(expand(node, tensor, axis + 1, to + i * to_step, from + i * from_step));
+  for (int64_t i = 0; i < slices; i++)
+    TRY(expand(node, tensor, size, axis + 1, to + i * to_step, from + i * from_step));
   for (size_t done = slices * to_step; done < bytes; done *= 2)
     TRY(device_copy(node->context, to + done, to, done < bytes - done ? done : bytes - done));
   return NULL;
@@ -192,18 +196,26 @@ static OrtStatus* launch(const Node* node, Arguments* arguments, void* expanded[
   int64_t length = product(node->dims, block.length_from, node->rank);
   arguments->sizes[arguments->size_count++] = product(node->dims, 0, block.lines_from);
   arguments->sizes[arguments->size_count++] = block.variant->channels_first ? length : lines;
+  int64_t inner_batch = product(node->dims, block.inner_from, block.lines_from), outer_strides[MAX_OPERANDS];
+  size_t tensors = 0;
   for (size_t i = 0; i < op->operand_count; i++) {
-    int64_t strides[2];
+    int64_t strides[3];
     arguments->pointers[i] = node->operands[i].data;
     if (op->roles[i] == VECTOR) continue;
     if (!readable(node, block, i, strides)) {
-      TRY(device_allocate(node->context, arguments->elements * op->element_size, &expanded[i]));
-      TRY(expand(node, &node->operands[i], 0, expanded[i], node->operands[i].data));
+      size_t size = op->types[i] == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT ? sizeof(float) : op->element_size;
+      TRY(device_allocate(node->context, arguments->elements * size, &expanded[i]));
+      TRY(expand(node, &node->operands[i], size, 0, expanded[i], node->operands[i].data));
       arguments->pointers[i] = expanded[i];
-      strides[0] = lines * length, strides[1] = length;
+      strides[0] = lines * length, strides[1] = length, strides[2] = inner_batch * lines * length;
     }
-    for (int axis = 0; axis < 2 && op->roles[i] != X; axis++)
-      arguments->sizes[arguments->size_count++] = strides[axis];
+    if (op->roles[i] == X) continue;
+    for (int axis = 0; axis < 2; axis++) arguments->sizes[arguments->size_count++] = strides[axis];
+    outer_strides[tensors++] = strides[2];
+  }
+  if (op->has_tables) {
+    for (size_t i = 0; i < tensors; i++) arguments->sizes[arguments->size_count++] = outer_strides[i];
+    arguments->sizes[arguments->size_count++] = inner_batch;
   }
   if (op->padded_axes) {
     arguments->sizes[arguments->size_count++] = op->padded_axes > 1 ? node->dims[node->rank - 2] : 1;

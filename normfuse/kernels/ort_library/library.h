@@ -6,7 +6,7 @@
 
 #define MAX_OPERANDS 12
 #define MAX_POINTERS (MAX_OPERANDS + 4)
-#define MAX_SIZES (2 * MAX_OPERANDS + 2)
+#define MAX_SIZES (3 * MAX_OPERANDS + 2)
 
 #define TRY(call)                \
   do {                           \
@@ -45,6 +45,7 @@ typedef struct {
   int64_t channels;
   int axis;
   bool grouped;
+  bool has_tables;  // Then all its operands that broadcast are tables.
   size_t element_size, operand_count, output_count, variant_count;
   Role roles[MAX_OPERANDS];
   ONNXTensorElementDataType types[MAX_OPERANDS];

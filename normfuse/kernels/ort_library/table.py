@@ -31,6 +31,7 @@ def _operator(op_type: str, variants: Sequence[Variant], device: str) -> str:
         "channels": int(spec.channels),
         "axis": int(spec.axis),
         "grouped": int(spec.kind in ("group", "response")),
+        "has_tables": int(bool(spec.tables)),
         "element_size": DTYPES[spec.dtype],
         "operand_count": len(spec.operands),
         "output_count": len(spec.outputs),

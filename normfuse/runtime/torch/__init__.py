@@ -17,8 +17,12 @@ from normfuse import torch_internals
 from normfuse.errors import KernelError
 from normfuse.formats.kernel_spec import decode, encode
 from normfuse.passes.spec import KernelSpec
+from normfuse.runtime.torch import convolution
 from normfuse.runtime.torch.launch import KernelFunction, KernelOutputs, gives_sum, kernel_call, packed
 from normfuse.runtime.torch.standard import standard
+
+KERNEL_OPERATORS = {"norm": "Tensor", "norm_and_sum": "(Tensor, Tensor)", "norms": "Tensor[]"}
+"""The operators that run a kernel, each with what it returns."""
 
 _MAX_SHAPES = 4096
 _MAX_PLANS_A_SHAPE = 8
@@ -101,6 +105,13 @@ def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _CallPlan:
     return _CallPlan(guards.check, fallback if any(t.requires_grad for t in operands) else fastest, fastest)
 
 
+def _conv_relu(*arguments: Any) -> Tensor:
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    needs_grad = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    is_plain = not needs_grad and not torch_internals.in_forward_ad() and all(map(_is_plain, tensors))
+    return (convolution.conv_relu if is_plain else convolution.in_steps)(*arguments)
+
+
 def _with_shortcut(dispatch: Callable[..., KernelOutputs]) -> Callable[..., KernelOutputs]:
     """The dispatcher's way back into Python takes longer than a small norm, so skip it if nobody watches."""
 
@@ -123,10 +134,15 @@ def _with_shortcut(dispatch: Callable[..., KernelOutputs]) -> Callable[..., Kern
     return call
 
 
-_library = torch.library.Library("normfuse", "DEF")
-for _name, _results in (("norm", "Tensor"), ("norm_and_sum", "(Tensor, Tensor)"), ("norms", "Tensor[]")):
-    _library.define(f"{_name}(str spec, Tensor[] operands) -> {_results}", tags=[torch.Tag.pt2_compliant_tag])
+def _define(schema: str, function: Callable[..., Any]) -> None:
+    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     # vmap and the TorchScript tracer look inside a composite only if it is registered for them too.
-    for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Tracer"):
-        _library.impl(_name, _compute, _key)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Tracer"):
+        _library.impl(schema.partition("(")[0], function, key)
+
+
+_library = torch.library.Library("normfuse", "DEF")
+_define(convolution.SCHEMA, _conv_relu)
+for _name, _results in KERNEL_OPERATORS.items():
+    _define(f"{_name}(str spec, Tensor[] operands) -> {_results}", _compute)
     torch_internals.replace_operator_call(getattr(torch.ops.normfuse, _name).default, _with_shortcut)

@@ -2,22 +2,37 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from normfuse.formats.variant import Layout, Variant
+from normfuse.kernels.cuda import bundle
 from normfuse.passes.spec import KernelSpec
-from normfuse.runtime.torch.standard import fixed_format
+from normfuse.runtime.torch.standard import innermost_axis
 
 _WIDEST_VECTOR = 16
 
 AxisOrder = Sequence[int]
-BlockAxes = tuple[AxisOrder, AxisOrder, AxisOrder]
-"""The tensor's axes that make up the batch, the lines and the length, each outermost first."""
+BlockAxes = tuple[AxisOrder, AxisOrder, AxisOrder, AxisOrder]
+"""The tensor's axes that make up the outer and inner batch, the lines and the length, each outermost first.
+
+Only a spec with tables has an outer batch.
+"""
+Sizes = tuple[int, ...]
+
+
+class BlockStrides(NamedTuple):
+    """An operand's stride along each part of the block."""
+
+    outer: int
+    batch: int
+    line: int
+    element: int
 
 
 @dataclass(frozen=True)
@@ -30,8 +45,8 @@ class Geometry:
     """Of the block that the kernel reads, and of the outputs after the first."""
     y_shape: tuple[int, ...]
     y_strides: tuple[int, ...]
-    repacked: frozenset[str]
-    """The operands that the kernel cannot read in place, so that they need a dense copy."""
+    repacked: Mapping[str, tuple[Sizes, Sizes]]
+    """The operands that the kernel cannot read in place, with the shape and strides of a copy that it can."""
 
 
 def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None:
@@ -46,29 +61,34 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
         return None
 
     y_strides = strides = _output_strides(spec, shape, addends)
-    if transposes := _turns_group(spec, named["x"], shape):
-        strides, y_strides = named["x"].stride(), torch.empty(shape, device="meta").stride()
     if strides is None or y_strides is None or not _is_by_sample(spec, shape, strides):
         return None
-    repacked = {name for name, vector in vectors.items() if not vector.is_contiguous()}
+    repacked: dict[str, tuple[Sizes, Sizes]] = {
+        name: ((spec.channels,), (1,)) for name, v in vectors.items() if not v.is_contiguous()
+    }
     if len(full) == 1 and (turned := _transposing_sizes(spec, full["x"])):
         variant = Variant(spec, "first", transposes=True)
-        return Geometry(variant, turned, tuple(shape), strides, tuple(shape), y_strides, frozenset(repacked))
+        return Geometry(variant, turned, tuple(shape), strides, tuple(shape), y_strides, repacked)
     layout, blocks = _blocks(spec, shape, strides)
-    strided = {name: tensor for name, tensor in full.items() if name != "x"}
-    block = min(blocks, key=lambda b: sum(_walk(t, b, layout) is None for t in strided.values()))
-    walks = {name: _walk(tensor, block, layout) for name, tensor in strided.items()}
+    x = full.pop("x")
+    if not _same_layout(shape, x.stride(), strides):
+        repacked["x"] = tuple(shape), strides
+    # A bundle holds no kernel for an operand that is uniform along the channels.
+    takes_uniform = layout == "first" or x.is_cpu or not bundle.is_loaded()
 
-    repacked |= {name for name, walk in walks.items() if walk is None}
-    if not _same_layout(shape, full["x"].stride(), strides):
-        repacked.add("x")
+    def reads(block: BlockAxes) -> dict[str, tuple[BlockStrides, Tensor | None]]:
+        return {name: _read(tensor, block, strides, takes_uniform) for name, tensor in full.items()}
 
-    batch, lines, length = (math.prod(shape[axis] for axis in axes) for axes in block)
-    sizes = [batch, lines if layout == "last" else length]
-    for walk in walks.values():
-        sizes += walk[:2] if walk else (lines * length, length)
-    uniform = tuple(name for name, walk in walks.items() if walk and walk[2] == 0)
-    variant, y_shape = Variant(spec, layout, uniform, transposes), tuple(shape)
+    block = min(blocks, key=lambda each: sum(c.numel() for _, c in reads(each).values() if c is not None))
+    walks = {name: walk for name, (walk, _) in reads(block).items()}
+    repacked |= {name: (tuple(c.shape), c.stride()) for name, (_, c) in reads(block).items() if c is not None}
+
+    outer, inner, lines, length = (math.prod(shape[axis] for axis in axes) for axes in block)
+    sizes = [outer * inner, lines if layout == "last" else length]
+    sizes += [stride for walk in walks.values() for stride in (walk.batch, walk.line)]
+    sizes += [*(walk.outer for walk in walks.values()), inner] if spec.tables else []
+    uniform = tuple(name for name, walk in walks.items() if walk.element == 0)
+    variant, y_shape = Variant(spec, layout, uniform), tuple(shape)
     if spec.pads:
         kept, plane = y_shape[: -len(spec.pads)], y_shape[-len(spec.pads) :]
         reach = [size - 1 if spec.pad_mode == "reflect" else math.inf for size in plane]
@@ -77,14 +97,7 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
         sizes += (1, *plane)[-2:]
         y_shape = (*kept, *map(operator.add, plane, map(sum, spec.pads)))
         y_strides = torch.empty(y_shape, device="meta").stride()
-    return Geometry(variant, tuple(sizes), tuple(shape), strides, y_shape, y_strides, frozenset(repacked))
-
-
-def _turns_group(spec: KernelSpec, x: Tensor, shape: torch.Size) -> bool:
-    """On a GPU, torch's group norm makes a channels-last tensor contiguous. The kernel does as it writes."""
-    is_group = x.is_cuda and (spec.kind, spec.axis) == ("group", 1) and x.shape == shape
-    is_group = is_group and not any(map(spec.normalizes, range(1, len(spec.after))))
-    return is_group and not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
+    return Geometry(variant, tuple(sizes), tuple(shape), strides, y_shape, y_strides, repacked)
 
 
 def _transposing_sizes(spec: KernelSpec, x: Tensor) -> tuple[int, int] | None:
@@ -121,11 +134,16 @@ def _output_strides(spec: KernelSpec, shape: torch.Size, addends: Sequence[Tenso
             return None  # The sum takes some of its order from each.
         x = x.new_empty(shape, device="meta")
     of_sum = torch.empty_like(x, device="meta").stride()
-    memory_format = fixed_format(spec, x)
-    if memory_format is None or (len(spec.after) > 1 and spec.axis == -1):
+    innermost = innermost_axis(spec, x)
+    if innermost is None or (len(spec.after) > 1 and spec.axis == -1):
         return of_sum
-    of_y = torch.empty_like(x, memory_format=memory_format, device="meta").stride()
+    of_y = _dense_strides(shape, innermost)
     return None if len(spec.after) > 1 and not _same_layout(shape, of_sum, of_y) else of_y
+
+
+def _dense_strides(shape: torch.Size, innermost: int) -> Sizes:
+    order = [axis for axis in range(len(shape)) if axis != innermost % len(shape)] + [innermost % len(shape)]
+    return torch.empty_permuted(shape, order, device="meta").stride()
 
 
 def _is_by_sample(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> bool:
@@ -149,20 +167,30 @@ def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tupl
     if spec.kind in ("group", "response"):
         spatial = [axis for axis in others if axis != 0]
         first = inner or (spatial and spec.channels == 1)
-        return ("first", [([0], channel, spatial)]) if first else ("last", [([0], spatial, channel)])
+        return ("first", [([], [0], channel, spatial)]) if first else ("last", [([], [0], spatial, channel)])
     if inner:
-        return "first", [(others[: -len(inner)], channel, inner)]
-    return "last", [(others[:split], others[split:], channel) for split in range(len(others) + 1)]
+        return "first", [([], others[: -len(inner)], channel, inner)]
+    cuts = [(a, b) for b in range(len(others) + 1) for a in range(b + 1 if spec.tables else 1)]
+    return "last", [(others[:a], others[a:b], others[b:], channel) for a, b in cuts]
 
 
-def _walk(tensor: Tensor, block: BlockAxes, layout: Layout) -> tuple[int, int, int] | None:
-    """One stride for each axis of the block, if that describes `tensor` in a way that a kernel can read."""
-    # Any stride suits an axis of size one. These keep a GPU on its aligned path.
-    batch, line, element = map(_merged_stride, [tensor] * 3, block, (0, 0, 1))
-    if batch is None or line is None or element is None:
-        return None
-    is_uniform = element == 0 and (layout == "first" or tensor.is_cpu)
-    return (batch, line, element) if element == 1 or is_uniform else None
+def _read(
+    tensor: Tensor, block: BlockAxes, strides: Sizes, takes_uniform: bool
+) -> tuple[BlockStrides, Tensor | None]:
+    """How a kernel walks a broadcast operand, and a meta tensor like the copy that it needs for that, if any.
+
+    A copy has the block's layout, and is no larger than the operand. The passes leave out a neighbour that
+    would need one of the full shape, but a stored kernel may have it, and so may a bundle.
+    """
+    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+    own = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    for copy in (None, *(torch.empty_permuted(size, order, device="meta") for size in (own, tensor.shape))):
+        like = tensor if copy is None else copy.expand(tensor.shape)
+        # Any stride suits an axis of size one. These keep a GPU on its aligned path.
+        steps = list(map(_merged_stride, [like] * 4, block, (0, 0, 0, 1)))
+        if None not in steps and (steps[-1] == 1 or (steps[-1] == 0 and takes_uniform)):
+            break
+    return BlockStrides(*steps), copy  # type: ignore[arg-type]
 
 
 def _merged_stride(tensor: Tensor, axes: AxisOrder, default: int) -> int | None:

@@ -13,7 +13,7 @@ from normfuse.formats.variant import DTYPES, Variant, dtype_of
 from normfuse.kernels import supports
 from normfuse.kernels.compiler import building, check_system
 from normfuse.passes import expression
-from normfuse.passes.spec import KernelSpec
+from normfuse.passes.spec import EXCHANGES, KernelSpec
 from normfuse.runtime.memory import allocator
 from normfuse.runtime.torch.geometry import Geometry, geometry_of
 from normfuse.runtime.torch.standard import autocast_widens, padded
@@ -77,7 +77,8 @@ def _typed(spec: KernelSpec, operands: Sequence[Tensor]) -> Variant | None:
         return None
     before = reduce(torch.promote_types, (found[name] for name in spec.before_operands))
     norm = torch.float32 if (widens := autocast_widens(spec, x)) else before
-    known = found | {"before": before, "norm": norm, "swapped": norm}
+    # A rotation ends in the type of its input, also where its tables are wider.
+    known = found | {"before": before} | dict.fromkeys(("norm", *EXCHANGES, *spec.tables), norm)
     for name, text in zip(spec.own_outputs, spec.after, strict=True):
         found[name] = reduce(
             torch.promote_types, map(known.__getitem__, expression.operands(expression.parse(text)))
@@ -94,7 +95,8 @@ def _with_dtype(spec: KernelSpec, dtype: torch.dtype, operands: Sequence[Tensor]
     found = {name: operand.dtype for name, operand in zip(spec.own_operands, operands, strict=False)}
     then = spec.then and _with_dtype(spec.then, dtype, [operands[0], *operands[len(found) :]])
     wide = found.get("gain", found.get("bias", dtype)) != dtype
-    return replace(spec, dtype=_name(dtype), wide_parameters=wide, then=then)
+    wide_tables = any(found[name] != dtype for name in spec.tables)
+    return replace(spec, dtype=_name(dtype), wide_parameters=wide, wide_tables=wide_tables, then=then)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -132,7 +134,9 @@ def _bind(geometry: Geometry, launch: Callable[..., None], device: torch.device)
             return operand
         if name in spec.parameters:
             return operand.contiguous()
-        return new(name, geometry.shape, geometry.strides)().copy_(operand)
+        copy = new(name, *geometry.repacked[name])()
+        # Along an axis on which the operand repeats, one element is enough.
+        return copy.copy_(operand.expand(geometry.shape)[tuple(map(slice, copy.shape))])
 
     run: KernelFunction = several_outputs if new_others else one_output
     names = spec.operands

@@ -28,13 +28,15 @@ _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "edge": "replicate"}
 
 
 def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, laid out as torch's own norms lay theirs out."""
+    """The outputs, laid out as a kernel lays them out."""
     named = dict(zip(spec.own_operands, operands, strict=False))
     early = [named[name] for name in spec.before_operands if name not in spec.parameters]
 
     def operand(name: str) -> Tensor:
         if name == "swapped":
             return torch.cat(named["norm"].chunk(2, -1)[::-1], -1)
+        if name == "swapped_pairs":
+            return named["norm"].unflatten(-1, (spec.channels // 2, 2)).flip(-1).flatten(-2)
         return _along_channels(spec, named[name], *early) if name in spec.parameters else named[name]
 
     (before,) = evaluate((spec.before,), operand, _FUNCTIONS)
@@ -45,9 +47,11 @@ def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> list[Tensor]:
     norm = _native(spec, x, gain, bias)
     named |= {"before": before, "norm": _primitive(spec, x, gain, bias) if norm is None else norm}
     outputs = evaluate(spec.after, operand, _FUNCTIONS)
-    if (memory_format := fixed_format(spec, before)) is not None:
+    if spec.wide_tables:
+        outputs = [y.to(before.dtype) for y in outputs]
+    if (innermost := innermost_axis(spec, before)) is not None:
         outputs = [
-            y.contiguous(memory_format=memory_format) if spec.normalizes(index) or spec.needs_rows else y
+            laid_out(y, innermost) if spec.normalizes(index) or spec.needs_rows else y
             for index, y in enumerate(outputs)
         ]
     outputs[0] = padded(spec, outputs[0])
@@ -78,16 +82,30 @@ def autocast_widens(spec: KernelSpec, x: Tensor) -> bool:
     return spec.kind != "affine"
 
 
-def fixed_format(spec: KernelSpec, x: Tensor) -> torch.memory_format | None:
-    """How torch's own operator lays out y, or None where y simply follows x."""
-    if spec.kind == "group" and spec.axis == 1 and x.dim() in (4, 5) and not (x.is_cuda or x.is_contiguous()):
-        channels_last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-        if x.is_contiguous(memory_format=channels_last):
-            return channels_last
+def innermost_axis(spec: KernelSpec, x: Tensor) -> int | None:
+    """The axis that y has innermost in memory, with the others in order, or None where y simply follows x.
+
+    That is as in torch's own operator, except that a group norm keeps its channels innermost on any device.
+    """
+    if spec.kind == "group" and spec.axis == 1 and not x.is_contiguous() and has_channels_innermost(x):
+        return 1
     fixed = (
         spec.kind == "group" or spec.axis < -1 or (spec.kind, spec.axis) == ("layer", -1) or spec.needs_rows
     )
-    return torch.contiguous_format if fixed else None
+    return -1 if fixed else None
+
+
+def has_channels_innermost(x: Tensor) -> bool:
+    if x.dim() == 4:  # The usual case needs no view, which takes microseconds.
+        return x.is_contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).is_contiguous()
+
+
+def laid_out(y: Tensor, innermost: int) -> Tensor:
+    """`y` as a dense tensor with axis 1 or -1 innermost, and the others in order."""
+    if innermost == -1:
+        return y.contiguous()
+    return y if has_channels_innermost(y) else y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor | None:

@@ -8,7 +8,7 @@ from tvm.script.ir_builder import tirx as T
 from normfuse.formats.variant import DTYPES
 from normfuse.kernels.cpu.batches import Batch
 from normfuse.kernels.cpu.call import Call, Line, Norm
-from normfuse.kernels.cpu.loops import UNROLL, Span, cover, index, loop, pieces, smaller, when
+from normfuse.kernels.cpu.loops import Span, index, loop, pieces, smaller, when
 from normfuse.kernels.cpu.moments import Sums
 from normfuse.kernels.cpu.processor import AVX512
 from normfuse.kernels.cpu.schedules.schedule import Schedule, write
@@ -94,9 +94,7 @@ class SampleRows:
                     with when(call.streams):
                         line.prefetch(span.moved(ahead * channels))
 
-            if call.spec.swaps:
-                cover(0, channels // 2, call.width, partial(self._write_halves, line, norm), UNROLL // 2)
-            elif self._is_long:
+            if self._is_long:
                 write(line, at, smaller(at + _CHUNK, channels), norm, prefetch)
             else:
                 write(line, 0, channels, norm, prefetch)
@@ -107,10 +105,3 @@ class SampleRows:
     def _line_and_norm(self, first: Expr, i: Expr) -> tuple[Line, Norm]:
         line, scaling = Line(self._call, self._sample, first + i), self._batch.scalings.load(i)
         return line, lambda value, span: line.affine(scaling.apply(value), span)
-
-    def _write_halves(self, line: Line, norm: Norm, span: Span) -> None:
-        halves = (span, span.moved(self._channels // 2))
-        befores = [line.before(half) for half in halves]
-        norms = list(map(norm, befores, halves))
-        for half, before, own, other in zip(halves, befores, norms, norms[::-1], strict=True):
-            line.store_outputs(half, before=before, norm=own, swapped=other)

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 
 from normfuse.kernels.cpu.call import Call, Line, Norm
-from normfuse.kernels.cpu.loops import Span, cover, loop, pieces
+from normfuse.kernels.cpu.loops import UNROLL, Span, cover, loop, pieces
 from normfuse.kernels.cpu.padding import write_padded
 from normfuse.kernels.formula import Expr
 
@@ -24,13 +25,21 @@ class Schedule(ABC):
 def write(
     line: Line, start: Expr, stop: Expr, norm: Norm, meanwhile: Callable[[Span], None] = lambda span: None
 ) -> None:
-    """Store the outputs of a part of a line."""
+    """Store the outputs of a part of a line, or of all of it where its halves are exchanged."""
 
     def body(span: Span) -> None:
         meanwhile(span)
         line.write(span, norm)
 
-    if line.call.spec.pads:
+    if line.call.spec.swaps:
+        cover(
+            0,
+            line.call.spec.channels // 2,
+            line.call.width,
+            partial(line.write_halves, norm=norm),
+            UNROLL // 2,
+        )
+    elif line.call.spec.pads:
         write_padded(line, start, stop, lambda first, last: cover(first, last, line.call.width, body))
     else:
         cover(start, stop, line.call.width, body)

@@ -200,15 +200,18 @@ class KernelBody:
                 values = [normalizers[i * len(normalizers) // self.lanes](v) for i, v in enumerate(values)]
             return list(map(self.formula.affine, values, operands))
 
-        operands, swapped = self._operands(place), [None] * self.lanes
-        if self.spec.swaps:
+        operands = self._operands(place)
+        own, swapped = norms(values, operands), [None] * self.lanes
+        if self.spec.exchange == "swapped_pairs" and self.lanes > 1:
+            swapped = [own[lane ^ 1] for lane in range(self.lanes)]
+        elif self.spec.exchange:
             half = self.spec.channels // 2 // self.lanes
-            step = T.Bind(T.Select(place.index < half, T.int64(half), T.int64(-half)))
+            is_first = place.index < half if self.spec.swaps else (place.index & 1) < 1
+            distance = half if self.spec.swaps else 1
+            step = T.Bind(T.Select(is_first, T.int64(distance), T.int64(-distance)))
             opposite = replace(place, index=place.index + step, offset=place.offset + step)
             swapped = norms(self.read(opposite), self._operands(opposite))
-        return list(
-            zip(*map(self.formula.after, norms(values, operands), values, operands, swapped), strict=True)
-        )
+        return list(zip(*map(self.formula.after, own, values, operands, swapped), strict=True))
 
     def _transposed(self, place: Place, lane: int) -> Expr:
         channel = place.index * self.lanes + lane
@@ -236,9 +239,13 @@ class KernelBody:
         elif name in self.spec.parameters:
             offset = place.line if uniform else place.index
         else:
-            strides = [self._sizes[f"{name}_{axis}_stride"] for axis in ("batch", "line")]
-            batch_stride, line_stride = strides if uniform else map(self.in_vectors, strides)
-            offset = place.batch * batch_stride + place.line * line_stride + (0 if uniform else place.index)
+            indices = {"batch": place.batch, "line": place.line}
+            if name in self.spec.tables:
+                indices["outer"], indices["batch"] = divide(place.batch, self._sizes["inner_batch"])
+            offset = 0 if uniform else place.index
+            for axis, index in indices.items():
+                stride = self._sizes[f"{name}_{axis}_stride"]
+                offset += index * (stride if uniform else self.in_vectors(stride))
         return tensor.load(offset) * (self.lanes if uniform else 1)
 
 
@@ -283,7 +290,7 @@ class Module:
             f"{name}_{axis}_stride"
             for name in variant.spec.tensors
             if name not in variant.uniform
-            for axis in ("batch", "line")
+            for axis in ("batch", "line", *["outer"] * (name in variant.spec.tables))
         ]
         if variant.layout == "first" or variant.transposes:
             steps.append("positions")

@@ -1,0 +1,85 @@
+"""Layout: runs of convolutions and what lies between them use the channels-last memory format.
+
+Convolutions are fastest in it, and convert any other tensor to it and back in every call. So weights are
+converted once, and a feature map where it enters a run. Every operator in a run passes the format on.
+A value's format is no part of its meaning: the frontend restores it wherever it could be seen.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Node, Value
+from normfuse.passes.recognize.surroundings import is_copy
+
+_RANKS = (4, 5)
+"""Those that have a channels-last format."""
+_PASS_IT_ON = (
+    *(ops.Sum, ops.Product, ops.MultiplyAdd, ops.Function, ops.Cast, ops.Affine, ops.BatchNorm),
+    *(ops.Pool, ops.Concat, ops.PixelShuffle),
+)
+
+
+def has_convolutions(nodes: Iterable[Node]) -> bool:
+    """True if `in_channels_last` would change anything."""
+    return any(map(_starts_a_run, nodes))
+
+
+def in_channels_last(nodes: Sequence[Node]) -> list[Node]:
+    """The same nodes, with a conversion for each weight and feature map that a run reads from outside."""
+    result: list[Node] = []
+    converted: dict[Value | None, Value] = {}
+    copies: dict[Value, int] = {}
+
+    def convert(value: Value | None, reader: Node) -> Value | None:
+        if value is None or value in converted or not _has_a_format(value, len(reader.y.dims)):
+            return converted.get(value, value)
+        if value in copies:  # A copy that leads into the run does the conversion, or has nothing to do.
+            copy = result[copies[value]]
+            result[copies[value]], converted[value] = _conversion(copy.x, value, copy), value
+        else:
+            converted[value] = Value(value.name, value.dtype, value.shape, value.load)
+            result.append(_conversion(value, converted[value], reader))
+        return converted[value]
+
+    for node in nodes:
+        is_in_run = not converted.keys().isdisjoint(node.operands)
+        if is_copy(node) and node.x in converted:  # The model's own `contiguous()` would end the run.
+            node = _conversion(converted[node.x], node.y, node)
+        elif _starts_a_run(node) or (is_in_run and _passes_it_on(node)):
+            inputs = tuple(convert(value, node) for value in node.inputs)
+            node = node if inputs == node.inputs else replace(node, inputs=inputs)
+        else:
+            if is_copy(node) and not node.y.is_constant:
+                copies[node.y] = len(result)
+            result.append(node)
+            continue
+        result.append(node)
+        converted.update((value, value) for value in node.outputs)
+    return result
+
+
+def _conversion(x: Value, y: Value, place: Node) -> Node:
+    return Node(ops.ChannelsLast(), (x,), (y,), place.name, place.position)
+
+
+def _starts_a_run(node: Node) -> bool:
+    if not isinstance(node.op, ops.Conv | ops.ConvRelu) or node.weight is None or node.y.is_constant:
+        return False
+    is_batched = len(node.x.dims) == len(node.weight.dims)
+    return is_batched and len(node.x.dims) in _RANKS and node.weight.is_constant
+
+
+def _passes_it_on(node: Node) -> bool:
+    if node.y.is_constant or node.y.shape is None or len(node.y.shape) not in _RANKS:
+        return False
+    if isinstance(node.op, ops.Kernel):
+        return node.op.spec.axis == 1
+    if isinstance(node.op, ops.Norm | ops.StandardNorm):
+        return node.op.groups is not None
+    return isinstance(node.op, _PASS_IT_ON)
+
+
+def _has_a_format(value: Value, rank: int) -> bool:
+    """False for a tensor with a single position, such as a pointwise weight, which is in both formats."""
+    return value.shape is not None and len(value.shape) == rank and any(size != 1 for size in value.shape[2:])
