@@ -2,10 +2,12 @@
 
 eager     over the eager module, with the time of `optimize` and its check, and the memory that folds keep
 generate  `generate()` of pretrained models, which are downloaded
+serving   the graphs that are traced inside 50 varied `generate()` calls, after one has warmed the model up
 inductor  `torch.compile` of the optimized module over that of the original, both with freezing
 """
 
 import argparse
+import random
 import time
 import warnings
 from functools import partial
@@ -77,9 +79,41 @@ def generate(name, options):
     result, seconds = timed(partial(normfuse.optimize, model, run, verify=options.verify))
     assert torch.equal(run(result.model), run(model)), "other tokens"
     times = compare(partial(run, model), partial(run, result.model), seconds=options.seconds, min_pairs=4)
-    rows = result.report.coverage()
-    graphs, others = sum(len(row.graphs) for row in rows), sum(sum(row.unoptimized.values()) for row in rows)
-    return times, f"optimize {seconds:.1f} s, {graphs} graphs, {others} calls unoptimized"
+    others = sum(sum(row.unoptimized.values()) for row in result.report.coverage())
+    return times, f"optimize {seconds:.1f} s, {graph_count(result)} graphs, {others} calls unoptimized"
+
+
+def prompts(count, padding):
+    """Batches of 1 to 4 prompts of 2 to 40 tokens. With `padding`, a batch's prompts differ in length."""
+    chance = random.Random(0)
+    for _ in range(count):
+        batch, length = chance.randint(1, 4), chance.randint(2, 40)
+        mask = torch.ones(batch, length, dtype=torch.int64)
+        if batch > 1 and chance.random() < padding:
+            mask[1, : chance.randrange(1, length)] = 0
+        tokens = torch.randint(100, 1000, (batch, length))
+        yield {"input_ids": tokens, "attention_mask": mask, "max_new_tokens": chance.randint(2, 6)}
+
+
+def serving(name, options):
+    """The warm-up is one prompt. Batches are never padded, always, or half of the time."""
+    model, found = GENERATORS[name].from_pretrained(name, dtype=torch.float32).eval(), []
+    first = {"input_ids": torch.arange(100, 108)[None], "attention_mask": torch.ones(1, 8, dtype=torch.int64)}
+    for label, padding in (("unpadded", 0), ("padded", 1), ("mixed", 0.5), ("frozen", 0.5)):
+        result = normfuse.optimize(
+            model, lambda m: m.generate(**first, max_new_tokens=2), verify=options.verify
+        )
+        served = normfuse.freeze(result.model) if label == "frozen" else result.model
+        before = graph_count(result)
+        for number, prompt in enumerate(prompts(50, padding)):
+            tokens = served.generate(**prompt)
+            assert number % 10 or torch.equal(tokens, model.generate(**prompt)), "other tokens"
+        found.append(f"{graph_count(result) - before} {label}")
+    return None, ", ".join(found)
+
+
+def graph_count(result):
+    return sum(len(row.graphs) for row in result.report.coverage())
 
 
 def inductor(name, options):
@@ -97,6 +131,7 @@ def main():
     jobs = {
         "eager": (eager, [*TINY, *field]),
         "generate": (generate, GENERATORS),
+        "serving": (serving, ["distilbert/distilgpt2", "google/flan-t5-small"]),
         "inductor": (inductor, field),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -111,7 +146,8 @@ def main():
     for name in options.names or names:
         with torch.no_grad():
             times, remark = job(name, options)
-        print(f"{name:28}{times.baseline_seconds * 1e3:9.3f} ms {times.speedup:6.2f}x  {remark}", flush=True)
+        speed = f"{times.baseline_seconds * 1e3:9.3f} ms {times.speedup:6.2f}x" if times else ""
+        print(f"{name:28}{speed}  {remark}", flush=True)
 
 
 if __name__ == "__main__":

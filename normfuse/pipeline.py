@@ -73,9 +73,15 @@ class Result:
                 replace(self._options, verify=True, gates=Gates()),
             )
             attempt, verdict = settle(job, options, job.pair, tries_kernels=False)
-        remarks, notes = tuple(attempt.remarks), tuple(attempt.notes)
+            remarks = list(attempt.remarks)
+            # The layers' names show most norms. A hand-written one shows only in a graph.
+            if {each.name for each in self.report.remarks} - {each.name for each in remarks}:
+                remarks += job.also_left(
+                    attempt, inspect(attempt.model, job.example_inputs, target="portable").remarks
+                )
+        notes = tuple(attempt.notes)
         return attempt.model, Report(
-            remarks, job.target, notes, verdict, self.report.model, self.report.options
+            tuple(remarks), job.target, notes, verdict, self.report.model, self.report.options
         )
 
     def save(
@@ -224,6 +230,7 @@ def _run(
             job = _open(model, example_inputs, samples, optimizer)
         attempt, verdict = optimizer.settle(job, pair, samples, tries_kernels=tries_kernels)
         coverage = job.finish(verdict) if isinstance(job, LiveJob) else list
+    job.release()
     name = os.fspath(model) if paths.is_path(model) else type(model).__name__
     stated = options.to_dict() | {"target": job.target, "inputs": inputs_file}
     remarks, notes = tuple(attempt.remarks), tuple(attempt.notes)

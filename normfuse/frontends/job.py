@@ -123,6 +123,9 @@ class Job(Narrowable, Protocol):
 
     original: Any
 
+    def release(self) -> None:
+        """Lets go of all of the original that the result does not need. No attempt follows."""
+
     def deliver(self, model: Any) -> Any:
         """An attempt's model, as the kind of thing that the user gave."""
 

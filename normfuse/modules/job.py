@@ -28,7 +28,7 @@ from normfuse.frontends.job import (
 )
 from normfuse.frontends.torch import files, probing, trees
 from normfuse.frontends.torch.accepting import accept_module, as_call
-from normfuse.frontends.torch.copying import own_copy, private_copy, sharing_copy
+from normfuse.frontends.torch.copying import is_ours, own_copy, private_copy, sharing_copy
 from normfuse.frontends.torch.job import ProgramJob
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
 from normfuse.modules import boundary, forward, notes
@@ -113,10 +113,8 @@ class ModuleJob:
                 forward.install(self._model, self._graphs)
             copy = sharing_copy if is_intact else private_copy
             self._runs = [_record(self._scratch(copy), call, self._graphs) for call in (self._call, *further)]
-            for sample in () if optimizer.narrows or self._is_too_small else samples:
-                with suppress(NormfuseError):  # The check says what is wrong with a sample.
-                    probing.check_fit(_unoptimized_copy(self._model, copy), call := as_call(sample))
-                    self._runs.append(_record(self._scratch(copy), call, self._graphs))
+            if not optimizer.narrows and not self._is_too_small:
+                self._runs += self._warm_up(samples)
         firsts: dict[TracedGraph, tuple[str, Rewriting]] = {}
         for name, rewriting in chain(*self._runs):
             firsts.setdefault(rewriting.traced, (name, rewriting))
@@ -127,6 +125,17 @@ class ModuleJob:
             if calls.unoptimized
         }
         self._graphs.start_check()
+
+    def _warm_up(self, samples: Iterable[Any]) -> Iterator[list[tuple[str, Rewriting]]]:
+        """Traces the kinds of call that only the samples make, so that none of them stalls later."""
+        scratch = None
+        for sample in samples:
+            scratch = private_copy(self._model) if scratch is None else scratch
+            try:
+                yield _record(scratch, as_call(sample), self._graphs)
+            except Exception as error:  # The check says what is wrong with a sample.
+                if is_ours(error):
+                    raise
 
     def attempt(self, compile_: Compile) -> Attempt:
         """The model is the same in every attempt, and runs the rewrites of the latest."""
@@ -144,7 +153,7 @@ class ModuleJob:
             changes += attempt.changes
         if not self._is_narrowed:
             self._graphs.journal.records = records
-        traced = [(name, rewriting.traced.module.graph) for name, rewriting in self._recorded]
+        traced = [(name, rewriting.traced) for name, rewriting in self._recorded]
         remarks += notes.untraced_norms(self._model, traced, self._obstacles)
         said += notes.on_obstacles(self._obstacles)
         return Attempt(self._model, remarks, list(dict.fromkeys(said)), changes)
@@ -186,13 +195,16 @@ class ModuleJob:
             forward.uninstall(self._model)
         for _, rewriting in self._recorded:
             rewriting.traced.forget_copies()
-        self._recorded, self._runs, self.original = [], [], None
+        self._recorded, self._runs = [], []
         if (
             sum(weight.nbytes for weight in self._model.parameters() if not weight.is_sparse)
             > _WORTH_COLLECTING
         ):
             gc.collect()
         return self._graphs.coverage
+
+    def release(self) -> None:
+        self.original = None
 
     def deliver(self, model: Any) -> Any:
         return model
@@ -248,8 +260,8 @@ def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return False
 
 
-def _unoptimized_copy(model: nn.Module, copy: Callable[[nn.Module], nn.Module] = own_copy) -> nn.Module:
-    duplicate = copy(model)
+def _unoptimized_copy(model: nn.Module) -> nn.Module:
+    duplicate = own_copy(model)
     forward.uninstall(duplicate)
     return duplicate
 

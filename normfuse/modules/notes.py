@@ -7,6 +7,7 @@ from torch.nn.utils import parametrize
 
 from normfuse import torch_internals
 from normfuse.modules.aten import name_of
+from normfuse.modules.traced import TracedGraph
 from normfuse.passes.remarks import Outcome, Reason, Remark
 
 _KINDS = ("batch", "layer", "group", "instance", "rms", "weight", "spectral")
@@ -31,21 +32,27 @@ def too_small(norm: nn.Module) -> Iterator[Remark]:
 
 
 def untraced_norms(
-    model: nn.Module, graphs: Sequence[tuple[str, fx.Graph]], obstacles: Mapping[str, str]
+    model: nn.Module, graphs: Sequence[tuple[str, TracedGraph]], obstacles: Mapping[str, str]
 ) -> Iterator[Remark]:
     """One for each norm that no graph shows, as far as names give it away."""
-    fast_paths = {
-        next((path for path, _ in reversed(node.meta["nn_module_stack"].values())), name)
-        for name, graph in graphs
-        for node in graph.nodes
-        if name_of(node).startswith("_transformer_encoder_layer_fwd")
-    }
+    fast_paths, shown = set[str](), set[str]()
+    for root, traced in graphs:
+        shown |= {root, *(name.rpartition(".")[0] for name in traced.weight_names.values())}
+        bodies = (body for body in traced.module.modules() if isinstance(body, fx.GraphModule))
+        for node in (node for body in bodies for node in body.graph.nodes):
+            paths = [root, *(path for path, _ in node.meta.get("nn_module_stack", {}).values())]
+            shown.update(paths)
+            if name_of(node).startswith("_transformer_encoder_layer_fwd"):
+                fast_paths.add(paths[-1])
+    shown = {name.partition(".parametrizations.")[0] for name in shown}
     for name, module in model.named_modules():
         if name.rpartition(".")[0] in fast_paths:
             reason, detail = Reason.ALREADY_FUSED, "torch runs the whole encoder layer as one operator"
-        elif any(within(name, traced) for traced, _ in graphs) or ".parametrizations." in f".{name}.":
+        elif name in shown or ".parametrizations." in f".{name}.":
             continue
-        elif around := [other for other in obstacles if within(name, other)]:
+        elif not any(within(name, root) for root, _ in graphs) and (
+            around := [other for other in obstacles if within(name, other)]
+        ):
             nearest = max(around, key=len)
             reason = Reason.NOT_CAPTURED
             detail = f"{nearest or 'the model'} was not traced: {obstacles[nearest]}"

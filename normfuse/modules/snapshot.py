@@ -98,7 +98,8 @@ def _parts_of(root: nn.Module) -> tuple[list[nn.Module], list[Any], list[Tensor]
             elif isinstance(value, nn.Module) and id(value) not in seen:
                 seen.add(id(value))
                 modules.append(value)
-    return modules, [table for table in tables if isinstance(table, dict)], tensors
+    unique = {id(tensor): tensor for tensor in tensors}  # `TensorGuards` refuses a tied weight twice.
+    return modules, [table for table in tables if isinstance(table, dict)], list(unique.values())
 
 
 def _identities(parts: tuple[list[Any], ...]) -> list[int]:

@@ -95,7 +95,8 @@ class Tracer:
                 self._remaining[guards] = RemainingGuards(tree)
             fits = self._remaining[guards].under(snapshot)
             if tree.check(arguments):  # Another thread may have changed the module meanwhile.
-                snapshot.shortcuts = [(fits, guards, function), *snapshot.shortcuts[: 2 * MOST_GRAPHS]]
+                others = [each for each in snapshot.shortcuts if each[1] is not guards]
+                snapshot.shortcuts = [(fits, guards, function), *others]
         return function
 
     def trace(

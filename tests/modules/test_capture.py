@@ -394,6 +394,33 @@ def test_a_norm_called_as_a_function_outside_the_graphs_is_reported():
     assert (remark.kind, remark.reason) == ("group norm", Reason.NOT_CAPTURED)
 
 
+def test_every_norm_is_listed_under_the_name_of_its_module():
+    def forward(self, x):
+        for stage in self.stages if x.sum() > 0 else ():
+            x = stage(x)
+        return self.head(x)
+
+    stages = nn.ModuleList(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)) for _ in range(2))
+    head = Lambda(lambda self, x: self.used(x), used=nn.LayerNorm(4), spare=nn.LayerNorm(4))
+    found = outcomes(normfuse.inspect(Lambda(forward, stages=stages, head=head), ROWS.abs()))
+    assert found == {
+        "stages.0": "baked",
+        "stages.1": "baked",
+        "head.used": "fused",
+        "head.spare": "not-captured",
+    }
+
+
+def test_a_stored_tensor_can_be_read_as_a_number():
+    model = Lambda(
+        lambda self, x: self.block(x) * self.scale.item(), block=conv_block(), scale=torch.rand(())
+    )
+    result = optimized(model, IMAGE)
+    for each in (model, result):
+        each.scale.fill_(3)
+    assert_agree(result, model, IMAGE)
+
+
 def under_autocast(self, x):
     with torch.autocast("cpu", dtype=torch.bfloat16):
         return self.block(x)

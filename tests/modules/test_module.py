@@ -30,6 +30,7 @@ from tests.frontends.torch.models import (
     calls,
     conv_block,
     kernel_calls,
+    needs_torchscript,
     operators,
     optimized,
     randomized,
@@ -359,6 +360,24 @@ def test_export_sees_the_optimized_graph_with_the_weights_of_the_moment(pair):
     (conv,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)
     assert conv.meta["torch_fn"][1].endswith(".conv2d")
     assert batch_norms(pair[1], IMAGE) == 0
+
+
+def test_a_strict_export_says_that_it_loses_the_rewrites(pair):
+    with pytest.warns(UserWarning, match="strict=True sees the original code"):
+        program = torch.export.export(pair[1], (IMAGE,), strict=True)
+    assert_agree(program.module(), pair[0], IMAGE)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_the_old_onnx_exporter_says_that_it_loses_the_rewrites(needs_gradients):
+    result = warm(optimized(conv_block(), IMAGE), IMAGE)
+    with (
+        torch.set_grad_enabled(needs_gradients),
+        pytest.warns(UserWarning, match="dynamo=False, sees the original"),
+    ):
+        torch.onnx.export(result, (IMAGE,), io.BytesIO(), dynamo=False)
 
 
 def test_onnx_export_sees_the_optimized_graph(pair):

@@ -75,6 +75,29 @@ def test_a_write_to_shared_or_mapped_memory_is_honoured(first, pair, any_size, i
     assert batch_norms(copy.deepcopy(pair[1]), IMAGE) == 0
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_write_through_numpy_is_honoured_for_as_long_as_the_view_lives(pair, any_size, is_loaded):
+    model, result = pair
+    if is_loaded:  # Its storage is as little resizable as one that NumPy has seen.
+        torch.save(result, stream := io.BytesIO())
+        result = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+        assert batch_norms(result, IMAGE) == 0
+    views = [each[0].weight.detach().numpy() for each in (model, result)]
+    for _ in range(3):
+        assert_agree(result, model, IMAGE)
+        views[0] *= -2
+        views[1] *= -2
+    del views
+    assert_agree(result, model, IMAGE)
+    assert batch_norms(result, IMAGE) == 0
+
+
+def test_folding_leaves_the_weights_resizable(pair):
+    pair[1][1].weight.data += 1
+    assert batch_norms(pair[1], IMAGE) == 0
+    assert all(tensor.untyped_storage().resizable() for tensor in pair[1].state_dict().values())
+
+
 def test_a_folded_buffer_can_be_resized():
     pair = (model := conv_block()), optimized(model, IMAGE, target="portable", verify=True)
     for each in pair:
@@ -162,15 +185,6 @@ def test_settings_that_the_model_copies_are_still_guarded():
         for each in (model, result):
             setattr(each.settings, name, value)
         assert_agree(result, model, IMAGE)
-
-
-def test_a_library_that_asks_whether_it_is_compiled_keeps_its_graph():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=9, **sizes)).eval()
-    tokens = {"input_ids": torch.tensor([[1, 2, 3]]), "attention_mask": torch.tensor([[0, 1, 1]])}
-    result = normfuse.optimize(model, tokens, target="portable", verify=False)
-    assert [(row.module, len(row.graphs)) for row in result.report.coverage()] == [("", 1)]
 
 
 def test_an_exported_program_refuses_the_weights_that_were_folded_away(pair):

@@ -1,3 +1,4 @@
+import copy
 import functools
 import io
 import pickle
@@ -64,7 +65,7 @@ def test_a_reparametrized_weight_loads_into_the_layer_without_it(wrap):
     assert_agree(bare, model, IMAGE)
 
 
-def test_a_hifigan_loads_into_its_class_without_weight_norm():
+def test_a_hifigan_loads_into_its_class_without_weight_norm(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"upsample_rates": [2], "upsample_kernel_sizes": [4], "resblock_kernel_sizes": [3]}
     config = transformers.SpeechT5HifiGanConfig(
@@ -74,14 +75,35 @@ def test_a_hifigan_loads_into_its_class_without_weight_norm():
         initializer_range=0.3,
         **sizes,
     )
-    model, bare, x = (
-        transformers.SpeechT5HifiGan(config),
-        transformers.SpeechT5HifiGan(config),
-        torch.randn(5, 4),
-    )
+    model, x = transformers.SpeechT5HifiGan(config), torch.randn(5, 4)
     model.apply_weight_norm()
-    bare.load_state_dict(result_for(model.eval(), x).plain().state_dict())
-    assert_agree(bare.eval(), model, x)
+    result_for(model.eval(), x).plain().save_pretrained(tmp_path)
+    assert_agree(type(model).from_pretrained(tmp_path), model, x)
+
+
+def test_a_checkpoint_that_would_load_as_another_function_is_refused(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(num_channels=4, embedding_size=4, hidden_sizes=[4], depths=[1])
+    plain = result_for(randomized(transformers.ResNetForImageClassification(config))).plain()
+    for part in (plain, plain.resnet, copy.deepcopy(plain)):
+        with pytest.raises(NormfuseError, match="another function"):
+            part.save_pretrained(tmp_path)
+    pickled = pickle.dumps(plain)
+    assert b"normfuse" not in pickled
+    with pytest.raises(TypeError):
+        pickle.loads(pickled).save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_hand_written_norm_that_stays_is_reported():
+    def forward(self, x):
+        return nn.functional.linear(x, self.g * self.v / self.v.norm(dim=1, keepdim=True))
+
+    scaled = Lambda(forward, g=nn.Parameter(torch.rand(4, 1)), v=nn.Parameter(torch.randn(4, 4)))
+    result = result_for(nn.Sequential(conv_block(), scaled).eval())
+    with pytest.warns(UserWarning, match="keeps 1;"):
+        result.plain()
+    assert fates(result) == {"0.1": "folded", "1": "no-absorber"}
 
 
 def test_subclasses_become_stock_layers_where_those_do_the_same():

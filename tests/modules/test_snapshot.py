@@ -43,7 +43,9 @@ def pair(first):
 
 
 def test_a_warm_call_runs_neither_all_the_guards_nor_the_look_up_of_weights(monkeypatch):
-    pair = (model := conv_block()), warm(optimized(model, IMAGE, target="portable"), IMAGE)
+    model = nn.Sequential(conv_block(), nn.Conv2d(4, 4, 3)).eval()
+    model[1].weight = model[0][0].weight
+    pair = model, warm(optimized(model, IMAGE, target="portable"), IMAGE)
     monkeypatch.setattr(torch_internals, "guarded_code", None)
     monkeypatch.setattr(weights, "Watch", None)
     assert_agree(*pair, IMAGE)

@@ -99,6 +99,9 @@ class OnnxJob:
         job._unchanged, job._converting = prepare.with_port_names(job._prepared), []
         return job
 
+    def release(self) -> None:
+        """The result reads its weights from the original, one at a time, when it is delivered or saved."""
+
     def deliver(self, model: ir.Model) -> Any:
         return model if self._wants_ir else files.to_proto(model)
 

@@ -19,7 +19,8 @@ class ProgramJob:
     def __init__(self, program: ExportedProgram, inputs: Any, target: str | None) -> None:
         if callable(inputs):
             raise NormfuseError("A program has one entry point, so give its inputs instead of a function.")
-        self.original, self.target = program, target or "portable"
+        self.original: Any = program
+        self.target = target or "portable"
         self._flat, self._inputs = exported.flatten_with_inputs(program, inputs)
 
     def attempt(self, compile_: Compile) -> Attempt:
@@ -39,6 +40,10 @@ class ProgramJob:
             (graph,) = narrowed({attempt.changes[0].after: examples}, narrow)
         job._flat = replace(self._flat, graph=graph)
         return job
+
+    def release(self) -> None:
+        self.original = None
+        del self._flat
 
     def deliver(self, model: Any) -> Any:
         return model

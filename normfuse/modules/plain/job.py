@@ -17,12 +17,13 @@ from normfuse.frontends.torch.copying import is_ours, own_copy
 from normfuse.frontends.torch.rewriting import rewrite
 from normfuse.modules import aten, notes, pieces
 from normfuse.modules.job import UsingModule
-from normfuse.modules.plain import pairs, paths, reparametrized, source
+from normfuse.modules.plain import checkpoints, pairs, paths, reparametrized, source
 from normfuse.modules.plain.wiring import CONVS, LAYERS, Wiring, is_batch_norm
 from normfuse.passes.committer import skips
 from normfuse.passes.remarks import Outcome, Reason, Remark
 
 _NO_PAIR = "no convolution or linear layer is its only neighbour in every call of the modules that hold it"
+_NO_STOCK_LAYER = "a stock layer cannot take it in"
 _NEEDS_BATCH = "These folds hold for batched inputs of the example's rank, as batch norm reads axis 1: {}."
 
 
@@ -67,13 +68,25 @@ class PlainJob:
                 assuming.append(norm)
         remarks = [*self._baked, *edit.remarks.values(), *_left(edit, self._wiring)]
         edit.notes += [_NEEDS_BATCH.format(", ".join(assuming))] if assuming else []
+        checkpoints.refuse_unfit(
+            edit.model, [each.name for each in remarks if each.outcome is not Outcome.KEPT]
+        )
         return Attempt(edit.model, remarks, edit.notes, edit.changes)
+
+    @property
+    def example_inputs(self) -> Any:
+        """The example, as `optimize` takes it."""
+        return self._example if callable(self._example) else self._example[1] or self._example[0]
 
     def pair(self, model: Any) -> tuple[Any, Any, Any]:
         if callable(self._example):
             return UsingModule(self._original, self._example), UsingModule(model, self._example), ()
-        args, kwargs = self._example
-        return self._original, model, kwargs or args
+        return self._original, model, self.example_inputs
+
+    def also_left(self, attempt: Attempt, found: Sequence[Remark]) -> list[Remark]:
+        """Remarks on the norms that were `found` in the attempt's model, and that it says nothing of."""
+        known = {each.name for each in attempt.remarks if each.outcome is Outcome.KEPT}
+        return [_kept(each.name, each.kind, _NO_STOCK_LAYER) for each in found if each.name not in known]
 
     def _use(self, model: nn.Module) -> Any:
         if callable(self._example):
@@ -221,7 +234,7 @@ def _left(edit: _Edit, wiring: Wiring) -> Iterator[Remark]:
                 neighbours = sorted(filter(None, wiring.sources[name] | wiring.readers.get(name, set())))
                 yield _kept(name, kind, wiring.why_seen(name, *neighbours) or _NO_PAIR)
             else:
-                yield _kept(name, kind, "a stock layer cannot take it in")
+                yield _kept(name, kind, _NO_STOCK_LAYER)
 
 
 def _kept(name: str, kind: str, why: str) -> Remark:

@@ -1,0 +1,52 @@
+"""A checkpoint holds a configuration and weights, and has no place for a layer of another kind."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from normfuse import threads
+from normfuse.errors import NormfuseError
+from normfuse.modules.notes import within
+
+_REFUSAL = (
+    "from_pretrained would rebuild the layers that plain() has changed, and load another function, "
+    "so call save_pretrained on result.model, or save the plain model with torch.save."
+)
+
+
+class _NoCheckpoint:
+    """Stands in for `save_pretrained`. A pickle, which must not need normfuse, keeps only its message."""
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise NormfuseError(_REFUSAL)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_NoCheckpoint":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (_REFUSAL,)
+
+
+def refuse_unfit(model: nn.Module, changed: Sequence[str]) -> None:
+    """Makes `save_pretrained` raise in each part of `model` that would not load with the `changed` layers."""
+    for name, module in model.named_modules():
+        is_changed = hasattr(module, "save_pretrained") and any(within(each, name) for each in changed)
+        if is_changed and not _is_as_configured(module):
+            vars(module)["save_pretrained"] = _NoCheckpoint()
+
+
+def _is_as_configured(module: Any) -> bool:
+    """True if its class builds these very layers, as a vocoder's does once its weight norm is removed."""
+    try:
+        with torch.device("meta"), threads.silenced():
+            built = getattr(type(module), "from_config", type(module))(copy.deepcopy(module.config))
+    except Exception:  # The class is the user's, and may be built in any other way.
+        return False
+    return _layout(built) == _layout(module)
+
+
+def _layout(module: nn.Module) -> tuple[dict[str, type], set[str]]:
+    return {name: type(layer) for name, layer in module.named_modules()}, set(module.state_dict())
