@@ -492,9 +492,12 @@ def guard_tree(guards: Any) -> GuardTree:
     return GuardTree(guards.root)
 
 
-def are_in_use(guards: Any) -> bool:
-    """Not after `torch.compiler.reset`, or the end of an object that they name."""
-    return guards.cache_entry is not None
+def are_in_use(guards: Any, code: CodeType) -> bool:
+    """False after `torch.compiler.reset`, or the end of an object whose identity they test."""
+    return guards in map(_guards_of, _get("cache_entries")(code))
+
+
+_guards_of = attrgetter("guard_manager")
 
 
 def add_guard(test: Callable[[Any], bool], source: str) -> None:

@@ -37,7 +37,7 @@ def untraced_norms(
     """One for each norm that no graph shows, as far as names give it away."""
     fast_paths, shown = set[str](), set[str]()
     for root, traced in graphs:
-        shown |= {root, *(name.rpartition(".")[0] for name in traced.weight_names.values())}
+        shown |= {root, *traced.layers_with_weights}
         bodies = (body for body in traced.module.modules() if isinstance(body, fx.GraphModule))
         for node in (node for body in bodies for node in body.graph.nodes):
             paths = [root, *(path for path, _ in node.meta.get("nn_module_stack", {}).values())]

@@ -76,6 +76,7 @@ class TracedGraph:
         self.overwritten = [index for index, node in tensors.items() if node in self.written]
         self.weight_names = {i: name for i, name in weight_names.items() if i not in self.overwritten}
         self.consumer = Consumer.EAGER
+        self.layers_with_weights = {name.rpartition(".")[0] for name in weight_names.values()}
         self.rewrites: dict[tuple[weakref.ref[Any], ...], tuple[Rewritten, Callable[..., Any]]] = {}
         """One for each copy of the model, by the storages of its weights. Equal copies share theirs."""
         self._latest, self._folds_in_a_row = Choice(len), 0

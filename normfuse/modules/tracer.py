@@ -74,7 +74,7 @@ class Tracer:
         snapshot = state.snapshot()
         with _guarding:
             for fits, guards, function in snapshot.shortcuts if snapshot else ():  # noqa: B007
-                if fits(arguments) and torch_internals.are_in_use(guards):
+                if fits(arguments) and torch_internals.are_in_use(guards, self._call.__code__):
                     break
             else:
                 if (function := self._look_up(arguments, state, snapshot)) is None:
