@@ -17,7 +17,7 @@ CASES = [
     *rows("RMSNorm", "rms", [(1, 4096)], dtype="float16"),
     *rows("Add+LayerNorm", "layer", [(1, 768)], dtype="float16", **ADD),
     *maps("GroupNorm, one launch", "group", [(1, 64, 8, 8)], dtype="float16", groups=32),
-    *maps("GroupNorm, two launches", "group", [(1, 128, 64, 64)], dtype="float16", groups=32),
+    *maps("GroupNorm, two launches", "group", [(1, 128, 512, 512)], dtype="float16", groups=32),
 ]
 
 

@@ -1,5 +1,6 @@
 """Whole models against eager, and kernels against eager, torch.compile and a copy of as many bytes."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,6 +27,8 @@ LAST_START = 7 * 60
 """No case starts later than so many seconds in, which keeps the whole run under eight minutes."""
 
 SECONDS = 0.3
+REPLAYED_CALLS = 32
+"""In one CUDA graph, so that launching it and waiting for it weigh little."""
 _TOLERANCES = {
     torch.float32: 1e-4,
     torch.float16: 1e-2,
@@ -37,6 +40,7 @@ def timings(device: str, started: float) -> Iterator[Timing]:
     """Whole models and group norms come first. One case's failure does not cost the others' figures."""
     work = [(model.name, partial(_time_model, model, device)) for model in MODELS[device]]
     work += [(str(case), partial(_time_case, case, device)) for case in CASES[device]]
+    results: dict[str, Timing] = {}
     for name, measure in work:
         if time.monotonic() - started > LAST_START:
             yield Timing(name, device, note="no time was left")
@@ -46,7 +50,19 @@ def timings(device: str, started: float) -> Iterator[Timing]:
                 result = measure()
         except Exception as error:
             result = Timing(name, device, failure=cause_of(error))
-        yield result
+        yield results.setdefault(name, result)
+    yield from _geometric_means(device, results)
+
+
+def _geometric_means(device: str, results: dict[str, Timing]) -> Iterator[Timing]:
+    """For each layout of group norm whose shapes were all timed, against the peers that they all had."""
+    cases = [case for case in CASES[device] if case.spec.kind == "group"]
+    for name in dict.fromkeys(case.name for case in cases):
+        rows = [results[str(c)].speedups if str(c) in results else {} for c in cases if c.name == name]
+        peers = [peer for peer in rows[0] if all(peer in row for row in rows)]
+        if len(rows) > 1 and peers:
+            means = {peer: statistics.geometric_mean(row[peer] for row in rows) for peer in peers}
+            yield Timing(f"{name}, geometric mean of {len(rows)} shapes", device, speedups=means)
 
 
 def gpu_variants() -> Iterator[Variant]:
@@ -75,7 +91,8 @@ def _time_model(model: Model, device: str) -> Timing:
     )
     slower = sum(remark.reason is Reason.SLOWER for remark in result.report.remarks)
     note = f"{slower} of {len(result.report.remarks)} norms are faster without a kernel" if slower else ""
-    return Timing(model.name, device, _a_call(measured, x), {"eager": measured.speedup}, note=note)
+    seconds = measured.candidate_seconds / (CALLS if x.is_cuda else 1)
+    return Timing(model.name, device, seconds, {"eager": measured.speedup}, note=note)
 
 
 class _Fused(nn.Module):
@@ -96,10 +113,12 @@ def _time_case(case: NormCase, device: str) -> Timing:
             inputs[0].numel() * (len(inputs) + len(case.spec.outputs)) // 2, dtype=case.dtype
         )
     torch.compiler.reset()
+    peer, target = partial(_in_layout, eager, case.channels_last), torch.empty_like(source)
     peers: dict[str, Callable[[], object]] = {
-        "eager": partial(eager, *inputs),
-        "torch.compile": partial(torch.compile(eager, dynamic=False), *inputs),
-        "copy": partial(torch.empty_like(source).copy_, source),
+        "eager": partial(peer, *inputs),
+        "torch.compile": partial(torch.compile(peer, dynamic=False), *inputs),
+        # A GPU would give a plain copy to its copy engine, which is no kernel.
+        "copy": partial(torch.neg, source, out=target) if source.is_cuda else partial(target.copy_, source),
     }
     note = ""
     try:
@@ -109,7 +128,7 @@ def _time_case(case: NormCase, device: str) -> Timing:
         del peers["torch.compile"]
 
     def compare(peer: Callable[[], object], kernel: nn.Module) -> timing.PairedTimes:
-        sides = (in_a_row(side, source.device) for side in (peer, partial(kernel, *inputs)))
+        sides = (replayed(side) if source.is_cuda else side for side in (peer, partial(kernel, *inputs)))
         return timing.compare(*sides, seconds=SECONDS, min_pairs=2)
 
     kernels = [_Fused(eager, index) for index in range(len(candidates(case.spec)) if device == "cuda" else 1)]
@@ -121,8 +140,26 @@ def _time_case(case: NormCase, device: str) -> Timing:
     best = max(kernels, key=lambda kernel: compare(peers["copy"], kernel).speedup)
     measured = {name: compare(peer, best) for name, peer in peers.items()}
     speedups = {name: each.speedup for name, each in measured.items()}
-    return Timing(str(case), device, _a_call(measured["copy"], source), speedups, best.spec.schedule, note)
+    seconds = measured["copy"].candidate_seconds / (REPLAYED_CALLS if source.is_cuda else 1)
+    return Timing(str(case), device, seconds, speedups, best.spec.schedule, note)
 
 
-def _a_call(measured: timing.PairedTimes, like: Tensor) -> float:
-    return measured.candidate_seconds / (CALLS if like.is_cuda else 1)
+def _in_layout(eager: Eager, channels_last: bool, *inputs: Tensor) -> Tensor:
+    """On a GPU torch's group norm returns NCHW, but a channels-last model needs its own layout back."""
+    y = eager(*inputs)
+    return y.contiguous(memory_format=torch.channels_last) if channels_last else y
+
+
+def replayed(function: Callable[[], object]) -> Callable[[], None]:
+    """`REPLAYED_CALLS` calls in a CUDA graph, which leaves the host's work out of their time."""
+    function()  # Nothing may be compiled or loaded during the capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(REPLAYED_CALLS):
+            function()
+
+    def replay() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return replay

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from normfuse.formats.variant import Variant
+from normfuse.passes import expression
 from normfuse.passes.spec import KernelSpec, Kind
 
 EPS = 1e-5
@@ -31,12 +32,13 @@ class NormCase:
 
     @property
     def activation(self) -> str | None:
-        return next((name for name in self.spec.functions if name != "add"), None)
+        functions = expression.functions(expression.parse(self.spec.after[0]))
+        return next((name for name in functions if name not in expression.SYMBOLS), None)
 
     @property
     def gpu_variant(self) -> Variant:
         is_planar = self.spec.axis == 1 and not self.channels_last
-        return Variant(self.spec, "first" if is_planar else "last", transposes=self.channels_last)
+        return Variant(self.spec, "first" if is_planar else "last")
 
     def inputs(self) -> tuple[Tensor, ...]:
         """x, and the residual if there is one. Each channel has a mean of its own, as after a bias."""
@@ -52,6 +54,19 @@ class NormCase:
         return (-1, 1, 1) if self.spec.axis == 1 else (-1,)
 
 
+class GlobalResponseNorm(nn.Module):
+    """As ConvNeXt V2 has it: channels last, after a GELU."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight, self.offset = (nn.Parameter(torch.empty(channels)) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = nn.functional.gelu(x)
+        lengths = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+        return x + (x * (lengths / (lengths.mean(-1, keepdim=True) + EPS)) * self.weight + self.offset)
+
+
 class Eager(nn.Module):
     def __init__(self, case: NormCase) -> None:
         super().__init__()
@@ -64,6 +79,7 @@ class Eager(nn.Module):
                 if spec.groups == spec.channels
                 else nn.GroupNorm(spec.groups, spec.channels, EPS)
             ),
+            "response": lambda: GlobalResponseNorm(spec.channels),
             "affine": lambda: nn.BatchNorm2d(spec.channels, 1e-12),
         }[spec.kind]()
         for parameter in self.parameters():
@@ -95,7 +111,13 @@ def maps(
     ]
 
 
-_DIFFUSION = [(2, 320, 64, 64), (2, 640, 32, 32), (2, 1280, 8, 8), (16, 320, 64, 64), (1, 128, 512, 512)]
+_DIFFUSION = [
+    *[(2, 1280, 8, 8), (2, 1280, 16, 16), (2, 640, 32, 32), (1, 512, 64, 64), (2, 320, 64, 64)],
+    *[(1, 512, 128, 128), (2, 320, 128, 128), (16, 320, 64, 64), (1, 128, 512, 512), (1, 256, 1024, 1024)],
+]
+_RESPONSE = KernelSpec(
+    "response", 384, -1, 384, "float16", EPS, before="gelu(x)", after=("before + (norm * weight + offset)",)
+)
 _GROUPS: dict[str, Any] = {"groups": 32, "after": ("silu(norm)",)}
 ADD: dict[str, Any] = {"before": "x + residual"}
 ADD_AND_KEEP: dict[str, Any] = {**ADD, "after": ("norm", "before")}
@@ -112,11 +134,13 @@ CASES = {
         *rows("RMSNorm", "rms", _LARGE_ROWS[2:], dtype="bfloat16"),
         *rows("Add+RMSNorm, with sum", "rms", [(16384, 4096)], dtype="bfloat16", **ADD_AND_KEEP),
         *maps("LayerNorm over channels", "layer", [(64, 96, 56, 56)], dtype="float16"),
+        NormCase("GELU+GRN", _RESPONSE, (64, 56, 56, 384)),
+        *rows("RMSNorm", "rms", [(2048, 32768), (512, 131072)], dtype="bfloat16"),
     ],
     "cpu": [
-        *maps("GroupNorm+SiLU", "group", _DIFFUSION[:1], **_GROUPS),
+        *maps("GroupNorm+SiLU", "group", [(2, 320, 64, 64)], **_GROUPS),
         *rows("LayerNorm", "layer", [(128, 768), (4096, 4096)]),
         *rows("Add+RMSNorm, with sum", "rms", [(128, 4096)], **ADD_AND_KEEP),
     ],
 }
-"""By device: Stable Diffusion's U-Net and decoder, transformers' rows, and ConvNeXt's stem."""
+"""By device: Stable Diffusion's U-Net and decoder, transformers' rows, and ConvNeXt's norms."""

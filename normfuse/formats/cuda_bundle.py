@@ -12,7 +12,7 @@ from normfuse.formats.cuda_program import Program
 from normfuse.formats.kernel_spec import decode, encode, from_version_1
 from normfuse.formats.variant import Variant
 
-VERSION = 2
+VERSION = 3
 """Rises when an older reader would misread a `Program`, or call its kernels in the wrong way."""
 
 _MANIFEST = "normfuse-bundle.json"
@@ -73,4 +73,5 @@ def _read_version_1(stated: str) -> Variant:
     return Variant(**{**fields, "spec": from_version_1(**fields["spec"])})
 
 
-_READERS: dict[int, Callable[[Any], Variant]] = {1: _read_version_1, 2: _read_variant}
+_READERS: dict[int, Callable[[Any], Variant]] = {1: _read_version_1, 2: _read_variant, 3: _read_variant}
+"""Version 3 adds `cluster` and `most_per_multiprocessor` to programs. Their defaults suit the older ones."""

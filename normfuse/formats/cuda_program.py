@@ -6,7 +6,7 @@ know nothing of any schedule. Every kernel takes the variant's pointers, a scrat
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 WARP = 32
@@ -15,7 +15,10 @@ RECORD_BYTES = 16
 """The size of a partial statistic in the scratch memory."""
 
 MULTIPROCESSORS = 132
-"""Those of an H100, which the default schedules are laid out for."""
+"""Those of an H100. The choice between plans assumes about as many."""
+
+CLUSTER_CAPABILITY = 90
+"""The first compute capability with thread block clusters."""
 
 UNLIMITED = 2**63 - 1
 
@@ -28,7 +31,8 @@ def ceil_div(a: int, b: int) -> int:
 class Extent:
     """ceil(batch * times * tiles / over), where tiles is ceil(positions * per / tile) and at least one.
 
-    There are only as many tiles as keep batch * times * tiles within `most`.
+    There are only as many tiles as keep batch * times * tiles within `most`, and within
+    `most_per_multiprocessor` for each multiprocessor of the GPU unless that is zero.
     """
 
     times: int = 1
@@ -36,9 +40,11 @@ class Extent:
     tile: int = 1
     over: int = 1
     most: int = UNLIMITED
+    most_per_multiprocessor: int = 0
 
-    def at(self, batch: int, positions: int) -> int:
-        tiles = min(ceil_div(positions * self.per, self.tile), self.most // (batch * self.times or 1))
+    def at(self, batch: int, positions: int, multiprocessors: int = MULTIPROCESSORS) -> int:
+        most = min(self.most, self.most_per_multiprocessor * multiprocessors or UNLIMITED)
+        tiles = min(ceil_div(positions * self.per, self.tile), most // (batch * self.times or 1))
         return ceil_div(batch * self.times * max(1, tiles), self.over)
 
 
@@ -49,13 +55,12 @@ class Launch:
     most_warps: int
     warps: Extent
     """For a batch of one. More than `most_warps` are divided into equal turns."""
+    cluster: int = 1
+    """How many neighbouring blocks run together and may use each other's shared memory."""
 
     def threads(self, positions: int) -> int:
         warps = self.warps.at(1, positions)
         return WARP * ceil_div(warps, ceil_div(warps, self.most_warps))
-
-    def resized(self, blocks: Extent, threads: int) -> "Launch":
-        return replace(self, blocks=blocks, warps=Extent(threads // WARP))
 
 
 @dataclass(frozen=True)
@@ -75,9 +80,10 @@ class LaunchPlan:
     most_rows: int = UNLIMITED
     """Of batch * positions."""
 
-    def admits(self, sizes: Sequence[int], aligned: bool) -> bool:
+    def admits(self, sizes: Sequence[int], aligned: bool, has_clusters: bool = True) -> bool:
         return (
             (aligned or self.lanes == 1)
+            and (has_clusters or all(launch.cluster == 1 for launch in self.launches))
             and all(sizes[index] % self.lanes == 0 for index in self.whole_vectors)
             and self.least_batch <= sizes[0] <= self.most_batch
             and sizes[1] <= self.most_positions
@@ -93,8 +99,8 @@ class Program:
     plans: tuple[LaunchPlan, ...]
     """The best first. The last admits every call."""
 
-    def plan_for(self, sizes: Sequence[int], aligned: bool) -> LaunchPlan:
-        return next(plan for plan in self.plans if plan.admits(sizes, aligned))
+    def plan_for(self, sizes: Sequence[int], aligned: bool, has_clusters: bool = True) -> LaunchPlan:
+        return next(plan for plan in self.plans if plan.admits(sizes, aligned, has_clusters))
 
     def to_bytes(self) -> bytes:
         header = {"source": self.source, "plans": [asdict(plan) for plan in self.plans]}

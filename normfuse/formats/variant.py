@@ -39,7 +39,7 @@ class Variant:
     uniform: tuple[str, ...] = ()
     """The spec's `tensors` that hold one element a line, as (N, C, 1, 1) or a mask of rows does."""
     transposes: bool = False
-    """`y` has the other layout: "last" for a CPU's layer norm, and "first" for a GPU's group norm."""
+    """`y` has the layout "last", for a CPU's layer norm. Old CUDA bundles have such kernels, unused."""
     dtypes: tuple[tuple[str, str], ...] = ()
     """By name, the tensors that have another dtype than the spec gives them, as under a GPU's autocast."""
 

@@ -12,14 +12,29 @@ from typing import NamedTuple
 from normfuse.errors import KernelError, NormfuseError
 from normfuse.formats.cuda_program import VECTOR_BYTES
 from normfuse.kernels import c_compiler
+from normfuse.kernels.cuda import LAUNCH_HEADER
 
-_MOST_LAUNCHES, _MOST_SIZES = 3, 24  # As in cuda_launch.c.
+_MOST_LAUNCHES, _MOST_SIZES = 3, 38  # As in cuda_launch.c.
+_CLUSTER_DIMENSION = 4
 
 
 class Grid(NamedTuple):
     kernel: int
     blocks: int
     threads: int
+    cluster: int
+
+
+class _LaunchConfig(ctypes.Structure):
+    """As in launch.h."""
+
+    _fields_ = (
+        ("grid_and_block", ctypes.c_uint * 6),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 class Driver:
@@ -28,9 +43,11 @@ class Driver:
         self.check(self._api.cuInit(0))
         self._libraries: dict[bytes, c_void_p] = {}
         self._launch = None
-        source = Path(__file__).with_name("cuda_launch.c")
+        sources = Path(__file__).with_name("cuda_launch.c"), LAUNCH_HEADER
         with suppress(NormfuseError):  # No compiler works, which costs a few microseconds a call.
-            self._launch = ctypes.CDLL(str(c_compiler.library({source.name: source.read_bytes()}))).launch
+            self._launch = ctypes.CDLL(
+                str(c_compiler.library({each.name: each.read_bytes() for each in sources}))
+            ).launch
 
     def kernel(self, image: bytes, name: str) -> int:
         """From a library, which unlike a module serves every device."""
@@ -55,10 +72,12 @@ class Driver:
         api, context = self._api, self._context(device)
         if self._launch is None:
             return partial(self._launch_from_python, context, if_aligned, otherwise, sizes)
-        entries = (api.cuCtxPushCurrent_v2, api.cuCtxPopCurrent_v2, api.cuLaunchKernel)
+        entries = (api.cuCtxPushCurrent_v2, api.cuCtxPopCurrent_v2, api.cuLaunchKernelEx)
         fields = [*(ctypes.cast(entry, c_void_p).value for entry in entries), context.value, pointers]
         for grids in (if_aligned, otherwise):
-            fields += [field for grid in grids for field in grid] + [0, 0, 0] * (_MOST_LAUNCHES - len(grids))
+            fields += [field for grid in grids for field in grid] + [0, 0, 0, 0] * (
+                _MOST_LAUNCHES - len(grids)
+            )
         fields += [*sizes, *[0] * (_MOST_SIZES - len(sizes))]
         return partial(self._launch, struct.pack(f"{len(fields)}Q", *fields))
 
@@ -99,10 +118,11 @@ class Driver:
         table = (c_void_p * len(values))(*range(first, first + ctypes.sizeof(values), 8))
         if status := self._api.cuCtxPushCurrent_v2(context):
             return status
-        for kernel, blocks, threads in otherwise if any(a % VECTOR_BYTES for a in addresses) else if_aligned:
-            status = status or self._api.cuLaunchKernel(
-                c_void_p(kernel), blocks, 1, 1, threads, 1, 1, 0, c_void_p(stream), table, None
-            )
+        for grid in otherwise if any(address % VECTOR_BYTES for address in addresses) else if_aligned:
+            attribute = (ctypes.c_uint * 18)(_CLUSTER_DIMENSION, 0, grid.cluster, 1, 1)
+            shape = (grid.blocks, 1, 1, grid.threads, 1, 1)
+            config = _LaunchConfig(shape, 0, stream, ctypes.addressof(attribute), grid.cluster > 1)
+            status = status or self._api.cuLaunchKernelEx(byref(config), c_void_p(grid.kernel), table, None)
         self._api.cuCtxPopCurrent_v2(byref(c_void_p()))
         return status
 

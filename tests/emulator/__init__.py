@@ -2,8 +2,9 @@
 
 Stand-ins for CUDA's driver and runtime are on the loader's path, so TVM, NVRTC, torch's CUDA tensors and
 normfuse run unchanged. Kernels run from the PTX that NVRTC made. The emulator finds wrong results, races on
-shared memory, divergent barriers and shuffles, and accesses that are misaligned or out of bounds. It knows
-nothing of time, of races between blocks, or of the machine code that is made from the PTX.
+shared memory within a block or a cluster, divergent barriers and shuffles, misuse of a cluster's barrier, and
+accesses that are misaligned or out of bounds. It knows nothing of time, of races in global memory, or of the
+machine code that is made from the PTX.
 """
 
 import ctypes
@@ -35,7 +36,9 @@ def packaged_file(package, name):
 
 
 class Launch(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_uint64) for name in ("device", "stream", "blocks", "threads", "trace_end")]
+    _fields_ = [
+        (name, ctypes.c_uint64) for name in ("device", "stream", "blocks", "threads", "cluster", "trace_end")
+    ]
 
 
 class Emulator:

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -17,7 +18,7 @@ namespace {
 constexpr int kDevices = 2, kVersion = 13000;
 
 struct Launch {
-  uint64_t device, stream, blocks, threads;
+  uint64_t device, stream, blocks, threads, cluster;
   uint64_t trace_end;  // How many accesses had been traced once it had run.
 };
 
@@ -30,6 +31,11 @@ std::vector<uint64_t> release_thresholds;  // A pool's handle is its place here,
 uint64_t fresh_allocations;
 double skipped_share;
 unsigned sampled_blocks;
+// EMULATOR_GPU="80 108" gives the compute capability and the number of multiprocessors.
+const struct Gpu {
+  int capability = 90, multiprocessors = 132;
+  Gpu() { if (const char* text = getenv("EMULATOR_GPU")) sscanf(text, "%d %d", &capability, &multiprocessors); }
+} gpu;
 const bool dry = getenv("EMULATOR_DRY");
 int contexts[kDevices];
 thread_local std::vector<CUcontext> context_stack;
@@ -54,6 +60,17 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice) { return strncpy(name
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   if (ordinal < 0 || ordinal >= kDevices) return fail(CUDA_ERROR_INVALID_DEVICE, "no such device");
   return *device = ordinal, CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) { return *count = kDevices, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = gpu.multiprocessors, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = gpu.capability / 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = gpu.capability % 10, CUDA_SUCCESS;
+    default: return fail(CUDA_ERROR_NOT_SUPPORTED, "not emulated");
+  }
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -88,6 +105,8 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, 
   const char* text = static_cast<const char*>(code);
   if (const char* version = strncmp(text, "\177ELF", 4) ? strstr(text, ".version ") : nullptr)
     if (atof(version + 9) > 9.0) return fail(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "PTX newer than the driver");
+  if (const char* target = strncmp(text, "\177ELF", 4) ? strstr(text, ".target sm_") : nullptr)
+    if (atoi(target + 11) > gpu.capability) return fail(CUDA_ERROR_INVALID_PTX, "PTX for a newer GPU");
   *library = static_cast<CUlibrary>(build_module(code));
   return *library ? CUDA_SUCCESS : fail(CUDA_ERROR_INVALID_IMAGE, "device kernel image is invalid");
 }
@@ -134,25 +153,35 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
   return memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes), CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream,
-                        void** arguments, void** extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void** extra) {
   if (dry) return CUDA_SUCCESS;
-  if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes || extra)
-    return fail(CUDA_ERROR_NOT_SUPPORTED, "a kind of launch that is not emulated");
+  const unsigned blocks = config->gridDimX, threads = config->blockDimX;
+  unsigned size = 1;
+  bool is_emulated = config->gridDimY == 1 && config->gridDimZ == 1 && config->blockDimY == 1 &&
+                     config->blockDimZ == 1 && !config->sharedMemBytes && !extra;
+  for (const CUlaunchAttribute* each = config->attrs; each < config->attrs + config->numAttrs; each++) {
+    const auto& cluster = each->value.clusterDim;
+    is_emulated &= each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && cluster.y == 1 && cluster.z == 1;
+    size = cluster.x;
+    if (gpu.capability < 90) return fail(CUDA_ERROR_NOT_SUPPORTED, "this GPU has no clusters");
+  }
+  if (!is_emulated) return fail(CUDA_ERROR_NOT_SUPPORTED, "a kind of launch that is not emulated");
   if (!blocks || blocks > INT32_MAX) return fail(CUDA_ERROR_INVALID_VALUE, "grid size out of range");
-  if (!stream && context_stack.empty()) return fail(CUDA_ERROR_INVALID_CONTEXT, "no stream and no context");
+  if (!size || size > machine::kMaxCluster || blocks % size) return fail(CUDA_ERROR_INVALID_CLUSTER_SIZE, "bad cluster size");
+  if (!config->hStream && context_stack.empty()) return fail(CUDA_ERROR_INVALID_CONTEXT, "no stream and no context");
   std::lock_guard lock(mutex);
-  // Last block first: CUDA promises no order, and a kernel that relies on one would rely on the other.
-  const unsigned at_an_end = blocks - unsigned(blocks * skipped_share);
-  for (uint64_t i = 0; i < (sampled_blocks ? std::min(sampled_blocks, blocks) : blocks); i++) {
-    if (i >= at_an_end && i < blocks - at_an_end) continue;
-    const unsigned block = blocks - 1 - (sampled_blocks ? i * 2654435761u % blocks : i);  // That is a prime.
+  // Last cluster first: CUDA promises no order, and a kernel that relies on one would rely on the other.
+  const unsigned clusters = blocks / size, at_an_end = clusters - unsigned(clusters * skipped_share);
+  for (uint64_t i = 0; i < (sampled_blocks ? std::min((sampled_blocks + size - 1) / size, clusters) : clusters); i++) {
+    if (i >= at_an_end && i < clusters - at_an_end) continue;
+    const unsigned cluster = clusters - 1 - (sampled_blocks ? i * 2654435761u % clusters : i);  // That is a prime.
     const Entry& entry = *reinterpret_cast<Entry*>(kernel);
-    if (auto fault = machine::run_block(entry, arguments, {0, threads, block, blocks}, sampled_blocks ? &trace : nullptr))
+    const Position where = {0, threads, 0, blocks, 0, size, cluster};
+    if (auto fault = machine::run_cluster(entry, arguments, where, sampled_blocks ? &trace : nullptr))
       return fail(CUDA_ERROR_LAUNCH_FAILED, fault);
   }
-  launches.push_back({uint64_t(current_device()), reinterpret_cast<uint64_t>(stream), blocks, threads, trace.size()});
+  launches.push_back(
+      {uint64_t(current_device()), reinterpret_cast<uint64_t>(config->hStream), blocks, threads, size, trace.size()});
   return CUDA_SUCCESS;
 }
 

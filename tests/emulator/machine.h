@@ -1,4 +1,4 @@
-// A GPU made of fibers: one runs each thread of a block, and every memory access is checked.
+// A GPU made of fibers: one runs each thread of a cluster of blocks, and every memory access is checked.
 // This header is C, as translated kernels are.
 #pragma once
 #include <stddef.h>
@@ -27,7 +27,7 @@ typedef struct {
 } Entry;
 
 typedef struct {
-  unsigned tid, ntid, ctaid, nctaid;
+  unsigned tid, ntid, ctaid, nctaid, cluster_ctarank, cluster_nctarank, clusterid;
 } Position;
 
 #ifdef __cplusplus
@@ -36,17 +36,24 @@ extern "C" {
 // For kernels. A site is a line of PTX.
 extern Position position;
 void barrier(int site);
+void cluster_arrive(int releases);
+void cluster_wait(int site);
+uint32_t map_to_rank(uint32_t address, unsigned rank);
 uint32_t exchange(int site, uint32_t value, unsigned with_lane_xor);
 void* global_memory(int site, uint64_t address, unsigned bytes, int writes);
 void* shared_memory(int site, uint32_t address, unsigned bytes, int writes);
+void* cluster_memory(int site, uint32_t address, unsigned bytes, int writes);
 float approximate(float exact);
 uint32_t float16_bits(float), bfloat16_bits(float);
+uint32_t fma_f16x2(uint32_t, uint32_t, uint32_t), fma_bf16x2(uint32_t, uint32_t, uint32_t);
 #ifdef __cplusplus
 }
 
 #include <vector>
 
 namespace machine {
+
+constexpr unsigned kMaxCluster = 8;
 
 struct Access {
   uint64_t block, thread, site, address, bytes, writes;
@@ -58,7 +65,7 @@ void allow(uintptr_t begin, size_t bytes);
 void forbid_all();
 void allow_all();
 // Returns what went wrong, or null. Accesses to global memory are appended to `trace`, if there is one.
-const char* run_block(const Entry&, void** arguments, Position, std::vector<Access>* trace);
+const char* run_cluster(const Entry&, void** arguments, Position, std::vector<Access>* trace);
 
 }  // namespace machine
 #endif

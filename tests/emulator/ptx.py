@@ -26,6 +26,7 @@ _FLOAT = {
     "min": "fminf({0}, {1})",
     "max": "fmaxf({0}, {1})",
 }
+_SPACES = ("global", "shared", "shared::cluster")
 _C_TYPES = {"u": "uint{}_t", "b": "uint{}_t", "s": "int{}_t"}
 
 
@@ -57,8 +58,8 @@ class _Kernel:
         return f"if ({negated}{guard}.pred) {{ {text} }}" if guard else text
 
     def read(self, operand, kind):
-        if operand.endswith(".x"):
-            return f"position.{operand[1:-2]}"
+        if operand.endswith(".x") or operand.startswith("%cluster_"):
+            return f"position.{operand[1:].removesuffix('.x')}"
         if operand.startswith("%"):
             return f"{operand[1:]}.{kind}"
         number = self.shared.get(operand) or re.sub("^0[fF]", "0x", operand) + "ull"
@@ -74,6 +75,10 @@ class _Kernel:
         kind = modifiers[-1] if modifiers else ""
         if name in ("ret", "bra", "bar"):
             return {"ret": "return;", "bar": f"barrier({self.site});"}.get(name) or f"goto {operands[0][1:]};"
+        if (name, *modifiers[:2]) == ("barrier", "cluster", "arrive"):
+            return f"cluster_arrive({'relaxed' not in modifiers:d});"
+        if (name, *modifiers[:2]) == ("barrier", "cluster", "wait"):
+            return f"cluster_wait({self.site});"
         if name in ("ld", "st"):
             return self.transfer(name == "st", modifiers, *(operands if name == "ld" else operands[::-1]))
         result, *sources = operands
@@ -93,6 +98,10 @@ class _Kernel:
         """The type and the C expression of a result."""
         kind = modifiers[-1]
         a, b, *_ = values = [*(self.read(source, kind) for source in sources), None]
+        if name == "mapa":
+            return kind, f"map_to_rank({a}, {b})"
+        if name == "fma" and kind.endswith("x2"):
+            return "b32", f"fma_{kind}({', '.join(self.read(source, 'b32') for source in sources)})"
         if name == "shfl":
             assert "bfly" in modifiers
             return kind, f"exchange({self.site}, {a}, {b})"
@@ -135,7 +144,7 @@ class _Kernel:
         base, _, offset = place[1:-1].partition("+")
         if "param" in modifiers:
             return self.write(registers[0], kind, f"*(uint64_t*)arguments[{self.parameters.index(base)}]")
-        (space,) = {"global", "shared"}.intersection(modifiers)
+        (space,) = (each.removeprefix("shared::") for each in modifiers if each in _SPACES)
         element = "float" if kind == "f32" else _C_TYPES[kind[0]].format(kind[1:])
         address = f"{self.read(base, 'u64')} + {offset or 0}"
         size = f"{len(registers)} * sizeof({element})"

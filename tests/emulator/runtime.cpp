@@ -42,7 +42,10 @@ cudaError_t cudaSetDevice(int wanted) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
   *p = {};
   cuDeviceGetName(p->name, sizeof p->name, 0);
-  p->major = 9, p->multiProcessorCount = 132, p->warpSize = 32, p->totalGlobalMem = kMemory;
+  cuDeviceGetAttribute(&p->major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 0);
+  cuDeviceGetAttribute(&p->minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0);
+  cuDeviceGetAttribute(&p->multiProcessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 0);
+  p->warpSize = 32, p->totalGlobalMem = kMemory;
   p->maxThreadsPerBlock = p->maxThreadsDim[0] = p->maxThreadsDim[1] = 1024, p->maxThreadsPerMultiProcessor = 2048;
   p->maxGridSize[0] = INT32_MAX, p->maxGridSize[1] = p->maxGridSize[2] = 65535;
   p->sharedMemPerBlock = 48 << 10, p->regsPerMultiprocessor = 65536;

@@ -3,7 +3,7 @@
 NOT_SUPPORTED(cuFuncSetAttribute)
 NOT_SUPPORTED(cuGetErrorName)
 NOT_SUPPORTED(cuGetExportTable)
-NOT_SUPPORTED(cuLaunchKernelEx)
+NOT_SUPPORTED(cuLaunchKernel)
 NOT_SUPPORTED(cuModuleGetFunction)
 NOT_SUPPORTED(cuModuleLoadData)
 NOT_SUPPORTED(cuModuleUnload)

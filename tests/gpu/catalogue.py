@@ -10,7 +10,7 @@ from normfuse.formats.variant import Layout, Variant
 from normfuse.kernels.cuda import bundle
 from normfuse.passes.spec import Kind
 from tests.kernels import functions
-from tests.kernels.cases import DIT, GATED, RESPONSE, ROTARY, SANDWICH, TASNET
+from tests.kernels.cases import BARE, DIT, GATED, RESPONSE, ROTARY, SANDWICH, TASNET, spec
 
 
 def _variant(
@@ -26,8 +26,8 @@ def _variant(
     )
 
 
-def _turned(variant: Variant) -> Variant:
-    return replace(variant, transposes=True)
+def _slabs(channels: int, groups: int, dtype: str, **options: Any) -> Variant:
+    return Variant(spec("group", channels, -1, groups, dtype=dtype, **options))
 
 
 _ALL = "pre_bias residual gives_sum gain bias scale shift"
@@ -56,11 +56,22 @@ TESTED = {
     "slabs-with-all": _variant("group", 44, "float32", _ALL, groups=2, activation="gelu"),
     "instance-slabs": _variant("group", 16, "bfloat16", "gain bias", groups=16),
     "strips": _variant("group", 1052, "float16", "gain bias", groups=2),
-    "turned-slabs": _turned(
-        _variant("group", 160, "float16", "gain bias", axis=1, groups=16, activation="silu")
+    "unet-slabs": _slabs(160, 16, "float16", before="x + pre_bias + shift", after=("silu(norm)",)),
+    "decoder-slabs": _slabs(
+        128, 32, "bfloat16", before="residual + (x + pre_bias)", after=("silu(norm)", "before")
     ),
-    "turned-slabs-with-all": _turned(_variant("group", 24, "float32", _ALL, axis=1, groups=2)),
-    "turned-strips": _turned(_variant("group", 520, "float32", "gain", axis=1)),
+    "resnet-slabs": _slabs(64, 32, "float16", after=("relu(norm + residual)",), schedule=1),
+    "broad-slabs": _slabs(240, 8, "float16"),
+    "packed-planes": Variant(
+        spec("group", 6, 1, 2, dtype="float16", before="residual - gate * x", after=("norm", "before")),
+        "first",
+        ("gate",),
+    ),
+    "epilogue-rows": Variant(
+        spec("affine", 64, dtype="float16", **BARE, before="x + pre_bias + residual", after=("relu(norm)",))
+    ),
+    "clustered-rows": _variant("rms", 32768, "bfloat16", "gain"),
+    "tall-columns": _variant("layer", 2100, "float32", "gain", "first"),
     "rows-with-more-threads": _variant("layer", 768, "float16", "gain bias", schedule=1),
     "rows-with-fewer-threads": _variant("layer", 4096, "float16", "residual gain bias", schedule=2),
     "columns": _variant("layer", 96, "float16", "gain bias", "first", activation="gelu"),
@@ -77,6 +88,7 @@ TESTED = {
     "prelu-planes": Variant(TASNET, "first"),
     "response-planes": Variant(RESPONSE, "first"),
     "response-slabs": Variant(replace(RESPONSE, axis=-1)),
+    "response-slabs-with-one-gelu": Variant(replace(RESPONSE, axis=-1, schedule=1)),
 }
 """Every schedule, and between them every kind, dtype, operand and activation."""
 

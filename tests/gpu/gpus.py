@@ -65,6 +65,10 @@ class Gpu:
         if is_output and self._poisons:
             ctypes.memset(address, 0xFF, size)  # NaN, wherever the kernel fails to write.
 
+    @property
+    def has_clusters(self):
+        return torch.cuda.get_device_capability(self.device) >= (9, 0)
+
     def program(self, variant):
         return self._program(variant, torch.device(self.device))
 

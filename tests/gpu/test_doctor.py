@@ -12,12 +12,17 @@ from normfuse.kernels.cuda import build
 SMALLER = """
 from dataclasses import replace
 from functools import partial
-import sys, torch
+import os, sys, torch
 from normfuse import timing
 from normfuse.cli import main
-from normfuse.doctor import cases, models
+from normfuse.doctor import benchmark, cases, models
 
-cases.CASES["cuda"][:] = [replace(cases.CASES["cuda"][5], shape=(1, 320, 2, 4))]
+group = next(case for case in cases.CASES["cuda"] if case.channels_last and case.shape[1] == 320)
+response = next(case for case in cases.CASES["cuda"] if case.spec.kind == "response")
+cases.CASES["cuda"][:] = [replace(group, shape=(1, 320, 2, width)) for width in (2, 4)]
+cases.CASES["cuda"].append(replace(response, shape=(1, 2, 2, 384)))
+if "EMULATOR_FOLDER" in os.environ:
+    benchmark.replayed = lambda function: function  # The emulator has no graphs.
 models.MODELS["cuda"][:] = [models.Model("encoder", lambda: models.encoder(64, 1), (1, 3, 64), torch.float16)]
 models.SMALL = replace(models.SMALL, shape=(1, 4, 2, 32))
 timing.compare = lambda a, b, **_: (a(), b(), timing.PairedTimes((2.0, 2.0), (1.0, 1.0)))[2]
@@ -44,8 +49,12 @@ def test_runs_from_a_bundle_alone(tmp_path, monkeypatch):
     assert "2 fused" in checks[f"PyTorch on cuda:0, {torch.cuda.get_device_name(0)}"]["detail"]
     assert [(each["name"][:9], list(each["speedups"])) for each in found["benchmark"]] == [
         ("encoder", ["eager"]),
-        ("GroupNorm", ["eager", "torch.compile", "copy"]),
+        *[
+            (name, ["eager", "torch.compile", "copy"])
+            for name in ("GroupNorm", "GroupNorm", "GELU+GRN ", "GroupNorm")
+        ],
     ]
+    assert found["benchmark"][-1]["name"].endswith("geometric mean of 2 shapes")
 
 
 def test_tries_real_widths_in_onnx_runtime(emulator, clock, monkeypatch):

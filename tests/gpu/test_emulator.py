@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
 from normfuse.errors import KernelError
 from normfuse.kernels.cuda import nvrtc
+from normfuse.kernels.cuda.build import with_clusters
 from tests.gpu.catalogue import TESTED
 from tests.kernels.cases import Case, assert_right
 
@@ -73,3 +75,69 @@ def test_runs_the_ptx_of_the_intrinsics(run_changed):
 def test_refuses_ptx_that_is_newer_than_its_driver(run_changed):
     with pytest.warns(match="PTX newer than the driver"), pytest.raises(AssertionError):
         run_changed(rb"\.version \S+", b".version 9.5", in_ptx=True)
+
+
+ARRIVE, WAIT = rb"barrier.cluster.arrive.release;", rb"barrier.cluster.wait.acquire;"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "fault"),
+    [
+        (rb"arrive.release", b"arrive.relaxed", "race on shared memory"),
+        (ARRIVE + rb"(.*?)" + WAIT, rb"\1", "race on shared memory"),
+        (ARRIVE, b"", "without arriving"),
+        (ARRIVE, ARRIVE * 2, "arrives twice"),
+        (rb"barrier.cluster.arrive.relaxed;(.*?)" + WAIT, rb"\1", "may not have started"),
+        (rb"(mapa\S+ \S+ \S+) \S+;", rb"\1 2;", "no such block"),
+        (rb"(mapa\S+ \S+ \S+) \S+;", rb"\1 0;", "race on shared memory"),
+        (
+            rb"barrier.cluster.arrive.relaxed;",
+            rb"mov.u32 %r1, %cluster_ctarank; setp.eq.u32 %p1, %r1, 1; @%p1 ret; \g<0>",
+            "cluster diverges",
+        ),
+    ],
+)
+def test_stops_the_misuse_of_a_cluster(gpu, emulator, pattern, replacement, fault):
+    variant = TESTED["clustered-rows"]
+    program = gpu.program(variant)
+    image, count = re.subn(pattern, replacement, with_clusters(ptx_of(program.source)), flags=re.DOTALL)
+    assert count == 1 and program.plans[0].launches[0].cluster == 2
+    gpu.substitute(replace(program, image=image))
+    with pytest.raises(KernelError, match=fault):
+        gpu.run(variant, Case(variant.spec, (1, variant.spec.channels)).operands())
+
+
+def test_stops_a_block_that_ends_while_another_writes_to_it(gpu, emulator):
+    source = """#include "intrinsics.h"
+    extern "C" __global__ void __launch_bounds__(256) kernel() {
+        __shared__ float4 inbox[1];
+        cluster_arrive_relaxed();
+        cluster_wait();
+        if (cluster_rank() == WRITER && threadIdx.x == 0) cluster_store(inbox, 1 - WRITER, 1, 2, 3, 4);
+    }"""
+    variant = TESTED["clustered-rows"]
+    program = gpu.program(variant)
+    plan = replace(
+        program.plans[0], launches=(replace(program.plans[0].launches[0], kernel="kernel"),), lanes=1
+    )
+    for writer in "01":
+        gpu.substitute(
+            replace(program, image=with_clusters(ptx_of(source.replace("WRITER", writer))), plans=(plan,))
+        )
+        with pytest.raises(KernelError, match="may end while another uses its shared memory"):
+            gpu.run(variant, Case(variant.spec, (1, variant.spec.channels)).operands())
+
+
+@pytest.mark.parametrize("cluster", [3, 16])
+def test_refuses_a_cluster_that_does_not_divide_the_grid_or_is_too_large(gpu, emulator, cluster):
+    variant = TESTED["clustered-rows"]
+    program = gpu.program(variant)
+    first = replace(program.plans[0], launches=(replace(program.plans[0].launches[0], cluster=cluster),))
+    gpu.substitute(replace(program, plans=(first, program.plans[-1])))
+    with pytest.raises(KernelError, match="bad cluster size"):
+        gpu.run(variant, Case(variant.spec, (8, variant.spec.channels)).operands())
+
+
+@cache
+def ptx_of(source):
+    return nvrtc.compile_source(source, "compute_80")[0]

@@ -1,5 +1,10 @@
 """What the torch operator asks of the driver, and what it gives beside eager."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,7 +31,16 @@ def test_launches_on_the_devices_current_stream(gpu, emulator, monkeypatch, tmp_
     with torch.cuda.stream(side):
         assert_right(variant.spec, operands, gpu.run(variant, operands, ["x"]))
     seen = [(launch.device, launch.stream) for launch in emulator.launches]
-    assert seen == [(1, 0)] * 2 + [(1, side.cuda_stream)] * 2 and side.cuda_stream
+    assert seen == [(1, 0)] + [(1, side.cuda_stream)] * 2 and side.cuda_stream
+    assert [launch.cluster for launch in emulator.launches] == [8, 1, 1]
+
+
+def test_a_gpu_with_no_clusters_gets_right_results_from_both_launchers(emulator):
+    tests = [f"{Path(__file__).with_name(name)}.py" for name in ("test_results", "test_ort_library")]
+    chosen = "(alignment and (unet or packed or clustered)) or (gives_the_formula and group) or chooses"
+    command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen]
+    run = subprocess.run(command, env=os.environ | {"EMULATOR_GPU": "80 108"}, capture_output=True, text=True)
+    assert run.returncode == 0 and "skipped" not in run.stdout, run.stdout
 
 
 def test_narrow_rows_share_a_block(gpu, emulator):
@@ -59,6 +73,11 @@ def group_norm(x, *parameters):
     return F.silu(F.group_norm(x, 2, *parameters))
 
 
+def channels_last_group_norm(x, *parameters):
+    """The operator keeps the layout, where torch's own gives NCHW on a GPU."""
+    return group_norm(x, *parameters).contiguous(memory_format=torch.channels_last)
+
+
 def add_and_layer_norm(x, residual, *parameters):
     total = x + residual
     return F.layer_norm(total, (16,), *parameters), total
@@ -81,7 +100,7 @@ BESIDE_EAGER = {
     "float residual": (ADD, add_and_layer_norm, [torch.bfloat16, FLOAT]),
     "rms norm": (spec("rms", 16, bias=False), lambda x, gain: F.rms_norm(x, (16,), gain, 1e-5), [HALF]),
     "group norm": (GROUP, group_norm, [HALF]),
-    "channels-last group norm": (GROUP, group_norm, [HALF]),
+    "channels-last group norm": (GROUP, channels_last_group_norm, [HALF]),
     "batch norm": (spec("affine", 16, 1), batch_norm, [HALF]),
 }
 

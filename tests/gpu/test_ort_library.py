@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 import pytest
+import torch
 
 from normfuse.errors import KernelError
 from normfuse.formats.variant import Variant
@@ -15,7 +16,7 @@ from tests.kernels.cases import BLOCK, GROUP, LAYER, Case, assert_right
 from tests.kernels.test_ort_library import model_of
 
 pytestmark = pytest.mark.skipif(gpu.obstacle() is not None, reason="needs the CUDA provider")
-SPLIT = Case(GROUP, (1, 30, 100, 90))
+CLUSTERED, SPLIT = Case(GROUP, (1, 30, 60, 50)), Case(GROUP, (1, 30, 101, 91))
 
 
 def run(case):
@@ -32,6 +33,7 @@ def run(case):
         Case(BLOCK, (5, 5, 77), {"x": (5, 77), "scale": (5, 5, 1), "shift": ()}),
         Case(GROUP, (2, 30, 4, 6)),
         Case(GROUP, (2, 30, 3, 5), {"residual": (3, 1)}),
+        CLUSTERED,
         SPLIT,
     ],
     ids=str,
@@ -45,15 +47,22 @@ def test_zero_rows_launch_nothing(emulator):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 30, 40, 60), (2, 30, 41, 61), (44, 30, 60, 60), (1, 30, 101, 91), (2, 30, 300, 300)]
+    "shape", [(1, 30, 40, 60), (2, 30, 41, 61), (44, 30, 60, 60), (1, 30, 101, 91), (2, 30, 600, 600)]
 )
 def test_chooses_the_launches_that_torch_does(emulator, shape):
     emulator.sample(1)
     run(Case(GROUP, shape, {"residual": (1, 1, *shape[2:])}))
     batch, positions = shape[0], shape[2] * shape[3]
-    plan = program_for(Variant(GROUP, "first"), "compute_80").plan_for((batch, positions, 0, 0), aligned=True)
-    assert [(launch.blocks, launch.threads) for launch in emulator.launches] == [
-        (launch.blocks.at(batch, positions), launch.threads(positions)) for launch in plan.launches
+    device = torch.cuda.get_device_properties(0)
+    program = program_for(Variant(GROUP, "first"), "compute_80")
+    plan = program.plan_for((batch, positions, 0, 0), aligned=True, has_clusters=device.major >= 9)
+    assert [(launch.blocks, launch.threads, launch.cluster) for launch in emulator.launches] == [
+        (
+            each.blocks.at(batch, positions, device.multi_processor_count),
+            each.threads(positions),
+            each.cluster,
+        )
+        for each in plan.launches
     ]
 
 

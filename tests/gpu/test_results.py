@@ -13,7 +13,7 @@ from tests.emulator import FOLDER as EMULATED
 from tests.gpu.catalogue import TESTED
 from tests.gpu.gpus import array_of
 from tests.kernels import functions
-from tests.kernels.cases import Case, assert_right
+from tests.kernels.cases import Case, assert_right, expected
 
 SHAPES = {
     "narrow-rows": [(1, 64), (3, 23, 64)],
@@ -35,9 +35,14 @@ SHAPES = {
     "slabs-with-all": [(2, 5, 3, 44), (1, 50, 47, 44)],
     "instance-slabs": [(2, 3, 2, 16), (2, 35, 35, 16)],
     "strips": [(2, 1, 3, 1052), (1, 10, 11, 1052)],
-    "turned-slabs": [(2, 160, 3, 5), (1, 160, 2, 4), (2, 160, 26, 28)],
-    "turned-slabs-with-all": [(2, 24, 3, 3), (2, 24, 30, 34)],
-    "turned-strips": [(2, 520, 1, 3), (1, 520, 10, 12)],
+    "unet-slabs": [(2, 3, 5, 160), (2, 26, 28, 160)],
+    "decoder-slabs": [(1, 1, 1, 128), (2, 3, 3, 128), (1, 30, 34, 128)],
+    "resnet-slabs": [(2, 7, 7, 64), (1, 28, 28, 64)],
+    "broad-slabs": [(2, 1, 2, 240), (1, 13, 12, 240)],
+    "packed-planes": [(2, 6, 3, 3), (2, 6, 40, 96)],
+    "epilogue-rows": [(2, 7, 7, 64)],
+    "clustered-rows": [(2, 32768)],
+    "tall-columns": [(1, 2100, 3, 4)],
     "rows-with-more-threads": [(3, 768)],
     "rows-with-fewer-threads": [(3, 4096)],
     "columns": [(1, 96, 5, 7), (2, 96, 12, 14)],
@@ -52,6 +57,7 @@ SHAPES = {
     "prelu-planes": [(2, 20, 333), (2, 20, 332)],
     "response-planes": [(2, 20, 3, 5), (1, 20, 70, 64)],
     "response-slabs": [(2, 3, 5, 20), (1, 40, 41, 20)],
+    "response-slabs-with-one-gelu": [(2, 3, 5, 20), (1, 40, 41, 20)],
 }
 
 
@@ -79,16 +85,73 @@ def test_gives_the_formula_at_any_alignment(gpu, name):
             assert_right(variant.spec, operands, gpu.run(variant, operands, [misaligned]))
 
 
+def is_one_pass(plan):
+    return plan.launches[0].kernel.startswith("hold")
+
+
+def run_plan(gpu, variant, plan, operands):
+    """Most of a plan's limits only say when it is the fastest. What registers hold is a real limit."""
+    most_positions = plan.most_positions if is_one_pass(plan) else UNLIMITED
+    plan = replace(plan, least_batch=0, most_rows=UNLIMITED, most_positions=most_positions)
+    gpu.substitute(replace(gpu.program(variant), plans=(plan, gpu.program(variant).plans[-1])))
+    outputs = gpu.run(variant, operands)
+    assert plan.admits(gpu.calls[-1][1], aligned=True)
+    return outputs
+
+
+def kinds_of_plans(gpu, variant, positions):
+    """One for each kernel and size of cluster, and the largest and the smallest blocks of two passes."""
+    kinds = {}
+    for plan in gpu.program(variant).plans:
+        first = plan.launches[0]
+        if (first.cluster == 1 or gpu.has_clusters) and (
+            positions <= plan.most_positions or not is_one_pass(plan)
+        ):
+            kinds.setdefault((first.kernel, first.cluster if is_one_pass(plan) else first.warps), plan)
+    return kinds.values()
+
+
+def positions_of(variant, shape):
+    return int(np.prod(shape[1:])) // variant.spec.channels
+
+
 @pytest.mark.parametrize("name", TESTED)
 def test_every_plan_gives_the_formula(gpu, name):
-    """A plan's limits mostly say when it is the fastest, so small inputs can try those for large ones."""
-    variant, program = TESTED[name], gpu.program(TESTED[name])
-    limits = {"least_batch": 0, "most_rows": UNLIMITED, "most_positions": UNLIMITED}
-    operands = case_of(name, SHAPES[name][-1]).operands()
-    for plan in dict.fromkeys(replace(plan, **limits) for plan in program.plans):
-        gpu.substitute(replace(program, plans=(plan, program.plans[-1])))
-        assert_right(variant.spec, operands, gpu.run(variant, operands))
-        assert plan.admits(gpu.calls[-1][1], aligned=True)
+    variant, shape = TESTED[name], SHAPES[name][-1]
+    operands = case_of(name, shape).operands()
+    for plan in kinds_of_plans(gpu, variant, positions_of(variant, shape)):
+        assert_right(variant.spec, operands, run_plan(gpu, variant, plan, operands))
+
+
+@pytest.mark.parametrize("name", ["planes", "slabs", "slabs-with-all"])
+def test_one_pass_holds_all_that_its_plans_admit(gpu, name):
+    variant = TESTED[name]
+    plans = [plan for plan in gpu.program(variant).plans if is_one_pass(plan)]
+    largest = max(plans, key=lambda plan: plan.most_positions)
+    for plan in [*(plan for plan in plans if plan.launches[0].cluster == 1), *[largest] * gpu.has_clusters]:
+        sizes = (
+            plan.most_positions // plan.lanes * plan.lanes
+            if variant.layout == "first"
+            else plan.most_positions,
+            1,
+        )
+        shape = (
+            (1, variant.spec.channels, *sizes)
+            if variant.layout == "first"
+            else (1, *sizes, variant.spec.channels)
+        )
+        operands = case_of(name, shape).operands()
+        assert_right(variant.spec, operands, run_plan(gpu, variant, plan, operands))
+
+
+def test_a_wide_sum_is_not_rounded_in_any_plan(gpu):
+    spec = replace(TESTED["decoder-slabs"].spec, channels=16, groups=4, dtype="float16", wide_sum=True)
+    operands = Case(spec, (1, 9, 9, 16)).operands()
+    operands[0] += 1000  # Rounding the sum would lose a good part of its spread.
+    exact = expected(spec, [operand.astype(np.float64) for operand in operands])
+    for plan in kinds_of_plans(gpu, Variant(spec), 81):
+        for output, y in zip(run_plan(gpu, Variant(spec), plan, operands), exact, strict=True):
+            np.testing.assert_allclose(output, y, rtol=2**-11, atol=1e-3)
 
 
 def _outliers(x):
@@ -111,7 +174,7 @@ ONE_OF_EACH = [
     ("planes", 3),
     ("slabs", 0),
     ("slabs", 1),
-    ("turned-slabs", 2),
+    ("unet-slabs", 1),
     ("columns", 1),
     ("deep-columns", 1),
 ]
@@ -128,6 +191,14 @@ def hard_operands(name, shape_index, change):
 def test_hard_inputs_lose_no_accuracy(gpu, name, shape_index, hard):
     operands = hard_operands(name, shape_index, HARD_INPUTS[hard])
     assert_right(TESTED[name].spec, operands, gpu.run(TESTED[name], operands))
+
+
+@pytest.mark.parametrize("hard", HARD_INPUTS)
+@pytest.mark.parametrize("name", ["planes", "slabs"])
+def test_hard_inputs_lose_no_accuracy_in_any_plan(gpu, name, hard):
+    variant, operands = TESTED[name], hard_operands(name, -1, HARD_INPUTS[hard])
+    for plan in kinds_of_plans(gpu, variant, positions_of(variant, SHAPES[name][-1])):
+        assert_right(variant.spec, operands, run_plan(gpu, variant, plan, operands))
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
@@ -170,7 +241,7 @@ def test_a_group_of_millions_fills_a_gpu(gpu):
         ("instance-planes", (3, 50000)),
         ("slabs", (17, 17, 40)),
         ("slabs", (40, 40, 40)),
-        ("turned-slabs", (160, 4, 4)),
+        ("broad-slabs", (4, 4, 240)),
         ("columns", (96, 8)),
     ],
 )

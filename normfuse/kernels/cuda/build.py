@@ -1,6 +1,7 @@
 """A variant's program for a GPU architecture, from the cache or else from TVM and NVRTC."""
 
 import os
+import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -64,3 +65,8 @@ def _compile(source: str, architecture: str) -> bytes:
             source = source.replace(f") {kernel}(", f", 1) {kernel}(")
         image, _ = nvrtc.compile_source(source, architecture)
     return image
+
+
+def with_clusters(ptx: bytes) -> bytes:
+    """PTX for sm_90 and later, from that for sm_80, which has the cluster instructions as comments."""
+    return re.sub(rb"\.target \w+", b".target sm_90", ptx, count=1).replace(b"// sm_90: ", b"")

@@ -31,9 +31,7 @@ def variants_for(specs: Iterable[KernelSpec]) -> Iterator[Variant]:
     """Each variant that a call may turn out to need, whatever its strides and whichever schedule wins."""
     for spec in chain.from_iterable(map(candidates, specs)):
         spec = replace(spec, pads=(), pad_mode="zeros")
-        yield (rows := Variant(spec, "last"))
-        if spec.kind == "group" and spec.axis == 1:
-            yield replace(rows, transposes=True)
+        yield Variant(spec, "last")
         counts = range(len(spec.tensors) + 1) if len(spec.tensors) <= _MOST_MIXED else (0, len(spec.tensors))
         for count in () if spec.needs_rows else counts:
             yield from (Variant(spec, "first", uniform) for uniform in combinations(spec.tensors, count))

@@ -2,29 +2,33 @@
 
 from dataclasses import dataclass, replace
 
-from normfuse.formats.cuda_program import MULTIPROCESSORS
+from normfuse.formats.cuda_program import UNLIMITED
 from normfuse.passes.spec import KernelSpec
 
 WIDEST_ROW = 16384
-"""That a block holds in its registers."""
+"""The most elements of a row that one block holds in its registers."""
 
 
 @dataclass(frozen=True)
 class Candidate:
     vectors_a_thread: int
     """How much of a row each thread holds."""
-    threads: int
-    """About how many a launch has, where blocks share a statistic."""
-    least_whole_runs: int
-    """With fewer groups than this, each is split over several blocks."""
+    one_pass: bool
+    """Whether a group that fits in a block's or a cluster's registers is read only once."""
+    most_cluster_bytes: int = UNLIMITED
+    """A larger channels-last tensor takes two launches rather than clusters."""
+    least_slab_bytes: int = 32
+    """How much of each position a block reads in one pass over a channels-last tensor."""
+    activates_once: bool = False
+    """The first of two passes stores the activation that precedes the norm, so that the second reads it."""
 
 
 SCHEDULES = (
-    Candidate(4, 4096 * MULTIPROCESSORS, MULTIPROCESSORS),
-    Candidate(2, 16384 * MULTIPROCESSORS, 8 * MULTIPROCESSORS),
-    Candidate(8, 2048 * MULTIPROCESSORS, 1),
+    Candidate(4, one_pass=True, most_cluster_bytes=40 * 10**6),
+    Candidate(2, one_pass=True, least_slab_bytes=64, activates_once=True),
+    Candidate(8, one_pass=False),
 )
-"""The default, one with more threads, and one with fewer. Saved models name them by position."""
+"""The default, one pass wherever it fits, and two passes always. Saved models name them by position."""
 
 
 def candidates(spec: KernelSpec) -> list[KernelSpec]:

@@ -40,3 +40,45 @@ INTRINSIC uint pack_float16(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
 }
+
+// a * b + c on two 16-bit values at once, rounded once. Before sm_90 bfloat16 has no other arithmetic.
+INTRINSIC uint fma_bfloat16x2(uint a, uint b, uint c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+INTRINSIC uint fma_float16x2(uint a, uint b, uint c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// Thread block clusters. For an older GPU their instructions become comments, and each block is a cluster of one.
+// `build.with_clusters` turns those comments back into instructions, which spares a second compilation.
+#if __CUDA_ARCH__ >= 900
+#define SM_90(instruction) instruction
+#else
+#define SM_90(instruction) "// sm_90: " instruction
+#endif
+
+#define CLUSTER_REGISTER(function, name, otherwise)                      \
+  INTRINSIC int function() {                                             \
+    int value = otherwise;                                               \
+    asm(SM_90("mov.u32 %0, %%" name ";") : "+r"(value));                 \
+    return value;                                                        \
+  }
+CLUSTER_REGISTER(cluster_size, "cluster_nctarank", 1)
+CLUSTER_REGISTER(cluster_rank, "cluster_ctarank", 0)
+CLUSTER_REGISTER(cluster_index, "clusterid.x", blockIdx.x)
+
+// Says only that this block has started. It orders no memory accesses.
+INTRINSIC void cluster_arrive_relaxed() { asm volatile(SM_90("barrier.cluster.arrive.relaxed;")); }
+INTRINSIC void cluster_arrive() { asm volatile(SM_90("barrier.cluster.arrive.release;") ::: "memory"); }
+INTRINSIC void cluster_wait() { asm volatile(SM_90("barrier.cluster.wait.acquire;") ::: "memory"); }
+
+// Stores to the same place in the shared memory of the cluster's block number `rank`.
+INTRINSIC void cluster_store(float4* place, int rank, float a, float b, float c, float d) {
+  uint address = __cvta_generic_to_shared(place);
+  asm(SM_90("mapa.shared::cluster.u32 %0, %0, %1;") : "+r"(address) : "r"(rank));
+  asm volatile(SM_90("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};")
+               :: "r"(address), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+}

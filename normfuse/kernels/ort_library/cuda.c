@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include "launch.h"
 #include "library.h"
 
 // These got a new version in glibc 2.34, which would keep the library from loading on an older system.
@@ -15,7 +16,7 @@ enum { MOST_LAUNCHES = 3, MOST_DEVICES = 64 };
 
 // These mirror formats/cuda_program.py.
 typedef struct {
-  int64_t times, per, tile, over, most;
+  int64_t times, per, tile, over, most, most_per_multiprocessor;
 } Extent;
 
 typedef struct {
@@ -23,6 +24,7 @@ typedef struct {
   Extent blocks;
   int64_t most_warps;
   Extent warps;
+  int64_t cluster;
 } Launch;
 
 typedef struct {
@@ -34,10 +36,14 @@ typedef struct {
 } LaunchPlan;
 
 struct DeviceKernel {
-  const char* ptx;
+  const char* ptx[2];  // Without clusters, and with them if a plan has any.
   const LaunchPlan* plans;
-  void** library;
+  void** libraries;  // One for each PTX.
 };
+
+typedef struct {
+  int has_clusters, multiprocessors;
+} Gpu;
 
 // Generated: the kernels, KERNELS, which lists them, and program.py's constants.
 #include "cuda_kernels.h"
@@ -50,8 +56,9 @@ static int (*cuGetErrorString)(int status, const char** text);
 static int (*cuLibraryLoadData)(void** library, const void* code, void* jit_options, void** jit_values,
                                 unsigned jit_count, void* options, void** values, unsigned count);
 static int (*cuLibraryGetKernel)(void** kernel, void* library, const char* name);
-static int (*cuLaunchKernel)(void* kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                             unsigned shared_bytes, void* stream, void** arguments, void** extra);
+static LaunchKernel cuLaunchKernelEx;
+static int (*cuDeviceGetCount)(int* count);
+static int (*cuDeviceGetAttribute)(int* value, int attribute, int device);
 static int (*cuCtxGetDevice)(int* device);
 static int (*cuMemPoolCreate)(void** pool, const void* properties);
 static int (*cuMemPoolSetAttribute)(void* pool, int attribute, void* value);
@@ -60,6 +67,7 @@ static int (*cuMemFreeAsync)(void* memory, void* stream);
 static int (*cuMemcpyDtoDAsync_v2)(void* to, const void* from, size_t bytes, void* stream);
 
 static char obstacle[256];
+static Gpu gpus[MOST_DEVICES];
 
 static void describe(int status, char message[256]) {
   enum { UNSUPPORTED_PTX_VERSION = 222 };
@@ -78,11 +86,29 @@ static OrtStatus* checked(int status) {
   return ort->CreateStatus(ORT_FAIL, message);
 }
 
+// Which of a kernel's two PTX texts a GPU runs.
+static int version_for(const DeviceKernel* kernel, Gpu gpu) { return gpu.has_clusters && kernel->ptx[1]; }
+
+static int load_for(int device) {
+  enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75 };
+  Gpu* gpu = &gpus[device];
+  int major = 0, status = cuDeviceGetAttribute(&major, CAPABILITY_MAJOR, device);
+  if (!status) status = cuDeviceGetAttribute(&gpu->multiprocessors, MULTIPROCESSOR_COUNT, device);
+  gpu->has_clusters = 10 * major >= CLUSTER_CAPABILITY;
+  for (size_t i = 0; i < sizeof KERNELS / sizeof *KERNELS && !status; i++) {
+    const int version = version_for(KERNELS[i], *gpu);
+    void** library = &KERNELS[i]->libraries[version];
+    if (!*library) status = cuLibraryLoadData(library, KERNELS[i]->ptx[version], NULL, NULL, 0, NULL, NULL, 0);
+  }
+  return status;
+}
+
 static void load_kernels(void) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
 #define FIND(name) (name = dlsym(driver, #name))
   if (!(driver && FIND(cuInit) && FIND(cuGetErrorString) && FIND(cuLibraryLoadData) && FIND(cuLibraryGetKernel) &&
-        FIND(cuLaunchKernel) && FIND(cuCtxGetDevice) && FIND(cuMemPoolCreate) && FIND(cuMemPoolSetAttribute) &&
+        FIND(cuLaunchKernelEx) && FIND(cuDeviceGetCount) && FIND(cuDeviceGetAttribute) &&
+        FIND(cuCtxGetDevice) && FIND(cuMemPoolCreate) && FIND(cuMemPoolSetAttribute) &&
         FIND(cuMemAllocFromPoolAsync) && FIND(cuMemFreeAsync) && FIND(cuMemcpyDtoDAsync_v2))) {
     snprintf(obstacle, sizeof obstacle,
              "This normfuse library needs an NVIDIA driver for CUDA %d or newer, so install one, or optimize the "
@@ -90,9 +116,9 @@ static void load_kernels(void) {
              CUDA_MAJOR);
     return;
   }
-  int status = cuInit(0);
-  for (size_t i = 0; i < sizeof KERNELS / sizeof *KERNELS && !status; i++)
-    status = cuLibraryLoadData(KERNELS[i]->library, KERNELS[i]->ptx, NULL, NULL, 0, NULL, NULL, 0);
+  int devices = 0, status = cuInit(0);
+  if (!status) status = cuDeviceGetCount(&devices);
+  for (int device = 0; device < devices && device < MOST_DEVICES && !status; device++) status = load_for(device);
   if (status) describe(status, obstacle);
 }
 
@@ -115,13 +141,22 @@ static void* stream_of(OrtKernelContext* context) {
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-static int64_t count_at(Extent count, int64_t batch, int64_t positions) {
+static int current_device(int* device) {
+  enum { INVALID_DEVICE = 101 };
+  const int status = cuCtxGetDevice(device);
+  return status ? status : *device < MOST_DEVICES ? 0 : INVALID_DEVICE;
+}
+
+static int64_t count_at(Extent count, int64_t batch, int64_t positions, Gpu gpu) {
   if (!count.times) return 0;
+  if (count.most_per_multiprocessor) count.most = smaller(count.most, count.most_per_multiprocessor * gpu.multiprocessors);
   int64_t tiles = smaller(ceil_div(positions * count.per, count.tile), count.most / (batch * count.times));
   return ceil_div(batch * count.times * (tiles ? tiles : 1), count.over);
 }
 
-static bool admits(const LaunchPlan* plan, const Arguments* arguments) {
+static bool admits(const LaunchPlan* plan, const Arguments* arguments, Gpu gpu) {
+  for (int i = 0; i < MOST_LAUNCHES; i++)
+    if (plan->launches[i].cluster > 1 && !gpu.has_clusters) return false;
   for (size_t i = 0; i < arguments->pointer_count; i++)
     if (plan->lanes > 1 && (uintptr_t)arguments->pointers[i] % VECTOR_BYTES) return false;
   for (size_t i = 0; i < arguments->size_count; i++)
@@ -131,7 +166,8 @@ static bool admits(const LaunchPlan* plan, const Arguments* arguments) {
          batch * positions <= plan->most_rows;
 }
 
-static int launch_all(void* library, const LaunchPlan* plan, const Arguments* arguments, void* scratch, void* stream) {
+static int launch_all(void* library, const LaunchPlan* plan, const Arguments* arguments, void* scratch, void* stream,
+                      Gpu gpu) {
   void *table[MAX_POINTERS + 1 + MAX_SIZES], **next = table;
   for (size_t i = 0; i < arguments->pointer_count; i++) *next++ = (void*)&arguments->pointers[i];
   *next++ = &scratch;
@@ -141,34 +177,37 @@ static int launch_all(void* library, const LaunchPlan* plan, const Arguments* ar
   int status = 0;
   for (const Launch* launch = plan->launches; launch < plan->launches + MOST_LAUNCHES && launch->kernel && !status; launch++) {
     // A huge grid must not wrap around to a small one. The driver refuses 2^31 blocks.
-    unsigned blocks = smaller(count_at(launch->blocks, batch, positions), 1u << 31);
-    int64_t warps = count_at(launch->warps, 1, positions);
+    unsigned blocks = smaller(count_at(launch->blocks, batch, positions, gpu), 1u << 31);
+    int64_t warps = count_at(launch->warps, 1, positions, gpu);
     unsigned threads = WARP * ceil_div(warps, ceil_div(warps, launch->most_warps));
     void* kernel;
     status = cuLibraryGetKernel(&kernel, library, launch->kernel);
-    if (!status) status = cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, table, NULL);
+    if (!status) status = launch_grid(cuLaunchKernelEx, kernel, blocks, threads, launch->cluster, stream, table);
   }
   return status;
 }
 
 OrtStatus* device_launch(OrtKernelContext* context, const DeviceKernel* kernel, const Arguments* arguments) {
+  int device;
+  TRY(checked(current_device(&device)));
+  const Gpu gpu = gpus[device];
   const LaunchPlan* plan = kernel->plans;
-  while (!admits(plan, arguments)) plan++;
+  while (!admits(plan, arguments, gpu)) plan++;
   void* scratch = NULL;
-  int64_t records = count_at(plan->records, arguments->sizes[0], arguments->sizes[1]);
+  int64_t records = count_at(plan->records, arguments->sizes[0], arguments->sizes[1], gpu);
   if (records) TRY(device_allocate(context, records * RECORD_BYTES, &scratch));
-  int status = launch_all(*kernel->library, plan, arguments, scratch, stream_of(context));
+  int status = launch_all(kernel->libraries[version_for(kernel, gpu)], plan, arguments, scratch, stream_of(context), gpu);
   if (scratch) device_free(context, scratch);
   return checked(status);
 }
 
 // The current device's pool. The driver's own would give its memory back at the end of every run.
 static int find_pool(void** pool) {
-  enum { PINNED = 1, ON_A_DEVICE = 1, RELEASE_THRESHOLD = 4, INVALID_DEVICE = 101 };
+  enum { PINNED = 1, ON_A_DEVICE = 1, RELEASE_THRESHOLD = 4 };
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   static void* pools[MOST_DEVICES];
-  int device, status = cuCtxGetDevice(&device);
-  if (status || device >= MOST_DEVICES) return status ? status : INVALID_DEVICE;
+  int device, status = current_device(&device);
+  if (status) return status;
   pthread_mutex_lock(&lock);
   if (!pools[device]) {
     _Alignas(8) int properties[22] = {PINNED, 0, ON_A_DEVICE, device};  // A CUmemPoolProps.

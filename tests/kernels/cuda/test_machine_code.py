@@ -47,18 +47,45 @@ def test_nothing_spills_and_accesses_are_as_wide_as_alignment_allows(tools, tmp_
         for launch in plan.launches:
             used = resources[launch.kernel]
             assert used["STACK"] == used["LOCAL"] == 0
-            assert used["REG"] * 32 * launch.most_warps <= REGISTERS_A_BLOCK
+            # A multiprocessor has four quarters, and hands out their registers eight a thread at a time.
+            assert -(-used["REG"] // 8) * 8 * 32 * -(-launch.most_warps // 4) * 4 <= REGISTERS_A_BLOCK
 
-    is_in_strips = variant in (TESTED["strips"], TESTED["turned-strips"])
     whole_vectors = variant.layout == "first" or spec.channels * DTYPES[spec.dtype] % 16 == 0
     wide_plans = [plan for plan in program.plans if plan.lanes * DTYPES[spec.dtype] == 16]
     assert bool(wide_plans) == whole_vectors
     for launch in (launch for plan in wide_plans for launch in plan.launches):
         loads, stores = (re.findall(rf"\b{op}\.\S+", code[launch.kernel]) for op in ("LDG", "STG"))
-        # A turned tile is written four elements at a time, and a turned strip one.
-        least = "" if is_in_strips else ".64" if variant.transposes else ".128"
-        assert stores and all(least in store or ".128" in store for store in stores)
-        # The others are of single values: a pivot, a plane's gain, or a response norm's statistics.
+        assert stores and all(".128" in store for store in stores)
+        # The others are of single values: a pivot, a plane's gain, or a response norm's sums.
         assert any(".128" in load for load in loads) or launch.kernel.startswith("respond")
     if spec.kind != "affine" and variant.layout == "last":
         assert any("SHFL" in text for text in code.values())
+
+
+def loads_in_flight(code):
+    """How many 128-bit loads are issued together, each time before the result of one is needed."""
+    counts, pending = [0], set()
+    for operation, operands in re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z]\S*)\s*([^;]*);", code):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        if pending.intersection(registers if operation.startswith("ST") else registers[1:]):
+            counts.append(0)
+            pending.clear()
+        if operation.startswith("LDG") and ".128" in operation:
+            counts[-1] += 1
+            pending.update(range(registers[0], registers[0] + 4))
+    return [count for count in counts if count]
+
+
+GROUP_NORMS = [case.gpu_variant for case in CASES["cuda"] if case.spec.kind == "group"]
+GROUP_NORMS += [TESTED[name] for name in ("unet-slabs", "decoder-slabs", "resnet-slabs")]
+
+
+@pytest.mark.parametrize("variant", dict.fromkeys(GROUP_NORMS), ids=name_of)
+def test_a_thread_starts_all_its_loads_before_it_waits_for_one(tools, tmp_path, variant):
+    """The assembler is free to move a load behind the use of another, which doubles the wait for memory."""
+    _, code = disassemble(tools, program_for(variant, "sm_90").image, tmp_path / "kernels.cubin")
+    counts = {name.split("_")[0]: loads_in_flight(text) for name, text in code.items() if "_x8_" in name}
+    streams = 1 + ("residual" in variant.spec.before_operands)
+    held_parameters = 0 if variant.layout == "first" else len(variant.spec.parameters)
+    assert counts["hold"][0] >= 8 * streams + held_parameters
+    assert counts["gather"][0] >= 4 * streams and max(counts["apply"][-4:]) >= 4

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from normfuse.errors import NormfuseError
+from normfuse.kernels.cuda import LAUNCH_HEADER
 from normfuse.kernels.ort_library import cuda, library_for
 from tests.emulator import packaged_file
 from tests.kernels.cases import LAYER, Case, spec
@@ -32,16 +33,27 @@ def test_declares_the_driver_as_its_header_does():
     declarations = re.findall(
         r"static int \(\*(cu\w+)\)(\(.*?\));", Path(cuda.__file__).with_suffix(".c").read_text(), re.DOTALL
     )
-    assert len(declarations) == 11
+    assert len(declarations) == 12
     source = """
         #include <cuda.h>
         #include <utility>
+        #include "launch.h"
         template <class R, class... P> std::index_sequence<sizeof(R), sizeof(P)...> sizes(R (*)(P...));
         static_assert(sizeof(CUmemPoolProps) == 22 * sizeof(int) && CU_MEMPOOL_ATTR_RELEASE_THRESHOLD == 4);
+        static_assert(sizeof(LaunchConfig) == sizeof(CUlaunchConfig));
+        static_assert(sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute));
     """ + "".join(
         f"static_assert(std::is_same_v<decltype(sizes({name})), decltype(sizes((int (*){parameters})0))>);"
         for name, parameters in declarations
     )
     headers = packaged_file("nvidia-cuda-runtime", "cuda.h").parent
-    command = ["g++", "-std=c++17", f"-I{headers}", "-fsyntax-only", "-xc++", "-"]
+    command = [
+        "g++",
+        "-std=c++17",
+        f"-I{headers}",
+        f"-I{LAUNCH_HEADER.parent}",
+        "-fsyntax-only",
+        "-xc++",
+        "-",
+    ]
     subprocess.run(command, input=source, text=True, check=True)

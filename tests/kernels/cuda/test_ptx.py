@@ -7,7 +7,7 @@ import pytest
 
 from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import nvrtc
-from normfuse.kernels.cuda.build import program_for
+from normfuse.kernels.cuda.build import program_for, with_clusters
 from normfuse.kernels.cuda.candidates import candidates
 from tests.emulator import assembles
 from tests.gpu.catalogue import TESTED
@@ -32,6 +32,7 @@ def test_the_oldest_driver_assembles_it_for_old_and_new_gpus(name):
     ptx = program_for(VARIANTS[name], "compute_80").image
     assert declared_version(ptx) == "8.0"
     assert assembles(ptx, "sm_80") and assembles(ptx, "sm_120")
+    assert b"// sm_90" not in ptx or assembles(with_clusters(ptx), "sm_90")
 
 
 def test_ptx_that_needs_a_later_version_says_so():

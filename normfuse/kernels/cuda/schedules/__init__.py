@@ -10,7 +10,7 @@ import tvm
 from normfuse.formats.cuda_program import VECTOR_BYTES, LaunchPlan
 from normfuse.formats.variant import DTYPES, Variant
 from normfuse.kernels.cuda.candidates import WIDEST_ROW
-from normfuse.kernels.cuda.schedules import columns, rows, runs, slabs
+from normfuse.kernels.cuda.schedules import one_pass, rows, tilings, two_passes
 from normfuse.kernels.cuda.schedules.kernel import TARGET, Module
 
 
@@ -21,18 +21,23 @@ def generate(variant: Variant) -> tuple[str, tuple[LaunchPlan, ...]]:
     widest = VECTOR_BYTES // max(DTYPES[variant.dtype_of(name)] for name in large)
     if variant.layout == "last":
         widest = gcd(widest, variant.spec.channels // (2 if variant.spec.swaps else 1))
-    plans = [plan for lanes in sorted({widest, 1}, reverse=True) for plan in _plans(module, lanes)]
+    plans = [plan for lanes in sorted({widest, 1}, reverse=True) for plan in _plans(module, lanes, widest)]
     return _source(module), tuple(plans)
 
 
-def _plans(module: Module, lanes: int) -> list[LaunchPlan]:
-    spec = module.variant.spec
-    if module.variant.layout == "first":
-        is_planar = spec.kind in ("group", "response", "affine")
-        return runs.PlaneRuns(module, lanes).plans() if is_planar else columns.plans(module, lanes)
-    if spec.kind in ("group", "response"):
-        return slabs.plans(module, lanes)
-    return rows.plans(module, lanes) if spec.channels <= WIDEST_ROW else runs.WideRows(module, lanes).plans()
+def _plans(module: Module, lanes: int, widest: int) -> list[LaunchPlan]:
+    variant, spec = module.variant, module.variant.spec
+    if variant.layout == "last" and spec.kind not in ("group", "response") and spec.channels <= WIDEST_ROW:
+        return rows.plans(module, lanes)
+    narrow, broad = tilings.choose(module, lanes)
+    plans = []
+    if spec.kind not in ("affine", "response"):
+        # Registers hold few scalars, so a call that is unfit for vectors reads its data twice.
+        plans += one_pass.plans(module, narrow) if lanes == widest else []
+        if narrow.fixed_length and any(plan.launches[0].cluster == 1 for plan in plans):
+            return plans
+        plans += two_passes.one_launch_plans(module, broad, is_fallback=lanes != widest)
+    return plans + two_passes.split_plans(module, broad)
 
 
 @contextmanager

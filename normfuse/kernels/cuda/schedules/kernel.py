@@ -1,9 +1,9 @@
 """What all schedules share: a kernel's signature, its vector loads and stores, and its launch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,9 @@ from normfuse.kernels.cuda.candidates import schedule_of
 from normfuse.kernels.formula import Arithmetic, Expr, Operands, vector
 from normfuse.passes.spec import NEXT
 
+Words = Sequence[Expr]
+"""A vector as it lies in memory: float32 values, pairs of 16-bit ones, or a single 16-bit one."""
+
 TARGET = tvm.target.Target(
     {"kind": "cuda", "arch": "sm_80"}
 )  # The source does not depend on the architecture.
@@ -25,9 +28,6 @@ _KERNEL_ATTRIBUTES = {
     "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH,
     "tirx.noalias": True,
 }
-
-IN_FLIGHT = 4
-"""Vectors that a streaming thread loads before it uses any."""
 
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -46,6 +46,11 @@ def when(condition: Expr) -> Iterator[None]:
         yield
 
 
+def intrinsic(name: str, dtype: str = "int32") -> Expr:
+    """The value of a function in intrinsics.h that takes no arguments."""
+    return T.Bind(T.call_pure_extern(dtype, name))
+
+
 def _pack(dtype: str, low: Expr, high: Expr) -> Expr:
     return T.call_pure_extern("uint32", f"pack_{dtype}", low, high)
 
@@ -58,10 +63,6 @@ class GpuFormula(Arithmetic):
 
     def narrow(self, value: Expr) -> Expr:
         return value if self.spec.dtype == "float32" else _pack(self.spec.dtype, value, T.float32(0))
-
-    def inverse_root(self, mean_square: Expr) -> Expr:
-        """The statistics of a response norm are its factors already, by the time that they are applied."""
-        return T.Bind(mean_square) if self.spec.kind == "response" else super().inverse_root(mean_square)
 
     def exp2(self, x: Expr) -> Expr:
         return T.call_pure_extern("float32", "fast_exp2", x)
@@ -79,6 +80,8 @@ class Place:
     index: Expr
     offset: Expr
     """From the start of a dense tensor."""
+    fetched: Mapping[str, "Words"] = field(default_factory=dict)
+    """The operands that have already been loaded from here."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,22 @@ class Normalizer:
         return (value - self.high - self.low) * self.factor
 
 
+@dataclass(frozen=True)
+class FoldedNormalizer:
+    """A normalizer with a channel's gain and bias multiplied in, which halves the work on each element."""
+
+    high: Expr
+    scale: Expr
+    shift: Expr
+
+    def __call__(self, value: Expr) -> Expr:
+        return (value - self.high) * self.scale + self.shift
+
+
+Normalizers = Sequence[Normalizer | FoldedNormalizer]
+"""They share a vector's lanes evenly. An affine map has none."""
+
+
 class Tensor:
     """A pointer argument, read and written `lanes` elements at a time, as float32."""
 
@@ -101,8 +120,9 @@ class Tensor:
         size = lanes * DTYPES[dtype]
         self.accesses = max(1, size // VECTOR_BYTES)  # Two for float32 parameters of 16-bit data.
         self.words = size // self.accesses // 4
-        word = "float32" if dtype == "float32" else "uint32"
-        self._storage = vector(word, self.words) if self.words else "uint16"
+        self.word_type = "float32" if dtype == "float32" else "uint32" if self.words else "uint16"
+        self.registers = self.accesses * max(1, self.words)
+        self._storage = vector(self.word_type, max(1, self.words))
         self._pointer = T.arg(name, T.handle(self._storage, "global"))
 
     def declare(self) -> None:
@@ -110,25 +130,33 @@ class Tensor:
         self.buffer = T.decl_buffer((T.int64(2**62),), self._storage, data=self._pointer)
 
     def load(self, offset: Expr) -> list[Expr]:
+        return self.unpack(self.load_words(offset))
+
+    def store(self, offset: Expr, values: Sequence[Expr]) -> None:
+        T.buffer_store(self.buffer, join(self.pack(values)), [offset])
+
+    def load_words(self, offset: Expr) -> Words:
         loaded = [T.Bind(self.buffer[offset * self.accesses + i]) for i in range(self.accesses)]
-        words = [word for value in loaded for word in _split(value, self.words)]
+        return [word for value in loaded for word in split(value, self.words)]
+
+    def unpack(self, words: Words) -> list[Expr]:
         if self.dtype != "float32" and self.words:
             words = [half for word in words for half in (word, word >> 16)]
         return [self.formula.widen(word, self.dtype) for word in words]
 
-    def store(self, offset: Expr, values: Sequence[Expr]) -> None:
+    def pack(self, values: Sequence[Expr]) -> Words:
         if not self.words:
-            values = [T.cast(_pack(self.dtype, values[0], T.float32(0)), "uint16")]
-        elif self.dtype != "float32":
-            values = [_pack(self.dtype, *pair) for pair in zip(values[::2], values[1::2], strict=True)]
-        T.buffer_store(self.buffer, _join(values), [offset])
+            return [T.cast(_pack(self.dtype, values[0], T.float32(0)), "uint16")]
+        if self.dtype == "float32":
+            return values
+        return [_pack(self.dtype, *pair) for pair in zip(values[::2], values[1::2], strict=True)]
 
 
-def _split(value: Expr, lanes: int) -> list[Expr]:
+def split(value: Expr, lanes: int) -> list[Expr]:
     return [T.Shuffle([value], [lane]) for lane in range(lanes)] if lanes > 1 else [value]
 
 
-def _join(values: Sequence[Expr]) -> Expr:
+def join(values: Sequence[Expr]) -> Expr:
     return T.Shuffle(list(values), list(range(len(values)))) if len(values) > 1 else values[0]
 
 
@@ -138,37 +166,35 @@ class KernelBody:
     block: Expr
     thread: Expr
 
-    def __init__(self, variant: Variant, lanes: int, turns_tiles: bool) -> None:
+    def __init__(self, variant: Variant, lanes: int) -> None:
         self.variant, self.spec, self.lanes = variant, variant.spec, lanes
         self.formula = GpuFormula(self.spec)
-        self.turns_tiles = variant.transposes and turns_tiles
-        """`write` takes `IN_FLIGHT` consecutive lines, and writes each of their channels as one vector."""
-        widths = {name: 1 if self._uniform(name) else lanes for name in variant.pointers}
-        if variant.transposes:
-            widths["y"] = IN_FLIGHT if self.turns_tiles else 1
-        self._tensors = {
-            name: Tensor(name, variant.dtype_of(name), width, self.formula) for name, width in widths.items()
+        self.tensors = {
+            name: Tensor(
+                name, variant.dtype_of(name), 1 if is_uniform(variant, name) else lanes, self.formula
+            )
+            for name in variant.pointers
         }
         self.scratch = Tensor("scratch", "float32", 4, self.formula)
         self._sizes = {name: T.arg(name, T.int64()) for name in variant.sizes}
         self.batch, self.positions = self._sizes["batch"], self._sizes["positions"]
         self._held: dict[str, list[Expr]] = {}
-        for tensor in (*self._tensors.values(), self.scratch):
+        for tensor in (*self.tensors.values(), self.scratch):
             tensor.declare()
 
     def in_vectors(self, elements: Expr) -> Expr:
         return elements >> (self.lanes.bit_length() - 1)
 
-    def hold_parameters(self, place: Place) -> None:
-        """Load the per-channel operands once, for a thread that stays on the channels of `place`."""
-        self._held = {name: self._load(name, place) for name in sorted(self.spec.parameters)}
+    def hold_parameters(self, place: Place, names: Sequence[str]) -> None:
+        """Convert these operands once, for a thread that stays on the channels of `place`."""
+        self._held |= {name: self._load(name, place) for name in names}
 
     def following(self) -> "KernelBody":
         """The body as the spec's `then` sees it."""
         then, body = self.spec.then, copy(self)
         assert then is not None
         body.spec, body.formula = then, GpuFormula(then)
-        body._tensors = {"x": self._tensors["y"], **_after_next(self._tensors)}
+        body.tensors = {"x": self.tensors["y"], **_after_next(self.tensors)}
         body._sizes = _after_next(self._sizes)
         return body
 
@@ -176,28 +202,34 @@ class KernelBody:
         """The values that the norm reads."""
         return [self.formula.before(operand) for operand in self._operands(place)]
 
-    def write(self, read: Sequence[tuple[Place, Sequence[Expr]]], normalizers: Sequence[Normalizer]) -> None:
-        """Finish what was read. The normalizers share the lanes evenly; an affine map has none."""
-        y, tile = self._tensors["y"], []
-        for place, values in read:
-            first, *others = self.outputs(place, values, normalizers)
-            for name, output in zip(self.spec.own_outputs[1:], others, strict=True):
-                self._tensors[name].store(place.offset, output)
-            tile.append(first)
-            if not self.variant.transposes:
-                y.store(place.offset, tile[-1])
-            elif not self.turns_tiles:
-                for lane, value in enumerate(tile[-1]):
-                    y.store(self._transposed(place, lane), [value])
-        for lane, column in enumerate(zip(*tile, strict=True)) if self.turns_tiles else ():
-            y.store(T.truncdiv(self._transposed(read[0][0], lane), IN_FLIGHT), column)
+    def write(self, place: Place, values: Sequence[Expr], normalizers: Normalizers, skip: str = "") -> None:
+        """Finish what was read, and store each output but `skip`."""
+        outputs = zip(self.spec.own_outputs, self.outputs(place, values, normalizers), strict=True)
+        first, *others = outputs
+        for name, output in (*others, first):
+            if name != skip:
+                self.tensors[name].store(place.offset, output)
 
-    def outputs(
-        self, place: Place, values: Sequence[Expr], normalizers: Sequence[Normalizer]
-    ) -> list[Sequence[Expr]]:
+    def folded(self, place: Place, normalizers: Normalizers) -> Normalizers:
+        """One normalizer a lane with the gain and bias of `place` in it, where many elements share those."""
+        if self.spec.kind != "group" or self.spec.rounds_before_gain:
+            return normalizers
+        folded = []
+        for lane, operand in enumerate(self._operands(place)):
+            each = normalizers[lane * len(normalizers) // self.lanes]
+            if isinstance(each, Normalizer):
+                scale = T.Bind(each.factor * operand("gain") if self.spec.gain else each.factor)
+                bias = operand("bias") if self.spec.bias else T.float32(0)
+                each = FoldedNormalizer(each.high, scale, T.Bind(bias - each.low * scale))
+            folded.append(each)
+        return folded
+
+    def outputs(self, place: Place, values: Sequence[Expr], normalizers: Normalizers) -> list[Sequence[Expr]]:
         def norms(values: Sequence[Expr], operands: list[Operands]) -> list[Expr]:
             if normalizers:
                 values = [normalizers[i * len(normalizers) // self.lanes](v) for i, v in enumerate(values)]
+            if normalizers and isinstance(normalizers[0], FoldedNormalizer):
+                return list(map(self.formula.opaque, values))
             return list(map(self.formula.affine, values, operands))
 
         operands = self._operands(place)
@@ -213,9 +245,8 @@ class KernelBody:
             swapped = norms(self.read(opposite), self._operands(opposite))
         return list(zip(*map(self.formula.after, own, values, operands, swapped), strict=True))
 
-    def _transposed(self, place: Place, lane: int) -> Expr:
-        channel = place.index * self.lanes + lane
-        return (place.batch * self.spec.channels + channel) * self.positions + place.line
+    def words(self, name: str, place: Place) -> Words:
+        return place.fetched.get(name) or self.tensors[name].load_words(self._offset(name, place))
 
     def _operands(self, place: Place) -> list[Operands]:
         loaded = dict(self._held)
@@ -227,26 +258,29 @@ class KernelBody:
 
         return [partial(operand, lane=lane) for lane in range(self.lanes)]
 
-    def _uniform(self, name: str) -> bool:
-        """Whether all lanes share one element."""
-        per_channel = name in self.spec.parameters
-        return name in self.variant.uniform or (per_channel and self.variant.layout == "first")
-
     def _load(self, name: str, place: Place) -> list[Expr]:
-        tensor, uniform = self._tensors[name], self._uniform(name)
-        if name == "x":
-            offset = place.offset
-        elif name in self.spec.parameters:
-            offset = place.line if uniform else place.index
-        else:
-            indices = {"batch": place.batch, "line": place.line}
-            if name in self.spec.tables:
-                indices["outer"], indices["batch"] = divide(place.batch, self._sizes["inner_batch"])
-            offset = 0 if uniform else place.index
-            for axis, index in indices.items():
-                stride = self._sizes[f"{name}_{axis}_stride"]
-                offset += index * (stride if uniform else self.in_vectors(stride))
-        return tensor.load(offset) * (self.lanes if uniform else 1)
+        values = self.tensors[name].unpack(self.words(name, place))
+        return values * (self.lanes // len(values))
+
+    def _offset(self, name: str, place: Place) -> Expr:
+        uniform = is_uniform(self.variant, name)
+        if name in self.spec.parameters:
+            return place.line if uniform else place.index
+        if name not in self.spec.tensors:
+            return place.offset
+        indices = {"batch": place.batch, "line": place.line}
+        if name in self.spec.tables:
+            indices["outer"], indices["batch"] = divide(place.batch, self._sizes["inner_batch"])
+        offset = 0 if uniform else place.index
+        for axis, index in indices.items():
+            stride = self._sizes[f"{name}_{axis}_stride"]
+            offset += index * (stride if uniform else self.in_vectors(stride))
+        return offset
+
+
+def is_uniform(variant: Variant, name: str) -> bool:
+    """Whether all lanes of a vector share one element of this operand."""
+    return name in variant.uniform or (name in variant.spec.parameters and variant.layout == "first")
 
 
 def _after_next(named: dict[str, Any]) -> dict[str, Any]:
@@ -260,21 +294,12 @@ class Module:
         self.variant, self.schedule = variant, schedule_of(variant.spec)
         self.functions: dict[str, tvm.tirx.PrimFunc] = {}
 
-    def launch(
-        self,
-        body: Callable[[KernelBody], None],
-        lanes: int,
-        blocks: Extent,
-        threads: int,
-        warps: Extent | None = None,
-        *,
-        turns_tiles: bool = False,
-    ) -> Launch:
-        """Add a kernel. With `warps`, blocks have that many, up to `threads` in all."""
+    def launch(self, body: Callable[[KernelBody], None], lanes: int, blocks: Extent, threads: int) -> Launch:
+        """Add a kernel, for blocks of at most so many threads."""
         name = f"{body.__name__}_x{lanes}_{len(self.functions)}"
         with IRBuilder() as builder, T.prim_func(s_tir=True):
             T.func_attr({"global_symbol": name, **_KERNEL_ATTRIBUTES})
-            kernel = KernelBody(self.variant, lanes, turns_tiles)
+            kernel = KernelBody(self.variant, lanes)
             with (
                 T.launch_thread("blockIdx.x", 2**31 - 1) as block,
                 T.launch_thread("threadIdx.x", threads) as thread,
@@ -282,7 +307,7 @@ class Module:
                 kernel.block, kernel.thread = wide(block), thread
                 body(kernel)
         self.functions[name] = builder.get()
-        return Launch(name, blocks, threads // WARP, warps or Extent(threads // WARP))
+        return Launch(name, blocks, threads // WARP, Extent(threads // WARP))
 
     def plan(self, lanes: int, *launches: Launch, **terms: Any) -> LaunchPlan:
         variant = self.variant
@@ -292,7 +317,7 @@ class Module:
             if name not in variant.uniform
             for axis in ("batch", "line", *["outer"] * (name in variant.spec.tables))
         ]
-        if variant.layout == "first" or variant.transposes:
+        if variant.layout == "first":
             steps.append("positions")
         return LaunchPlan(
             launches, lanes=lanes, whole_vectors=tuple(map(variant.sizes.index, steps)), **terms

@@ -1,44 +1,58 @@
-"""Global response norm: a step between the two launches of an instance norm, where the channels meet."""
+"""Global response norm: a launch between the two of an instance norm, where the channels meet."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.formats.cuda_program import Extent
-from normfuse.kernels.cuda.schedules.kernel import KernelBody, divide, when, wide
-from normfuse.kernels.cuda.schedules.statistics import RunningMoments, block_size, merge_across
-from normfuse.kernels.cuda.schedules.streaming import Chunk
+from normfuse.formats.cuda_program import WARP
+from normfuse.kernels.cuda.schedules.kernel import KernelBody, Normalizer, divide, intrinsic, when, wide
+from normfuse.kernels.cuda.schedules.statistics import PivotSums, barrier, lane_sums
 from normfuse.kernels.formula import Expr
 
 
-def step(runs: Extent, most_threads: int) -> Callable[[KernelBody], None]:
-    """It rewrites each channel's records, so that they merge to its factor. One block a sample does that.
+def write_factors(k: KernelBody, chunks: Expr, runs: int, most_threads: int) -> None:
+    """Replace the first of each channel's `chunks` records with its factor. One block a sample does that.
 
-    It is launched as the others are, as the size of the grid tells how many records a channel has.
+    The launch has the grid of the other two, as that tells how many records a channel has.
     """
+    channels, threads = k.spec.channels, T.cast(intrinsic("block_size", "uint32"), "int32")
+    sample, within = divide(T.cast(k.block, "int32"), T.Bind(chunks * runs))
+    warp, lane = divide(k.thread, WARP)
+    warp_totals = T.alloc_buffer((most_threads // WARP,), "float32", scope="shared")
 
-    def respond(k: KernelBody) -> None:
-        chunk, channels, zero, one = Chunk.of(k, runs), k.spec.channels, T.float32(0), T.float32(1)
-        sample, within = divide(k.block, T.Bind(chunk.count * runs.times))
+    @contextmanager
+    def each_channel() -> Iterator[Expr]:
+        """Gives the first record of each of this thread's channels."""
+        with T.serial(T.truncdiv(channels - 1 - k.thread + threads, threads)) as turn:
+            yield T.Bind((wide(sample) * channels + wide(turn * threads + k.thread)) * wide(chunks))
 
-        @contextmanager
-        def each_channel() -> Iterator[tuple[Expr, Expr]]:
-            """Its first record, and its length."""
-            with T.serial(T.truncdiv(channels - 1 - k.thread + block_size(), block_size())) as turn:
-                first = T.Bind((sample * channels + wide(turn * block_size() + k.thread)) * chunk.count)
-                squares = RunningMoments(k)
-                squares.merge_share(lambda i: k.scratch.load(first + wide(i)), 0, 1, chunk.count)
-                yield first, T.Bind(T.sqrt(squares.fields[3]))
+    with when(within == 0):
+        own = _zero()
+        with each_channel() as first:
+            squares = _zero()
+            with T.serial(chunks) as chunk:
+                T.buffer_store(
+                    squares, squares[0] + PivotSums(*k.scratch.load(first + wide(chunk))).second, [0]
+                )
+            length = T.Bind(T.sqrt(squares[0]))
+            k.scratch.store(first, [length] * 4)
+            T.buffer_store(own, own[0] + length, [0])
+        (of_warp,) = lane_sums([own[0]], WARP)
+        with when(lane == 0):
+            T.buffer_store(warp_totals, of_warp, [warp])
+        barrier()
+        of_lane = T.Bind(T.if_then_else(lane * WARP < threads, warp_totals[lane], T.float32(0)))
+        divisor = T.Bind(lane_sums([of_lane], WARP)[0] / T.float32(channels) + T.float32(k.spec.eps))
+        with each_channel() as first:
+            k.scratch.store(first, [T.Bind(k.scratch.load(first)[0] / divisor)] * 4)
 
-        with when(within == 0):
-            lengths = RunningMoments(k)
-            with each_channel() as (_, length):
-                lengths.merge([one, zero, zero, length])
-            merge_across(k, [lengths], 1, most_threads)
-            divisor = T.Bind(lengths.fields[3] / T.float32(channels) + T.float32(k.spec.eps))
-            with each_channel() as (first, length), T.serial(T.cast(chunk.count, "int32")) as i:
-                fields = [one, zero, zero, T.Bind(length / divisor)]
-                k.scratch.store(first + wide(i), [T.Select(i == 0, field, zero) for field in fields])
 
-    return respond
+def read_factor(k: KernelBody, record: Expr) -> Normalizer:
+    return Normalizer(T.float32(0), T.float32(0), k.scratch.load(record)[0])
+
+
+def _zero() -> Expr:
+    variable = T.alloc_buffer((1,), "float32", scope="local")
+    T.buffer_store(variable, T.float32(0), [0])
+    return variable

@@ -1,13 +1,15 @@
 """Rows that fit in registers: read once, written once. Narrow rows share a warp; a wide row takes a block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from operator import add
 
 from tvm.script.ir_builder import tirx as T
 
 from normfuse.formats.cuda_program import VECTOR_BYTES, WARP, Extent, LaunchPlan, ceil_div
 from normfuse.formats.variant import DTYPES
 from normfuse.kernels.cuda.schedules.kernel import KernelBody, Module, Normalizer, Place, divide, when, wide
-from normfuse.kernels.cuda.schedules.statistics import barrier, exchange, masked_sum, power_of_two, tree_sum
+from normfuse.kernels.cuda.schedules.statistics import barrier, exchange, lane_sums, power_of_two, tree_sum
 from normfuse.kernels.formula import Expr
 
 _MOST_THREADS = 512
@@ -44,7 +46,7 @@ def plans(module: Module, lanes: int) -> list[LaunchPlan]:
             with when(wanted == row):
                 for at, value, valid in zip(places, values, inside, strict=True):
                     with when(valid):
-                        k.write([(at, value)], normalizers)
+                        k.write(at, value, normalizers)
             return normalizers
 
         start, values = place(T.int64(0)), [k.read(at) for at in places]
@@ -81,7 +83,7 @@ def _normalizer(
     zero = T.float32(0)
 
     def means(*terms: Callable[[Expr], Expr]) -> list[Expr]:
-        sums = [masked_sum(term, zip(inside, values, strict=True)) for term in terms]
+        sums = [_masked_sum(term, zip(inside, values, strict=True)) for term in terms]
         return [T.Bind(total * T.float32(1 / k.spec.channels)) for total in _team_sums(k, team, sums)]
 
     if not k.formula.centred:
@@ -93,9 +95,15 @@ def _normalizer(
     return Normalizer(high, low, k.formula.inverse_root(square - low * low))
 
 
+def _masked_sum(term: Callable[[Expr], Expr], runs: Iterable[tuple[Expr, Sequence[Expr]]]) -> Expr:
+    # A chain within a run, which becomes fused multiply-adds, and a tree across runs, which rounds less.
+    return tree_sum(
+        [T.Bind(T.Select(valid, reduce(add, map(term, run)), T.float32(0))) for valid, run in runs]
+    )
+
+
 def _team_sums(k: KernelBody, team: int, sums: list[Expr]) -> list[Expr]:
-    for step in range(min(team, WARP).bit_length() - 1):
-        sums = [T.Bind(value + exchange(value, 1 << step)) for value in sums]
+    sums = lane_sums(sums, min(team, WARP))
     if team <= WARP:
         return sums
     warps = team // WARP

@@ -1,17 +1,22 @@
-"""Statistics of data that streams past. They merge in a fixed order, so every run gives the same bits."""
+"""Sums of values and of their squares, and how threads pool them.
 
-from collections.abc import Callable, Iterable, Sequence
+Sums are taken around a pivot near the mean, so that a large mean costs the variance no bits. They are added
+in a fixed order and with no atomics, so every run gives the same result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
 from tvm.script.ir_builder import tirx as T
 
-from normfuse.formats.cuda_program import WARP, ceil_div
-from normfuse.kernels.cuda.schedules.kernel import KernelBody, Normalizer, divide, when
+from normfuse.formats.cuda_program import WARP
+from normfuse.kernels.cuda.schedules.kernel import GpuFormula, KernelBody, Normalizer, when
 from normfuse.kernels.formula import Expr
 
-Tile = Sequence[tuple[Expr, Sequence[Expr]]]
-"""Runs of values, each with whether it counts. Those that count come first."""
+Indices = tuple[Expr, Expr, Expr | None]
+"""The first, the end and the step. With no step there is at most one."""
 
 
 def power_of_two(least: int) -> int:
@@ -26,112 +31,121 @@ def exchange(value: Expr, lane_xor: Expr) -> Expr:
     return T.Bind(T.tvm_warp_shuffle_xor(T.uint32(0xFFFFFFFF), value, lane_xor, WARP, WARP))
 
 
-def block_size() -> Expr:
-    return T.cast(T.call_pure_extern("uint32", "block_size"), "int32")
-
-
-def grid_size() -> Expr:
-    return T.call_pure_extern("uint32", "grid_size")
-
-
 def tree_sum(values: Sequence[Expr]) -> Expr:
     half = len(values) // 2
     return T.Bind(tree_sum(values[:half]) + tree_sum(values[half:])) if half else values[0]
 
 
-def masked_sum(term: Callable[[Expr], Expr], tile: Iterable[tuple[Expr, Sequence[Expr]]]) -> Expr:
-    # A chain within a run, which becomes fused multiply-adds, and a tree across runs, which rounds less.
-    return tree_sum(
-        [T.Bind(T.Select(valid, reduce(add, map(term, run)), T.float32(0))) for valid, run in tile]
-    )
+def lane_sums(values: Sequence[Expr], team: int) -> list[Expr]:
+    """The totals over `team` neighbouring threads of a warp, the same to the bit in each."""
+    for step in range(team.bit_length() - 1):
+        values = [T.Bind(value + exchange(value, 1 << step)) for value in values]
+    return list(values)
 
 
-class RunningMoments:
-    """A count, a mean in two parts and the sum of squares around it. Uncentred, the mean stays zero."""
+@dataclass(frozen=True)
+class PivotSums:
+    """The sums of (value - pivot) and of its square, over `count` values. Uncentred, the pivot is zero."""
 
-    def __init__(self, k: KernelBody) -> None:
-        self._formula = k.formula
-        self._state = T.alloc_buffer((4,), "float32", scope="local")
-        self.clear()
+    count: Expr
+    pivot: Expr
+    first: Expr
+    second: Expr
 
     @property
     def fields(self) -> list[Expr]:
-        return [T.Bind(self._state[i]) for i in range(4)]
+        return [self.count, self.pivot, self.first, self.second]
 
-    def clear(self) -> None:
-        self._assign([T.float32(0)] * 4)
+    def around(self, pivot: Expr) -> "PivotSums":
+        gap = T.Bind(self.pivot - pivot)
+        first = T.Bind(self.first + self.count * gap)
+        return PivotSums(self.count, pivot, first, T.Bind(self.second + gap * (self.first + first)))
 
-    def add(self, tile: Tile) -> None:
-        zero = T.float32(0)
-        count = tree_sum([T.Select(valid, T.float32(len(run)), zero) for valid, run in tile])
-        if not self._formula.centred:
-            return self.merge([count, zero, zero, masked_sum(lambda v: v * v, tile)])
-        pivot = tile[0][1][0]
-        low = self._share(masked_sum(lambda v: v - pivot, tile), count)
-        self.merge([count, pivot, low, masked_sum(lambda v: (v - pivot - low) * (v - pivot - low), tile)])
+    def rough_mean(self, formula: GpuFormula) -> Expr:
+        return T.Bind(self.pivot + formula.quotient(self.first, T.max(self.count, T.float32(1))))
 
-    def merge(self, other: Sequence[Expr]) -> None:
-        """Chan's update. Either side may be empty."""
-        count, high, low, squares = self.fields
-        other_count, other_high, other_low, other_squares = other
-        total = T.Bind(count + other_count)
-        if not self._formula.centred:
-            return self._assign([total, high, low, squares + other_squares])
-        base = T.Bind(T.Select(count > 0, high, other_high))
-        gap = T.Bind((other_high - base) + (other_low - low))
-        step = T.Bind(gap * self._share(other_count, total))
-        rest = T.Bind(low + step)
-        mean = T.Bind(base + rest)
-        self._assign([total, mean, rest - (mean - base), squares + other_squares + count * step * gap])
+    def normalizer(self, formula: GpuFormula) -> Normalizer:
+        mean_square, zero = T.Bind(self.second / self.count), T.float32(0)
+        if not formula.centred:
+            return Normalizer(zero, zero, formula.inverse_root(mean_square))
+        low = T.Bind(self.first / self.count)
+        return Normalizer(self.pivot, low, formula.inverse_root(mean_square - low * low))
 
-    def merge_share(
-        self, load: Callable[[Expr], Sequence[Expr]], own: Expr, sharers: Expr, count: Expr
-    ) -> None:
-        """Merge statistics number `own`, `own + sharers` and so on, out of `count`."""
-        with T.serial(T.truncdiv(T.cast(count, "int32") - own + sharers - 1, sharers)) as turn:
-            self.merge(load(T.Bind(turn * sharers + own)))
 
-    def normalizer(self) -> Normalizer:
-        count, high, low, squares = self.fields
-        return Normalizer(high, low, self._formula.inverse_root(squares / count))
+class Accumulator:
+    """A thread's sums so far, in registers."""
 
-    def _share(self, part: Expr, count: Expr) -> Expr:
-        """part / count, where an empty set has a part of zero."""
-        return T.Bind(self._formula.quotient(part, T.max(count, T.float32(1))))
+    def __init__(self, formula: GpuFormula, start: PivotSums | None = None) -> None:
+        self._formula = formula
+        self._state = T.alloc_buffer((4,), "float32", scope="local")
+        self.assign(start or PivotSums(*[T.float32(0)] * 4))
 
-    def _assign(self, fields: Sequence[Expr]) -> None:
-        for i, value in enumerate(fields):
+    @property
+    def sums(self) -> PivotSums:
+        return PivotSums(*(T.Bind(self._state[i]) for i in range(4)))
+
+    def add(self, values: Sequence[Expr], *, moves_pivot: bool) -> None:
+        """`moves_pivot` must be set for the first values, and again every few vectors.
+
+        The pivot is then a mean of a fair share of the values, which bounds what an outlier can cancel.
+        """
+        sums = self.sums
+        if self._formula.centred:
+            if moves_pivot:
+                own_mean = tree_sum(values) * T.float32(1 / len(values))
+                sums = sums.around(T.Bind(T.Select(sums.count > 0, sums.rough_mean(self._formula), own_mean)))
+            values = [T.Bind(value - sums.pivot) for value in values]
+        first = sums.first + tree_sum(values) if self._formula.centred else sums.first
+        second = sums.second + reduce(add, (value * value for value in values))
+        self.assign(PivotSums(sums.count + T.float32(len(values)), sums.pivot, first, second))
+
+    def merge(self, other: PivotSums) -> None:
+        own = self.sums
+        other = other.around(own.pivot) if self._formula.centred else other
+        self.assign(
+            PivotSums(own.count + other.count, own.pivot, own.first + other.first, own.second + other.second)
+        )
+
+    def assign(self, sums: PivotSums) -> None:
+        for i, value in enumerate(sums.fields):
             T.buffer_store(self._state, value, [i])
 
 
-def merge_across(k: KernelBody, moments: Sequence[RunningMoments], width: int, most_threads: int) -> None:
-    """Leave in each thread the totals over the block's threads whose number is the same modulo `width`."""
-    band = max(width, WARP)  # Threads that shuffles alone can serve.
-    merge_by_shuffles(moments, width, band // width)
-    most_bands = most_threads // band
-    if most_bands == 1:
-        return
-    shared = T.alloc_buffer((len(moments), 4, most_bands, width), "float32", scope="shared")
-    own_band, in_band = divide(k.thread, band)
-    height, column = divide(in_band, width)
-    bands = T.Bind(T.truncdiv(block_size(), band))
-    with when(bands > 1):
-        with when(height == 0):
-            for m, statistic in enumerate(moments):
-                for i, value in enumerate(statistic.fields):
-                    T.buffer_store(shared, value, [m, i, own_band, column])
-        barrier()
-        readers = min(band // width, power_of_two(most_bands))
-        for m, statistic in enumerate(moments):
-            statistic.clear()
-            with T.serial(ceil_div(most_bands, readers)) as turn:
-                source = T.Bind(turn * readers + T.truncmod(height, readers))
-                with when(source < bands):
-                    statistic.merge([T.Bind(shared[m, i, source, column]) for i in range(4)])
-        merge_by_shuffles(moments, width, readers)
+def pool(
+    formula: GpuFormula,
+    own: PivotSums,
+    member: Expr,
+    team: int,
+    add_rest: Callable[[Accumulator], None] | None = None,
+) -> PivotSums:
+    """The total over `team` neighbouring threads, which all call this. The first is empty only if all are.
+
+    The mean of their `own` sums is the common pivot, so what `add_rest` merges simply adds.
+    """
+    if formula.centred:
+        sample = own.around(exchange(own.pivot, member)) if team > 1 else own
+        count, first = lane_sums([sample.count, sample.first], team)
+        own = own.around(PivotSums(count, sample.pivot, first, None).rough_mean(formula))
+    if add_rest:
+        add_rest(total := Accumulator(formula, own))
+        own = total.sums
+    count, second, *first = lane_sums([own.count, own.second, *[own.first] * formula.centred], team)
+    return PivotSums(count, own.pivot, first[0] if first else own.first, second)
 
 
-def merge_by_shuffles(moments: Sequence[RunningMoments], width: int, height: int) -> None:
-    with T.serial(height.bit_length() - 1) as step:
-        for statistic in moments:
-            statistic.merge([exchange(value, width << step) for value in statistic.fields])
+def pool_stored(
+    k: KernelBody, load: Callable[[Expr], PivotSums], indices: Indices, member: Expr, team: int
+) -> PivotSums:
+    """The total of stored sums, of which each of `team` neighbouring threads loads its own `indices`."""
+    first, end, step = indices
+    own = Accumulator(k.formula)
+    with when(first < end):
+        own.assign(load(first))
+
+    def add_rest(total: Accumulator) -> None:
+        # Left to itself the compiler unrolls until registers spill, which scalar kernels have few of.
+        unrolling = {"pragma_unroll": 4 if k.lanes > 1 else 1}
+        with T.serial(T.truncdiv(end - 1 - first, step), annotations=unrolling) as turn:
+            total.merge(load(T.Bind((turn + 1) * step + first)))
+
+    return pool(k.formula, own.sums, member, team, None if step is None else add_rest)
