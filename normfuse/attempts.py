@@ -1,7 +1,7 @@
 """Rewriting a model again and again, until its kernels are tried and it passes its check."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +12,13 @@ from normfuse.options import Options
 from normfuse.passes.committer import skips
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
 from normfuse.passes.ir.graph import Graph
-from normfuse.passes.narrow import RESCALE
-from normfuse.passes.precision.operations import WIDE
+from normfuse.passes.precision.laws import WIDE
+from normfuse.passes.precision.narrow import CONVERT, RESCALE
 from normfuse.passes.target import Target
 from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage
 from normfuse.tuning import Tuner
 from normfuse.verification import Gates, Status, Verdict
-
-_BEFORE_FUSING = ("bake", "fold", "merge")
 
 Pair = Callable[[Any], Any]
 """Gives the verifier's arguments for an attempt's model, or None if there are no inputs to run on."""
@@ -30,9 +28,9 @@ def settle(
     job: Rewritable, options: Options, pair: Pair, samples: Any = None, *, tries_kernels: bool
 ) -> tuple[Attempt, Verdict | None]:
     """Rewrite, tune and check."""
-    return _sound_attempt(
-        job, options, partial(_compare, pair, options, samples), tries_kernels=tries_kernels
-    )
+    compare = partial(_compare, pair, options, samples)
+    attempt, verdict, _ = _Attempts(job, options).first_sound(compare, tries_kernels=tries_kernels)
+    return attempt, verdict
 
 
 def settle_narrow(
@@ -44,75 +42,97 @@ def settle_narrow(
     peaks: narrowing.Peaks,
     tries_kernels: bool,
 ) -> tuple[Attempt, Verdict | None]:
-    """The same twice: in float32 with standard operators, and for the kernels once the model is narrowed."""
+    """Check the exact rewrites in float32 and measure their result. Then rewrite for the narrow type."""
     compare = partial(_compare, pair, options, samples)
-    exact, first = _sound_attempt(job, options, compare, tries_kernels=False, portable=True)
-    later = replace(options, skip=PASSES if job.target == "portable" else [*_BEFORE_FUSING, *options.globs])
+    narrower = narrowing.Narrower(options.dtype or WIDE, options.shapes, peaks)
+    portable = _Attempts(job, options, narrower, is_portable=True)
+    exact, first, dropped = portable.first_sound(compare, tries_kernels=False)
+    portable = replace(portable, dropped=dropped)
 
     def compare_narrowed(model: Any) -> Verdict:
-        """No kernel is to blame here, as each has passed its own check by now."""
-        if (verdict := compare(model, options.dtype)).status is Status.DIFFERENT:
+        """No kernel is to blame for a conversion's error, as each has passed its own check by now."""
+        verdict = compare(model, options.dtype)
+        if verdict.status is Status.DIFFERENT and options.dtype:
             raise narrowing.Unfit(verdict, options.dtype)
         return replace(verdict, regions_can_decide=False)  # No region stands for the narrowing itself.
 
     for measured in narrowing.samples_to_measure(samples, holds_out=options.verify):
-        narrower = narrowing.Narrower(options.dtype or WIDE, options.globs, options.shapes, peaks)
-        narrowed = job.narrowed(exact, narrower, measured)
+        narrower.measure(job.start_narrowing(exact, narrower.dtype, measured))
+        has_baseline = job.target != "portable" and (options.verify or tries_kernels)
+        attempts = replace(portable, is_portable=False, baseline=portable.make() if has_baseline else None)
         try:
-            attempt, verdict = _sound_attempt(narrowed, later, compare_narrowed, tries_kernels=tries_kernels)
+            attempt, verdict, _ = attempts.first_sound(compare_narrowed, tries_kernels=tries_kernels)
             break
         except narrowing.Unfit:
             if len(measured) == len(samples or ()):
                 raise
     if verdict is not None and first is not None:
         verdict = replace(verdict, regions=(*first.regions, *verdict.regions))
-    remarks = narrowing.final_remarks(exact.remarks, attempt.remarks)
-    outcome = narrower.outcome(attempt.remarks)
-    return replace(attempt, remarks=remarks, notes=exact.notes, narrowing=outcome), verdict
+    return replace(attempt, narrowing=narrower.outcome()), verdict
 
 
-def _sound_attempt(
-    job: Rewritable,
-    options: Options,
-    compare: Callable[[Any], Verdict],
-    *,
-    tries_kernels: bool,
-    portable: bool = False,
-) -> tuple[Attempt, Verdict | None]:
-    attempt_without = partial(_attempt, job, options, portable=portable)
-    tuner = Tuner(job.target, partial(attempt_without, ()), options.shapes, options.verify)
-    attempt = tuner.tuned(attempt_without()) if tries_kernels else attempt_without()
-    if not options.verify:
-        return attempt, None
-    bisection = Bisection(partial(attempt_without, trials=tuner.trials), compare, options.shapes)
-    attempt, verdict = bisection.first_sound_attempt(attempt)
-    return attempt, tuner.qualified(verdict)
+@dataclass(frozen=True)
+class _Attempts:
+    """The attempts at one job, which differ only in the rewrites that they do without."""
 
+    job: Rewritable
+    options: Options
+    narrower: narrowing.Narrower | None = None
+    is_portable: bool = False
+    dropped: Collection[str] = ()
+    baseline: Attempt | None = None
+    """The converted model with standard operators, which kernels are then timed and checked against."""
 
-def _attempt(
-    job: Rewritable,
-    options: Options,
-    dropped: Collection[str] = (),
-    trials: Mapping[str, KernelTrial] | None = None,
-    *,
-    portable: bool = False,
-) -> Attempt:
-    names, globs, ready_for = {*PASSES, RESCALE}, options.globs, options.dtype or options.ready_for
-    labels: dict[str, None] = {}
+    def first_sound(
+        self, compare: Callable[[Any], Verdict], *, tries_kernels: bool
+    ) -> tuple[Attempt, Verdict | None, Collection[str]]:
+        """The first attempt that passes its check, the verdict, and the keys that were dropped for it."""
+        options = self.options
+        tuner = Tuner(self.job.target, partial(self.make, ()), options.shapes, options.verify)
+        attempt = tuner.tuned(self.make()) if tries_kernels else self.make()
+        if not options.verify:
+            return attempt, None, ()
+        bisection = Bisection(partial(self.make, trials=tuner.trials), compare, options.shapes)
+        attempt, verdict = bisection.first_sound_attempt(attempt)
+        return attempt, tuner.qualified(verdict), bisection.dropped
 
-    def compile_(graph: Graph, target: Target, label: str, *, skip: Collection[str] = ()) -> Compiled:
-        skip, labels[label] = [*globs, *skip], None
-        names.update(node.name for node in graph.original)
-        target = target.portable if portable else target
-        return compile_graph(
-            graph, target, label, skip=skip, dropped=dropped, ready_for=ready_for, trials=trials
+    def make(self, dropped: Collection[str] = (), trials: Mapping[str, KernelTrial] | None = None) -> Attempt:
+        options, narrower = self.options, self.narrower
+        names, labels = {*PASSES, RESCALE, CONVERT}, dict[str, None]()
+
+        def compile_(graph: Graph, target: Target, label: str, *, skip: Collection[str] = ()) -> Compiled:
+            names.update(node.name for node in graph.original)
+            labels[label] = None
+            compiled = compile_graph(
+                graph,
+                target.portable if self.is_portable else target,
+                label,
+                skip=[*options.globs, *skip],
+                dropped={*self.dropped, *dropped},
+                ready_for=options.dtype or options.ready_for,
+                trials=trials,
+                precision=narrower.precision(label) if narrower else None,
+            )
+            if narrower:
+                narrower.note(label, graph, compiled)
+            return compiled
+
+        with stage("Rewriting"):
+            attempt = self.job.attempt(compile_)
+        idle = [glob for glob in options.globs if not any(skips(glob, name) for name in names)]
+        notes = [f"Nothing was skipped for {glob!r}, which names no pass and no layer." for glob in idle]
+        converted = {each.before: each.after for each in self.baseline.changes} if self.baseline else {}
+        return replace(
+            attempt,
+            notes=[*notes, *attempt.notes],
+            changes=[
+                replace(each, before=converted.get(each.before, each.before)) for each in attempt.changes
+            ],
+            labels=tuple(labels),
+            unchecked=[key for each in narrower.narrowed.values() for key in each.rescaled]
+            if narrower
+            else (),
         )
-
-    with stage("Rewriting"):
-        attempt = job.attempt(compile_)
-    idle = [glob for glob in globs if not any(skips(glob, name) for name in names)]
-    notes = [f"Nothing was skipped for {glob!r}, which names no pass and no layer." for glob in idle]
-    return replace(attempt, notes=[*notes, *attempt.notes], labels=tuple(labels))
 
 
 def _compare(pair: Pair, options: Options, samples: Any, model: Any, dtype: str | None = None) -> Verdict:

@@ -50,7 +50,8 @@ class Bisection:
             whole = self.compare(attempt.model)
         if whole.status != Status.DIFFERENT:
             return verification.conclude(whole, checks)
-        everything = tuple(dict.fromkeys(key for check in checks for key in check.region.rewrites))
+        keys = (key for check in checks for key in check.region.rewrites)
+        everything = tuple(dict.fromkeys((*attempt.unchecked, *keys)))
         self._drop_guilty([everything], self._whole_fails, patient=patient)
         return None
 

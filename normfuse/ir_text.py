@@ -17,8 +17,8 @@ def ir_text(model: Any, example_inputs: Any = None, *, after: str = STAGES[-1], 
     texts: dict[str, str] = {}
 
     def record(label: str, stage: str, graph: Graph, nodes: Sequence[Node]) -> None:
-        # A frontend may compile a graph again, to see what another option would give.
-        if stage == after and label not in texts:
+        # A graph is compiled for the last time once all is known, such as the ranges of its values.
+        if stage == after:
             texts[label] = to_text(graph, nodes)
 
     with observing(record):

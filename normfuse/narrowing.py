@@ -1,22 +1,22 @@
-"""Float16 and bfloat16: measure a graph that the exact passes have written, then rescale and convert it."""
+"""Float16 and bfloat16: measure the graphs that the exact passes write, for later attempts to rescale."""
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field
 from os import PathLike
 from typing import Any
 
 from normfuse.errors import NormfuseError
+from normfuse.frontends.job import Calibration
+from normfuse.passes.compiler import Compiled
 from normfuse.passes.ir import ops
-from normfuse.passes.ir.graph import Graph
-from normfuse.passes.narrow import narrow
-from normfuse.passes.precision.editing import Editor
+from normfuse.passes.ir.graph import Graph, Node
 from normfuse.passes.precision.findings import Narrowing, RangeFindings
-from normfuse.passes.precision.operations import WIDE, Operation, WideReason
+from normfuse.passes.precision.laws import WIDE
+from normfuse.passes.precision.narrow import Narrowed, Precision
 from normfuse.passes.precision.ranges import Reach, TensorRange
-from normfuse.passes.remarks import Outcome, Reason, Remark
 from normfuse.report.progress import stage
 from normfuse.verification import Verdict, load_inputs, measure_magnitudes
 from normfuse.verification.inputs.signature import Shapes
@@ -41,77 +41,89 @@ class Unfit(NormfuseError):
             )
 
 
-Peaks = dict[tuple[Any, ...], TensorRange]
-"""By a value's place in the user's model, which is the same in all the graphs that are traced from it."""
+Place = tuple[Any, ...]
+"""Where a value is in the user's model, which is the same in all the graphs that are traced from it."""
+Peaks = dict[Place, TensorRange]
 
 
 @dataclass
 class Narrower:
-    """What a frontend calls for each of a model's graphs."""
+    """Tells each compilation of a model's graphs what to do about precision, and collects what it did."""
 
     dtype: str
-    skip: Collection[str]
+    """What to convert to. It is float32 to rescale only."""
     shapes: Shapes | None
     seen: Peaks = field(default_factory=dict)
     """A module's graph is measured on few calls, and takes the peaks of its other graphs into account."""
-    _measured: dict[Any, dict[str, TensorRange]] = field(default_factory=dict)
-    _findings: RangeFindings = field(default_factory=RangeFindings)
+    narrowed: dict[str, Narrowed] = field(default_factory=dict)
+    """What the latest attempt did, by label."""
+    _precisions: dict[str, Precision] = field(default_factory=dict)
+    _places: dict[str, dict[str, Place]] = field(default_factory=dict)
+    _layer_types: dict[str, list[str | None]] = field(default_factory=dict)
     _examples: int = 0
 
-    def measure(self, graph: Graph, host: Any, examples: list[Any], *, is_made_up: bool = False) -> None:
-        self._check_types(graph)
-        if self.dtype == "bfloat16":  # It has the range of float32.
+    def precision(self, label: str) -> Precision:
+        return self._precisions.get(label, Precision())
+
+    def note(self, label: str, graph: Graph, compiled: Compiled) -> None:
+        if compiled.narrowed:
+            self.narrowed[label] = compiled.narrowed
             return
-        wanted = {value.name for value in graph.values.values() if not value.is_constant}
-        if is_made_up:
-            wanted -= {name for name, place in _places(graph) if place in self.seen}
-        found = self._measured[host] = {}
-        with stage("Measuring ranges"), suppress(NormfuseError) if is_made_up else nullcontext():
-            found |= measure_magnitudes(host, wanted, examples, self.shapes)
-        self._examples = max(self._examples, len(examples))
-        for name, place in () if is_made_up else _places(graph):
-            if name in found:
-                self.seen[place] = self.seen.get(place, found[name]) | found[name]
+        self._places[label] = dict(_places(graph, compiled.nodes))
+        layers = (node for node in graph.original if isinstance(node.op, ops.Linear) and node.y.is_float)
+        self._layer_types[label] = [node.y.dtype for node in layers]
 
-    def __call__(self, graph: Graph, operations: Iterable[Operation], editor: Editor, host: Any, /) -> None:
-        measured = None
-        if self.dtype != "bfloat16":
-            measured = self._measured[host]
-            for name, place in _places(graph):
-                if seen := self.seen.get(place):
-                    measured[name] = measured[name].reaching(seen) if name in measured else seen
-        with stage("Rescaling" if self.dtype == WIDE else f"Converting to {self.dtype}"):
-            self._findings += narrow(graph, operations, editor, self.dtype, measured, self.skip)
+    def measure(self, calibrations: Sequence[Calibration]) -> None:
+        """Measure the latest attempt that was not narrowed. All later ones are."""
+        for calibration in calibrations:
+            self._check_types(calibration)
+        # Bfloat16 has the range of float32.
+        measured = [None if self.dtype == "bfloat16" else self._ranges(each) for each in calibrations]
+        for calibration, ranges in zip(calibrations, measured, strict=True):
+            for label in calibration.labels:
+                self._precisions[label] = Precision(self.dtype, ranges)
+                for name, place in self._places[label].items():
+                    if ranges is not None and (seen := self.seen.get(place)):
+                        ranges[name] = ranges[name].reaching(seen) if name in ranges else seen
 
-    def outcome(self, later: Iterable[Remark] = ()) -> Narrowing:
-        """`later` are the remarks of fusing. A norm that became a kernel is no float32 operator any more."""
-        fused = {remark.name for remark in later if remark.outcome is Outcome.FUSED}
-        wide = (
-            w for w in self._findings.wide if w.reason is not WideReason.STATISTICS or w.norm not in fused
-        )
-        converts, findings = self.dtype != WIDE, replace(self._findings, wide=tuple(wide))
+    def outcome(self) -> Narrowing:
+        findings = sum((each.findings for each in self.narrowed.values()), RangeFindings())
+        converts = self.dtype != WIDE
         return Narrowing(self.dtype if converts else "float16", converts, self._examples, findings)
 
-    def _check_types(self, graph: Graph) -> None:
+    def _ranges(self, calibration: Calibration) -> dict[str, TensorRange]:
+        places = {name: place for label in calibration.labels for name, place in self._places[label].items()}
+        is_made_up = calibration.is_made_up
+        wanted = {name for name, place in places.items() if not (is_made_up and place in self.seen)}
+        found: dict[str, TensorRange] = {}
+        with stage("Measuring ranges"), suppress(NormfuseError) if is_made_up else nullcontext():
+            found |= measure_magnitudes(calibration.host, wanted, calibration.examples, self.shapes)
+        self._examples = max(self._examples, len(calibration.examples))
+        for name in () if is_made_up else places.keys() & found.keys():
+            self.seen[places[name]] = self.seen.get(places[name], found[name]) | found[name]
+        return found
+
+    def _check_types(self, calibration: Calibration) -> None:
         wanted = "float16" if self.dtype == WIDE else self.dtype
-        layers = [node for node in graph.original if isinstance(node.op, ops.Linear) and node.y.is_float]
-        if layers and not any(node.y.dtype in (WIDE, wanted) for node in layers):
+        types = [dtype for label in calibration.labels for dtype in self._layer_types[label]]
+        if types and not any(dtype in (WIDE, wanted) for dtype in types):
             raise NormfuseError(
-                f"The model's layers are {layers[0].y.dtype}, and only float32 is rescaled or converted, "
+                f"The model's layers are {types[0]}, and only float32 is rescaled or converted, "
                 "so start from the model in float32."
             )
 
 
-def _places(graph: Graph) -> Iterator[tuple[str, tuple[Any, ...]]]:
+def _places(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[str, Place]]:
     """Each run-time float32 value with its layer, its operator, and a count of those in the layer."""
     counts = Counter[tuple[str, str]]()
-    for node in graph.original:
+    for node in nodes:
         inputs = (value for value in node.operands if value in graph.inputs)
         values = [each for each in (*node.outputs, *inputs) if each.dtype == WIDE and not each.is_constant]
         key = node.name, node.operator
         counts[key] += bool(values)
         for index, value in enumerate(values):
-            yield value.name, (*key, counts[key], index, value in graph.inputs)
+            if value.host is not None or value.has_fixed_name:
+                yield value.name, (*key, counts[key], index, value in graph.inputs)
 
 
 def encode_peaks(peaks: Peaks) -> list[tuple[Any, ...]]:
@@ -131,20 +143,3 @@ def samples_to_measure(samples: Sequence[Any] | None, *, holds_out: bool) -> Ite
 
 def loaded(samples: Iterable[Any]) -> list[Any]:
     return [load_inputs(each) if isinstance(each, str | PathLike) else each for each in samples]
-
-
-def final_remarks(before: Sequence[Remark], after: Sequence[Remark]) -> list[Remark]:
-    """The remarks of the exact passes, with what fusing into kernels has made of each norm since."""
-    later = defaultdict[str, deque[Remark]](deque)
-    for remark in after:
-        later[remark.name].append(remark)
-
-    def final(remark: Remark) -> Remark:
-        if remark.outcome in (Outcome.FOLDED, Outcome.BAKED) or not later[remark.name]:
-            return remark
-        last = replace(later[remark.name].popleft(), kind=remark.kind)
-        if last.reason is Reason.SKIPPED or (last.reason and remark.outcome is Outcome.FUSED):
-            return remark
-        return last
-
-    return list(map(final, before))

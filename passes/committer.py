@@ -1,6 +1,6 @@
 """The one place where a graph changes: plans are applied whole, logged, and turned into remarks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -54,6 +54,7 @@ class Committer:
         self._notes: list[Note] = []
         self._decline_notes: dict[tuple[str, int], tuple[Note, ...]] = {}
         self._records: dict[Subject, _NormRecord] = {}
+        self._is_converted = False
 
     def apply(self, name: str, node: Node, answer: Answer) -> bool:
         """Act on what a rule of the pass `name` answered for a node, and say whether the graph changed."""
@@ -65,6 +66,25 @@ class Committer:
         self._decline_notes[name, node.position] = decline.notes
         self._note_decline(decline)
         return False
+
+    def key(self, name: str, node: Node) -> str:
+        """Names what a pass does at a node, and is the same in every run."""
+        return f"{self._label}{'converted ' * self._is_converted}{name}:{node.position}"
+
+    def refusal(self, name: str, node: Node) -> Reason | None:
+        """Why a pass that plans for the whole graph has to leave this node alone, if it has to."""
+        if any(skips(glob, each) for glob in self._skip for each in (name, node.name)):
+            return Reason.SKIPPED
+        return Reason.FAILED_CHECK if self.key(name, node) in self._dropped else None
+
+    def replace_graph(self, nodes: Sequence[Node]) -> None:
+        """Apply a plan for the whole graph. It is checked as a whole, so no later rewrite builds on it."""
+        self.graph.replace(list(self.graph), nodes)
+        self.made_by = {}
+
+    def resume(self, trials: Trials) -> None:
+        """Go on with a converted graph. Trials judge only what follows, and it holds no new norms."""
+        self._is_converted, self._trials = True, trials
 
     def notes(self) -> list[Note]:
         found = [*self._notes, *(note for notes in self._decline_notes.values() for note in notes)]
@@ -82,7 +102,7 @@ class Committer:
 
     def _commit(self, name: str, anchor: Node, plan: Plan) -> Decline | None:
         earlier = tuple({self.made_by[node]: None for node in plan.removed if node in self.made_by})
-        key = f"{self._label}{name}:{anchor.position}"
+        key = self.key(name, anchor)
         is_view = all(node.parts for node in plan.added)
         if not is_view and (refusal := self._refusal(name, key, anchor, plan)):
             # A weight that was not to be baked must not be baked by a fold either.
@@ -97,6 +117,8 @@ class Committer:
         self._notes += plan.notes
         for subject in plan.subjects:
             record = self._record(subject)
+            if plan.outcome is record.outcome is Outcome.FUSED:  # A kernel replaces the standard operator.
+                del record.done[0]
             record.outcome = plan.outcome or record.outcome
             record.done.insert(0 if plan.outcome else len(record.done), plan.detail)
             was = next((node.op for node in plan.removed if subject in node.subjects), None)
@@ -161,6 +183,8 @@ class Committer:
                 record.obstacle = decline
 
     def _record(self, subject: Subject) -> _NormRecord:
+        if self._is_converted:
+            return self._records.get(subject) or _NormRecord(subject)
         record = self._records.setdefault(subject, _NormRecord(subject))
         record.subject = subject
         return record

@@ -19,6 +19,7 @@ from normfuse.passes.layout import has_convolutions, in_channels_last
 from normfuse.passes.legalize import legalize
 from normfuse.passes.merge import merge_branches
 from normfuse.passes.notes import sentences
+from normfuse.passes.precision.narrow import CONVERT, RESCALE, Narrowed, Precision, narrow
 from normfuse.passes.recognize import activations, affines, look_alikes, norms, response, surroundings
 from normfuse.passes.regions import Region, changed_regions
 from normfuse.passes.remarks import Remark
@@ -27,8 +28,8 @@ from normfuse.passes.trials import Trials, site_of
 from normfuse.passes.unbiased import correct_outside
 
 PASSES = ("bake", "fold", "merge", "fuse", "layout")
-STAGES = ("read", "bake", "recognize", "fold", "merge", "fuse", "legalize", "layout")
-"""Where the graph can be looked at. Fold and merge run together, so they show the same one."""
+STAGES = ("read", "bake", "recognize", "fold", "merge", RESCALE, CONVERT, "fuse", "legalize", "layout")
+"""Where the graph can be looked at. Fold and merge run together, as do rescale and convert."""
 
 Observer = Callable[[str, str, Graph, Sequence[Node]], None]
 """Takes a graph's label, the stage that has just ended, the graph and its nodes in order."""
@@ -54,6 +55,7 @@ class Compiled:
     notes: list[str]
     offers_layout: bool = False
     """Whether the layout pass would change it. That takes a trial at its site which has not failed."""
+    narrowed: Narrowed | None = None
 
 
 def compile_graph(
@@ -65,13 +67,17 @@ def compile_graph(
     dropped: Collection[str] = (),
     ready_for: str | None = None,
     trials: Trials | None = None,
+    precision: Precision | None = None,
 ) -> Compiled:
     """Run all passes, without the rewrites whose keys are `dropped`. `label` tells a model's graphs apart.
 
     `ready_for` names a later step that no rewrite may harm.
     `trials` holds what is known of kernels and whole passes, by their sites.
+    With a `precision`, the regions of a conversion or a kernel target start from the converted graph.
     """
-    committer = Committer(graph, label, skip, dropped, ready_for, trials)
+    committer = Committer(graph, label, skip, dropped, ready_for, None if precision else trials)
+    before: Sequence[Node] = graph.original
+    regions, narrowed = list[Region](), None
 
     def ended(stage: str, nodes: Sequence[Node] = ()) -> None:
         for observer in _observers.get():
@@ -84,14 +90,28 @@ def compile_graph(
         ended("bake")
         _recognize(committer, target.portable)
         ended("recognize")
-        _fold_and_merge(committer, target)
+        _fold_and_merge(committer, target.portable if precision else target)
         ended("fold")
         ended("merge")
-        _fuse(committer, target, label, trials or {}, skip)
-    nodes = graph.settle() if committer.made_by else list(graph.original)
+        if precision:
+            # Ranges are measured on standard operators, which run anywhere.
+            _fuse(committer, target.portable, label, {}, skip)
+            if not precision.dtype and not target.has_kernel:
+                regions = changed_regions(before, graph.settle(), committer.made_by)
+            narrowed = narrow(committer, target.portable, precision, label)
+            before = graph.settle()
+            committer.resume(trials or {})
+        ended(RESCALE)
+        ended(CONVERT)
+        if precision and target.has_kernel:
+            _recognize(committer, target.portable)
+        if not precision or target.has_kernel:
+            _fuse(committer, target, label, trials or {}, skip)
+    nodes = graph.settle() if committer.made_by else list(before)
     ended("fuse", nodes)
-    regions = changed_regions(graph.original, nodes, committer.made_by)
-    nodes = legalize(nodes, set(graph.original), target)
+    regions += changed_regions(before, nodes, committer.made_by)
+    narrowed = narrowed and narrowed.among(nodes)
+    nodes = legalize(nodes, graph.as_read, target)
     ended("legalize", nodes)
     notes, site = list(sentences(committer.notes())), site_of(label, "layout")
     is_wanted = site not in dropped and not any(skips(glob, "layout") for glob in skip)
@@ -104,14 +124,7 @@ def compile_graph(
         if trial.speedup:
             notes.append(f"Convolutions and norms run channels-last, at {trial.speedup:.2f}x the speed.")
     ended("layout", nodes)
-    return Compiled(nodes, committer.remarks(), regions, notes, offers_layout)
-
-
-def decomposed_norms(graph: Graph) -> dict[Node, str]:
-    """The nodes that spell a norm out, up to its gain, each with the name of that norm."""
-    views = Graph(graph.original, graph.outputs, graph.inputs)
-    run_once(Committer(views, "", (), (), None), Rule("recognize", norms.decomposed_norm))
-    return {part: view.name for view in views for part in view.parts}
+    return Compiled(nodes, committer.remarks(), regions, notes, offers_layout, narrowed)
 
 
 def _recognize(committer: Committer, target: Target) -> None:

@@ -18,7 +18,8 @@ def legalize(nodes: Iterable[Node], original: Container[Node], target: Target) -
     """The framework's own nodes are legal as they are."""
     legal = []
     for node in nodes:
-        if node in original or not isinstance(node.op, ops.Norm | ops.Affine):
+        is_copy = node.keeps_operator and node.host is not None
+        if node in original or is_copy or not isinstance(node.op, ops.Norm | ops.Affine):
             legal.append(node)
         else:
             steps = _Steps(node)
@@ -51,7 +52,8 @@ class _Steps:
     def finish(self) -> list[Node]:
         if not self._nodes:
             self.add(ops.Reshape(), self.last)
-        return [*self._nodes[:-1], replace(self._nodes[-1], outputs=self._node.outputs)]
+        last = replace(self._nodes[-1], outputs=self._node.outputs, subjects=self._node.subjects)
+        return [*self._nodes[:-1], last]
 
 
 def _lower_norm(steps: _Steps, norm: Node[ops.Norm], target: Target) -> None:

@@ -56,6 +56,31 @@ class Reason(StrEnum):
     FAILED_CHECK = "failed-check", "Please report this model: a rewrite did not pass verification."
 
 
+class WideReason(StrEnum):
+    """Why an operator stays float32, the gravest reason first. The values are stable: reports store them."""
+
+    detail: str
+
+    def __new__(cls, code: str, detail: str = "") -> "WideReason":
+        member = str.__new__(cls, code)
+        member._value_ = code
+        member.detail = detail
+        return member
+
+    BUDGET = "budget", "its rounding would break the error budget"
+    RANGE = "range", "no power of two brings its values into range"
+    BOUND = "bound", "it holds float32's largest or lowest number, and no softmax follows"
+    OUTPUT = "output", "the multiplication after it gives an output that is too large for float16"
+    MASK = "mask", "it may hold a mask's large number, and does more than add it to scores"
+    UNMEASURED = "unmeasured", "its values could not be measured"
+    BODY = "body", "it has a body, which takes and gives float32"
+    UNSUPPORTED = "unsupported", "the operator is not known to take the type"
+    SKIPPED = "skipped", "it is on the skip list"
+    STATISTICS = "statistics", "it holds the statistics or the epsilon of a norm"
+    INTERFACE = "interface", "it passes an input on to an output, as for a cache"
+    PREPARATION = "preparation", "it prepares inputs, positions or masks, before any layer"
+
+
 @dataclass(frozen=True)
 class Remark:
     """What happened to one norm."""

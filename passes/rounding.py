@@ -125,5 +125,5 @@ def rounded(exact: np.ndarray, dtype: str | None) -> np.ndarray:
     """`exact` after its one rounding. NumPy has no bfloat16, so that comes as the float32 of equal value."""
     if dtype != "bfloat16":
         return np.asarray(exact, dtype=dtype, order="C")
-    mantissa, exponent = np.frexp(np.asarray(exact, dtype=np.float64))
+    mantissa, exponent = np.frexp(exact)
     return np.asarray(np.ldexp(np.round(mantissa * 256) / 256, exponent), dtype=np.float32, order="C")

@@ -1,12 +1,13 @@
 """Where the model will run, as data: what its format allows, and what its runtime runs fast."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from normfuse.passes.ir.graph import Node
+from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.ir.norms import kernel_spec
 from normfuse.passes.ir.ops import NormForm
+from normfuse.passes.remarks import WideReason
 from normfuse.passes.spec import KernelSpec
 
 
@@ -70,6 +71,18 @@ class RuntimeCosts:
 
 
 @dataclass(frozen=True)
+class TypeSupport:
+    """What a target can do with one node in a narrow float type."""
+
+    obstacle: WideReason | None = None
+    """Why the node has to stay float32."""
+    float32_operands: Collection[Value] = ()
+    """The operands that are float32 whatever the others are, such as the scales of a resize."""
+    scales: bool = True
+    """False if the node could not be written for operands of another scale."""
+
+
+@dataclass(frozen=True)
 class Target:
     has_kernel: Callable[[KernelSpec], bool] | None
     """None for the portable target."""
@@ -80,6 +93,9 @@ class Target:
     @cached_property
     def portable(self) -> "Target":
         return replace(self, has_kernel=None)
+
+    def support(self, node: Node, dtype: str) -> TypeSupport:
+        return TypeSupport()
 
     def kernel_for(self, norm: Node) -> KernelSpec | None:
         spec = self.has_kernel and kernel_spec(norm)

@@ -1,15 +1,13 @@
 """What the pipeline asks of a frontend."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from normfuse.passes.compiler import Compiled
 from normfuse.passes.ir.graph import Graph
-from normfuse.passes.precision.editing import Editor
 from normfuse.passes.precision.findings import Narrowing
-from normfuse.passes.precision.operations import Operation
 from normfuse.passes.regions import Region
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
@@ -25,15 +23,16 @@ class Compile(Protocol):
         """Runs the passes on one of a model's graphs, but for `skip`. The label tells it from the others."""
 
 
-class Narrow(Protocol):
-    dtype: str
-    """What to convert to. It is float32 to rescale only."""
+@dataclass(frozen=True)
+class Calibration:
+    """An attempt's host graph, and the inputs to measure its values on."""
 
-    def measure(self, graph: Graph, host: Any, examples: list[Any], *, is_made_up: bool = False) -> None:
-        """Runs `host`, which `graph` was read from. Made-up inputs count only where no others did."""
-
-    def __call__(self, graph: Graph, operations: Iterable[Operation], editor: Editor, host: Any, /) -> None:
-        """Rescales and converts a copy of `host`, which has been measured."""
+    labels: Sequence[str]
+    """The labels of the graphs in it that may be rescaled and converted."""
+    host: Any
+    examples: list[Any]
+    is_made_up: bool = False
+    """Made-up examples count only for values that no real ones have reached."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ class Attempt:
     notes: Sequence[str]
     changes: Sequence[Change]
     narrowing: Narrowing | None = None
+    unchecked: Sequence[str] = ()
+    """The keys of the exact rewrites that no region stands for."""
     labels: tuple[str, ...] = ()
     """Those of the graphs that were compiled."""
 
@@ -91,8 +92,8 @@ class Rewritable(Protocol):
 
 
 class Narrowable(Rewritable, Protocol):
-    def narrowed(self, attempt: Attempt, narrow: Narrow, samples: Sequence[Any]) -> Rewritable:
-        """Starts from an attempt's model, once that is narrowed by the example and these further inputs."""
+    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
+        """What to measure of an attempt. Later ones are rescaled, and converted unless to float32."""
 
 
 class LaterGraph(Narrowable, Protocol):

@@ -1,12 +1,13 @@
 """What a frontend makes of one ONNX or fx node."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Value
 from normfuse.passes.ir.shapes import elements
+from normfuse.passes.remarks import Reason
 from normfuse.passes.spec import PadMode
 
 _MOST_INDICES = 1 << 16
@@ -20,6 +21,33 @@ class Lifted:
     op: ops.Op
     inputs: tuple[Value | None, ...]
     outputs: tuple[Value, ...] | None = None
+
+
+def data_first(op: ops.Op, data: Sequence[Value | None], inputs: Iterable[Value | None]) -> Lifted:
+    """An op that takes `data`, and then the node's other inputs."""
+    return Lifted(op, (*data, *(value for value in inputs if value and value not in data)))
+
+
+def better_of(found: ops.Op | Lifted | None, opaque: Callable[[], ops.Op | Lifted | None]) -> ops.Op | Lifted:
+    """What was found, unless that says nothing of the node. Then a kind of opaque op, for the same reason."""
+    reason: Reason | None
+    if found == ops.Function("other"):
+        reason = Reason.NONLINEAR
+    elif found is None or found in (ops.Opaque(Reason.UNKNOWN_SHAPE), ops.Opaque(Reason.NOT_CONSTANT)):
+        reason = getattr(found, "reason", None)
+    else:
+        return found
+    kind = opaque() or found or ops.Opaque()
+    op = kind.op if isinstance(kind, Lifted) else kind
+    op = replace(op, reason=reason) if reason and isinstance(op, ops.Opaque) else op
+    return replace(kind, op=op) if isinstance(kind, Lifted) else op
+
+
+def einsum(equation: str, operands: int) -> ops.Op:
+    given, arrow, kept = equation.partition("->")
+    indices = [index for index in given if index.isalpha()]
+    has_sums = any(index not in kept for index in indices) if arrow else len(set(indices)) < len(indices)
+    return ops.MatMul(factors=operands, has_sums=has_sums)
 
 
 def clamp(x: Value, low: float | None, high: float | None) -> ops.Op | Lifted:
@@ -38,9 +66,9 @@ def padding(pads: Sequence[tuple[object, object]], mode: PadMode | None) -> ops.
     amounts = [amount for pair in pads for amount in pair]
     axes = tuple(axis for axis, pair in enumerate(pads) if pair != (0, 0))
     crops = all(isinstance(amount, int) and amount <= 0 for amount in amounts)
-    op = ops.Pool(axes, "zeros" if mode == "zeros" and not crops else "average")
+    op = ops.Pool(axes, "zeros" if mode == "zeros" and not crops else "average", copies=True)
     only_pads = mode and all(isinstance(amount, int) and amount >= 0 for amount in amounts)
-    return ops.Pool(axes, op.takes, mode, tuple(pads)) if only_pads else op  # type: ignore[arg-type]
+    return replace(op, pad_mode=mode, pads=tuple(pads)) if only_pads else op  # type: ignore[arg-type]
 
 
 def gather(x: Value, axis: int, indices: Value) -> ops.Op | None:
@@ -52,4 +80,4 @@ def gather(x: Value, axis: int, indices: Value) -> ops.Op | None:
         positions = indices.array().astype(int)
         if -size <= positions.min() and positions.max() < size:
             return ops.Split(axis, (tuple((positions % size).tolist()),))
-    return ops.Pool((axis,), "average")
+    return ops.Pool((axis,), "average", copies=True)

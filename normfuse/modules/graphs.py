@@ -70,7 +70,7 @@ class Journal:
             self.records[name].append(GraphRecord((), None, str(refusal)))
             return [Change(flat, flat, (), ()) for flat in rewriting.flats]
         self.records[name].append(GraphRecord(tuple(attempt.remarks), verdict))
-        return attempt.changes
+        return attempt.model
 
 
 class Calls:

@@ -18,13 +18,13 @@ from normfuse import threads, torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import (
     Attempt,
+    Calibration,
     Change,
     Compile,
     Coverage,
     GraphOptimizer,
     GraphRecord,
     Job,
-    Narrow,
 )
 from normfuse.frontends.torch import files, probing, trees
 from normfuse.frontends.torch.accepting import accept_module, as_call
@@ -33,11 +33,11 @@ from normfuse.frontends.torch.job import ProgramJob
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
 from normfuse.modules import boundary, forward, notes
 from normfuse.modules.boundary import Boundary
+from normfuse.modules.calibrating import calibrations
 from normfuse.modules.graphs import GraphCache
 from normfuse.modules.later import GraphJob
-from normfuse.modules.narrowed import narrow_graphs
 from normfuse.modules.traced import Rewriting, TracedGraph
-from normfuse.passes.precision.operations import WIDE
+from normfuse.passes.precision.laws import WIDE
 from normfuse.passes.remarks import Remark
 
 _ONE_OPERATOR = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -118,7 +118,7 @@ class ModuleJob:
         firsts: dict[TracedGraph, tuple[str, Rewriting]] = {}
         for name, rewriting in chain(*self._runs):
             firsts.setdefault(rewriting.traced, (name, rewriting))
-        self._recorded, self._is_narrowed = list(firsts.values()), False
+        self._recorded = list(firsts.values())
         self._obstacles = {
             name: next(iter(calls.unoptimized))
             for name, calls in self._graphs.calls.items()
@@ -151,22 +151,19 @@ class ModuleJob:
             remarks += [remark for remark in attempt.remarks if (remark.name, remark.kind) not in known]
             said += attempt.notes if attempt.remarks or self._holds_norms(name) else ()
             changes += attempt.changes
-        if not self._is_narrowed:
-            self._graphs.journal.records = records
+        self._graphs.journal.records = records
         traced = [(name, rewriting.traced) for name, rewriting in self._recorded]
         remarks += notes.untraced_norms(self._model, traced, self._obstacles)
         said += notes.on_obstacles(self._obstacles)
         return Attempt(self._model, remarks, list(dict.fromkeys(said)), changes)
 
-    def narrowed(self, attempt: Attempt, narrow: Narrow, samples: Sequence[Any]) -> "ModuleJob":
+    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
         calls = {rewriting.traced: {rewriting: None} for _, rewriting in self._recorded}
         for _, rewriting in chain(*self._runs[: 1 + len(samples)]):
             calls[rewriting.traced][rewriting] = None
-        narrow_graphs(list(map(list, calls.values())), attempt.changes, narrow)
-        self._is_narrowed = True
-        if narrow.dtype != WIDE:
-            self._graphs.boundary = Boundary(getattr(torch, narrow.dtype))
-        return self
+        if dtype != WIDE:
+            self._graphs.boundary = Boundary(getattr(torch, dtype))
+        return list(calibrations(list(map(list, calls.values())), attempt.changes))
 
     def _holds_norms(self, name: str) -> bool:
         """A module with none runs its own code, as guarding a graph would cost more than that saves."""

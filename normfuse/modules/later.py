@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from normfuse.frontends.job import Attempt, Compile, Narrow
+from normfuse.frontends.job import Attempt, Calibration, Compile
 from normfuse.frontends.torch.exported import example_like
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.rewriting import KERNEL_DEVICES
-from normfuse.modules.narrowed import narrow_graphs
+from normfuse.modules.calibrating import calibrations
 from normfuse.modules.traced import Rewriting, executable
 
 
@@ -24,9 +24,8 @@ class GraphJob:
     def attempt(self, compile_: Compile) -> Attempt:
         return self._rewriting.attempt(self.target, compile_)
 
-    def narrowed(self, attempt: Attempt, narrow: Narrow, samples: Sequence[Any]) -> "GraphJob":
-        narrow_graphs([[self._rewriting]], attempt.changes, narrow)
-        return self
+    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
+        return list(calibrations([[self._rewriting]], attempt.changes))
 
     def pair(self, model: Any) -> tuple[Any, Any, Any] | None:
         rewriting = self._rewriting

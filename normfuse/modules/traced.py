@@ -179,7 +179,7 @@ class Rewriting:
                 for piece, example in zip(traced.pieces, examples, strict=True)
             ]
         self._reads = weights.CopyOnRead(tensor for _, tensor in self._weights.values())
-        self._narrowed: list[fx.GraphModule] = []
+        self._is_narrowed = False
 
     @property
     def device(self) -> str:
@@ -190,9 +190,9 @@ class Rewriting:
         """Its model is the list of changes, for `assemble` or `splice_into`."""
         remarks, notes, changes = list(nested_norms(self.traced.module)), [], []
         for number, (piece, flat, inputs) in enumerate(
-            zip(self.traced.pieces, self._narrowed or self.flats, self.inputs, strict=True)
+            zip(self.traced.pieces, self.flats, self.inputs, strict=True)
         ):
-            label, skip = f"{self._label}{number}/", UNDER_AUTOCAST if piece.under_autocast else ()
+            label, skip = self.label_of(number), UNDER_AUTOCAST if piece.under_autocast else ()
             with probing.neutral_modes(), self._reads:
                 after, compiled = rewrite(flat, target, compile_, label, skip, self.traced.consumer)
             remarks += map(_for_autocast, compiled.remarks) if skip else compiled.remarks
@@ -202,13 +202,13 @@ class Rewriting:
             changes, list(map(_for_skipped, remarks)) if self._skipped else remarks, notes, changes
         )
 
-    def read_every_weight(self) -> None:
-        """For rescaling, whose ranges depend on all of them."""
-        self._reads.read(tensor for _, tensor in self._weights.values())
+    def label_of(self, piece: int) -> str:
+        return f"{self._label}{piece}/"
 
-    def start_from(self, narrowed: list[fx.GraphModule]) -> None:
-        """Later attempts rewrite these rescaled graphs."""
-        self._narrowed = narrowed
+    def start_narrowing(self) -> None:
+        """Later attempts are rescaled, by ranges that depend on every weight."""
+        self._is_narrowed = True
+        self._reads.read(tensor for _, tensor in self._weights.values())
 
     def arguments_as_read(self) -> list[Any]:
         """The call's arguments, with each weight as the passes have seen it."""
@@ -246,7 +246,7 @@ class Rewriting:
             return graph.create_node("get_attr", name)
 
         for piece, change in zip(self.traced.pieces, changes, strict=True):
-            if change.regions or change.before in self._narrowed:
+            if change.regions or self._is_narrowed:
                 lowered = piece.lowered(
                     change.before, change.after, self._orders, is_exported=not self.is_real
                 )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing, ScaledRegion, WideOperator
-from normfuse.passes.precision.operations import WideReason
+from normfuse.passes.remarks import WideReason
 from normfuse.passes.rounding import LARGEST
 from normfuse.report.wording import counted
 

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from normfuse.passes.expression import Expression, applied, arity
-from normfuse.passes.ir import ops
+from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Node, Value, constant
 from normfuse.passes.recognize.surroundings import is_copy
 
@@ -21,6 +21,8 @@ def expression_of(node: Node, operand: Callable[[Value], Expression]) -> Express
     op = node.op
     if is_copy(node):
         return operand(node.x)
+    if isinstance(op, ops.BatchNorm):
+        return _affine(norms.as_affine(node), operand)
     if isinstance(op, ops.Affine):
         return _affine(node, operand)
     if not isinstance(op, ops.Function | ops.Sum | ops.Product | ops.MultiplyAdd):

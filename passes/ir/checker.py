@@ -52,6 +52,11 @@ def _node_faults(node: Node) -> Iterator[str]:
             yield "does not have one coefficient or exponent for each input"
     elif node.inputs and node.inputs[0] and node.x.shape is not None:
         yield from _shape_faults(node, len(node.x.shape))
+    # Torch would promote the types of a converted node that did not agree, and ONNX would refuse it.
+    has_one_type = isinstance(op, ops.Linear | ops.Sum | ops.Product | ops.Concat | ops.MatMul | ops.Select)
+    types = {value.dtype for value in (*node.operands, *node.outputs)}
+    if node.y.has_fixed_name and has_one_type and "float32" in types and types & {"float16", "bfloat16"}:
+        yield "mixes float32 with a narrow type"
 
 
 def _shape_faults(node: Node, rank: int) -> Iterator[str]:

@@ -33,6 +33,10 @@ class Value:
     """The run-time size that this value holds as its only element."""
     host: Any = None
     """The framework's object for it: an ONNX value or an fx node. None if a pass made it."""
+    source: "Value | None" = None
+    """The operator's own operand, if a reader has reshaped, repeated or scaled that to get this constant."""
+    has_fixed_name: bool = False
+    """Set if a pass made it, and writers must keep its name, by which it is measured or checked."""
 
     @property
     def is_constant(self) -> bool:
@@ -103,6 +107,8 @@ class Node(Generic[OpT]):
     """Set on a *view*: a node that only says what these nodes compute. Unless rewritten, they are written."""
     operator: str = ""
     """The name of the operator of `host`, such as "MatMul" or "aten::layer_norm"."""
+    keeps_operator: bool = False
+    """Set if it differs from `host` only in its operands, types and epsilon, and is written as a copy."""
 
     weight = _Operand()
     bias = _Operand()
@@ -154,6 +160,7 @@ class Graph:
         values: dict[Any, Value] | None = None,
     ) -> None:
         self.original = tuple(nodes)
+        self.as_read = frozenset(self.original)
         self.values = values or {}
         """By their hosts. Also the constants that a reader took into an op, such as stored statistics."""
         self.outputs = frozenset(outputs)
@@ -169,7 +176,8 @@ class Graph:
         self.replace((), self.original)
         # A node that was unused from the start has to stay: it may be an assertion.
         unread = (node for node in self.original if not any(map(self.is_used, node.outputs)))
-        self._roots = [*self.outputs, *(node.y for node in unread)]
+        self.roots = (*self.outputs, *(node.y for node in unread))
+        """The values that every version of the graph has to compute."""
 
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes
@@ -249,11 +257,22 @@ class Graph:
         """The nodes to write, in order: views give way to their parts, and what is no longer read goes."""
         return self._needed(self._written_by.get)
 
+    def flattened(self) -> list[Node]:
+        """The nodes to write, with one producer a value even where a node stays for some of its outputs."""
+
+        def own_outputs(node: Node) -> tuple[Value, ...]:
+            return tuple(y if self._written_by[y] is node else y.fresh() for y in node.outputs)
+
+        pairs = ((node, own_outputs(node)) for node in self.settle())
+        return [
+            node if outputs == node.outputs else replace(node, outputs=outputs) for node, outputs in pairs
+        ]
+
     def _needed(self, producer: Callable[[Value], Node | None]) -> list[Node]:
         def sources(values: Iterable[Value]) -> Iterable[Node]:
             return filter(None, map(producer, values))
 
-        needed = sorted(ancestry(sources(self._roots), lambda node: sources(node.operands)), key=_position)
+        needed = sorted(ancestry(sources(self.roots), lambda node: sources(node.operands)), key=_position)
         return ancestry(needed, lambda node: sources(node.operands))
 
 

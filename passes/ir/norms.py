@@ -88,6 +88,16 @@ def affine_of(norm: Node[ops.Norm]) -> ChannelMap | None:
     return ChannelMap.of(scale, bias.array().reshape(shape) if bias else 0.0, len(shape))
 
 
+def as_affine(batch_norm: Node[ops.BatchNorm]) -> Node[ops.Affine]:
+    """The affine that a batch norm computes. With `spatial=0` its statistics have the shape of a sample."""
+    rank = len(batch_norm.x.dims)
+    given = zip(batch_norm.inputs[1:], (1.0, 0.0, 0.0, 1.0), strict=True)
+    arrays = (value.array() if value else np.array([neutral]) for value, neutral in given)
+    gain, bias, mean, variance = (each.reshape(each.shape + (1,) * (rank - 1 - each.ndim)) for each in arrays)
+    affine: Node = replace(batch_norm, inputs=(batch_norm.x,))
+    return replace(affine, op=ops.Affine.batch_norm(mean, variance, batch_norm.op.eps, gain, bias, rank))
+
+
 def with_affine(norm: Node[ops.Norm], own: ChannelMap, dtype: str | None) -> Node:
     """The norm with this gain and bias in place of its own."""
 

@@ -5,7 +5,7 @@ Any further inputs, such as a run-time shape, are passed through unchanged.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -27,11 +27,13 @@ class Op:
 
 @dataclass(frozen=True)
 class Opaque(Op):
-    """Anything else. Nothing crosses it."""
+    """Anything else. No fold crosses it, nor any of its kinds at the end of this file."""
 
     reason: Reason = Reason.NO_ABSORBER
     norm: str | None = None
     """The kind of norm that it is, if it is one that no pass can work on."""
+    eps: float | None = field(default=None, compare=False)
+    """Set if that norm takes x, gain and bias, and adds this to its variance or mean square."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,13 @@ class Cast(Op):
     """To the dtype of its output."""
 
 
+@dataclass(frozen=True)
+class RaiseFinite(Op):
+    """max(x, floor), except that minus infinity stays. It makes a mask fit a narrow type."""
+
+    floor: float
+
+
 # Reductions and pools.
 
 
@@ -142,7 +151,8 @@ class Reduce(Op):
     """One statistic an output, over `axes`. "pick" takes a single position."""
 
     statistics: tuple[
-        Literal["mean", "sum", "max", "pick", "variance", "deviation", "sum_of_squares", "length", "other"],
+        Literal["mean", "sum", "max", "pick", "variance", "deviation", "sum_of_squares", "length"]
+        | Literal["absolute_sum", "other"],
         ...,
     ]
     axes: tuple[int, ...]
@@ -164,6 +174,8 @@ class Pool(Op):
     pad_mode: PadMode | None = None
     """Set if it only pads, by `pads`: so many elements before and after each axis of its input."""
     pads: tuple[tuple[int, int], ...] = ()
+    copies: bool = False
+    """Set if each element is just one of its input's, or a zero."""
 
 
 # Layout changes.
@@ -330,8 +342,79 @@ class StandardNorm(Op):
 
 @dataclass(frozen=True)
 class BatchNorm(Op):
-    """The target's operator, with stored statistics."""
+    """The framework's operator, with stored statistics. Recognition sees it as an `Affine`."""
 
     OPERANDS = ("x", "gain", "bias", "mean", "variance")
 
     eps: float
+
+
+# Opaque to folds, but not to rescaling and conversion. `precision/laws.py` has the law of each.
+
+
+@dataclass(frozen=True)
+class MatMul(Opaque):
+    """Linear in each of its first inputs, plus any further float input: a product of two activations."""
+
+    factors: int = 2
+    has_sums: bool = True
+    """False for an outer or an elementwise product."""
+
+
+@dataclass(frozen=True)
+class Softmax(Opaque):
+    """A softmax over any axis."""
+
+
+@dataclass(frozen=True)
+class Attention(Opaque):
+    """Its first inputs are queries, keys, values and a mask that is added to the scores."""
+
+    keeps_values: bool = False
+    """Set if it does more with the values than average them, such as give them back in a cache."""
+
+
+@dataclass(frozen=True)
+class OtherLayer(Opaque):
+    """A layer that is not linear in its input, such as a recurrent one."""
+
+
+@dataclass(frozen=True)
+class Body(Opaque):
+    """A branch, a loop or a call of a function."""
+
+    hides_layers: bool = False
+    """Whether it holds matrix products that are not converted as a graph of their own."""
+
+
+@dataclass(frozen=True)
+class Gather(Opaque):
+    """Takes slices of its first input by indices. Where that input is constant, it is an embedding."""
+
+
+@dataclass(frozen=True)
+class OverData(Opaque):
+    """An op whose first inputs are data of one scale."""
+
+    data: int = 1
+    """How many inputs that are."""
+
+
+@dataclass(frozen=True)
+class Select(OverData):
+    """Each element of its outputs is one of its data: `where`, a scatter, a tile."""
+
+
+@dataclass(frozen=True)
+class Compare(OverData):
+    """f(c * a, c * b) = f(a, b) for any positive c: comparisons, signs and the positions of extremes."""
+
+
+@dataclass(frozen=True)
+class Homogeneous(OverData):
+    """f(c * a, c * b) = c * f(a, b) for any positive c: maxima, sorting, interpolation."""
+
+
+@dataclass(frozen=True)
+class Accumulate(Homogeneous):
+    """Adds up any number of its data's elements: a running sum, or a scatter that adds."""

@@ -1,7 +1,7 @@
-"""Rescale: move powers of two into weights, so that every value fits float16.
+"""Rescale and convert: move powers of two into weights until every value fits float16, and change the types.
 
     norm(c * x, c * c * eps) = norm(x, eps)
 
 With c a power of two that is exact in floating point too. A value's *exponent* is the power of two by which
-the new graph holds it: the new value is the old one times 2**exponent.
+the new graph holds it: the new value is the old one times 2**exponent. A node is *wide* if it stays float32.
 """

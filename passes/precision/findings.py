@@ -1,16 +1,16 @@
 """What rescaling and conversion found and did, for the report."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from normfuse.passes.ir.graph import Node, Value
-from normfuse.passes.precision.laws import Role
-from normfuse.passes.precision.operations import Operation, Operations, WideReason
+from normfuse.passes.precision.laws import Laws, is_matmul
 from normfuse.passes.precision.placing import Placement
 from normfuse.passes.precision.regions import Regions
 from normfuse.passes.precision.windows import Windows
+from normfuse.passes.remarks import WideReason
 from normfuse.passes.rounding import LARGEST
 
 
@@ -53,8 +53,6 @@ class WideOperator:
     operator: str
     reason: WideReason
     is_matmul: bool
-    norm: str
-    """The name of the decomposed norm that it is part of, or else its own."""
 
 
 @dataclass(frozen=True)
@@ -97,53 +95,31 @@ class Narrowing:
     findings: RangeFindings
 
 
-def wide_operators(
-    operations: Iterable[tuple[Operation, WideReason]], norms: Mapping[Node, str]
-) -> tuple[WideOperator, ...]:
+def wide_operators(wide: Iterable[tuple[Node, WideReason]]) -> tuple[WideOperator, ...]:
     return tuple(
-        WideOperator(
-            each.node.name,
-            each.node.operator,
-            reason,
-            each.law.role is Role.MATMUL,
-            norms.get(each.node, each.node.name),
-        )
-        for each, reason in sorted(operations, key=lambda pair: pair[0].node.position)
+        WideOperator(node.name, node.operator or type(node.op).__name__, reason, is_matmul(node))
+        for node, reason in sorted(wide, key=lambda pair: pair[0].position)
     )
 
 
-def of_ranges(
-    operations: Operations, placement: Placement, windows: Windows, regions: Regions
-) -> RangeFindings:
-    def peak(value: Value) -> float:
-        extent = windows.extent(value, masked=value in operations.masked)
-        return extent.peak if extent and not extent.is_bound else 0.0
+def of_ranges(laws: Laws, placement: Placement, windows: Windows, regions: Regions) -> RangeFindings:
+    peak = windows.peak
 
-    def after(operation: Operation, value: Value) -> float:
-        return 0.0 if operation in placement.wide else peak(value) * 2.0 ** placement.exponents[value]
+    def after(node: Node, value: Value) -> float:
+        return 0.0 if node in placement.wide else peak(value) * 2.0 ** placement.exponents[value]
 
-    outputs = [(each, value) for each in operations.in_order for value in each.outputs if peak(value)]
+    outputs = [(node, value) for node in laws.nodes for value in laws[node].outputs if peak(value)]
     members = defaultdict[tuple[Value, int], list[tuple[str, float]]](list)
-    for operation, value in outputs:
-        if operation not in placement.wide and (exponent := placement.exponents[value]):
-            members[regions.root(value), exponent].append((operation.node.name, peak(value)))
+    for node, value in outputs:
+        if node not in placement.wide and (exponent := placement.exponents[value]):
+            members[regions.root(value), exponent].append((node.name, peak(value)))
     scaled = (
         ScaledRegion(found[0][0], found[-1][0], max(size for _, size in found), exponent)
         for (_, exponent), found in members.items()
     )
-    layers = ((name, list(run)) for name, run in groupby(outputs, lambda output: output[0].node.name))
+    layers = ((name, list(run)) for name, run in groupby(outputs, lambda output: output[0].name))
     peaks = (
         LayerPeak(name, max(peak(value) for _, value in run), max(after(*output) for output in run))
         for name, run in layers
     )
-    return RangeFindings(tuple(scaled), tuple(peaks), steps=len(set(_steps(operations, placement))))
-
-
-def _steps(operations: Operations, placement: Placement) -> Iterator[tuple[Value, int]]:
-    for operation in operations.in_order:
-        reads = placement.reads[operation]
-        wanted = [(value, reads.get(slot, 0)) for slot, value in operation.operands.items()]
-        wanted += [(value, 0) for value in operation.outputs if value in operations.graph.outputs]
-        for value, exponent in wanted:
-            if not value.is_constant and exponent != placement.exponents.get(value, 0):
-                yield value, exponent
+    return RangeFindings(tuple(scaled), tuple(peaks), steps=len(placement.steps(laws)))

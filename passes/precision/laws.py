@@ -1,88 +1,276 @@
-"""What a frontend states about an operator: how the exponents of its operands and its results are related."""
+"""The law of each op: how the exponents of a node's operands and results are related."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-Slot = Hashable
-"""Where an operator takes an operand: a position in ONNX, and a name in torch."""
+import numpy as np
 
-EXACT_POWERS = (1, 2, 3, 0.5, -0.5, -1, -2)
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node, Value, constant
+from normfuse.passes.remarks import WideReason
+from normfuse.passes.target import TypeSupport
+
+WIDE = "float32"
+
+_EXACT_POWERS = (1, 2, 3, 0.5, -0.5, -1, -2)
 """Runtimes compute these by products and roots, which commute with a power of two to the last bit."""
-
-
-class Role(Enum):
-    MATMUL = auto()
-    """Any sum of products: also a convolution, or attention."""
-    NORM = auto()
-    LOOKUP = auto()
-    SUM = auto()
-    REDUCTION = auto()
-    FLOOR = auto()
-    MOVE = auto()
-    """It only moves or picks numbers."""
-    OTHER = auto()
+_BOUNDED = ("at_least", "at_most", "clip")
+"""The functions whose parameters are numbers of the same scale as their input."""
+_MOVES = (ops.Reshape, ops.Expand, ops.Transpose, ops.Split, ops.PixelShuffle, ops.Gather)
+_EPSILON_POWERS = {"inside": 2, "outside": 1, "floor": 1, "none": 0}
 
 
 @dataclass(frozen=True)
 class Factor:
     """Operands that share one exponent, which enters that of the results `power` times."""
 
-    slots: tuple[Slot, ...]
+    values: tuple[Value, ...]
     power: float = 1
-    epsilon_power: int = 0
-    """The operator's epsilon is added to this power of them."""
+
+    @cached_property
+    def run_time(self) -> list[Value]:
+        return [value for value in self.values if not value.is_constant]
 
 
 @dataclass(frozen=True)
-class Law:
-    """An operand that it does not name is *pinned* to the exponent 0, as are results with no factors."""
+class Scaling:
+    """A node's law, in terms of its float32 values.
 
-    role: Role = Role.OTHER
+    The exponent of its results is the sum over its factors. An operand that the law does not name is
+    *pinned* to the exponent 0.
+    """
+
     factors: tuple[Factor, ...] = ()
-    addends: tuple[Slot, ...] = ()
-    """They have the exponent of the results, as a bias does."""
-    logits: tuple[Slot, ...] = ()
-    """They enter a softmax, where all very negative numbers act alike."""
-    passed: tuple[int, ...] = ()
-    """The outputs that have the exponent of the first factor instead, as the sum that a norm reads does."""
+    addends: tuple[Value, ...] = ()
+    """Operands that have the exponent of the results, as a bias does."""
+    logits: tuple[Value, ...] = ()
+    """Operands that enter a softmax, where all very negative numbers act alike."""
+    passed: tuple[Value, ...] = ()
+    """Outputs that have the exponent of the first factor, as the sum that a norm reads does."""
+    operands: tuple[Value, ...] = ()
+    """All whose numbers the node reads, with a constant for each bound that its op holds."""
+    results: tuple[Value, ...] = ()
+    """The other outputs that are used."""
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (*self.results, *self.passed)
+
+    @cached_property
+    def pinned(self) -> list[Value]:
+        named = {*self.addends, *(value for factor in self.factors for value in factor.values)}
+        return [value for value in self.operands if value not in named]
+
+    @cached_property
+    def run_time_operands(self) -> set[Value]:
+        return {value for value in self.operands if not value.is_constant}
+
+    @property
+    def powers(self) -> list[float]:
+        return [factor.power for factor in self.factors]
+
+    @property
+    def is_tie(self) -> bool:
+        """Whether the results simply have the exponent of the one factor."""
+        return self.powers == [1]
 
 
-def tied(role: Role, *slots: Slot) -> Law:
-    """f(c * a, c * b) = c * f(a, b)"""
-    return Law(role, (Factor(slots),))
+def _tied(*values: Value | None, power: float = 1) -> Scaling:
+    """f(c * a, c * b) = c**power * f(a, b)"""
+    return Scaling((Factor(_present(values), power),))
 
 
-def product(role: Role, *slots: Slot, addends: tuple[Slot, ...] = ()) -> Law:
-    return Law(role, tuple(Factor((slot,)) for slot in slots), addends)
+def _product(values: Iterable[Value | None], powers: Iterable[float], *addends: Value | None) -> Scaling:
+    """f(c * a, d * b) = c**p * d**q * f(a, b). A value that is named twice is one factor."""
+    total = defaultdict[Value, float](float)
+    for value, power in zip(values, powers, strict=False):
+        if value is not None:
+            total[value] += power
+    return Scaling(tuple(Factor((value,), power) for value, power in total.items()), _present(addends))
 
 
-def quotient(dividend: Slot, divisor: Slot) -> Law:
-    return Law(factors=(Factor((dividend,)), Factor((divisor,), -1)))
+def _norm(inputs: Sequence[Value | None], gain: Value | None, *addends: Value | None) -> Scaling:
+    return Scaling((Factor(_present(inputs), 0), Factor(_present([gain]))), _present(addends))
 
 
-def power(slot: Slot, exponent: float | None, role: Role = Role.OTHER) -> Law:
-    return Law(role, (Factor((slot,), exponent),)) if exponent in EXACT_POWERS else Law()
+def _law(node: Node) -> Scaling:
+    """The law in terms of all inputs, whatever their types."""
+    inputs = node.inputs
+    match node.op:
+        case ops.Dense(has_postprocessing=True):
+            return Scaling()
+        case ops.Linear():
+            return _product(inputs, (1, 1), node.bias)
+        case ops.MatMul(factors=count):
+            return _product(inputs, [1] * count, *(v for v in inputs[count:] if v and v.is_float))
+        case ops.Product(exponents) if set(exponents) <= set(_EXACT_POWERS):
+            return _product(inputs, exponents)
+        case ops.MultiplyAdd():
+            return _product(inputs[1:], (1, 1), node.x)
+        case ops.Sum() | ops.Concat() | ops.Stack():
+            return _tied(*inputs)
+        case ops.Select(data=count) | ops.Homogeneous(data=count):
+            return _tied(*inputs[:count])
+        case ops.Compare(data=count):
+            return _tied(*inputs[:count], power=0)
+        case ops.Function(name, bounds) if name in _BOUNDED:
+            return _tied(node.x, *(constant(name, np.array(bound), node.x.dtype) for bound in bounds))
+        case ops.Function("relu" | "leaky_relu" | "abs") | ops.Pool():
+            return _tied(node.x)
+        case ops.Reduce(("variance" | "sum_of_squares", *_)):
+            return replace(_tied(node.x, power=2), passed=node.outputs[1:])
+        case ops.Reduce(statistics) if "other" not in statistics:
+            return _tied(node.x)
+        case ops.Softmax():
+            return Scaling(logits=(node.x,))
+        case ops.Attention(keeps_values=keeps_values):
+            return replace(Scaling() if keeps_values else _tied(inputs[2]), logits=_present(inputs[3:4]))
+        case ops.BatchNorm():
+            x, gain, bias, mean, variance = inputs
+            factors = (
+                Factor(_present([x, mean])),
+                Factor(_present([gain])),
+                Factor(_present([variance]), -0.5),
+            )
+            return Scaling(factors, _present([bias]))
+        case ops.Norm() if node.scale:
+            law = _norm(inputs[:3], node.scale, node.shift)
+            return replace(
+                law, factors=(*law.factors, Factor(_present([node.gain, node.gain and node.bias])))
+            )
+        case ops.Norm():
+            return replace(_norm(inputs[:3], node.gain, node.bias, node.shift), passed=node.outputs[1:])
+        case ops.Opaque(eps=float()):
+            return _norm(inputs[:1], *inputs[1:3])
+    return _tied(node.x) if isinstance(node.op, _MOVES) else Scaling()
 
 
-def comparison(*slots: Slot) -> Law:
-    """f(c * a, c * b) = f(a, b)"""
-    return Law(factors=(Factor(slots, 0),))
+def op_at(node: Node, reads: Mapping[Value, int]) -> ops.Op:
+    """The node's op with the epsilon or the bounds for operands of these exponents."""
+    op, exponent = node.op, reads.get(node.x, 0)
+    match op:
+        case ops.Function(name, bounds) if name in _BOUNDED:
+            return replace(op, parameters=tuple(bound * 2.0**exponent for bound in bounds))
+        case ops.BatchNorm(eps):
+            return replace(op, eps=eps * 2.0 ** reads.get(node.operands[-1], 0))
+        case ops.Norm(eps=eps, eps_place=place):
+            return replace(op, eps=eps * 2.0 ** (_EPSILON_POWERS[place] * exponent))
+        case ops.Opaque(eps=float(eps)):
+            return replace(op, eps=eps * 4.0**exponent)
+    return op
 
 
-def norm(inputs: tuple[Slot, ...], gain: Slot, bias: Slot, *, passed: tuple[int, ...] = ()) -> Law:
-    return Law(Role.NORM, (Factor(inputs, 0, epsilon_power=2), Factor((gain,))), (bias,), passed=passed)
+def is_move(node: Node) -> bool:
+    """Whether a node only moves or picks numbers."""
+    op = node.op
+    if isinstance(op, ops.Reduce):
+        return "pick" in op.statistics
+    if isinstance(op, ops.Pool):
+        return op.copies
+    return isinstance(op, (*_MOVES, ops.Concat, ops.Stack, ops.Select)) and not is_lookup(node)
 
 
-def batch_norm(x: Slot, mean: Slot, variance: Slot, gain: Slot, bias: Slot) -> Law:
-    """With stored statistics."""
-    factors = Factor((x, mean)), Factor((gain,)), Factor((variance,), -0.5, epsilon_power=1)
-    return Law(Role.OTHER, factors, (bias,))
+def is_lookup(node: Node) -> bool:
+    return isinstance(node.op, ops.Gather) and node.x.is_constant
 
 
-def einsum(equation: str, *slots: Slot) -> Law:
-    """With no index to sum over, it is an elementwise product."""
-    given, arrow, kept = equation.partition("->")
-    indices = [index for index in given if index.isalpha()]
-    sums = any(index not in kept for index in indices) if arrow else len(set(indices)) < len(indices)
-    return product(Role.MATMUL if sums else Role.OTHER, *slots)
+def is_sum(node: Node) -> bool:
+    return isinstance(node.op, ops.Sum) and len(node.inputs) > 1
+
+
+def is_matmul(node: Node) -> bool:
+    """Whether a node holds sums of products: also a convolution, attention, or a body with layers.
+
+    A column times a row has no sums. That is how rotary embeddings multiply positions by frequencies.
+    """
+    op = node.op
+    if isinstance(op, ops.Dense) and not node.bias:
+        left = node.x if op.writes_axis == -1 else node.operands[1]
+        return (left.shape or ())[-1:] != (1,)
+    if isinstance(op, ops.MatMul):
+        return op.has_sums
+    if isinstance(op, ops.Body):
+        return op.hides_layers
+    return isinstance(op, ops.Linear | ops.Attention | ops.OtherLayer)
+
+
+def is_norm(node: Node) -> bool:
+    return isinstance(node.op, ops.Norm) or (isinstance(node.op, ops.Opaque) and node.op.norm is not None)
+
+
+def shape_sources(node: Node) -> list[Value]:
+    """The operands of which a node reads only the shape or the type."""
+    if isinstance(node.op, ops.ShapeOf | ops.Correction):
+        return list(node.operands)
+    takes_a_model = isinstance(node.op, ops.Reshape | ops.Cast | ops.Expand)
+    return [value for value in node.operands if value is not node.x] if takes_a_model else []
+
+
+class Laws:
+    """The laws of all nodes of a graph that has no views."""
+
+    def __init__(self, graph: Graph, support: Mapping[Node, TypeSupport], pinned: Collection[Node]) -> None:
+        """`support` has the graph's nodes in order. No power of two may cross the `pinned` ones."""
+        self.graph, self.support = graph, support
+        self.obstacles: dict[Node, WideReason] = {}
+        """Why a node cannot take a narrow type, whatever its values are."""
+        self.nodes: list[Node] = []
+        """Those that read or give float32 values on each call, in order."""
+        self.readers: dict[Value, list[Node]] = defaultdict(list)
+        """Those among `nodes` that have the value among the operands of their law."""
+        self._laws = {node: self._restricted(node, is_pinned=node in pinned) for node in support}
+        for node, law in self._laws.items():
+            if (law.operands or law.outputs) and not node.y.is_constant:
+                self.nodes.append(node)
+                for value in law.operands:
+                    self.readers[value].append(node)
+
+    def __getitem__(self, node: Node) -> Scaling:
+        return self._laws[node]
+
+    def _restricted(self, node: Node, *, is_pinned: bool) -> Scaling:
+        """A node's law for its float32 values, or none where that would not hold."""
+        law, support = _law(node), self.support[node]
+        groups = [*(factor.values for factor in law.factors), law.addends]
+        named = [value for group in groups for value in dict.fromkeys(group)]
+        unread = {*shape_sources(node), *support.float32_operands}
+        operands = [value for value in dict.fromkeys((*node.operands, *named)) if value not in unread]
+        outputs = [value for value in node.outputs if self.graph.is_used(value)] or [node.y]
+        tensors = (*(value for value in operands if not _is_number(value)), *outputs)
+        has_other_floats = any(
+            value.dtype is None or (value.is_float and value.dtype != WIDE) for value in tensors
+        )
+        if obstacle := support.obstacle or (WideReason.UNSUPPORTED if has_other_floats else None):
+            self.obstacles[node] = obstacle
+        # An integer cannot be scaled along with a float, and no value can have two exponents.
+        mixes_types = _wide(law.addends) != law.addends or any(0 < len(_wide(g)) < len(g) for g in groups)
+        has_two_roles = len(set(named)) < len(named) or _reads_twice(node, named)
+        if is_pinned or not support.scales or has_other_floats or mixes_types or has_two_roles:
+            law = Scaling(logits=law.logits)
+        factors = tuple(factor for factor in law.factors if _wide(factor.values))
+        passed = _wide(value for value in outputs if value in law.passed)
+        results = _wide(value for value in outputs if value not in passed)
+        return replace(law, factors=factors, passed=passed, operands=_wide(operands), results=results)
+
+
+def _reads_twice(node: Node, named: Collection[Value]) -> bool:
+    """Whether a value that the law scales is also an operand that it must leave alone."""
+    if isinstance(node.op, ops.Attention):
+        return node.inputs.count(node.inputs[2]) > 1
+    is_one_of_many = isinstance(node.op, ops.Function | ops.Norm)
+    return is_one_of_many and any(node.inputs.count(value) > 1 for value in named)
+
+
+def _present(values: Iterable[Value | None]) -> tuple[Value, ...]:
+    return tuple(value for value in values if value is not None)
+
+
+def _wide(values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(value for value in values if value.dtype == WIDE)
+
+
+def _is_number(value: Value) -> bool:
+    """A number that torch computes at run time is read as float64, but takes the type of its neighbours."""
+    return value.dtype == "float64" and value.shape == ()

@@ -10,9 +10,9 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 from itertools import pairwise
 
-from normfuse.passes.ir.graph import Value
-from normfuse.passes.precision.laws import Factor, Role
-from normfuse.passes.precision.operations import Operation, Operations
+from normfuse.passes.ir.graph import Node, Value
+from normfuse.passes.precision.laws import Laws, is_sum
+from normfuse.passes.precision.wide import epsilon_of
 from normfuse.passes.precision.windows import (
     ANY,
     LEAST_HEADROOM,
@@ -26,12 +26,11 @@ from normfuse.passes.precision.windows import (
 from normfuse.passes.rounding import LARGEST
 
 _SMALLEST_HALF = 2.0**-24
-_LARGEST_EPSILON = 2.0**-13
 
 
 class Regions:
-    def __init__(self, operations: Operations, windows: Windows, wide: Container[Operation]) -> None:
-        self._operations, self._windows = operations, windows
+    def __init__(self, laws: Laws, windows: Windows, wide: Container[Node]) -> None:
+        self._laws, self._windows = laws, windows
         self._parents: dict[Value, Value] = {}
         self._allowed: dict[Value, Exponents] = {}
         """By the value that stands for each region."""
@@ -39,16 +38,16 @@ class Regions:
         """Powers of other values, and what follows from those. Their exponents are not theirs to choose."""
         self._loose: list[Value] = []
         """Values that cost one multiplication unless their exponent is 0."""
-        for operation in operations.in_order:
-            for value in operation.outputs:
-                is_narrow = operation not in wide or any(r not in wide for r, _ in operations.readers[value])
+        for node in laws.nodes:
+            for value in laws[node].outputs:
+                is_narrow = any(each not in wide for each in (node, *laws.readers[value]))
                 self._allowed[value] = (windows.of_output(value) if is_narrow else ANY) or ANY
-            self._add(operation, is_narrow=operation not in wide)
+            self._add(node, is_narrow=node not in wide)
         # Only now, or a stream would start at 0 and its early part be left with the least headroom.
-        for value in (*self._loose, *(v for v in self._allowed if v in operations.graph.outputs)):
+        for value in (*self._loose, *(v for v in self._allowed if v in laws.graph.outputs)):
             if self.window(value).roomy >= -SPARE_BITS:
                 self._restrict(value, PINNED)
-        narrow = [operation for operation in operations.in_order if operation not in wide]
+        narrow = [node for node in laws.nodes if node not in wide]
         self._leave_room_for_squares(narrow)
         self._keep_epsilons(narrow)
 
@@ -62,47 +61,47 @@ class Regions:
         """The exponents that suit the value's whole region."""
         return self._allowed.get(self.root(value), PINNED)
 
-    def _add(self, operation: Operation, *, is_narrow: bool) -> None:
-        law, operands = operation.law, operation.operands
-        for slot in operation.pinned:
-            self._restrict(operands[slot], PINNED)
-        for factor in () if operation.is_tie else law.factors:
-            self._tie([*self._run_time(operation, factor), *(operation.passed * (factor is law.factors[0]))])
-        if not operation.results:
+    def _add(self, node: Node, *, is_narrow: bool) -> None:
+        law = self._laws[node]
+        for value in law.pinned:
+            self._restrict(value, PINNED)
+        for factor in () if law.is_tie else law.factors:
+            self._tie([*factor.run_time, *(law.passed * (factor is law.factors[0]))])
+        if not law.results:
             return
-        if any(self._windows.is_shared_table(operation, slot) for slot in operands):
-            self._loose += operation.results
-        result = operation.results[0]
-        self._tie(operation.results)
-        if operation.is_tie:
-            for value in self._run_time(operation, law.factors[0]):
-                if law.role is Role.SUM and self.window(value).is_pinned:
+        if reads_table := self._windows.reads_shared_table(node):
+            self._loose += law.results
+        result = law.results[0]
+        self._tie(law.results)
+        if law.is_tie:
+            for value in law.factors[0].run_time:
+                if is_sum(node) and self.window(value).is_pinned:
                     self._loose.append(result)
                 else:
                     self._tie([result, value])
-            if self._statistics.intersection(operands.values()):
-                self._statistics.update(operation.results)
+            if self._statistics.intersection(law.operands):
+                self._statistics.update(law.results)
         else:
-            self._follow_product(operation, is_narrow=is_narrow)
-        self._tie([result, *(operands[slot] for slot in law.addends if not operands[slot].is_constant)])
-        tied = (*law.addends, *(law.factors[0].slots if operation.is_tie else ()))
-        for slot in tied if is_narrow else ():
-            if operands[slot].is_constant and not self._windows.is_shared_table(operation, slot):
-                self._restrict(result, self._windows.of_operand(operation, slot))
+            self._follow_product(node, is_narrow=is_narrow)
+        self._tie([result, *(value for value in law.addends if not value.is_constant)])
+        tied = (*law.addends, *(law.factors[0].values if law.is_tie else ()))
+        for value in tied if is_narrow and not reads_table else ():
+            if value.is_constant:
+                self._restrict(result, self._windows.of_operand(node, value))
 
-    def _follow_product(self, operation: Operation, *, is_narrow: bool) -> None:
-        result = operation.results[0]
-        factors = [factor for factor in operation.law.factors if factor.power]
-        varying = [(values[0], f.power) for f in factors if (values := self._run_time(operation, f))]
-        weights = [f for f in factors if not self._run_time(operation, f) and abs(f.power) == 1]
-        bases = [value for value, _ in varying]
+    def _follow_product(self, node: Node, *, is_narrow: bool) -> None:
+        law = self._laws[node]
+        result = law.results[0]
+        varying = [factor for factor in law.factors if factor.power and factor.run_time]
+        weights = [factor for factor in law.factors if not factor.run_time and abs(factor.power) == 1]
+        bases = [factor.run_time[0] for factor in varying]
         statistics = self._statistics.intersection(bases)
         if statistics and statistics != set(bases):
             self._restrict(result, PINNED)  # A value over its own statistic, where the exponents cancel.
-        elif statistics or any(power != 1 for _, power in varying) or len(set(bases)) < len(bases):
-            self._statistics.update(operation.results)
+        elif statistics or any(factor.power != 1 for factor in varying):
+            self._statistics.update(law.results)
         elif weights:
-            reach = common(self._windows.of_operand(operation, slot) for slot in weights[0].slots)
+            reach = common(self._windows.of_operand(node, value) for value in weights[0].values)
             ends = sorted(int(end * weights[0].power) for end in (reach.precise, reach.high))
             start = sum(self.window(value).best for value in bases)
             self._restrict(result, between(start + ends[0], start + ends[1]) if is_narrow else ANY)
@@ -113,30 +112,25 @@ class Regions:
         else:
             self._restrict(result, PINNED)
 
-    def _leave_room_for_squares(self, operations: list[Operation]) -> None:
+    def _leave_room_for_squares(self, nodes: list[Node]) -> None:
         """On another input, a stream may reach its peak in an earlier layer."""
         peaks = defaultdict[Value, float](float)
         for value in self._allowed:
             if extent := self._windows.extent(value):
                 peaks[self.root(value)] = max(peaks[self.root(value)], extent.peak)
-        for operation in operations:
-            if operation.results and [factor.power for factor in operation.law.factors] == [2]:
-                for value in operation.run_time_operands:
-                    peak = max(peaks[self.root(value)], 1)
-                    roomy = math.floor(math.log2(LARGEST["float16"] / LEAST_HEADROOM / peak**2))
-                    self._restrict(operation.results[0], replace(ANY, roomy=roomy))
+        for law in map(self._laws.__getitem__, nodes):
+            for value in law.run_time_operands if law.results and law.powers == [2] else ():
+                peak = max(peaks[self.root(value)], 1)
+                roomy = math.floor(math.log2(LARGEST["float16"] / LEAST_HEADROOM / peak**2))
+                self._restrict(law.results[0], replace(ANY, roomy=roomy))
 
-    def _keep_epsilons(self, operations: list[Operation]) -> None:
-        """One that rounds to zero makes NaN of a row of zeros. But the square has to fit first."""
-        for operation in operations:
-            for value in operation.operands.values():
-                if operation.results and is_epsilon(operation, value):
-                    lowest = min(math.ceil(math.log2(_SMALLEST_HALF / value.array().item())), 0)
-                    if lowest <= self.window(operation.results[0]).best:
-                        self._restrict(operation.results[0], between(lowest, ANY.high))
-
-    def _run_time(self, operation: Operation, factor: Factor) -> list[Value]:
-        return [value for slot in factor.slots if not (value := operation.operands[slot]).is_constant]
+    def _keep_epsilons(self, nodes: list[Node]) -> None:
+        """An epsilon that rounds to zero makes NaN of a row of zeros. But the square has to fit first."""
+        for node in nodes:
+            if (epsilon := epsilon_of(self._laws, node)) and (results := self._laws[node].results):
+                lowest = min(math.ceil(math.log2(_SMALLEST_HALF / epsilon)), 0)
+                if lowest <= self.window(results[0]).best:
+                    self._restrict(results[0], between(lowest, ANY.high))
 
     def _tie(self, values: Iterable[Value]) -> None:
         for first, other in pairwise(values):
@@ -152,9 +146,3 @@ class Regions:
         both = own & window
         if not value.is_constant and both and (both.is_comfortable or not own.is_comfortable):
             self._allowed[self.root(value)] = both
-
-
-def is_epsilon(operation: Operation, value: Value) -> bool:
-    """Whether a constant is a tiny number that keeps a divisor from zero."""
-    number = value.scalar() if operation.law.role in (Role.SUM, Role.FLOOR) else None
-    return number is not None and 0 < number < _LARGEST_EPSILON

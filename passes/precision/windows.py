@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from normfuse.passes.ir.graph import Value
+from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.ir.shapes import elements
-from normfuse.passes.precision.laws import Role, Slot
-from normfuse.passes.precision.operations import Operation, Operations
+from normfuse.passes.precision.laws import Laws, is_lookup, is_sum
+from normfuse.passes.precision.masks import Masks
 from normfuse.passes.precision.ranges import Reach, TensorRange
 from normfuse.passes.rounding import LARGEST
 
@@ -81,78 +81,68 @@ def common(windows: Iterable[Exponents]) -> Exponents:
 
 
 class Windows:
-    def __init__(self, operations: Operations, measured: Mapping[str, TensorRange]) -> None:
+    def __init__(self, laws: Laws, masks: Masks, measured: Mapping[str, TensorRange]) -> None:
         """`measured` has the run-time values by name."""
-        self._operations, self._measured = operations, measured
+        self._laws, self._masks, self._measured = laws, masks, measured
         self._constants: dict[Value, TensorRange] = {}
         self._significance: dict[Value, float] = {}
-        for operation in reversed(operations.in_order):
-            for value in operation.outputs:
+        for node in reversed(laws.nodes):
+            for value in laws[node].outputs:
                 self._significance[value] = self._smallest_that_matters(value)
 
     def extent(self, value: Value, *, masked: bool = False) -> Reach | None:
-        if value.load and value not in self._constants:
-            self._constants[value] = TensorRange.of(value.load())
-        magnitude = self._constants[value] if value.load else self._measured.get(value.name)
+        if (load := (value.source or value).load) and value not in self._constants:
+            self._constants[value] = TensorRange.of(load())
+        magnitude = self._constants[value] if load else self._measured.get(value.name)
         if magnitude is None:
             return None
         return magnitude.unmasked if masked else magnitude.whole
 
+    def peak(self, value: Value) -> float:
+        """The largest magnitude that is no mask and no bound, or 0 if the value was not measured."""
+        extent = self.extent(value, masked=value in self._masks.scores)
+        return extent.peak if extent and not extent.is_bound else 0.0
+
     def of_output(self, value: Value) -> Exponents:
-        if value in self._operations.masked:  # The number that stands for "masked" cannot be scaled.
+        if value in self._masks.scores:  # The number that stands for "masked" cannot be scaled.
             return _window(self.extent(value, masked=True), math.inf) & PINNED
         return _window(self.extent(value), self._significance[value])
 
-    def of_operand(self, operation: Operation, slot: Slot) -> Exponents:
-        value = operation.operands[slot]
-        if slot in operation.fixed:
-            return ANY
-        if holds_mask(self._operations, operation, slot):
+    def of_operand(self, node: Node, value: Value) -> Exponents:
+        if self._masks.is_held_by(value, node):
             return _window(self.extent(value, masked=True), math.inf, is_constant=value.is_constant)
-        window = _window(self.extent(value), self._matters_to(operation, slot), is_constant=value.is_constant)
-        if self.is_shared_table(operation, slot):
+        window = _window(self.extent(value), self._matters_to(node, value), is_constant=value.is_constant)
+        if self.reads_shared_table(node):
             return window & PINNED or window  # A multiplication of the rows saves a copy of the table.
         return window
 
-    def is_shared_table(self, operation: Operation, slot: Slot) -> bool:
-        value = operation.operands[slot]
-        is_large = operation.law.role is Role.LOOKUP and (elements(value.shape) or 0) > _LARGEST_COPIED_TABLE
-        return is_large and len(self._operations.graph.readers(value)) > 1
+    def reads_shared_table(self, node: Node) -> bool:
+        is_large = is_lookup(node) and (elements(node.x.shape) or 0) > _LARGEST_COPIED_TABLE
+        return is_large and len(self._laws.graph.readers(node.x)) > 1
 
     def _smallest_that_matters(self, value: Value) -> float:
-        readers = self._operations.readers[value]
-        is_output = value in self._operations.graph.outputs
-        size = self._typical(value)
-        if not is_output:
-            size = min((self._matters_to(*reader) for reader in readers), default=size)
-        if size and any(slot in reader.pinned and slot not in reader.fixed for reader, slot in readers):
+        readers, size = self._laws.readers[value], self._typical(value)
+        if value not in self._laws.graph.outputs:
+            size = min((self._matters_to(reader, value) for reader in readers), default=size)
+        if size and any(value in self._laws[reader].pinned for reader in readers):
             return min(size, _ABSOLUTE)
         return size
 
-    def _matters_to(self, operation: Operation, slot: Slot) -> float:
-        """The size of the numbers in an operand that the operator has to see with all their bits."""
-        value, law = operation.operands[slot], operation.law
-        own = self._typical(value)
-        if not operation.results:
+    def _matters_to(self, node: Node, value: Value) -> float:
+        """The size of the numbers in an operand that the node has to see with all their bits."""
+        law, own = self._laws[node], self._typical(value)
+        if not law.results:
             return own
-        result = operation.results[0]
-        wanted, size = self._significance[result], self._typical(result)
-        if slot in law.addends or (law.role is Role.SUM and slot not in operation.pinned):
+        wanted, size = self._significance[law.results[0]], self._typical(law.results[0])
+        if value in law.addends or (is_sum(node) and value not in law.pinned):
             return max(own, wanted / _NEGLIGIBLE)
-        if slot in operation.pinned or not size or any(factor.power != 1 for factor in law.factors):
+        if value in law.pinned or not size or any(power != 1 for power in law.powers):
             return own
         return own * max(wanted / size, 1)
 
     def _typical(self, value: Value) -> float:
-        extent = self.extent(value, masked=value in self._operations.masked)
+        extent = self.extent(value, masked=value in self._masks.scores)
         return extent.typical if extent else 0.0
-
-
-def holds_mask(operations: Operations, operation: Operation, slot: Slot) -> bool:
-    """Whether the very negative numbers of an operand are a mask, so that any other such number will do."""
-    producer = operations.producers.get(operation.operands[slot])
-    is_scores = producer is not None and producer.law.role is Role.MATMUL
-    return operations.may_mask(operation, slot) and not is_scores
 
 
 def _window(extent: Reach | None, typical: float, *, is_constant: bool = False) -> Exponents:

@@ -98,7 +98,7 @@ def affine_chain(graph: Graph, node: Node[ops.Affine | ops.Sum | ops.Product | o
         chain.append(reader)
         op = op.then(after[1])
     subjects = tuple(subject for link in chain for subject in link.subjects)
-    if len(chain) == 1 and subjects:
+    if len(chain) == 1 and subjects and isinstance(node.op, ops.Affine):
         return None
     if not subjects and (kind := _kind(graph, x, chain)):
         subjects = (Subject(node.position, node.name, kind),)

@@ -10,6 +10,7 @@ from normfuse.passes.plans import Answer, Decline
 from normfuse.passes.remarks import Reason
 
 _ELEMENTWISE = (ops.Sum, ops.Product, ops.MultiplyAdd, ops.Cast, ops.Reshape, ops.Transpose, ops.Expand)
+_OTHER_LENGTHS = (("absolute_sum",), ("other",))
 _REACH = 6
 
 
@@ -91,7 +92,7 @@ def _divisor_kind(steps: list[Node], quotient: Node) -> str | None:
     if len(reductions) != 1 or any(len(step.operands) > 1 and step.op in products for step in steps):
         return None
     of_magnitudes = first.op == ops.Function("abs") and ops.Product((2,)) not in products
-    return "Lp norm" if of_magnitudes or reductions[0].statistics == ("other",) else None
+    return "Lp norm" if of_magnitudes or reductions[0].statistics in _OTHER_LENGTHS else None
 
 
 def _passes_on(node: Node) -> bool:

@@ -24,20 +24,24 @@ _STEPS_TO_A_REDUCTION = (ops.Product, ops.Sum, ops.MultiplyAdd, ops.Cast, ops.Re
 _MOST_CANDIDATES = 6
 
 
-def native_norm(graph: Graph, node: Node[ops.Norm | ops.Affine | ops.Opaque]) -> Answer:
+def native_norm(graph: Graph, node: Node[ops.Norm | ops.BatchNorm | ops.Affine | ops.Opaque]) -> Answer:
     """Mark a framework's operator that is a norm as one to report on."""
-    if isinstance(node.op, ops.Norm):
-        kind: str | None = norms.kind(cast("Node[ops.Norm]", node))
-    elif isinstance(node.op, ops.Affine):
-        kind = node.op.kind
+    seen: Node = node
+    if isinstance(node.op, ops.BatchNorm):
+        seen = norms.as_affine(cast("Node[ops.BatchNorm]", node))
+    elif node.subjects:
+        return None
+    if isinstance(seen.op, ops.Norm):
+        kind: str | None = norms.kind(seen)
     else:
-        kind = node.op.norm
+        kind = seen.op.kind if isinstance(seen.op, ops.Affine) else seen.op.norm
     if kind is None or node.y.is_constant:
         return None
-    op = node.op
+    op = seen.op
     if op == ops.Opaque(Reason.NOT_CONSTANT, kind) and any(dequantizer(graph, v) for v in node.operands[1:]):
         op = ops.Opaque(Reason.QUANTIZED, kind)
-    return view([node], replace(node, op=op, subjects=(Subject(node.position, node.name, kind),)))
+    subjects = node.subjects or (Subject(node.position, node.name, kind),)
+    return view([node], replace(seen, op=op, subjects=subjects))
 
 
 def decomposed_norm(graph: Graph, node: Node[ops.Reduce]) -> Answer:

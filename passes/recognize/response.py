@@ -12,7 +12,8 @@ def response_norm(graph: Graph, node: Node[ops.Product]) -> Answer:
     if node.op != ops.Product((1, 1)) or node.y.is_constant:
         return None
     for x, factor in (node.operands, node.operands[::-1]):
-        quotient = graph.private_producer(factor)
+        narrowing = _cast(graph.private_producer(factor))
+        quotient = graph.private_producer(narrowing.x if narrowing else factor)
         if not quotient or quotient.op != ops.Product((1, -1)) or len(x.shape or ()) < 3:
             continue
         lengths, divisor = quotient.operands
@@ -23,13 +24,20 @@ def response_norm(graph: Graph, node: Node[ops.Product]) -> Answer:
         kept = tuple(1 if index in axes else size for index, size in enumerate(x.dims))
         if axis is None or means[0].op.axes != (axis,) or lengths.shape != kept:
             continue
-        inside = [*steps, *means, quotient, node]
+        inside = [*steps, *means, quotient, *filter(None, [narrowing]), node]
         is_private = lengths not in graph.outputs and set(graph.readers(lengths)) <= set(inside)
-        if is_private and len(divisor.shape or ()) == rank and all(n.y.dtype == x.dtype for n in inside):
+        # A kernel takes its statistics in float32, whatever the type of x is.
+        types = {x.dtype, "float32"} if x.dtype != "float64" else {x.dtype}
+        has_types = node.y.dtype == x.dtype and all(each.y.dtype in types for each in inside)
+        if is_private and len(divisor.shape or ()) == rank and has_types:
             subject = Subject(node.position, node.name, "global response norm")
             op = ops.ResponseNorm(axis, eps)
             return view(inside, Node(op, (x,), node.outputs, node.name, node.position, subjects=(subject,)))
     return None
+
+
+def _cast(node: Node | None) -> Node | None:
+    return node if node and isinstance(node.op, ops.Cast) else None
 
 
 def _mean_and_eps(graph: Graph, divisor: Value, lengths: Value) -> tuple[list[Node], float] | None:
@@ -56,7 +64,8 @@ def _lengths(graph: Graph, lengths: Value, x: Value) -> tuple[list[Node], tuple[
             done.insert(0, "square")
         elif node.op != _ABS:
             done.insert(0, "root" if node.op == _ROOT else "other")
-        if node.x is x:
+        widening = _cast(graph.producer(node.x))
+        if node.x is x or (widening and widening.x is x and widening.y.dtype == "float32"):
             return (steps, axes) if done in _SPELLINGS else None
         node = graph.private_producer(node.x)
     return None

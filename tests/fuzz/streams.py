@@ -5,8 +5,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import normfuse
-from normfuse.frontends.torch.scaling_edits import narrowed
-from normfuse.narrowing import Narrower
+from normfuse.attempts import settle_narrow
+from normfuse.frontends.job import Attempt, Calibration
+from normfuse.frontends.torch.rewriting import rewrite
+from normfuse.options import Options
 from normfuse.passes.compiler import PASSES
 from normfuse.verification import run_strictly
 from normfuse.verification.ranges import ranges_in
@@ -72,15 +74,29 @@ class NarrowedOnnx(hosts.Onnx):
         return [tuple(x.numpy() for x in feed) for feed in self._net.feeds()]
 
 
+class _FlatJob:
+    target = "portable"
+
+    def __init__(self, graph, feeds):
+        self._graph, self._feeds = graph, feeds
+
+    def attempt(self, compile_):
+        return Attempt(rewrite(self._graph, self.target, compile_)[0], [], [], [])
+
+    def start_narrowing(self, attempt, dtype, samples):
+        return [Calibration(attempt.labels, attempt.model, self._feeds)]
+
+
 class NarrowedFlatGraph(hosts.FlatGraph):
-    def narrow(self, dtype="float32", ready_for=None):
+    def narrow(self, **options):
         hosts.annotate(self.original, self._net.feeds())
         for node in self.original.graph.nodes:
             node.meta["val"] = tree_map_only(torch.Tensor, _fake, node.meta.get("val"))
-        narrower = Narrower(dtype, (), None)
-        (model,) = narrowed({self.original: self._net.feeds()}, narrower)
-        self.check_valid(model)
-        return model, narrower.outcome().findings
+        job = _FlatJob(self.original, self._net.feeds())
+        options = Options(skip=PASSES, verify=False, **options)
+        attempt, _ = settle_narrow(job, options, None, peaks={}, tries_kernels=False)
+        self.check_valid(attempt.model)
+        return attempt.model, attempt.narrowing.findings
 
     def run_strictly(self, model):
         with opened_graphs(model) as (flow,):

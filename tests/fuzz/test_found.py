@@ -79,7 +79,7 @@ def test_a_norm_of_one_element_stays_exactly_its_bias(host):
     net = Net()
     y = layers.layer_norm(net.input((2, 3, 1)), 1, varied(net, 1), varied(net, 1), 1e-12)
     net.output(batch_norm(y))
-    assert ops_after(net, host) == "Norm Affine"
+    assert ops_after(net, host) == "Norm BatchNorm"
 
 
 def test_a_factor_that_took_a_batch_norm_is_folded_on(host):
@@ -148,7 +148,7 @@ def test_a_sum_reads_a_chain_and_its_input_where_only_the_scale_could_move(host)
         ops_after(
             net.output(op.relu(op.add(x, op.add(op.mul(x, varied(net, 3, 1)), varied(net, 3, 1))))), host
         )
-        == "Affine Affine* Sum Function"
+        == "BatchNorm Affine* Sum Function"
     )
 
 
@@ -164,7 +164,7 @@ def test_a_reader_that_only_gave_a_fixed_size_does_not_hold_up_a_fold(host):
     x = batch_norm(net.input((2, 3, 4)))
     y = op.div(x, op.size(op.relu(x), 0))
     net.output(op.add(op.mul(y, varied(net, 3, 1)), varied(net, 3, 1)))
-    assert ops_after(net, host) == {Onnx: "Affine*", FlatGraph: "Affine Function Product Affine*"}[host]
+    assert ops_after(net, host) == {Onnx: "Affine*", FlatGraph: "BatchNorm Function Product Affine*"}[host]
 
 
 def test_a_bias_with_leading_axes_of_one_becomes_a_vector(host):

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from normfuse.frontends.onnx.scaling_edits import OnnxEditor
-from normfuse.frontends.torch.scaling_edits import FxEditor
 from tests.fuzz.seeded import SEEDS, for_each
 from tests.fuzz.streams import NarrowedFlatGraph, NarrowedOnnx, judge_converted, judge_rescaled, planted_graph
 
@@ -27,8 +25,7 @@ def test_converted(graphs, host):
 
 @HOSTS
 def test_an_epsilon_that_is_left_behind_fails(monkeypatch, host):
-    for editor in (OnnxEditor, FxEditor):
-        monkeypatch.setattr(editor, "set_epsilon", lambda *_: None)
+    monkeypatch.setattr("normfuse.passes.precision.rewriting.op_at", lambda node, reads: node.op)
     with pytest.raises(AssertionError):
         for seed in range(20):
             judge_rescaled(planted_graph(seed, range(6 * seed, 6 * seed + 6)), host)

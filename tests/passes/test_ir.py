@@ -100,10 +100,10 @@ def test_ir_of_a_model_after_each_pass(export):
         hosts.randomized(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), (torch.randn(2, 4, 3, 3),)
     )
     texts = {stage: ir_text(model, after=stage) for stage in STAGES}
-    assert [stage for stage, text in texts.items() if "Affine(" in text] == ["read", "bake", "recognize"]
+    assert [stage for stage, text in texts.items() if "Affine(" in text] == ["recognize"]
     assert "# batch norm" in texts["recognize"]
     assert [type(node.op) for node in parse(ir_text(model))] == [ops.Conv]
-    assert "Affine(" in ir_text(model, skip="fold")
+    assert "BatchNorm(" in texts["read"] and "BatchNorm(" in ir_text(model, skip="fold")
     with pytest.raises(NormfuseError, match="no pass 'flod', so choose one of read, bake"):
         ir_text(model, after="flod")
 

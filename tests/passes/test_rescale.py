@@ -12,7 +12,10 @@ from torch.nn import functional as F
 
 import normfuse
 from normfuse import cli
+from normfuse.ir_text import ir_text
 from normfuse.passes.compiler import PASSES
+from normfuse.passes.ir.graph import constant
+from normfuse.passes.precision import laws
 from normfuse.passes.precision.windows import LEAST_HEADROOM
 from normfuse.verification import run_strictly
 from tests.passes.hosts import Net, export, parse, randomized
@@ -278,10 +281,41 @@ def test_a_sample_that_was_held_out_and_overflows_is_measured_too(exported):
 
 
 def test_a_conversion_that_fails_its_check_is_refused(monkeypatch):
-    monkeypatch.setattr("normfuse.frontends.onnx.scaling_edits.OnnxEditor.multiply", lambda _, x, *rest: x)
+    monkeypatch.setattr(
+        "normfuse.passes.precision.rewriting.constant", lambda name, x, t: constant(name, x**0, t)
+    )
     x = draw([TOKENS, TOKENS])
     with pytest.raises(normfuse.NormfuseError, match="does not hold up in float16"):
         normfuse.optimize(export(attention_with_cache().eval(), x), x, dtype="float16")
+
+
+def test_a_wrong_law_is_found_and_left_out(monkeypatch):
+    monkeypatch.setattr(laws, "_BOUNDED", (*laws._BOUNDED, "tanh"))
+    x = draw([TOKENS])
+    model = Net(lambda m, x: rms(m.b(rms(y := m.a(x)) + y.tanh())), a=dense(LOUD), b=dense(LOUD))
+    original = export(model.eval(), x)
+    report = (result := normfuse.optimize(original, x, ready_for="float16")).report
+    assert report.verdict and error(result.model, original, x) == 0 and findings(result).regions
+    assert any("failed its check" in note and "Tanh" in note for note in report.notes)
+
+
+def test_the_ir_shows_the_conversion(exported):
+    x = draw([TOKENS])
+    original = exported(pre_norm(nn.LayerNorm(WIDTH)), x)
+    before, after = (ir_text(original, x, dtype="float16", after=stage) for stage in ("merge", "convert"))
+    assert "float16" not in before and "_scaled: float16" in after and "eps=9.99" not in after
+
+
+def test_a_response_norm_keeps_its_kernel(exported):
+    def forward(m, x):
+        length = torch.linalg.vector_norm(y := F.gelu(m.up(x)), dim=(1, 2), keepdim=True)
+        return m.down(y * (length / (length.mean(-1, keepdim=True) + 1e-6)))
+
+    x = draw([(1, 5, 5, WIDTH)])
+    original = exported(Net(forward, up=dense(), down=dense()), x)
+    assert "kind='response', channels=16, groups=16, dtype='float16'" in ir_text(
+        original, x, dtype="float16", target="cpu"
+    )
 
 
 @pytest.mark.parametrize(

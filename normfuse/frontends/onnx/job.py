@@ -1,6 +1,5 @@
 """An ONNX model on its way through the pipeline."""
 
-import copy
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +9,14 @@ import onnx_ir as ir
 
 from normfuse import kernels
 from normfuse.errors import NormfuseError
-from normfuse.frontends.job import Attempt, Change, Compile, Narrow
+from normfuse.frontends.job import Attempt, Calibration, Change, Compile
 from normfuse.frontends.onnx import files, prepare
 from normfuse.frontends.onnx.blame import blaming_if_invalid
 from normfuse.frontends.onnx.editing import unlist_initializers
 from normfuse.frontends.onnx.kernel_bodies import has_body
 from normfuse.frontends.onnx.opset import upgrade
 from normfuse.frontends.onnx.protos import with_default_domain
-from normfuse.frontends.onnx.read import read
-from normfuse.frontends.onnx.scaling_edits import narrowed
+from normfuse.frontends.onnx.read import convertible_graphs, read
 from normfuse.frontends.onnx.write import OnnxWriter
 from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.kernels.ort_library import library_for
@@ -49,6 +47,7 @@ class OnnxJob:
         self._converting = (
             [Change(conversion.before, conversion.after, conversion.regions, inputs)] if conversion else []
         )
+        self._convertible: list[str] = []
 
     def attempt(self, compile_: Compile) -> Attempt:
         with blaming_if_invalid(self.original):
@@ -66,38 +65,44 @@ class OnnxJob:
         def compile_all(graphs: dict[ir.Graph, Graph]) -> list[Compiled]:
             return [compile_(graph, target, f"{index}/") for index, graph in enumerate(graphs.values())]
 
+        if listed := prepare.listed_initializers(model):
+            unlist_initializers(frozen := self._prepared.clone())
+            possible = _progress(compile_all(read(frozen)))
         graphs = read(model)
         compiled = compile_all(graphs)
+        convertible = set(convertible_graphs(model.graph))
+        self._convertible = [f"{index}/" for index, host in enumerate(graphs) if host in convertible]
         remarks = [remark for result in reversed(compiled) for remark in result.remarks]
         notes = [note for result in compiled for note in result.notes]
-        if listed := prepare.listed_initializers(model):
-            frozen = self._prepared.clone()
-            unlist_initializers(frozen)
-            if _progress(compile_all(read(frozen))) > _progress(compiled):
-                notes.append(
-                    f"The model lists {len(listed)} of its weights as inputs, which a caller may override. "
-                    "If none does, --freeze-initializers takes out more normalization."
-                )
-        if not (regions := [region for result in compiled for region in result.regions]):
+        if listed and possible > _progress(compiled):
+            notes.append(
+                f"The model lists {len(listed)} of its weights as inputs, which a caller may override. "
+                "If none does, --freeze-initializers takes out more normalization."
+            )
+        if all(
+            graph.as_read.issuperset(each.nodes)
+            for graph, each in zip(graphs.values(), compiled, strict=True)
+        ):
             return Attempt(self._unchanged, remarks, notes, self._converting)
         writer = OnnxWriter(model, target, self.target)
         for (host, graph), result in zip(graphs.items(), compiled, strict=True):
             writer.write(host, graph, result.nodes)
         writer.finish()
+        regions = [region for result in compiled for region in result.regions]
         change = Change(self._prepared, model, regions, self._inputs)
         return Attempt(prepare.with_port_names(model), remarks, notes, [*self._converting, change])
 
-    def narrowed(self, attempt: Attempt, narrow: Narrow, samples: Sequence[Any]) -> "OnnxJob":
+    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
         if (opset := attempt.model.opset_imports.get("", _FIRST_NARROWED_OPSET)) < _FIRST_NARROWED_OPSET:
             raise NormfuseError(
                 f"A model of opset {opset} cannot be rescaled or converted, so add --opset 13 or later."
             )
+        self._converting = []  # The new opset has been checked.
+        written = next(
+            (each.after for each in attempt.changes if each.before is self._prepared), self._prepared
+        )
         examples = [each for each in (self._inputs, *samples) if each is not None]
-        job = copy.copy(self)
-        with blaming_if_invalid(self.original):
-            job._prepared = narrowed(prepare.for_reading(attempt.model), examples, narrow)
-        job._unchanged, job._converting = prepare.with_port_names(job._prepared), []
-        return job
+        return [Calibration(self._convertible, written, examples)]
 
     def release(self) -> None:
         """The result reads its weights from the original, one at a time, when it is delivered or saved."""

@@ -1,25 +1,29 @@
 """Read an ONNX model as graphs for the passes: the main one, and one for each body of a branch or loop."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from normfuse.errors import NormfuseError
+from normfuse.formats import onnx_node
 from normfuse.frontends.constants import Constants
-from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.lifted import Lifted, better_of
 from normfuse.frontends.onnx import read_contents
 from normfuse.frontends.onnx.kernel_bodies import is_body
 from normfuse.frontends.onnx.read_faults import fault
 from normfuse.frontends.onnx.read_node import DTYPE_NAMES, OnnxNode
 from normfuse.frontends.onnx.read_norms import lift_norm
+from normfuse.frontends.onnx.read_opaque import OPAQUE
 from normfuse.frontends.onnx.read_ops import RANKED, SHAPELESS
 from normfuse.frontends.onnx.read_shapes import Shapes, Type
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.ir.shapes import Shape
 from normfuse.passes.remarks import Reason
+
+_LAYERS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "LSTM", "GRU", "RNN")
 
 
 def read(model: ir.Model) -> dict[ir.Graph, Graph]:
@@ -62,6 +66,18 @@ def branches_of(node: ir.Node) -> list[ir.Graph]:
     """Those of an If, the one for a true condition first."""
     names = ("then_branch", "else_branch") if node.op_identifier()[:2] == ("", "If") else ()
     return [node.attributes[name].as_graph() for name in names if name in node.attributes]
+
+
+def convertible_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """A graph, and its branches that hold layers. Others only move values, and would gain nothing."""
+    yield graph
+    for node in graph:
+        for branch in filter(_holds_layers, branches_of(node)):
+            yield from convertible_graphs(branch)
+
+
+def _holds_layers(graph: ir.Graph) -> bool:
+    return any(node.op_type in _LAYERS for node in graph.all_nodes())
 
 
 class _Reader:
@@ -114,7 +130,8 @@ class _Reader:
         self.values.update(zip(host.outputs, call.outputs, strict=True))
         if not found:
             read_contents.fill(call, self.constants)
-        lifted = ops.Opaque() if found else _lift(call)
+        is_call = host.op_identifier() in self.functions and host.domain != onnx_node.DOMAIN
+        lifted = ops.Opaque() if found else _body(host) if bodies or is_call else _lift(call)
         if not isinstance(lifted, Lifted):
             lifted = Lifted(lifted, (*call.inputs, *self._captured(bodies)))
         outputs = lifted.outputs or tuple(call.outputs) or (Value("", None, None),)
@@ -195,10 +212,14 @@ def _lift(call: OnnxNode) -> ops.Op | Lifted:
     if read_contents.dequantizes(call):
         is_weight = call.operator == "DequantizeLinear" and call.x.is_constant and call.x.shape
         return ops.Dequantize(call.axis(1)) if is_weight else ops.Opaque(Reason.QUANTIZED)
-    if call.operator in RANKED and not call.x.shape:
-        return ops.Opaque(Reason.UNKNOWN_SHAPE)
     lifting = SHAPELESS.get(call.operator) or RANKED.get(call.operator) or lift_norm
-    return lifting(call) or ops.Opaque()
+    lacks_rank = call.operator in RANKED and not call.x.shape
+    found = ops.Opaque(Reason.UNKNOWN_SHAPE) if lacks_rank else lifting(call)
+    return better_of(found, lambda: OPAQUE[call.operator](call) if call.operator in OPAQUE else None)
+
+
+def _body(node: ir.Node) -> ops.Op:
+    return ops.Body(hides_layers=not branches_of(node) and any(map(_holds_layers, subgraphs(node))))
 
 
 def layer_name(node: ir.Node) -> str:

@@ -20,6 +20,9 @@ from normfuse.passes.remarks import Reason
 _EPSILON = float(np.float32(1e-5))
 # Their first input is token numbers, not what they normalize.
 _EMBEDDINGS = ("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
+_OF_X_GAIN_AND_BIAS = [
+    f"{name}Normalization" for name in ("Layer", "RMS", "SimplifiedLayer", "Instance", "Group")
+]
 
 
 def lift_norm(call: OnnxNode) -> ops.Op | Lifted | None:
@@ -32,7 +35,10 @@ def lift_norm(call: OnnxNode) -> ops.Op | Lifted | None:
         return None
     kind, lift = _NORMS[call.operator]
     found = lift(call) if call.x.shape and call.x.is_float else Reason.UNKNOWN_SHAPE
-    return ops.Opaque(found, kind) if isinstance(found, Reason) else found
+    if not isinstance(found, Reason):
+        return found
+    is_plain = call.operator in _OF_X_GAIN_AND_BIAS and not any(map(call.is_used, (1, 2)))
+    return ops.Opaque(found, kind, call.attribute("epsilon", _EPSILON) if is_plain else None)
 
 
 def _norm(call: OnnxNode, op: ops.Norm, **operands: Value | None) -> Lifted | Reason:
@@ -55,14 +61,7 @@ def _batch_norm(call: OnnxNode) -> Lifted | Reason:
         )
     if not all(value and value.is_constant for value in call.inputs[1:]):
         return Reason.NOT_CONSTANT
-    arrays = [value.array() for value in call.inputs[1:] if value]
-    # With `spatial=0` the statistics have the shape of a sample.
-    gain, bias, mean, variance = (
-        array.reshape(array.shape + (1,) * (call.rank - 1 - array.ndim)) for array in arrays
-    )
-    return Lifted(
-        ops.Affine.batch_norm(mean, variance, eps, gain, bias, call.rank), (call.x,), (call.outputs[0],)
-    )
+    return Lifted(ops.BatchNorm(eps), tuple(call.inputs), (call.outputs[0],))
 
 
 def _scaler(call: OnnxNode) -> Lifted | Reason:
@@ -100,7 +99,11 @@ def _along(call: OnnxNode, axes: tuple[int, ...], parameter: Value | None) -> Va
         return parameter
     if not parameter.is_constant or any(size != 1 for size in given[: axes[0]]):
         return Reason.NO_KERNEL
-    return constant(parameter.name, np.broadcast_to(parameter.array(), static(wanted) or ()), parameter.dtype)
+    return _derived(parameter, np.broadcast_to(parameter.array(), static(wanted) or ()))
+
+
+def _derived(parameter: Value, array: np.ndarray) -> Value:
+    return replace(constant(parameter.name, array, parameter.dtype), source=parameter)
 
 
 def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[OnnxNode], Lifted | Reason]:
@@ -139,9 +142,7 @@ def _group_norm(call: OnnxNode) -> Lifted | Reason:
     if call.opset < 21:
         if not all(value.is_constant for value in parameters):
             return Reason.NOT_CONSTANT
-        parameters = [
-            constant(v.name, v.array().repeat(channels // v.array().size), v.dtype) for v in parameters
-        ]
+        parameters = [_derived(v, v.array().repeat(channels // v.array().size)) for v in parameters]
     return _norm(call, replace(op, along=(1,), scales_first=True), gain=parameters[0], bias=parameters[1])
 
 

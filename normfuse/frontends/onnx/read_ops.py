@@ -55,7 +55,7 @@ def _squeeze(call: OnnxNode) -> ops.Op | None:
 def _scaled(value: Value | None, factor: float) -> Value | None:
     if value is None or factor == 1:
         return value
-    return Value(value.name, value.dtype, value.shape, lambda: value.array() * factor)
+    return Value(value.name, value.dtype, value.shape, lambda: value.array() * factor, source=value)
 
 
 def _gemm(call: OnnxNode) -> Lifted | None:
@@ -200,7 +200,7 @@ def _slice(call: OnnxNode) -> ops.Op | None:
         return None
     (axis, cut), *others = cuts.items()
     if others or cut is None or not isinstance(size := call.x.dims[axis], int):
-        return ops.Pool(tuple(cuts), "average")
+        return ops.Pool(tuple(cuts), "average", copies=True)
     return ops.Split(axis, (positions(cut, size),))
 
 
@@ -274,7 +274,6 @@ SHAPELESS: dict[str, Lifting] = {
     "com.microsoft.QuickGelu": _swish(1.702),
     "Gelu": lambda call: ops.Function("gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu"),
     "com.microsoft.Gelu": _always(ops.Function("gelu")),
-    "Softmax": _activation("other"),
     "Clip": _clip,
     "Pow": _power,
     "Max": _bound("at_least"),
@@ -282,7 +281,7 @@ SHAPELESS: dict[str, Lifting] = {
     "ReduceMean": _reduce("mean"),
     "ReduceSum": _reduce("sum"),
     "ReduceMax": _reduce("max"),
-    "ReduceL1": _reduce("other"),
+    "ReduceL1": _reduce("absolute_sum"),
     "ReduceL2": _reduce("length"),
     "ReduceSumSquare": _reduce("sum_of_squares"),
     **dict.fromkeys(("Shape", "Size"), _always(ops.ShapeOf())),

@@ -1,6 +1,6 @@
 """Write the passes' changes into the ONNX model that was read. What they did not change is not touched."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.shapes import static
+from normfuse.passes.precision.rewriting import in_type
 from normfuse.passes.rounding import rounded
 
 
@@ -26,9 +27,13 @@ class OnnxWriter:
         self._model, self._target, self._device = model, target, device
         self._value_names = {value.name for value in all_values(model)}
         self._node_names = {node.name for node in model.graph.all_nodes()}
+        self._inputs_as_read = {node: tuple(node.inputs) for node in model.graph.all_nodes()}
         self._names = FreeNames()
         self._written: dict[Value, ir.Value] = {}
         self._fresh: dict[ir.Value | ir.Node, str] = {}
+        self._fixed: dict[ir.Value, str] = {}
+        self._stored: dict[Callable[[], np.ndarray], ir.Value] = {}
+        self._values: Mapping[ir.Value, Value] = {}
         self._maybe_dead: set[ir.Value] = set()
         self._pending: list[ir.Node] = []
         self._home = model.graph
@@ -36,9 +41,9 @@ class OnnxWriter:
     def write(self, host: ir.Graph, graph: Graph, nodes: Sequence[Node]) -> None:
         # Before IR version 4 an initializer must be an input too, and a body's inputs are fixed.
         self._home = host if self._model.ir_version >= 4 else self._model.graph
-        read_as, original = {node.host: node for node in graph.original}, set(graph.original)
+        read_as, self._values = {node.host: node for node in graph.original}, graph.values
         for node in nodes:
-            if node not in original:
+            if node not in graph.as_read:
                 results = self._emit(node, read_as.get(node.host))
                 host.insert_before(graph.original[node.position].host, self._pending)
                 self._pending = []
@@ -51,7 +56,7 @@ class OnnxWriter:
         if onnx_node.DOMAIN in self._model.opset_imports:
             give_bodies(self._model)
         # Only now is it known which names have become free, such as that of a weight with a new value.
-        for item, wanted in self._fresh.items():
+        for item, wanted in (*self._fixed.items(), *self._fresh.items()):
             if item.graph is not None:
                 item.name = self._names.take(
                     wanted, self._node_names if isinstance(item, ir.Node) else self._value_names
@@ -64,18 +69,40 @@ class OnnxWriter:
             # What a body returns must be computed in it.
             is_returned = old is not None and old.is_graph_output() and old.graph is not self._model.graph
             return self._add(node, "Identity", [stored]) if is_returned else [stored]
-        if isinstance(op, ops.Linear):
+        if isinstance(op, ops.Linear) and not node.keeps_operator:
             return self._layer(node)
-        if isinstance(op, ops.BatchNorm):
+        if isinstance(op, ops.BatchNorm) and source is None:
             return self._add(node, self._target.format.batch_norm.name, node.inputs, {"epsilon": op.eps})
         if isinstance(op, ops.StandardNorm):
             return self._norm(node, op)
         if isinstance(op, ops.Kernel):
             return self._kernel(node, op)
-        if source is not None:
-            swaps = {old.host: new for old, new in zip(source.operands, node.operands, strict=True)}
-            return self._copy(node, [swaps.get(value, value) for value in node.host.inputs])
-        return self._new_step(node, op)
+        if source is None or (isinstance(op, ops.Function) and op != source.op):
+            return self._new_step(node, op)
+        return self._changed(node, source)
+
+    def _changed(self, node: Node, source: Node) -> Sequence[ir.Value]:
+        """The operator that `source` was read from, with the operands, types and epsilon of `node`."""
+        host, pairs = node.host, list(zip(source.operands, node.operands, strict=True))
+        is_retyped = any(old.dtype != new.dtype for old, new in pairs)
+        if is_retyped and host.op_type in ("Cast", "CastLike"):
+            return self._add(node, "Cast", [node.x], {"to": int(DTYPES[str(node.y.dtype)])})
+        swaps = {old.source or old: new.source or new for old, new in pairs}
+        given = [value and self._values[value] for value in self._inputs_as_read[host]]
+        for value in filter(None, given) if is_retyped else ():
+            if value.dtype == "float32":  # A constant that the op holds, such as a bound, follows the data.
+                swaps.setdefault(value, in_type(value, str(node.x.dtype)))
+        eps = getattr(node.op, "eps", None)
+        changes = {} if eps == getattr(source.op, "eps", None) else {"epsilon": eps}
+        inputs = [value and swaps.get(value, value) for value in given]
+        count = len(host.outputs) if len(node.outputs) > 1 or isinstance(node.op, ops.Norm) else 1
+        results = self._add(node, host.op_type, inputs, {**host.attributes, **changes}, host.domain, count)
+        for result, old in zip(results, host.outputs, strict=False):
+            result.shape = old.shape if is_retyped and is_read(old) else None
+            if not old.name:
+                del self._fresh[result]
+                result.name = ""
+        return [results[value.host.index()] for value in source.outputs]
 
     def _new_step(self, node: Node, op: ops.Op) -> Sequence[ir.Value]:
         """An op that a pass added, which no node of the model is a template for."""
@@ -87,6 +114,14 @@ class OnnxWriter:
             return self._add(node, "Identity", node.inputs)
         if isinstance(op, ops.Correction):
             return self._correction(node, op)
+        if isinstance(op, ops.Function):
+            return self._bounded(node, op.name, op.parameters)
+        if isinstance(op, ops.RaiseFinite):
+            lowest = constant("lowest", np.array(np.finfo(np.float32).min), "float32")
+            is_infinite = self._add(node, "Less", [node.x, lowest])
+            return self._add(
+                node, "Where", [*is_infinite, node.x, *self._bounded(node, "at_least", [op.floor])]
+            )
         if isinstance(op, ops.Product):
             return self._add(node, "Mul" if op.exponents[1] == 1 else "Div", node.inputs)
         assert isinstance(op, ops.Sum) and op.coefficients[0] == 1
@@ -96,6 +131,15 @@ class OnnxWriter:
                 node, "Mul", [right, constant(node.name, np.array(abs(factor)), node.y.dtype)]
             )
         return self._add(node, "Add" if factor > 0 else "Sub", [left, right])
+
+    def _bounded(self, node: Node, function: str, bounds: Sequence[float]) -> Sequence[ir.Value]:
+        x: Value | ir.Value = node.x
+        operators = {"at_least": ["Max"], "at_most": ["Min"], "clip": ["Max", "Min"]}[function]
+        for operator, bound in zip(operators, bounds, strict=True):
+            (x,) = self._add(
+                node, operator, [x, constant(f"{node.name}.bound", np.array(bound), node.y.dtype)]
+            )
+        return [self._pending[-1].outputs[0]]
 
     def _layer(self, node: Node) -> Sequence[ir.Value]:
         x, weight, bias = node.x, node.weight, node.bias
@@ -179,8 +223,19 @@ class OnnxWriter:
 
     def _get(self, value: Value) -> ir.Value:
         if value not in self._written and value.host is None:
-            self._written[value] = self._store(value)
+            self._written[value] = self._shared(value)
         return self._written.get(value, value.host)
+
+    def _shared(self, value: Value) -> ir.Value:
+        """A converted weight that two branches read is stored once, in the main graph."""
+        assert value.load is not None
+        stored = self._stored.get(value.load)
+        if stored is None or stored.dtype != DTYPES[str(value.dtype)]:
+            stored = self._stored[value.load] = self._store(value)
+        elif (graph := stored.graph) is not None and graph not in (self._home, self._model.graph):
+            del graph.initializers[str(stored.name)]
+            self._model.graph.register_initializer(stored)
+        return stored
 
     def _store(self, value: Value) -> ir.Value:
         """A constant as an initializer of the graph that is being written."""
@@ -200,7 +255,11 @@ class OnnxWriter:
     def _define(self, value: Value, result: ir.Value) -> None:
         """Make `result` the value from now on, with the name and description that it had."""
         self._written[value] = result
-        if (old := value.host) is not None:
+        if value.has_fixed_name and result in self._fresh:
+            self._fixed[result] = value.name
+            result.type = ir.TensorType(DTYPES[value.dtype]) if value.dtype else None
+            del self._fresh[result]
+        elif (old := value.host) is not None and old.name:
             if not result.is_initializer():
                 result.type = old.type or result.type
                 # The runtime takes a kernel's shape on trust, so a stale one would break its readers.

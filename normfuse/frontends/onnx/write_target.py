@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from normfuse.passes.target import ModelFormat, RuntimeCosts, StandardOperator, Target
+from normfuse.frontends.onnx import write_types
+from normfuse.passes.ir.graph import Node
+from normfuse.passes.target import ModelFormat, RuntimeCosts, StandardOperator, Target, TypeSupport
 
 ONNX = ModelFormat(
     "ONNX",
@@ -32,3 +34,6 @@ ONNX_RUNTIME = RuntimeCosts(
 class OnnxTarget(Target):
     format: ModelFormat = ONNX
     runtime: RuntimeCosts = ONNX_RUNTIME
+
+    def support(self, node: Node, dtype: str) -> TypeSupport:
+        return write_types.support(node, dtype, self)

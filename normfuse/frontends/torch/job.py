@@ -1,18 +1,15 @@
 """An exported program on its way through the pipeline."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
 
 from normfuse.errors import NormfuseError
-from normfuse.frontends.job import Attempt, Change, Compile, Narrow
+from normfuse.frontends.job import Attempt, Calibration, Change, Compile
 from normfuse.frontends.torch import exported, files, probing
 from normfuse.frontends.torch.rewriting import nested_norms, rewrite
-from normfuse.frontends.torch.scaling_edits import narrowed
 
 
 class ProgramJob:
@@ -33,13 +30,9 @@ class ProgramJob:
         change = Change(before, after, compiled.regions, self._inputs)
         return Attempt(program, [*compiled.remarks, *nested_norms(before)], compiled.notes, [change])
 
-    def narrowed(self, attempt: Attempt, narrow: Narrow, samples: Sequence[Any]) -> "ProgramJob":
+    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
         examples = [self._inputs, *exported.flat_inputs(self.original, self._flat, samples)]
-        job = copy.copy(self)
-        with probing.neutral_modes():
-            (graph,) = narrowed({attempt.changes[0].after: examples}, narrow)
-        job._flat = replace(self._flat, graph=graph)
-        return job
+        return [Calibration(attempt.labels, attempt.changes[0].after, examples)]
 
     def release(self) -> None:
         self.original = None

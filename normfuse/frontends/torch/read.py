@@ -10,9 +10,10 @@ from torch import fx
 
 from normfuse import torch_internals
 from normfuse.frontends.constants import Constants
-from normfuse.frontends.lifted import Lifted
+from normfuse.frontends.lifted import Lifted, better_of
 from normfuse.frontends.torch.read_node import AtenNode
 from normfuse.frontends.torch.read_norms import lift_norm
+from normfuse.frontends.torch.read_opaque import OPAQUE, holds_layers
 from normfuse.frontends.torch.read_ops import LIFTINGS, call_inputs
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value
@@ -134,7 +135,10 @@ def _lift(call: AtenNode) -> Lifted:
     if _dequantizes(call):
         found = (known and _scaled_integers(call)) or ops.Opaque(Reason.QUANTIZED)
     elif known and call.operator and call.node.all_input_nodes:
-        found = LIFTINGS.get(call.operator, lift_norm)(call)
+        opaque = partial(OPAQUE.get(call.operator, lambda _: None), call)
+        found = better_of(LIFTINGS.get(call.operator, lift_norm)(call), opaque)
+    elif isinstance(call.node.target, torch_internals.HigherOrderOperator):
+        found = ops.Body(hides_layers=holds_layers(call.node))
     return found if isinstance(found, Lifted) else Lifted(found or ops.Opaque(), call_inputs(call))
 
 

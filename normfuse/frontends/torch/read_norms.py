@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from normfuse.frontends.lifted import Lifted
@@ -36,16 +35,10 @@ def _by_channel(call: AtenNode, axes: tuple[int, ...], groups: int | None = None
 
 
 def _stored_statistics(call: AtenNode) -> Lifted | Reason:
-    defaults = {"running_mean": 0.0, "running_var": 1.0, "weight": 1.0, "bias": 0.0}
-    if not all(call[name] is None or call[name].is_constant for name in defaults):
+    parameters = [call[name] for name in ("weight", "bias", "running_mean", "running_var")]
+    if not all(value is None or value.is_constant for value in parameters):
         return Reason.NOT_CONSTANT
-    shape = (-1,) + (1,) * (call.rank - 2)
-    mean, variance, gain, bias = (
-        np.reshape(call[name].array() if call[name] else default, shape) for name, default in defaults.items()
-    )
-    return Lifted(
-        ops.Affine.batch_norm(mean, variance, call["eps"], gain, bias, call.rank), (call.x,), (call.y,)
-    )
+    return Lifted(ops.BatchNorm(call["eps"]), (call.x, *parameters), (call.y,))
 
 
 def _batch_norm(call: AtenNode) -> Lifted | Reason:

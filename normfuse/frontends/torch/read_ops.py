@@ -142,7 +142,7 @@ def _prelu(call: AtenNode) -> ops.Op | Lifted:
     if not slope.is_constant or (size := elements(slope.shape)) is None:
         return ops.Function("leaky_relu" if len(slope.dims) == call.rank else "other")
     shape = (size, *[1] * (call.rank - 2))[: call.rank]
-    along = Value(slope.name, slope.dtype, shape, lambda: slope.array().reshape(shape))
+    along = Value(slope.name, slope.dtype, shape, lambda: slope.array().reshape(shape), source=slope)
     return Lifted(ops.Function("leaky_relu"), (call.x, along))
 
 
@@ -168,9 +168,12 @@ def _reduce(*statistics: Any) -> Lifting:
 def _vector_norm(call: AtenNode) -> ops.Op | Lifted | None:
     order = call["ord"] if "ord" in call.arguments else call["p"]
     dims = [call["dim"]] if isinstance(call["dim"], int) else call["dim"]
-    # For `linalg.norm`, order 2 over two axes is the largest singular value.
-    of_matrix = call.operator == "aten::linalg_norm" and order == 2 and len(dims or range(call.rank)) != 1
-    return _reduce("length" if order in (None, 2, "fro") and not of_matrix else "other")(call)
+    # For `linalg.norm`, order 2 over two axes is the largest singular value, and 1 the largest column sum.
+    of_matrix = (
+        call.operator == "aten::linalg_norm" and order in (1, 2) and len(dims or range(call.rank)) != 1
+    )
+    statistic = "length" if order in (None, 2, "fro") else "absolute_sum" if order == 1 else "other"
+    return _reduce("other" if of_matrix else statistic)(call)
 
 
 def _pool(rank: int, takes: Any) -> Lifting:
@@ -215,7 +218,7 @@ def _slice(call: AtenNode) -> ops.Op:
     if not isinstance(size := call.x.dims[axis], int) or not call.is_literal(
         "start", "end", "step", "length"
     ):
-        return ops.Pool((axis,), "average")
+        return ops.Pool((axis,), "average", copies=True)
     if call.operator == "aten::narrow":
         return ops.Split(axis, (range(size)[call["start"] :][: call["length"]],))
     return ops.Split(axis, (range(size)[call["start"] : call["end"] : call["step"]],))
@@ -311,7 +314,6 @@ _BY_NAME: dict[str, Lifting] = {
     "celu": _activation("celu", "alpha"),
     "softplus": _activation("softplus", beta=1, threshold=20),
     "gelu": lambda call: ops.Function("gelu_tanh" if call["approximate"] == "tanh" else "gelu"),
-    "softmax": _activation("other"),
     **_each("clamp clip clamp_min clamp_max", _clamp("min", "max")),
     "hardtanh": _clamp("min_val", "max_val"),
     "maximum": _bound("at_least"),

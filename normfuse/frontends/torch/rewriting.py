@@ -41,10 +41,12 @@ def rewrite(
         is_left_to_inductor = consumer is Consumer.INDUCTOR and spec.kind == "affine"
         return kernels.supports(spec, device, "torch") and not is_left_to_inductor
 
-    target = TorchTarget(
-        has_kernel if device in KERNEL_DEVICES else None, runtime=costs_for(device, consumer)
-    )
     module = copy_of(module)
+    target = TorchTarget(
+        has_kernel if device in KERNEL_DEVICES else None,
+        runtime=costs_for(device, consumer),
+        graph=module.graph,
+    )
     graph = read(module)
     compiled = compile_(graph, target, label, skip=skip)
     write(module, graph, compiled.nodes)

@@ -1,7 +1,7 @@
 """Write the passes' changes into the fx graph that was read. What they did not change is not touched."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -10,9 +10,11 @@ from torch import fx
 
 from normfuse import torch_internals
 from normfuse.frontends.job import KERNEL_SITE
+from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.strides import CHANNELS_LAST, READ_MEMORY
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
+from normfuse.passes.precision.rewriting import in_type
 from normfuse.passes.rounding import rounded
 from normfuse.runtime.torch import operator_call
 
@@ -27,10 +29,10 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node]) -> None:
-    writer, original = _FxWriter(module), set(graph.original)
+    writer = _FxWriter(module, graph.values)
     read_as = {node.host: node for node in graph.original}
     for node in nodes:
-        if node not in original:
+        if node not in graph.as_read:
             writer.write(node, graph.original[node.position].host, read_as.get(node.host))
     writer.finish()
 
@@ -43,8 +45,9 @@ def _needs_dense_input(node: fx.Node) -> bool:
 
 
 class _FxWriter:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module, self._graph = module, module.graph
+    def __init__(self, module: fx.GraphModule, values: Mapping[fx.Node, Value]) -> None:
+        self._module, self._graph, self._values = module, module.graph, values
+        self._arguments_as_read = {node: (node.args, node.kwargs) for node in module.graph.nodes}
         self._written: dict[Value, fx.Node] = {}
         self._replaced: list[fx.Node] = []
         self._numbers = count()
@@ -54,10 +57,9 @@ class _FxWriter:
         self._place = place
         with self._graph.inserting_before(place):
             result = self._emit(node, source)
+            is_split = _gives_tuple(result) and not (source and source.y.host is source.host)
             for index, value in enumerate(node.outputs):
-                self._define(
-                    value, self._call(operator.getitem, result, index) if _gives_tuple(result) else result
-                )
+                self._define(value, self._call(operator.getitem, result, index) if is_split else result)
 
     def finish(self) -> None:
         while self._replaced:
@@ -66,9 +68,16 @@ class _FxWriter:
                 self._replaced += node.all_input_nodes
                 self._graph.erase_node(node)
         self._restore_strides()
+        named = {value.name: node for value, node in self._written.items() if value.has_fixed_name}
+        for name in named.keys() - {node.name for node in self._graph.nodes}:
+            named[name].name = name
         end = self._graph.output_node()
         for node in ancestry([n for n in self._graph.nodes if n is not end], lambda n: n.all_input_nodes):
             end.prepend(node)
+        # A converted graph is mostly new nodes, whose types the later choices of memory need to know.
+        examples = [node.meta.get("val") for node in self._graph.nodes]
+        if named and (mode := torch_internals.detect_fake_mode(examples)):
+            functional.describe_new_nodes(self._graph, self._module, mode)
         self._module.recompile()
 
     def _restore_strides(self) -> None:
@@ -86,7 +95,7 @@ class _FxWriter:
         op = node.op
         if isinstance(op, ops.Constant):
             return self._store(node.y)
-        if isinstance(op, ops.Dense):
+        if isinstance(op, ops.Dense) and not node.keeps_operator:
             x, weight, bias = node.x, node.weight, node.bias
             if op.writes_axis != -1:
                 product = self._call(aten.matmul.default, weight, x)
@@ -110,7 +119,7 @@ class _FxWriter:
             return call
         if isinstance(op, ops.ChannelsLast):
             return self._channels_last(node.x)
-        if isinstance(op, ops.BatchNorm):
+        if isinstance(op, ops.BatchNorm) and source is None:
             return self._call(aten.batch_norm.default, *node.inputs, False, 0.0, op.eps, True)
         if isinstance(op, ops.StandardNorm):
             return self._norm(node, op)
@@ -119,27 +128,73 @@ class _FxWriter:
             call = self._call(kernel, *arguments)
             call.meta[KERNEL_SITE] = op.site
             return call
-        if source is None:
+        if source is None or (isinstance(op, ops.Function) and op != source.op):
             return self._new_step(node, op)
         if isinstance(op, ops.Concat):
             return self._call(aten.cat.default, [self._get(value) for value in node.operands], op.axis)
-        swaps = {
-            old.host: self._get(new)
-            for old, new in zip(source.operands, node.operands, strict=True)
-            if old.host
-        }
-        args, kwargs = fx.map_arg((node.host.args, node.host.kwargs), lambda host: swaps.get(host, host))
-        copy = self._call(node.host.target, *args, **kwargs)
-        copy.meta.update(node.host.meta)
+        return self._changed(node, source)
+
+    def _changed(self, node: Node, source: Node) -> fx.Node:
+        """The call that `source` was read from, with the operands, types and epsilon of `node`."""
+        host, pairs = node.host, list(zip(source.operands, node.operands, strict=True))
+        is_retyped = any(old.dtype != new.dtype for old, new in pairs)
+        if (
+            is_retyped
+            and isinstance(node.op, ops.Reshape | ops.Cast)
+            and "other" in functional.arguments(host)
+        ):
+            # The tensor whose type it took may have another one now.
+            return self._call(
+                aten.to.device, node.x, host.meta["val"].device, getattr(torch, str(node.y.dtype))
+            )
+        swaps = {old.source or old: new.source or new for old, new in pairs}
+
+        def operand(given: fx.Node) -> fx.Node:
+            value = self._values[given]
+            # A constant that the op holds, such as a bound, follows the data.
+            if is_retyped and value not in swaps and value.dtype == "float32":
+                return self._get(in_type(value, str(node.x.dtype)))
+            return self._get(swaps.get(value, value))
+
+        args, kwargs = fx.map_arg(self._arguments_as_read[host], operand)
+        copy = self._call(host.target, *args, **kwargs)
+        copy.meta.update(host.meta)
+        for old, new in pairs:
+            is_number = old.host is None and old.source is None
+            if is_number and new.scalar() != old.scalar():
+                _set_argument(copy, old.name, new.scalar())
+        if (eps := getattr(node.op, "eps", None)) != getattr(source.op, "eps", None):
+            _set_argument(copy, "eps", eps)
+        if is_retyped:
+            self._give_type(copy, node)
         return copy
+
+    def _give_type(self, call: fx.Node, node: Node) -> None:
+        """Make a copy of a call give the types of the node's outputs, and say so in its description."""
+        narrow = next((value.dtype for value in node.outputs if value.dtype in ("float16", "bfloat16")), None)
+        arguments = functional.arguments(call) if node.operator else {}
+        takes_its_type = isinstance(node.op, ops.ShapeOf) and "dtype" in arguments
+        if takes_its_type or (narrow and arguments.get("dtype") == torch.float32):
+            _set_argument(call, "dtype", getattr(torch, str(node.y.dtype)))
+        if narrow:
+            call.meta["val"] = _retyped(call.meta["val"], getattr(torch, narrow))
 
     def _new_step(self, node: Node, op: ops.Op) -> fx.Node:
         """An op that a pass added, which no node of the graph is a template for."""
         if isinstance(op, ops.Sum):
             options = {} if op.coefficients[1] == 1 else {"alpha": op.coefficients[1]}
             return self._call(aten.add.Tensor, *node.inputs, **options)
+        if isinstance(op, ops.Function):
+            bounds = {"at_least": ["min"], "at_most": ["max"], "clip": ["min", "max"]}[op.name]
+            return self._call(aten.clamp.default, node.x, **dict(zip(bounds, op.parameters, strict=True)))
+        if isinstance(op, ops.RaiseFinite):
+            raised = self._call(aten.clamp_min.default, node.x, op.floor)
+            return self._call(aten.where.self, self._call(aten.isinf.default, node.x), node.x, raised)
         if isinstance(op, ops.Product):
-            return self._call(aten.mul.Tensor if op.exponents[1] == 1 else aten.div.Tensor, *node.inputs)
+            x, factor = node.operands
+            is_number = factor.host is None and factor.is_constant and factor.shape == ()
+            call = aten.mul.Tensor if op.exponents[1] == 1 else aten.div.Tensor
+            return self._call(call, x, factor.scalar() if is_number else factor)
         if isinstance(op, ops.MultiplyAdd):
             return self._call(aten.addcmul.default, *node.inputs)
         if isinstance(op, ops.Cast):
@@ -211,6 +266,27 @@ class _FxWriter:
             old.name, result.name = result.name, old.name
             result.meta["val"] = old.meta["val"]
             self._replaced.append(old)
+
+
+def _set_argument(node: fx.Node, name: str, value: Any) -> None:
+    names = [argument.name for argument in torch_internals.schema(node.target).arguments][: len(node.args)]
+    if name in names:
+        node.update_arg(names.index(name), value)
+    else:
+        node.update_kwarg(name, value)
+
+
+def _retyped(example: Any, dtype: torch.dtype) -> Any:
+    """Fake results with `dtype` for float32. Tracing the call again would give run-time sizes new symbols."""
+
+    def retyped(tensor: Any) -> torch.Tensor:
+        if tensor.dtype != torch.float32:
+            return tensor
+        mode = tensor.fake_mode
+        with torch_internals.enable_python_dispatcher(), mode, mode.shape_env.suppress_guards():
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
+
+    return torch_internals.pytree.tree_map_only(torch.Tensor, retyped, example)
 
 
 def _gives_tuple(node: fx.Node) -> bool:

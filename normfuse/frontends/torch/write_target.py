@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 
-from normfuse.passes.target import ModelFormat, RuntimeCosts, StandardOperator, Target
+from torch import fx
+
+from normfuse.frontends.torch import write_types
+from normfuse.passes.ir.graph import Node
+from normfuse.passes.target import ModelFormat, RuntimeCosts, StandardOperator, Target, TypeSupport
 
 ATEN = ModelFormat(
     "torch",
@@ -44,3 +49,12 @@ def costs_for(device: str, consumer: Consumer) -> RuntimeCosts:
 class TorchTarget(Target):
     format: ModelFormat = ATEN
     runtime: RuntimeCosts = EAGER
+    graph: fx.Graph | None = None
+    """The graph that is being compiled."""
+
+    def support(self, node: Node, dtype: str) -> TypeSupport:
+        return write_types.support(node, self._shared_views)
+
+    @cached_property
+    def _shared_views(self) -> set[fx.Node]:
+        return set() if self.graph is None else write_types.views_among_results(self.graph)

@@ -1,0 +1,77 @@
+"""The ONNX operators that no fold crosses, as far as rescaling and conversion have to know them."""
+
+from normfuse.frontends.lifted import Lifted, data_first, einsum
+from normfuse.frontends.onnx.read_node import OnnxNode
+from normfuse.frontends.onnx.read_ops import Lifting
+from normfuse.passes.ir import ops
+from normfuse.passes.remarks import Reason
+
+
+def _of(kind: type[ops.OverData], *positions: int) -> Lifting:
+    """An op whose data are the inputs at these positions, or else all of them."""
+
+    def lift(call: OnnxNode) -> Lifted:
+        data = list(filter(None, map(call.input, positions or range(len(call.inputs)))))
+        return data_first(kind(data=len(data)), data, call.inputs)
+
+    return lift
+
+
+def _unless(attribute: str, lifting: Lifting) -> Lifting:
+    """No op if the node has this attribute, which is a number that would have to be scaled too."""
+    return lambda call: None if call.attribute(attribute) else lifting(call)
+
+
+def _scatter(call: OnnxNode) -> ops.Op | Lifted | None:
+    reduction = call.attribute("reduction", "none")
+    kind = {"none": ops.Select, "add": ops.Accumulate, "mul": None}.get(reduction, ops.Homogeneous)
+    return _of(kind, 0, 2)(call) if kind else None
+
+
+def _attention(call: OnnxNode) -> Lifted:
+    has_cache = bool(call.input(4)) or any(map(call.is_used, (1, 2, 3)))
+    mask = None if call.is_used(3) else call.input(3)  # That output may show the scores with the mask.
+    return data_first(ops.Attention(keeps_values=has_cache), [*call.inputs[:3], mask], call.inputs)
+
+
+def _runtime_attention(mask: int) -> Lifting:
+    """One of ONNX Runtime's own, which may project or pack its queries, keys and values."""
+    op = ops.Attention(keeps_values=True)
+    return lambda call: data_first(op, [call.x, None, None, call.input(mask)], call.inputs)
+
+
+def _each(names: str, lifting: Lifting) -> dict[str, Lifting]:
+    return dict.fromkeys(names.split(), lifting)
+
+
+OPAQUE: dict[str, Lifting] = {
+    **_each(
+        """Squeeze Transpose Tile Slice Split GatherElements GatherND Compress Trilu DepthToSpace SpaceToDepth
+        ReverseSequence CenterCropPad Dropout""",
+        _of(ops.Select, 0),
+    ),
+    "Concat": _of(ops.Select),
+    "Where": _of(ops.Select, 1, 2),
+    "Pad": _unless("value", _of(ops.Select, 0, 2)),
+    "Gather": lambda _: ops.Gather(),
+    **_each("ScatterND ScatterElements", _scatter),
+    **_each("Max Min", _of(ops.Homogeneous)),
+    "Clip": lambda call: _of(ops.Homogeneous)(call) if call.opset >= 11 else None,
+    **_each(
+        """MaxPool AveragePool GlobalAveragePool GlobalMaxPool TopK GridSample RotaryEmbedding ReduceMean
+        ReduceMax ReduceMin ReduceL2""",
+        _of(ops.Homogeneous, 0),
+    ),
+    **_each("Resize Upsample", _unless("extrapolation_value", _of(ops.Homogeneous, 0))),
+    **_each("CumSum ReduceSum ReduceL1", _of(ops.Accumulate, 0)),
+    **_each("Equal Less LessOrEqual Greater GreaterOrEqual", _of(ops.Compare)),
+    **_each("ArgMax ArgMin Sign IsNaN IsInf NonZero", _of(ops.Compare, 0)),
+    "MatMul": lambda call: ops.MatMul(has_sums=(call.x.shape or ())[-1:] != (1,)),
+    "Einsum": lambda call: einsum(call.attribute("equation"), len(call.inputs)),
+    **_each("Gemm Conv ConvTranspose com.microsoft.FusedMatMul", lambda _: ops.MatMul()),
+    "Softmax": lambda _: ops.Softmax(Reason.NONLINEAR),
+    "Attention": _attention,
+    **_each("com.microsoft.Attention com.microsoft.MultiHeadAttention", _runtime_attention(mask=5)),
+    "com.microsoft.GroupQueryAttention": _runtime_attention(mask=10),
+    **_each("LSTM GRU RNN DeformConv", lambda _: ops.OtherLayer()),
+}

@@ -1,0 +1,123 @@
+"""The stage that rescales and converts a graph, between folding and the kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from normfuse.passes.committer import Committer
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Graph, Node
+from normfuse.passes.legalize import legalize
+from normfuse.passes.notes import Note, Topic
+from normfuse.passes.plans import Decline
+from normfuse.passes.precision import findings
+from normfuse.passes.precision.findings import RangeFindings
+from normfuse.passes.precision.laws import WIDE, Laws
+from normfuse.passes.precision.masks import Masks
+from normfuse.passes.precision.placing import Placement, place
+from normfuse.passes.precision.ranges import TensorRange
+from normfuse.passes.precision.regions import Regions
+from normfuse.passes.precision.rewriting import Names, Rewriter
+from normfuse.passes.precision.wide import kept_wide, left_to_a_cast, norm_parts
+from normfuse.passes.precision.windows import Windows
+from normfuse.passes.remarks import Reason, WideReason
+from normfuse.passes.target import Target
+
+RESCALE, CONVERT = "rescale", "convert"
+"""The names of the two passes, on a skip list and in keys."""
+_OF_MASKS = (WideReason.PREPARATION, WideReason.BOUND)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What the stage is to do to one graph."""
+
+    dtype: str | None = None
+    """Float32 only rescales, so that another tool can cast. None leaves the graph to be measured."""
+    ranges: Mapping[str, TensorRange] | None = None
+    """The run-time values of the measured graph, by name. Without them nothing is rescaled."""
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """What the stage did to one graph."""
+
+    findings: RangeFindings
+    wide: Mapping[Node, WideReason]
+    """The nodes of the new graph that the report names."""
+    rescaled: tuple[str, ...]
+    """The keys of the nodes that a power of two crosses. With a key dropped, none crosses that node."""
+
+    def among(self, written: Sequence[Node]) -> "Narrowed":
+        """The same once kernels have taken the norms that they can, with their float32 statistics."""
+        left = set(written)
+        wide = {n: reason for n, reason in self.wide.items() if n in left or reason != WideReason.STATISTICS}
+        return replace(
+            self, findings=replace(self.findings, wide=findings.wide_operators(wide.items())), wide=wide
+        )
+
+
+def narrow(committer: Committer, target: Target, precision: Precision, label: str) -> Narrowed | None:
+    """Leaves a graph with no views, in which every run-time value has a name that writers keep."""
+    graph, dtype = committer.graph, precision.dtype
+    in_norms, names = norm_parts(graph.live()), Names(graph, label)
+    nodes = _as_operators(committer, target, names)
+    if dtype is None:
+        return None
+    support = {node: target.support(_as_written(node, graph), dtype) for node in nodes}
+    pinned = {node: reason for node in nodes if (reason := committer.refusal(RESCALE, node))}
+    for node, reason in pinned.items():
+        if reason is Reason.FAILED_CHECK:
+            committer.apply(RESCALE, node, Decline((), reason, "", notes=(Note(Topic.DROPPED, node.name),)))
+    laws = Laws(graph, support, pinned)
+    masks = Masks(laws)
+    wide = left_to_a_cast(laws, masks) if dtype == WIDE else kept_wide(laws, masks, in_norms)
+    for node in laws.nodes:
+        if refusal := committer.refusal(CONVERT, node):
+            wide[node] = WideReason.SKIPPED if refusal is Reason.SKIPPED else WideReason.BUDGET
+    placement, found, outputs = Placement(wide), RangeFindings(), {}
+    if precision.ranges is not None:
+        windows = Windows(laws, masks, precision.ranges)
+        regions = Regions(laws, windows, wide)
+        placement = place(laws, windows, regions, wide)
+        found = findings.of_ranges(laws, placement, windows, regions)
+        outputs = _large_outputs(laws, windows) if dtype == WIDE else {}
+    rescaled = tuple(committer.key(RESCALE, node) for node in laws.nodes if placement.crosses(node))
+    rewriter = Rewriter(laws, masks, placement, dtype, names)
+    copies = {node: rewriter.rewrite(node) for node in nodes}
+    committer.replace_graph(rewriter.nodes)
+    told = {
+        copies[node]: reason
+        for node, reason in (outputs | placement.wide).items()
+        if dtype != WIDE or reason not in _OF_MASKS
+    }
+    return Narrowed(replace(found, operators=len(laws.nodes)), told, rescaled)
+
+
+def _as_operators(committer: Committer, target: Target, names: Names) -> list[Node]:
+    """Make the graph what would be written, where every value can be measured and every constant scaled."""
+    graph = committer.graph
+    nodes = graph.flattened()
+    nodes = legalize(
+        nodes, {n for n in nodes if n in graph.as_read or not isinstance(n.op, ops.Affine)}, target
+    )
+    for node in nodes:
+        for value in node.outputs:
+            if value.host is None and not value.is_constant:
+                names.fix(value, "folded")
+    committer.replace_graph(nodes)
+    return nodes
+
+
+def _as_written(node: Node, graph: Graph) -> Node:
+    """A norm that a fold has changed becomes the target's operator, whichever one it was read from."""
+    return replace(node, host=None) if isinstance(node.op, ops.Norm) and node not in graph.as_read else node
+
+
+def _large_outputs(laws: Laws, windows: Windows) -> dict[Node, WideReason]:
+    """The producers of outputs that a multiplication gives their size back, which no tool may cast."""
+    return {
+        node: WideReason.OUTPUT
+        for node in laws.nodes
+        for value in laws[node].outputs
+        if value in laws.graph.outputs and windows.of_output(value).high < 0
+    }
