@@ -1,6 +1,6 @@
 """How many planted faults `verify` catches, and how many correct pairs it doubts, beside fixed tolerances.
 
-python -m benchmarks.verifier [--only faults|hidden|correct|lossy] [--small] [--onnx] [--seed N]
+python -m benchmarks.verifier [--only TABLE ...] [--models NAME ...] [--small] [--onnx] [--seed N]
 """
 
 import argparse
@@ -30,7 +30,7 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 import normfuse
-from benchmarks import faults, zoo
+from benchmarks import faults, verifier_float16, verifier_models, zoo
 from normfuse.verification.running.effects import with_effects
 from normfuse.verification.running.runner import open_runner
 
@@ -229,8 +229,11 @@ def main() -> None:
         "correct": (correct, "correct pair", "equivalent"),
         "lossy": (lossy, "correct lossy pair", "equivalent"),
     }
+    real = {"float16": verifier_float16.conversions_table, "float16-faults": verifier_float16.faults_table}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=tables, nargs="+", default=list(tables))
+    parser.add_argument("--only", choices=[*tables, *real], nargs="+", default=[*tables, *real])
+    models = list(verifier_models.MODELS)
+    parser.add_argument("--models", choices=models, nargs="+", default=models, help="for the float16 tables")
     parser.add_argument("--small", action="store_true", help="leave out the pretrained and the deep models")
     parser.add_argument(
         "--onnx", action="store_true", help="leave out the pairs of modules, which are slower"
@@ -239,7 +242,11 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     G_LOGGER.module_severity = G_LOGGER.CRITICAL
-    for make, heading, expected in map(tables.get, options.only):
+    for table in options.only:
+        if table in real:
+            real[table]([] if options.small else options.models)
+            continue
+        make, heading, expected = tables[table]
         pairs = make(options.seed, options.small)
         chosen = (pair for pair in pairs if not (options.onnx and isinstance(pair.a, nn.Module)))
         tabulate(chosen, heading, expected, options.seed)

@@ -18,7 +18,7 @@ from normfuse.verification.outputs.check import OutputCheck
 from normfuse.verification.outputs.crossing import cross_thresholds
 from normfuse.verification.outputs.layer_errors import layer_errors
 from normfuse.verification.outputs.pair import ModelPair
-from normfuse.verification.outputs.weights import check_weights
+from normfuse.verification.outputs.weights import changed_epsilon, check_weights
 from normfuse.verification.ranges import first_out_of_range, ranges_in
 from normfuse.verification.regions import rewritten as changed_regions
 from normfuse.verification.regions.pairing import Pairing
@@ -258,9 +258,12 @@ def _with_weights(whole: Verdict, pair: ModelPair, *, same_steps: bool) -> Verdi
     found = check_weights(
         pair.first.weights(), pair.second.weights(), rounding, allowed, same_steps=same_steps
     )
-    if found.fault is None:
+    fault = found.fault
+    if fault is None and same_steps and not found.unpaired and not pair.gates.allows_loss:
+        fault = changed_epsilon(pair.first.epsilons(), pair.second.epsilons())
+    if fault is None:
         return replace(whole, unpaired=tuple(found.unpaired))
-    cause = f"{found.fault} The inputs that were tried do not show it. {whole.cause}"
+    cause = f"{fault} The outputs alone would pass." if whole else fault
     return replace(whole, status=Status.DIFFERENT, cause=cause)
 
 

@@ -158,3 +158,13 @@ def test_a_saved_module_keeps_its_budget():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     with torch.no_grad():
         assert torch.allclose(loaded(x.half()).float(), copy.deepcopy(module)(x), atol=0.01)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((1, 40, 16), 2), ((1, 3, 16, 16), 1)])
+def test_rows_of_a_batch_that_are_mixed_up(shape, count):
+    sizes = ",".join(["N", *map(str, shape[1:])])
+    text = f"""g (float[{sizes}] x) => (float[{sizes}] y) {{
+        m = ReduceMean(x, rows) d = Sub(m, x) e = Mul(d, share) y = Add(x, e) }}"""
+    a, b = (model(text, rows=[0], share=np.float32(share)) for share in (0, 0.1))
+    verdict = verify(a, half(b), samples=[normal(*shape, seed=seed) for seed in range(count)], max_error=0.01)
+    assert verdict.status == "different" and "never send such inputs, use `only_inputs=True`" in verdict.cause

@@ -13,6 +13,7 @@ import normfuse
 from normfuse.verification import verify
 from tests.verification.onnx_text import fold_pair, model, normal
 from tests.verification.test_lossy import half
+from tests.verification.test_onnx import rows
 
 IDS = np.arange(12).reshape(2, 6)
 TABLE, W = normal(512, 16), normal(16, 16) / 4
@@ -97,3 +98,20 @@ def test_a_row_of_a_module(dtype):
     assert verify(a, b, ids)
     b[0].weight.data[102] *= 1.24
     assert "The weight '0.weight'" in verify(a, b, ids).cause
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "passes"),
+    [
+        (1e-5, 0.0, False),
+        (1e-5, 1e-6, False),
+        (1e-5, 1e-3, False),
+        (1e-12, 1e-7, True),
+        (1e-5, 1e-5 / 256, True),
+    ],
+)
+def test_an_epsilon_may_be_rescaled_or_raised_to_fit(ours, theirs, passes):
+    a, b = (rows(f"y = LayerNormalization<epsilon={each}>(x, g)", g=normal(16)) for each in (ours, theirs))
+    modules = nn.LayerNorm(16, ours).eval(), nn.LayerNorm(16, theirs).half().eval()
+    for verdict in (verify(a, half(b)), verify(*modules, torch.from_numpy(normal(4, 16)))):
+        assert bool(verdict) == passes and ("The epsilon" in verdict.cause) != passes

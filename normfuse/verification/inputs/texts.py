@@ -42,7 +42,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
         line = content.count(b"\n", 0, error.start) + 1
         raise NormfuseError(f"Line {line} of {path} is not UTF-8, so save the file as UTF-8.") from error
     # Not `splitlines`, which also breaks a text at a form feed or a line separator.
-    lines = (line.strip(" \t\ufeff\x1a") for line in re.split("\r*\n|\r", text))
+    lines = (line.strip(" \t\ufeff\x1a\0") for line in re.split("\r*\n|\r", text))
     if not (texts := [(number, line) for number, line in enumerate(lines, 1) if line.strip()]):
         raise NormfuseError(f"{path} holds no text, so write one on each line.")
     return texts

@@ -22,19 +22,30 @@ from normfuse.verification.inputs.signature import (
 )
 
 _BATCH = 3
+_MOST_COLOURS = 4
 _TABLE_ROWS, _LARGEST_TABLE_ROW = 256, 1024
 
 
 def variations(
-    signature: Signature, first: Case, generated: bool, seed: int, *, has_labels: bool
+    signature: Signature,
+    first: Case,
+    generated: bool,
+    seed: int,
+    *,
+    has_labels: bool,
+    second: Inputs | None = None,
 ) -> Iterator[list[Case]]:
-    """Further inputs: from each list, the first that the model takes."""
+    """Further inputs: from each list, the first that the model takes.
+
+    A batch takes its rows from the `second` sample too, as rows that look alike hide being mixed up.
+    """
     batches, others = symbols(signature)
     sizes = sizes_in(signature, first.inputs)
+    rows_to_vary = _stacked(signature, first.inputs, second or {})
 
     def make(changes: dict[str, int], seed: int) -> Case:
         plan = sizes | changes
-        return generate(signature, plan, seed) if generated else _vary(signature, first.inputs, plan, seed)
+        return generate(signature, plan, seed) if generated else _vary(signature, rows_to_vary, plan, seed)
 
     # Each further image costs a whole forward pass in time and memory.
     rows = 2 if any(len(spec.shape or ()) >= 4 for spec in signature) else _BATCH
@@ -55,6 +66,15 @@ def variations(
     if generated and batches and row_size <= _LARGEST_TABLE_ROW:
         # A few rows say little about labels.
         yield [make(dict.fromkeys(batches, _TABLE_ROWS), seed + 4)]
+
+
+def _stacked(signature: Signature, first: Inputs, second: Inputs) -> Inputs:
+    """One batch of both, or only the first if they have other shapes."""
+    batches, _ = symbols(signature)
+    if any(name not in second or np.shape(array) != np.shape(second[name]) for name, array in first.items()):
+        return first
+    names = (spec.name for spec in signature if spec.shape and spec.shape[0] in batches)
+    return first | {name: np.concatenate([first[name], second[name]]) for name in names}
 
 
 def _with_flipped_masks(case: Case, masks: list[str]) -> Case:
@@ -127,6 +147,10 @@ def _shuffle(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return random.standard_normal(value.shape).astype(value.dtype)
     if is_two_valued(numbers):
         return value
+    if (
+        value.ndim == 4 and value.shape[1] <= _MOST_COLOURS
+    ):  # A mirrored image is as real, and unlike the first.
+        numbers = np.where(np.arange(len(value)).reshape(-1, 1, 1, 1) % 2, numbers[..., ::-1], numbers)
     return (numbers * random.uniform(0.5, 1, value.shape)).astype(value.dtype)
 
 

@@ -22,6 +22,7 @@ from normfuse.frontends.onnx import files
 from normfuse.frontends.onnx.companions import library_path
 from normfuse.frontends.onnx.kernel_bodies import is_body
 from normfuse.frontends.onnx.protos import serialize
+from normfuse.frontends.onnx.read import layer_name
 from normfuse.frontends.onnx.tensors import all_tensors, replace_tensors
 from normfuse.trust import is_trusted
 from normfuse.verification.arrays import NARROW, Arrays, digest, named_leaves
@@ -180,6 +181,12 @@ class OnnxRunner(Runner):
     def weights(self) -> list[Weight]:
         steps = self.flow.in_order(self.flow.upstream(self.flow.outputs))
         return [Weight(step.label, step.compute([], False)[0]) for step in steps if step.op == "constant"]
+
+    def epsilons(self) -> dict[str, float]:
+        found = ((node, node.attributes.get("epsilon")) for node in self._model.graph.all_nodes())
+        return {
+            layer_name(node): each.value for node, each in found if each and isinstance(each.value, float)
+        }
 
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         session = self.session(deployed=True)

@@ -66,8 +66,10 @@ class OutputCheck:
             return self._without_running(f"The {candidates[0].label} is empty, so give at least one row.")
         self._inputs = candidates[0].inputs
         self.pair.settle_precision(self._inputs)
+        upcoming = list(islice(examples, 1))
+        examples = chain(upcoming, examples)
         try:
-            runs = self._run_first(candidates, generated, seed)
+            runs = self._run_first(candidates, generated, seed, upcoming)
         except CannotGuess as refusal:
             return self._without_running(str(refusal))
         except CannotRun as failure:
@@ -144,7 +146,9 @@ class OutputCheck:
             return Verdict(Status.DIFFERENT, f"The second model cannot be loaded: {failure}.")
         return Verdict(Status.INCONCLUSIVE, cause, regions_can_decide=can_run and failure is None)
 
-    def _run_first(self, candidates: list[Case], generated: bool, seed: int) -> Runs:
+    def _run_first(
+        self, candidates: list[Case], generated: bool, seed: int, upcoming: list[tuple[str, Any]]
+    ) -> Runs:
         """The first case that the first model takes and its variations, each with the outputs."""
         pair = self.pair
         with pair.loaded(pair.first) as run:
@@ -157,7 +161,10 @@ class OutputCheck:
                 pair.common_signature(case.inputs),
                 not all(map(is_float, outputs.values())),
             )
-            for alternatives in variations(signature, case, generated, seed, has_labels=has_labels):
+            second = self._accept(*upcoming[0]).inputs if upcoming else None
+            for alternatives in variations(
+                signature, case, generated, seed, has_labels=has_labels, second=second
+            ):
                 for other in alternatives:
                     with suppress(CannotRun):
                         outputs = run(other.inputs)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,10 +36,13 @@ class Findings:
         self.notes: list[str] = []
         self.paths: dict[str, str] = {}
         """The second model's name for each output of the first."""
-        self.failing: Inputs | None = None
+        self._failing: dict[bool, Inputs] = {}
+        """The first input on which the models differ, by whether it is a variation."""
         self.most_lossy: Inputs | None = None
         self.has_given_inputs = False
         self._cases: list[str] = []
+        self._variations: set[str] = set()
+        """The cases that the check made up."""
         self._found: dict[str, list[Comparison]] = defaultdict(list)
         self._losses: dict[str, Loss] = {}
         self._most_loss = 0.0
@@ -49,6 +52,10 @@ class Findings:
         self._random: set[str] = set()
         self._first_run: tuple[Inputs, Arrays] | None = None
         self._inputs_vary = self._outputs_vary = False
+
+    @property
+    def failing(self) -> Inputs | None:
+        return self._failing.get(False, self._failing.get(True))
 
     def note_repeated_run(self, inputs: Inputs, once: Arrays, again: Arrays) -> None:
         """Of the first model, before any case."""
@@ -60,7 +67,8 @@ class Findings:
         self._found[output].append(
             Comparison(output, Status.DIFFERENT, np.inf, case=case.label, detail=detail)
         )
-        self.failing = case.inputs
+        self._failing.setdefault(case.is_extra, case.inputs)
+        self._variations.add(case.label)
 
     def add(self, case: Case, expected: Arrays, outputs: Arrays) -> None:
         pair = self._pair
@@ -93,9 +101,10 @@ class Findings:
         for result in (*results, *_unmatched(expected, outputs, random)):
             if not (case.is_extra and result.status is Status.INCONCLUSIVE):
                 self._found[result.name].append(result)
-            if result.status is Status.DIFFERENT and self.failing is None:
-                self.failing = case.inputs
+            if result.status is Status.DIFFERENT:
+                self._failing.setdefault(case.is_extra, case.inputs)
         self._cases.append(case.label)
+        self._variations |= {case.label} if case.is_extra else set()
 
     def _compare(self, case: Case, first: Outputs, second: Outputs) -> list[Comparison]:
         pair = self._pair
@@ -145,7 +154,7 @@ class Findings:
     def verdict(self, inputs: Inputs | None) -> Verdict:
         """`inputs` are shown as failing where no single case failed, as under a gate on all rows."""
         pair = self._pair
-        outputs = [_over_cases(results) for results in self._found.values()]
+        outputs = [_over_cases(results, self._variations) for results in self._found.values()]
         outputs = [
             self._losses[each.name].judged(each) if each.name in self._losses else each for each in outputs
         ]
@@ -178,7 +187,8 @@ class Findings:
 
     def _next_step(self, output: Comparison) -> str:
         if output.status is Status.DIFFERENT:
-            return ""
+            is_made_up = self.has_given_inputs and output.case in self._variations
+            return ". If you never send such inputs, use --only-inputs" if is_made_up else ""
         if output.detail == _RANDOM:
             given = "use samples" if self.has_given_inputs else "give --inputs"
             return f", so {given} that turn the randomness off, or compare the models without it"
@@ -199,10 +209,12 @@ def _edited(side: Outputs, edit: Callable[[Arrays], Arrays]) -> Outputs:
     return Outputs(edit(side.outputs), lambda perturbation: edit(side.rerun(perturbation)))
 
 
-def _over_cases(results: list[Comparison]) -> Comparison:
+def _over_cases(results: list[Comparison], variations: Container[str]) -> Comparison:
     """The worst. A pass shows the largest of each figure, because noise is not measured on every case."""
     results = [result for result in results if result.detail != EMPTY] or results
-    worst = max(results, key=severity)
+    # A failure on one of the user's own inputs says more than a larger one on a variation.
+    real = [each for each in results if each.status is Status.DIFFERENT and each.case not in variations]
+    worst = max(real or results, key=severity)
     figures = ("error", "noise", "tolerance") if worst.status is Status.EQUIVALENT else ()
     found: dict[str, Any] = {
         name: largest(getattr(each, name) for each in results) for name in (*figures, "passing_atol")

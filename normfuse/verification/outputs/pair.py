@@ -26,6 +26,7 @@ class ModelPair:
         self._finds_precision = not self.is_rewrite and self.precision is None
         if self._finds_precision:
             self.precision = _lossy_format(self.first, self.second)
+        self._valid: list[Runner] = []
         self._conversion = 0
         self._has_second_run = False
 
@@ -90,8 +91,10 @@ class ModelPair:
         if not self.is_lossy or runner.formats.isdisjoint(FLOAT_FORMATS):
             return runner.loaded()
         # Node by node it may run where the whole does not, but it has to be a valid model.
-        if (failure := load_failure(runner)) is not None and type(failure) is not Unsupported:
-            raise failure
+        if runner not in self._valid:
+            if (failure := load_failure(runner)) is not None and type(failure) is not Unsupported:
+                raise failure
+            self._valid.append(runner)
         return runner.loaded_strictly()
 
     def second_inputs(self, inputs: Inputs) -> Inputs:

@@ -6,7 +6,7 @@ a change counts as a fault only if no other weight changed that could make up fo
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ _CHUNK = 1 << 16
 _LEAST_SHARE_OF_A_MATRIX, _LEAST_SHARE_OF_A_VECTOR = 0.05, 0.5
 # Converters move tiny numbers up to 1e-7, and huge ones down to 1e4 or more.
 _TINY, _HUGE = 2e-7, 9_900
+_LARGEST_RAISED_EPSILON = 1.3e-4
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,21 @@ def check_weights(
                 if fault := _fault(weight, match, other_sizes, rounding, allowed, same_steps):
                     return WeightCheck(fault, [])
     return WeightCheck(None, [weight.name for weight, _ in changed])
+
+
+def changed_epsilon(first: Mapping[str, float], second: Mapping[str, float]) -> str | None:
+    """The first epsilon that no conversion would change so, in a sentence. Nothing else may have changed."""
+    for name, ours in first.items():
+        theirs = second.get(name, ours)
+        # Rescaling multiplies it by a power of two, and a converter raises it to what float16 can hold.
+        is_rescaled = ours > 0 and (_is_power_of_two(theirs / ours) or _is_power_of_two(theirs))
+        if not (is_rescaled or ours <= theirs <= _LARGEST_RAISED_EPSILON):
+            return f"The epsilon of {name!r} changed from {ours:.3g} to {theirs:.3g}."
+    return None
+
+
+def _is_power_of_two(number: float) -> bool:
+    return 0 < number < math.inf and abs(math.remainder(math.log2(number), 1)) < 0.01
 
 
 class _Candidates:

@@ -10,86 +10,24 @@ from normfuse.verification.arrays import NARROW, digest, for_arithmetic, is_floa
 from normfuse.verification.inputs.variations import is_two_valued
 from normfuse.verification.regions.model import ProbeInput
 from normfuse.verification.running.dataflow import Dataflow, Step, Values
-from normfuse.verification.running.operators import LAYOUT_CHANGES, TESTS_OF_FINITENESS
+from normfuse.verification.running.operators import CASTS, LAYOUT_CHANGES, ORDERINGS, TESTS_OF_FINITENESS
 
 _SAMPLE_SIZE = 128
 _READ_SHAPES = frozenset({"shape", "size", "sym_size", "sym_numel", "sym_stride"})
-_CONDITIONS = frozenset(
-    [
-        "and",
-        "eq",
-        "equal",
-        "ge",
-        "greater",
-        "greaterorequal",
-        "gt",
-        "isfinite",
-        "isinf",
-        "isnan",
-        "le",
-        "less",
-        "lessorequal",
-        "logical_not",
-        "lt",
-        "ne",
-        "not",
-        "or",
-    ]
-)
+_CONDITIONS = TESTS_OF_FINITENESS - {"nan_to_num"} | ORDERINGS | {"and", "eq", "equal", "logical_not", "ne", "not", "or"}
 _NEVER_NEGATIVE = frozenset(
-    [
-        "_softmax",
-        "abs",
-        "exp",
-        "hardsigmoid",
-        "linalg_vector_norm",
-        "pow",
-        "reducel1",
-        "reducel2",
-        "reducesumsquare",
-        "relu",
-        "relu6",
-        "rsqrt",
-        "sigmoid",
-        "softmax",
-        "softplus",
-        "sqrt",
-        "square",
-        "std",
-        "var",
-    ]
+    {"_softmax", "abs", "exp", "hardsigmoid", "linalg_vector_norm", "pow", "reducel1", "reducel2", "relu"}
+    | {"reducesumsquare", "relu6", "rsqrt", "sigmoid", "softmax", "softplus", "sqrt", "square", "std", "var"}
 )
 _CLAMPS = frozenset(
-    ["clamp", "clamp_min", "clip", "dequantizelinear", "fusedconv", "fusedgemm", "hardtanh", "max", "maximum"]
+    {"clamp", "clamp_min", "clip", "dequantizelinear", "fusedconv", "fusedgemm", "hardtanh", "max", "maximum"}
 )
 _KEEP_SIGN = LAYOUT_CHANGES.union(
-    [
-        "_to_copy",
-        "adaptive_avg_pool2d",
-        "add",
-        "amax",
-        "averagepool",
-        "avg_pool2d",
-        "cast",
-        "div",
-        "dropout",
-        "gather",
-        "globalaveragepool",
-        "globalmaxpool",
-        "max_pool2d",
-        "maxpool",
-        "mean",
-        "min",
-        "mul",
-        "pad",
-        "reciprocal",
-        "reducemax",
-        "reducemean",
-        "reducesum",
-        "sum",
-        "tanh",
-        "to",
-    ]
+    CASTS,
+    {"add", "div", "dropout", "gather", "min", "mul", "pad", "reciprocal", "tanh"},
+    {"amax", "mean", "reducemax", "reducemean", "reducesum", "sum"},
+    {"adaptive_avg_pool2d", "averagepool", "avg_pool2d", "globalaveragepool"},
+    {"globalmaxpool", "max_pool2d", "maxpool"},
 )
 
 

@@ -8,8 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from normfuse.passes.regions import Port, Region
-from normfuse.verification.regions.lookups import at_differing_rows
-from normfuse.verification.regions.model import ProbeInput, RegionModel
+from normfuse.verification.regions.model import ProbeInput, RegionModel, at_differing_rows
 from normfuse.verification.regions.pairing import Pairing
 from normfuse.verification.regions.probes import Prober, ProbeResult
 from normfuse.verification.regions.recording import Recording

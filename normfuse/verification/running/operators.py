@@ -14,3 +14,4 @@ PRODUCTS = frozenset(
     | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 )
 TESTS_OF_FINITENESS = frozenset({"isfinite", "isinf", "isnan", "nan_to_num"})
+ORDERINGS = frozenset({"ge", "greater", "greaterorequal", "gt", "le", "less", "lessorequal", "lt"})

@@ -85,6 +85,10 @@ class Runner(ABC):
         """All stored tensors, without a copy where the host allows it."""
 
     @abstractmethod
+    def epsilons(self) -> dict[str, float]:
+        """By layer, for the norms that hold theirs as a setting."""
+
+    @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         """One inference as users would deploy it, with nothing left to convert."""
 

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from normfuse.verification.running.operators import ORDERINGS
+
 Origins = frozenset[Hashable]
 """What a value was computed from: the names of inputs, and the marks below."""
 
-_ORDERINGS = frozenset({"ge", "greater", "greaterorequal", "gt", "le", "less", "lessorequal", "lt"})
 _CLIPS = frozenset({"clamp", "clamp_max", "clamp_min", "clip", "max", "maximum", "min", "minimum"})
 _BANDS = frozenset({"tril", "trilu", "triu"})
-_MAKE_WINDOWS = _ORDERINGS | _CLIPS | _BANDS | {"add", "floordiv", "mod", "remainder", "rsub", "sub"}
+_MAKE_WINDOWS = ORDERINGS | _CLIPS | _BANDS | {"add", "floordiv", "mod", "remainder", "rsub", "sub"}
 _NARROWEST_WINDOW = 8
 _FROM_A_SHAPE = object()
 # Exporters write "to the end" and "unbounded" as a huge number.
@@ -104,11 +105,11 @@ class Thresholds(dict[Threshold, Sighting]):
             self._note_positions(layer, op, operands, to_array)
         tests = {each for each in origins if isinstance(each, Threshold)}
         origins -= tests
-        if not (tests or (origins and op in _ORDERINGS | _CLIPS)):
+        if not (tests or (origins and op in ORDERINGS | _CLIPS)):
             return origins
         if not isinstance(found := to_array(result), np.ndarray) or not found.size:
             return origins
-        if op in _ORDERINGS | _CLIPS:
+        if op in ORDERINGS | _CLIPS:
             tests |= self._note_bounds(layer, op, [(to_array(v), each) for v, each in operands], found)
         if found.size > 1:
             # A test of every element becomes a branch once it is reduced to one answer.
@@ -145,12 +146,12 @@ class Thresholds(dict[Threshold, Sighting]):
         is_whole = value.dtype.kind in "iu"
         if not _inputs(origins):
             for bound in bounds if is_whole and value.size == 1 else ():
-                if op in _ORDERINGS or bound > value.flat[0]:
+                if op in ORDERINGS or bound > value.flat[0]:
                     self.note_size_test(layer, int(value.flat[0]), bound)
             return set()
         thresholds = {Threshold(Kind.VALUE, bound) for bound in bounds}
         if not is_whole:
-            return thresholds if op in _ORDERINGS else set()
+            return thresholds if op in ORDERINGS else set()
         for each in thresholds:
             if op in _CLIPS:
                 cuts = bool(np.any((result == each.number) & (value != each.number)))

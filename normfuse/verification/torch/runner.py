@@ -238,6 +238,14 @@ class TorchRunner(Runner):
         stored = (*self._module.named_parameters(), *self._module.named_buffers())
         return [Weight(name, to_array(tensor)) for name, tensor in stored if storage_of(tensor) is not None]
 
+    def epsilons(self) -> dict[str, float]:
+        return {
+            path: float(value)
+            for path, layer in self._module.named_modules()
+            for name, value in vars(layer).items()
+            if name in ("eps", "epsilon", "variance_epsilon") and isinstance(value, int | float)
+        }
+
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
         module, (args, kwargs) = self._unguarded_copy(inputs), self._call(inputs)
 
