@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -132,10 +133,13 @@ def _time_case(case: NormCase, device: str) -> Timing:
         return timing.compare(*sides, seconds=SECONDS, min_pairs=2)
 
     kernels = [_Fused(eager, index) for index in range(len(candidates(case.spec)) if device == "cuda" else 1)]
+    expected = deepcopy(eager).float()(*(each.float() for each in inputs))
     for kernel in kernels:
         kernel_call(kernel.spec, [*inputs, *kernel.weights])  # Or the standard operators might be timed.
         tolerance = _TOLERANCES[case.dtype]
-        torch.testing.assert_close(kernel(*inputs), eager(*inputs), rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(
+            kernel(*inputs), expected, rtol=tolerance, atol=tolerance, check_dtype=False
+        )
     # The winner is timed afresh, so that its figures do not keep the luck that made it win.
     best = max(kernels, key=lambda kernel: compare(peers["copy"], kernel).speedup)
     measured = {name: compare(peer, best) for name, peer in peers.items()}

@@ -60,15 +60,17 @@ INTRINSIC uint fma_float16x2(uint a, uint b, uint c) {
 #define SM_90(instruction) "// sm_90: " instruction
 #endif
 
-#define CLUSTER_REGISTER(function, name, otherwise)                      \
-  INTRINSIC int function() {                                             \
-    int value = otherwise;                                               \
-    asm(SM_90("mov.u32 %0, %%" name ";") : "+r"(value));                 \
-    return value;                                                        \
-  }
-CLUSTER_REGISTER(cluster_size, "cluster_nctarank", 1)
-CLUSTER_REGISTER(cluster_rank, "cluster_ctarank", 0)
-CLUSTER_REGISTER(cluster_index, "clusterid.x", blockIdx.x)
+INTRINSIC int cluster_size() {
+  int size = 1;
+  asm(SM_90("mov.u32 %0, %%cluster_nctarank;") : "+r"(size));
+  return size;
+}
+
+INTRINSIC int cluster_rank() {
+  int rank = 0;
+  asm(SM_90("mov.u32 %0, %%cluster_ctarank;") : "+r"(rank));
+  return rank;
+}
 
 // Says only that this block has started. It orders no memory accesses.
 INTRINSIC void cluster_arrive_relaxed() { asm volatile(SM_90("barrier.cluster.arrive.relaxed;")); }

@@ -68,7 +68,10 @@ def _hold(block: Block, slots: int, in_flight: int) -> None:
     k, tiling = block.k, block.tiling
     size, rank, run = T.int32(1), T.int32(0), T.cast(k.block, "int32")
     if tiling.is_splittable:
-        size, rank, run = map(intrinsic, ("cluster_size", "cluster_rank", "cluster_index"))
+        size, rank = intrinsic("cluster_size"), intrinsic("cluster_rank")
+        # This divides by a size of 1, 2, 4 or 8.
+        # The assembler derives %clusterid in float32, which a huge grid outgrows.
+        run = T.Bind(run >> ((size >> 1) - (size >> 3)))
         with when(size > 1):
             _call("cluster_arrive_relaxed")
     column = block.column(run, T.int64(0), tiling.length(k), T.Bind(block.height * size))

@@ -49,8 +49,8 @@ class Tiling(ABC):
     fixed_length = 0
     """The items of a run, if that does not depend on the call."""
     runs: Extent
-    item_elements: tuple[int, int]
-    """Otherwise a run has positions * [0] / [1] items."""
+    length_ratio: tuple[int, int]
+    """Otherwise, the items for each position, as a numerator and a denominator that is a power of two."""
 
     def __init__(self, spec: KernelSpec, lanes: int) -> None:
         self.spec, self.lanes, self.group_size = spec, lanes, spec.channels // spec.groups
@@ -65,19 +65,20 @@ class Tiling(ABC):
     def length(self, k: KernelBody) -> Expr:
         if self.fixed_length:
             return T.int64(self.fixed_length)
-        return T.Bind(k.positions * self.item_elements[0] >> self.item_elements[1].bit_length() - 1)
+        times, over = self.length_ratio
+        return T.Bind((k.positions * times) >> (over.bit_length() - 1))
 
     def tiles(self, items: int, times: int = 1) -> Extent:
         """`times` the number of tiles of so many items that cover a run."""
         if self.fixed_length:
             return Extent(times * ceil_div(self.fixed_length, items))
-        return Extent(times, per=self.item_elements[0], tile=items * self.item_elements[1])
+        return Extent(times, per=self.length_ratio[0], tile=items * self.length_ratio[1])
 
     def most_positions(self, items: int) -> int:
         """The most with which a run has no more than so many items."""
         if self.fixed_length:
             return UNLIMITED if self.fixed_length <= items else 0
-        return items * self.item_elements[1] // self.item_elements[0]
+        return items * self.length_ratio[1] // self.length_ratio[0]
 
     @property
     def groups(self) -> int:
@@ -103,7 +104,7 @@ class Planes(Tiling):
 
     def __init__(self, spec: KernelSpec, lanes: int) -> None:
         super().__init__(spec, lanes)
-        self.runs, self.item_elements = Extent(spec.groups), (self.group_size, lanes)
+        self.runs, self.length_ratio = Extent(spec.groups), (self.group_size, lanes)
 
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
         plane = T.Bind(k.in_vectors(k.positions))
@@ -125,7 +126,7 @@ class Planes(Tiling):
 
 class Slabs(Tiling):
     keeps_channels = True
-    item_elements = (1, 1)
+    length_ratio = (1, 1)
 
     def __init__(self, spec: KernelSpec, lanes: int, width: int) -> None:
         super().__init__(spec, lanes)
@@ -145,7 +146,7 @@ class Slabs(Tiling):
 class Strips(Tiling):
     def __init__(self, spec: KernelSpec, lanes: int) -> None:
         super().__init__(spec, gcd(lanes, spec.channels // spec.groups))
-        self.runs, self.item_elements = Extent(spec.groups), (self.group_size // self.lanes, 1)
+        self.runs, self.length_ratio = Extent(spec.groups), (self.group_size // self.lanes, 1)
 
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
         vectors = self.group_size // self.lanes
