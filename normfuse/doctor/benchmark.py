@@ -75,8 +75,7 @@ def gpu_variants() -> Iterator[Variant]:
         least = (1, 2, model.shape[2]) if len(model.shape) == 3 else (1, model.shape[1], 2, 2)
         module, x = model.on("cpu", model.shape if model is SMALL else least)
         program = pipeline.rewrite(torch.export.export(module, (x,)), target="cuda").model
-        for spec in dict.fromkeys(bundle.specs_in(program)):
-            yield from (Variant(each, "first" if spec.axis == 1 else "last") for each in candidates(spec))
+        yield from bundle.variants_for(dict.fromkeys(bundle.specs_in(program)))
 
 
 def _time_model(model: Model, device: str) -> Timing:

@@ -14,7 +14,11 @@ from normfuse.verification.running.operators import CASTS, LAYOUT_CHANGES, ORDER
 
 _SAMPLE_SIZE = 128
 _READ_SHAPES = frozenset({"shape", "size", "sym_size", "sym_numel", "sym_stride"})
-_CONDITIONS = TESTS_OF_FINITENESS - {"nan_to_num"} | ORDERINGS | {"and", "eq", "equal", "logical_not", "ne", "not", "or"}
+_CONDITIONS = (
+    TESTS_OF_FINITENESS - {"nan_to_num"}
+    | ORDERINGS
+    | {"and", "eq", "equal", "logical_not", "ne", "not", "or"}
+)
 _NEVER_NEGATIVE = frozenset(
     {"_softmax", "abs", "exp", "hardsigmoid", "linalg_vector_norm", "pow", "reducel1", "reducel2", "relu"}
     | {"reducesumsquare", "relu6", "rsqrt", "sigmoid", "softmax", "softplus", "sqrt", "square", "std", "var"}

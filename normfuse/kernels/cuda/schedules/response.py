@@ -31,7 +31,7 @@ def write_factors(k: KernelBody, chunks: Expr, runs: int, most_threads: int) -> 
         own = _zero()
         with each_channel() as first:
             squares = _zero()
-            with T.serial(chunks) as chunk:
+            with T.serial(chunks, annotations={"pragma_unroll": 4}) as chunk:
                 T.buffer_store(
                     squares, squares[0] + PivotSums(*k.scratch.load(first + wide(chunk))).second, [0]
                 )

@@ -97,7 +97,9 @@ class Accumulator:
             values = [T.Bind(value - sums.pivot) for value in values]
         first = sums.first + tree_sum(values) if self._formula.centred else sums.first
         second = sums.second + reduce(add, (value * value for value in values))
-        self.assign(PivotSums(sums.count + T.float32(len(values)), sums.pivot, first, second))
+        # A response norm takes no mean, and counting for each of its channels would cost it registers.
+        count = sums.count if self._formula.spec.kind == "response" else sums.count + T.float32(len(values))
+        self.assign(PivotSums(count, sums.pivot, first, second))
 
     def merge(self, other: PivotSums) -> None:
         own = self.sums

@@ -132,7 +132,8 @@ def _split_plan(
         blocks = Extent(min(tiles.times, 512), per=1)
     else:
         # A block of slabs pools many groups, so there are only as many as can run at once.
-        threads_per_multiprocessor = 1024 if tiling.keeps_channels else 4096
+        pools_slabs = tiling.keeps_channels and module.variant.spec.kind == "group"
+        threads_per_multiprocessor = 1024 if pools_slabs else 4096
         blocks = replace(tiles, most_per_multiprocessor=threads_per_multiprocessor // threads)
     groups = tiling.groups if len(kernels) > 1 else 0
     records = replace(
