@@ -334,11 +334,17 @@ def dynamo_settings(most_graphs: int, free_sources: str) -> Iterator[None]:
         ),
         _get("inductor_config").patch(freezing=False),  # It would freeze the weights.
         torch.compiler.config.patch(dynamic_sources=free_sources),  # type: ignore[attr-defined]
-        # A trace draws nothing, so to put the generators back would only rewind other threads.
+    ):
+        yield
+
+
+@contextmanager
+def dynamo_beside_threads() -> Iterator[None]:
+    """Keeps a trace from rewinding the generators, and from telling other threads that they are compiled."""
+    with (
         _replaced(random, "setstate", lambda *_: None),
         _replaced(torch.random, "set_rng_state", lambda *_: None),
         _replaced(torch.cuda, "set_rng_state", lambda *_: None),
-        # Some versions would tell every thread that it is being compiled.
         _replaced(torch.compiler, "_compile_session_context", lambda _: nullcontext()),
     ):
         yield

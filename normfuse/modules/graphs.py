@@ -137,7 +137,9 @@ class Calls:
             if not isinstance(call, str):
                 return call()
         except (Untraceable, bound.GraphFailed) as obstacle:
-            reason, is_lasting = str(obstacle), isinstance(obstacle, Untraceable)
+            # A thread that has woken meanwhile may have spoilt the trace, by a change of global state.
+            is_undisturbed = threads.was_asked() or not threads.others_are_running()
+            reason, is_lasting = str(obstacle), isinstance(obstacle, Untraceable) and is_undisturbed
         else:
             return self._run_own_code(call, own_code)
         result = self._run_own_code(reason, own_code)

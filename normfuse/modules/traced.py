@@ -89,7 +89,7 @@ class TracedGraph:
     def choose(self, args: Sequence[Any], previous: Choice | None = None, *, may_fold: bool = True) -> Choice:
         """The rewrite for the weights among `args`. `previous` is what the same caller got last time."""
         choice = previous or self._latest
-        if choice.holds(args) or (choice := self._look_up(args)).reason is None:
+        if choice.holds(args) or (choice := self._look_up(args, wants_all=may_fold)).reason is None:
             self._folds_in_a_row = 0
             return choice
         if not may_fold:
@@ -117,19 +117,23 @@ class TracedGraph:
         """The weights that are not folded, because they change in every call or could change unnoticed."""
         return self._restless | {index for index in self.weight_names if not weights.can_watch(args[index])}
 
-    def _look_up(self, args: Sequence[Any]) -> Choice:
+    def _look_up(self, args: Sequence[Any], *, wants_all: bool = True) -> Choice:
+        """With `wants_all`, a rewrite does not serve if it has skipped a weight that can now be folded."""
         skipped = self.skipped(args)
         for rewritten, run in {id(run): (each, run) for each, run in list(self.rewrites.values())}.values():
-            if rewritten.skipped <= skipped and skipped.isdisjoint(rewritten.digests):
+            left_out = rewritten.skipped if wants_all else frozenset()
+            if left_out <= skipped and skipped.isdisjoint(rewritten.digests):
                 watch = weights.Watch(read := weights.picker(rewritten.digests)(args))
                 if watch.digests(read) == list(rewritten.digests.values()):
                     self._keep(rewritten, run, args)
-                    choice = self._latest = Choice(run, self._test_of(rewritten, watch))
+                    choice = self._latest = Choice(run, self._test_of(rewritten, watch, left_out))
                     return choice
         return Choice(self.module.forward, reason=CHANGED)
 
-    def _test_of(self, rewritten: Rewritten, watch: weights.Watch) -> Callable[[Sequence[Any]], bool]:
-        pick, skipped = weights.picker(rewritten.digests), rewritten.skipped
+    def _test_of(
+        self, rewritten: Rewritten, watch: weights.Watch, skipped: frozenset[int]
+    ) -> Callable[[Sequence[Any]], bool]:
+        pick = weights.picker(rewritten.digests)
         if not skipped:
             return lambda args: watch.holds(pick(args))
         return lambda args: watch.holds(pick(args)) and not self._can_fold_more(skipped, args)

@@ -4,6 +4,7 @@ import inspect
 import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -126,9 +127,16 @@ class Tracer:
     def _compile(self, trace: _Trace, call: tuple[Any, ...]) -> Any:
         """What torch would say of a failed trace is no news to the user: the report has it."""
         settings = torch_internals.dynamo_settings(2 * MOST_GRAPHS, _ARGUMENTS if trace.frees_sizes else "")
+        manners = nullcontext() if threads.is_alone() else torch_internals.dynamo_beside_threads()
         token = _trace.set(trace)
         try:
-            with _tracing, threads.silenced(), settings, torch_internals.watching_dynamo(trace.watcher):
+            with (
+                _tracing,
+                threads.silenced(),
+                settings,
+                manners,
+                torch_internals.watching_dynamo(trace.watcher),
+            ):
                 return self._compiled(*call)
         finally:
             _trace.reset(token)

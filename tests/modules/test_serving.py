@@ -298,6 +298,15 @@ def test_a_frozen_model_neither_traces_nor_folds():
         normfuse.freeze(result)
 
 
+def test_a_frozen_model_keeps_its_rewrite_when_more_could_be_folded(monkeypatch):
+    monkeypatch.setattr(weights, "_MOST_BYTES_COMPARED", 0)
+    served = result_for(net()).model
+    view = served[0][0].weight.detach().numpy()
+    assert batch_norms(served, IMAGE) == 1
+    del view
+    assert batch_norms(normfuse.freeze(served), IMAGE) == 1
+
+
 @pytest.mark.parametrize("prepare", [lambda model: model, lambda model: torch.export.export(model, (IMAGE,))])
 def test_a_result_does_not_keep_the_original_alive(prepare, tmp_path):
     model = net()
