@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-_WAITING = ("threading", "queue", "selectors", "socket", "ssl", "concurrent", "multiprocessing")
+_WAITING = ("threading", "queue", "selectors", "socket", "ssl", "asyncio", "concurrent", "multiprocessing")
 """A thread whose innermost frame is in one of these packages waits for work."""
 _TOOLS = ("tqdm", "ipykernel", "IPython", "zmq", "tornado", "execnet", "debugpy", "pydevd", "_pydevd_bundle")
 """Progress bars, notebooks, debuggers and test runners keep threads that run none of the user's code."""

@@ -21,12 +21,13 @@ _UNREPEATABLE = re.compile("rand|bernoulli|dropout|multinomial|normal|poisson|em
 
 @dataclass(frozen=True)
 class Condition:
-    evaluate: Callable[[dict[str, Any]], bool | None]
-    """Takes the locals of the traced function."""
+    read: Callable[[dict[str, Any]], tuple[Any, ...]]
+    """From the locals of the traced function to the sizes and tensors that decide."""
+    decide: Callable[..., bool | None]
     outcome: bool
 
     def holds(self, arguments: dict[str, Any]) -> bool:
-        return self.evaluate(arguments) is self.outcome
+        return self.decide(*self.read(arguments)) is self.outcome
 
 
 def condition_of(result: fx.Node, frame: torch_internals.TracedFrame) -> Condition | None:
@@ -34,43 +35,30 @@ def condition_of(result: fx.Node, frame: torch_internals.TracedFrame) -> Conditi
     nodes = ancestry([result], lambda node: [] if _is_size(node) else node.all_input_nodes)
     if not all(map(_is_repeatable, nodes)):
         return None
-    graph, copies, sources, has_tensors = fx.Graph(), dict[fx.Node, fx.Node](), list[str](), False
-    for node in nodes:
-        if _is_size(node) or node.op == "placeholder":
-            copies[node] = graph.placeholder(f"input_{len(sources)}")
-            sources.append(
-                frame.source_of_size(_value(node)) if _is_size(node) else torch_internals.source_of(node)
-            )
-            has_tensors |= not _is_size(node)
+    inputs = [node for node in nodes if _is_size(node) or node.op == "placeholder"]
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     for node in nodes:
         if node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(graph.call_function(bool, (copies[result],)))
-    decide = fx.GraphModule(nn.Module(), graph).forward
+    decide: Any = fx.GraphModule(nn.Module(), graph).forward
+    decide = lru_cache(decide) if all(map(_is_size, inputs)) else partial(_unless_capturing, decide)
+    sources = [
+        frame.source_of_size(_value(n)) if _is_size(n) else torch_internals.source_of(n) for n in inputs
+    ]
     try:
         read = torch_internals.reader_at(*sources)
-        evaluate = (
-            partial(_from_tensors, decide, read)
-            if has_tensors
-            else partial(_from_sizes, lru_cache(decide), read)
-        )
         with torch_internals.dispatch_modes_disabled():
-            outcome = evaluate(frame.root_locals)
+            return Condition(read, decide, bool(decide(*read(frame.root_locals))))
     except Exception:  # A source may name a global, or a helper of Dynamo's.
         return None
-    return None if outcome is None else Condition(evaluate, outcome)
 
 
-def _from_sizes(decide: Callable[..., bool], read: Callable[..., Any], arguments: dict[str, Any]) -> bool:
-    return decide(*read(arguments))
-
-
-def _from_tensors(
-    decide: Callable[..., bool], read: Callable[..., Any], arguments: dict[str, Any]
-) -> bool | None:
+def _unless_capturing(decide: Callable[..., bool], *inputs: Any) -> bool | None:
     """None while a CUDA graph is captured, as reading a value back would spoil the capture."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return None if is_capturing else decide(*read(arguments))
+    return None if is_capturing else decide(*inputs)
 
 
 def _value(node: fx.Node) -> Any:

@@ -33,6 +33,10 @@ _declined = ContextVar[str | None]("declined", default=None)
 """Why the module that is running its own code was not traced just now. Its children are not traced either."""
 
 
+class _NotNow(Exception):
+    """This call is not traced, though another of its kind may be. The message says why."""
+
+
 @dataclass
 class Journal:
     """Graphs hold this and not the tracers, which could otherwise never be freed."""
@@ -91,7 +95,7 @@ class Calls:
 
     @property
     def unoptimized(self) -> dict[str, int]:
-        return {reason: n for reason, n in dict(self.counts).items() if reason not in (None, RECORDED)}  # type: ignore[misc]
+        return {reason: n for reason, n in dict(self.counts).items() if reason and reason != RECORDED}
 
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState) -> Any:
         if not self.has_norms:
@@ -128,20 +132,17 @@ class Calls:
     def _miss(self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState) -> Any:
         kind, own_code = tracer.kind_of_call(args, kwargs), partial(forward, module, *args, **kwargs)
         reason = self._known_obstacle(kind, module) or self._graphs.why_not_trace(self.name, args, kwargs)
-        if self._graphs.boundary is not None and reason is None:
+        if reason is not None:
+            return self._run_own_code(reason, own_code)
+        if self._graphs.boundary is not None:
             require_whole(module, self.name)
         try:
-            call = reason or (
-                FROZEN if state.is_frozen else self._trace(forward, module, args, kwargs, state)
-            )
-            if not isinstance(call, str):
-                return call()
-        except (Untraceable, bound.GraphFailed) as obstacle:
+            return self._trace(forward, module, args, kwargs, state)()
+        except (_NotNow, bound.GraphFailed) as obstacle:
+            reason, is_lasting = str(obstacle), False
+        except Untraceable as obstacle:
             # A thread that has woken meanwhile may have spoilt the trace, by a change of global state.
-            is_undisturbed = threads.was_asked() or not threads.others_are_running()
-            reason, is_lasting = str(obstacle), isinstance(obstacle, Untraceable) and is_undisturbed
-        else:
-            return self._run_own_code(call, own_code)
+            reason, is_lasting = str(obstacle), threads.was_asked() or not threads.others_are_running()
         result = self._run_own_code(reason, own_code)
         # Noted only now, as a call that the model itself refuses says nothing about others.
         if is_lasting:
@@ -149,18 +150,21 @@ class Calls:
             self._obstacles.setdefault(kind, {})[build] = reason
         return result
 
-    def _trace(self, *call: Any) -> Callable[[], Any] | str:
-        """A function that makes the call through a new graph, or the reason why none is traced now."""
-        if reason := _declined.get():
-            return reason
+    def _trace(
+        self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState
+    ) -> Callable[[], Any]:
+        """Gives a function that makes the call through a new graph."""
+        if reason := FROZEN if state.is_frozen else _declined.get():
+            raise _NotNow(reason)
+        # An example function may call the model from a thread of its own, while its caller has the turn.
         is_example = self._graphs.journal.recording is not None
         with threads.turn(wait=False) as is_free:
             if not is_example and not is_free:
-                return BUSY
+                raise _NotNow(BUSY)
             if not is_example and not threads.was_asked() and threads.others_are_running():
-                return THREADS_RUN
+                raise _NotNow(THREADS_RUN)
             self._tracer = self._tracer or Tracer(frees_sizes=self._graphs.journal.optimizer is not None)
-            return self._tracer.trace(self._backend, *call)
+            return self._tracer.trace(self._backend, forward, module, args, kwargs, state)
 
     def _known_obstacle(self, kind: Hashable, module: nn.Module) -> str | None:
         if kind not in self._obstacles:

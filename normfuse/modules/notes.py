@@ -50,9 +50,7 @@ def untraced_norms(
             reason, detail = Reason.ALREADY_FUSED, "torch runs the whole encoder layer as one operator"
         elif name in shown or ".parametrizations." in f".{name}.":
             continue
-        elif not any(within(name, root) for root, _ in graphs) and (
-            around := [other for other in obstacles if within(name, other)]
-        ):
+        elif around := [other for other in obstacles if within(name, other) and not _is_traced(name, graphs)]:
             nearest = max(around, key=len)
             reason = Reason.NOT_CAPTURED
             detail = f"{nearest or 'the model'} was not traced: {obstacles[nearest]}"
@@ -60,6 +58,10 @@ def untraced_norms(
             reason, detail = Reason.NOT_CAPTURED, "the example runs no graph that holds it"
         for kind in norms_in(module):
             yield Remark(name or type(module).__name__, kind, Outcome.KEPT, detail, reason)
+
+
+def _is_traced(name: str, graphs: Sequence[tuple[str, TracedGraph]]) -> bool:
+    return any(within(name, root) for root, _ in graphs)
 
 
 def norms_in(module: nn.Module) -> list[str]:

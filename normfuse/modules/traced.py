@@ -56,6 +56,10 @@ class Choice:
     """Why `run` is the graph as it was traced."""
 
 
+_NO_CHOICE = Choice(len)
+"""It serves no call."""
+
+
 class TracedGraph:
     def __init__(
         self,
@@ -79,7 +83,7 @@ class TracedGraph:
         self.layers_with_weights = {name.rpartition(".")[0] for name in weight_names.values()}
         self.rewrites: dict[tuple[weakref.ref[Any], ...], tuple[Rewritten, Callable[..., Any]]] = {}
         """One for each copy of the model, by the storages of its weights. Equal copies share theirs."""
-        self._latest, self._folds_in_a_row = Choice(len), 0
+        self._latest, self._folds_in_a_row = _NO_CHOICE, 0
         self._restless = frozenset[int]()
         self._restless_watch: weights.Watch | None = None
 
@@ -106,12 +110,12 @@ class TracedGraph:
 
     def start_with(self, rewritten: Rewritten) -> None:
         """Forgets all other rewrites. This one waits for the copies that will use it, until the next fold."""
-        self.rewrites, self._latest = {(): (rewritten, self._finish(rewritten.graph))}, Choice(len)
+        self.rewrites, self._latest = {(): (rewritten, self._finish(rewritten.graph))}, _NO_CHOICE
 
     def forget_copies(self) -> None:
         """Those that a check has made would keep the first rewrite alive until they are collected."""
         if () in self.rewrites:
-            self.rewrites, self._latest = {(): self.rewrites[()]}, Choice(len)
+            self.rewrites, self._latest = {(): self.rewrites[()]}, _NO_CHOICE
 
     def skipped(self, args: Sequence[Any]) -> frozenset[int]:
         """The weights that are not folded, because they change in every call or could change unnoticed."""
