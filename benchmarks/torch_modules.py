@@ -7,6 +7,7 @@ inductor  `torch.compile` of the optimized module over that of the original, bot
 """
 
 import argparse
+import gc
 import random
 import time
 import warnings
@@ -63,6 +64,7 @@ def eager(name, options):
     model, inputs = build(name)
     earlier = set(weights._shared)
     result, seconds = timed(partial(normfuse.optimize, model, inputs, verify=options.verify))
+    gc.collect()  # The weights of rewrites that lost their trial.
     times = compare(partial(model, *inputs), partial(result.model, *inputs), seconds=options.seconds)
     kept = sum(tensor.nbytes for key, tensor in weights._shared.items() if key not in earlier)
     whole = sum(tensor.nbytes for tensor in model.state_dict().values())
