@@ -42,6 +42,9 @@ _GRAPHS = {
     "autocast_disabled": "torch._C:_DisableAutocast",
     # Whether two tensors share storage, without making it writable.
     "is_alias_of": "torch._C:_is_alias_of",
+    # A convolution whose weight is in oneDNN's layout already. Inductor's freezing uses the same two.
+    "pack_conv_weight": "torch:ops.mkldnn._reorder_convolution_weight.default",
+    "conv_with_packed_weight": "torch:ops.mkldnn._convolution_pointwise.default",
     # The documented way to intercept operators lives in a private module.
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
 }

@@ -12,8 +12,9 @@ from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.recognize.surroundings import is_copy
 
-_RANKS = (4, 5)
-"""Those that have a channels-last format."""
+_RANKS = (3, 4, 5)
+"""Those of batches of sequences, images and volumes."""
+_OF_A_TENSOR = ops.ChannelsLast()
 _PASS_IT_ON = (
     *(ops.Sum, ops.Product, ops.MultiplyAdd, ops.Function, ops.Cast, ops.Affine, ops.BatchNorm),
     *(ops.Pool, ops.Concat, ops.PixelShuffle),
@@ -25,27 +26,38 @@ def has_convolutions(nodes: Iterable[Node]) -> bool:
     return any(map(_starts_a_run, nodes))
 
 
-def in_channels_last(nodes: Sequence[Node]) -> list[Node]:
+def in_channels_last(nodes: Sequence[Node], *, packs_weights: bool) -> list[Node]:
     """The same nodes, with a conversion for each weight and feature map that a run reads from outside."""
     result: list[Node] = []
     converted: dict[Value | None, Value] = {}
     copies: dict[Value, int] = {}
+    weights: dict[Value, Value] = {}
+
+    def add_conversion(value: Value, reader: Node, op: ops.ChannelsLast) -> Value:
+        result.append(_conversion(value, Value(value.name, value.dtype, value.shape, value.load), reader, op))
+        return result[-1].y
 
     def convert(value: Value | None, reader: Node) -> Value | None:
-        if value is None or value in converted or not _has_a_format(value, len(reader.y.dims)):
+        if value is not None and _starts_a_run(reader) and value is reader.weight:
+            if value not in weights and (
+                packs_weights or len(value.dims) == 3 or _has_a_format(value, reader)
+            ):
+                role = ops.ChannelsLast("packed weight" if packs_weights else "weight")
+                weights[value] = add_conversion(value, reader, role)
+            return weights.get(value, value)
+        if value is None or value in converted or not _has_a_format(value, reader):
             return converted.get(value, value)
         if value in copies:  # A copy that leads into the run does the conversion, or has nothing to do.
             copy = result[copies[value]]
-            result[copies[value]], converted[value] = _conversion(copy.x, value, copy), value
+            result[copies[value]], converted[value] = _conversion(copy.x, value, copy, _OF_A_TENSOR), value
         else:
-            converted[value] = Value(value.name, value.dtype, value.shape, value.load)
-            result.append(_conversion(value, converted[value], reader))
+            converted[value] = add_conversion(value, reader, _OF_A_TENSOR)
         return converted[value]
 
     for node in nodes:
         is_in_run = not converted.keys().isdisjoint(node.operands)
         if is_copy(node) and node.x in converted:  # The model's own `contiguous()` would end the run.
-            node = _conversion(converted[node.x], node.y, node)
+            node = _conversion(converted[node.x], node.y, node, _OF_A_TENSOR)
         elif _starts_a_run(node) or (is_in_run and _passes_it_on(node)):
             inputs = tuple(convert(value, node) for value in node.inputs)
             node = node if inputs == node.inputs else replace(node, inputs=inputs)
@@ -59,13 +71,15 @@ def in_channels_last(nodes: Sequence[Node]) -> list[Node]:
     return result
 
 
-def _conversion(x: Value, y: Value, place: Node) -> Node:
-    return Node(ops.ChannelsLast(), (x,), (y,), place.name, place.position)
+def _conversion(x: Value, y: Value, place: Node, op: ops.ChannelsLast) -> Node:
+    return Node(op, (x,), (y,), place.name, place.position)
 
 
 def _starts_a_run(node: Node) -> bool:
     if not isinstance(node.op, ops.Conv | ops.ConvRelu) or node.weight is None or node.y.is_constant:
         return False
+    if isinstance(node.op, ops.Conv) and node.op.transposed and len(node.op.strides) == 1:
+        return False  # As a vocoder's or a separator's last layer, it is several times slower in this format.
     is_batched = len(node.x.dims) == len(node.weight.dims)
     return is_batched and len(node.x.dims) in _RANKS and node.weight.is_constant
 
@@ -80,6 +94,7 @@ def _passes_it_on(node: Node) -> bool:
     return isinstance(node.op, _PASS_IT_ON)
 
 
-def _has_a_format(value: Value, rank: int) -> bool:
+def _has_a_format(value: Value, reader: Node) -> bool:
     """False for a tensor with a single position, such as a pointwise weight, which is in both formats."""
-    return value.shape is not None and len(value.shape) == rank and any(size != 1 for size in value.shape[2:])
+    has_the_rank = value.shape is not None and len(value.shape) == len(reader.y.dims)
+    return has_the_rank and any(size != 1 for size in value.dims[2:])

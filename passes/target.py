@@ -64,6 +64,8 @@ class RuntimeCosts:
     """Whether such a bias is worth a fused convolution or a kernel even where no norm follows."""
     has_channels_last: bool = False
     """Whether the graph chooses its tensors' memory formats, which ONNX Runtime does by itself."""
+    packs_conv_weights: bool = False
+    """Whether a channels-last convolution can keep its weight in the layout that it computes with."""
     slow_rms_gain: bool = False
     """Whether RMS norm multiplies by its gain in a pass of its own."""
     slow_without: Mapping[NormForm, tuple[str, ...]] = field(default_factory=dict)

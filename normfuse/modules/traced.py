@@ -72,15 +72,16 @@ class TracedGraph:
 
         `optimize` rewrites the graph for the arguments of a call, or gives the reason why it does not now.
         """
-        self.module, self._optimize, self._finish = module, optimize, finish or executable
+        self.module, self._optimize = module, optimize
+        self._finish = finish or partial(executable, share=weights.shared_result)
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.pieces = pieces.cut(module.graph, torch_internals.any_autocast_enabled())
         self.written = pieces.overwritten(module.graph)
         tensors = {i: node for i, node in enumerate(self.inputs) if isinstance(node.meta.get("val"), Tensor)}
         self.overwritten = [index for index, node in tensors.items() if node in self.written]
         self.weight_names = {i: name for i, name in weight_names.items() if i not in self.overwritten}
-        self.consumer = Consumer.EAGER
         self.layers_with_weights = {name.rpartition(".")[0] for name in weight_names.values()}
+        self.consumer = Consumer.MODULE
         self.rewrites: dict[tuple[weakref.ref[Any], ...], tuple[Rewritten, Callable[..., Any]]] = {}
         """One for each copy of the model, by the storages of its weights. Equal copies share theirs."""
         self._latest, self._folds_in_a_row = _NO_CHOICE, 0
@@ -105,12 +106,12 @@ class TracedGraph:
             return replace(choice, reason=rewritten)
         self._folds_in_a_row += 1
         self.rewrites.pop((), None)
-        self._keep(rewritten, self._finish(rewritten.graph), args)
+        self._keep(*self._finished(rewritten), args)
         return self._look_up(args)
 
     def start_with(self, rewritten: Rewritten) -> None:
         """Forgets all other rewrites. This one waits for the copies that will use it, until the next fold."""
-        self.rewrites, self._latest = {(): (rewritten, self._finish(rewritten.graph))}, _NO_CHOICE
+        self.rewrites, self._latest = {(): self._finished(rewritten)}, _NO_CHOICE
 
     def forget_copies(self) -> None:
         """Those that a check has made would keep the first rewrite alive until they are collected."""
@@ -120,6 +121,10 @@ class TracedGraph:
     def skipped(self, args: Sequence[Any]) -> frozenset[int]:
         """The weights that are not folded, because they change in every call or could change unnoticed."""
         return self._restless | {index for index in self.weight_names if not weights.can_watch(args[index])}
+
+    def _finished(self, rewritten: Rewritten) -> tuple[Rewritten, Callable[..., Any]]:
+        """Only the function is kept, as the graph still holds the sources of packed weights."""
+        return replace(rewritten, graph=self.module), self._finish(rewritten.graph)
 
     def _look_up(self, args: Sequence[Any], *, wants_all: bool = True) -> Choice:
         """With `wants_all`, a rewrite does not serve if it has skipped a weight that can now be folded."""

@@ -120,6 +120,12 @@ def shared(tensor: Tensor) -> Tensor:
     return _shared.setdefault(key, tensor)
 
 
+def shared_result(tensor: Tensor, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    """What `make` derives from a weight, once for all the graphs that give it the same values and key."""
+    key = (digest(tensor), tensor.shape, tensor.dtype, key)
+    return result if (result := _shared.get(key)) is not None else _shared.setdefault(key, make())
+
+
 class CopyOnRead(TorchFunctionMode):
     """Gives aliases of weights memory of their own when their values are first read.
 

@@ -65,7 +65,7 @@ def whole_graphs(attempt: Attempt, target: str, shapes: Shapes | None) -> Iterat
                 (label,),
                 target,
                 partial(_timed_graph, change.after, change, device),
-                partial(_timed_graph, change.before, change, device) if consumer is Consumer.EAGER else None,
+                partial(_timed_graph, change.before, change, device) if consumer.is_eager else None,
                 offers_layout,
                 partial(_outputs, change),
             )

@@ -60,7 +60,10 @@ def _literal(value: Value) -> float | None:
     if (number := value.scalar()) is None or not math.isfinite(number):
         return None
     short = round(number, _LITERAL_DIGITS)
-    return short if np.float32(short) == np.float32(number) else None if value.host else number
+    if np.float32(short) == np.float32(number):
+        return short
+    is_in_the_code = value.host is None and value.shape == ()
+    return number if is_in_the_code else None
 
 
 def _apply(function: str, a: Expression, b: Expression) -> Expression:

@@ -233,6 +233,9 @@ class PixelShuffle(Op):
 class ChannelsLast(Op):
     """The same tensor with axis 1 innermost in memory. Only the layout pass makes it."""
 
+    role: Literal["tensor", "weight", "packed weight"] = "tensor"
+    """Only convolutions read a weight. The runtime puts a packed one in a layout of its own, once."""
+
 
 # Normalization.
 

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import normfuse
+from normfuse.kernels.cuda.bundle import specs_in
 from tests.passes.hosts import (
     Net,
     assert_close,
@@ -251,3 +253,10 @@ def test_an_rms_kernel_goes_through_the_tracing_exporter():
     result.model.requires_grad_(False)
     program = Net(lambda m, x: result.model(x))
     assert_close(run_onnx(export(program, (x,)), {"input0": x.numpy()}), [model(x).detach().numpy()])
+
+
+def test_a_learned_slope_is_an_operand_so_that_layers_share_their_kernel():
+    model = nn.Sequential(nn.PReLU(init=0.123456), nn.GroupNorm(1, 8)).eval()
+    program = torch.export.export(model, (torch.randn(2, 8, 5),))
+    (spec,) = specs_in(normfuse.optimize(program, target="cpu", verify=False).model)
+    assert spec.before == "leaky_relu(x, weight)"

@@ -91,6 +91,17 @@ def test_other_sizes_and_volumes_and_a_program(speedup):
     assert_same(result.model.module(), model, x)
 
 
+@pytest.mark.parametrize("exported", [False, True])
+def test_sequences_run_as_thin_images(speedup, exported):
+    layers = [nn.Conv1d(1, 8, 4, 2), nn.PReLU(), nn.GroupNorm(1, 8), nn.Conv1d(8, 8, 3, 1, 2, 2, groups=8)]
+    layers += [nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 3, padding="same"), nn.ConvTranspose1d(8, 2, 4, 2, 1, 1)]
+    model, x = randomized(nn.Sequential(*layers)), torch.randn(2, 1, 30)
+    source = torch.export.export(model, (x,)).run_decompositions() if exported else model
+    result = normfuse.optimize(source, x, target="cpu")
+    assert is_laid_out(result) and result.report.verdict
+    assert_same(result.model.module() if exported else result.model, model, x)
+
+
 def test_a_converted_weight_follows_its_source(speedup):
     model, x = net(ENDINGS["a feature map"]), torch.randn(2, 3, 6, 5)
     optimized = normfuse.optimize(model, x, verify=False).model
@@ -99,6 +110,22 @@ def test_a_converted_weight_follows_its_source(speedup):
         each.b.weight.data[0] *= -2
     assert_same(optimized, model, x)
     assert optimized.b.weight.is_contiguous()
+
+
+@torch.no_grad()
+def test_weights_are_packed_once_for_all_sizes(speedup):
+    layers = [
+        nn.Conv2d(3, 8, 3, (2, 1), (0, 1)),
+        nn.GroupNorm(2, 8),
+        nn.Conv2d(8, 8, 1, groups=2, bias=False),
+    ]
+    model = randomized(nn.Sequential(*layers, nn.Conv2d(8, 4, 3, padding="same", dilation=2)))
+    optimized = normfuse.optimize(model, torch.randn(2, 3, 9, 8)).model
+    for shape in [(2, 3, 9, 8), (1, 3, 40, 3), (0, 3, 9, 8)]:
+        assert_same(optimized, model, torch.randn(shape))
+    with torch.profiler.profile() as profile:
+        optimized(torch.randn(2, 3, 9, 8))
+    assert sum(event.name == "mkldnn::_convolution_pointwise" for event in profile.events()) == 2
 
 
 @pytest.mark.parametrize("options", [{"skip": "layout"}, {"target": "portable"}, {}])
@@ -114,7 +141,9 @@ def test_a_wrong_layout_is_dropped_by_the_trial_or_the_check(speedup, monkeypatc
 
     convert = _FxWriter._channels_last
     monkeypatch.setattr(
-        _FxWriter, "_channels_last", lambda w, x: w._call(torch.ops.aten.mul.Tensor, convert(w, x), 1 + error)
+        _FxWriter,
+        "_channels_last",
+        lambda w, *given: w._call(torch.ops.aten.mul.Tensor, convert(w, *given), 1 + error),
     )
     model, x = net(ENDINGS["a feature map"]), torch.randn(2, 3, 6, 5)
     result = normfuse.optimize(model, x, verify=verify)
@@ -137,3 +166,20 @@ def test_a_batch_norm_gives_eager_strides_where_its_fake_has_others(order):
     result = normfuse.optimize(model, x, verify=False)
     assert result.report.remarks[0].outcome == "fused"
     assert_same(result.model, model, x)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "length", "stays"), [(1.5, 4096, True), (1.05, 4096, False), (9, 8, False)]
+)
+@torch.no_grad()
+def test_under_inductor_a_kernel_stays_if_it_wins(monkeypatch, tmp_path, ratio, length, stays):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # It would remember another test's times.
+    monkeypatch.setattr(timing, "compare", lambda *_, **__: timing.PairedTimes((ratio,), (1.0,)))
+    model = randomized(Net(lambda m, x: (m.gn(y := x + x.flip(0)).relu(), y), gn=nn.GroupNorm(1, 8)))
+    x = torch.randn(2, length, 8).transpose(1, 2)
+    torch.compiler.reset()
+    compiled = torch.compile(normfuse.optimize(model, x, verify=False).model)
+    assert_same(compiled, model, x)
+    with torch.profiler.profile() as profile:
+        compiled(x)
+    assert any("normfuse::" in event.name for event in profile.events()) == stays

@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from normfuse import torch_internals
 from normfuse.frontends.torch.functional import arguments
+from normfuse.frontends.torch.packing import Share, pack_weights
 from normfuse.runtime.torch.convolution import conv_relu
 
 aten = torch.ops.aten
@@ -37,21 +38,19 @@ _METHODS = """
 _METHOD_NAMES = {name: name for name in _METHODS.split()} | {"sym_size": "size"}
 
 
-def executable(module: fx.GraphModule) -> Callable[..., Any]:
+def executable(module: fx.GraphModule, share: Share = lambda _, __, make: make()) -> Callable[..., Any]:
     """A function with its weights bound as arguments: `Module.__getattr__` takes a microsecond each."""
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    held = {f"_held_{node.name}": node for node in module.graph.find_nodes(op="get_attr")}
-    for name, node in held.items():
-        copies[node] = graph.placeholder(name)
+    graph, attributes = fx.Graph(), module.graph.find_nodes(op="get_attr")
+    copies = {node: graph.placeholder(f"_held_{node.name}") for node in attributes}
+    held = {copies[node]: operator.attrgetter(str(node.target))(module) for node in attributes}
     graph.output(graph.graph_copy(module.graph, copies))
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
         # Hook-based weight norm stores its result in the layer on every call. That copy can wait for a write.
-        if node.args[0].target in held and len(node.args) == 1 and not node.kwargs and _is_result(node):
+        if node.args[0] in held and len(node.args) == 1 and not node.kwargs and _is_result(node):
             node.target = torch_internals.lazy_clone
+    pack_weights(graph, held, share)
     use_bindings(graph)
-    values = (operator.attrgetter(str(node.target))(module) for node in held.values())
-    return partial(fx.GraphModule(nn.Module(), graph).forward, *values)
+    return partial(fx.GraphModule(nn.Module(), graph).forward, *held.values())
 
 
 def _is_result(node: fx.Node) -> bool:

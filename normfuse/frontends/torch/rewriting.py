@@ -33,7 +33,7 @@ def rewrite(
     compile_: Compile,
     label: str = "/",
     skip: Collection[str] = (),
-    consumer: Consumer = Consumer.EAGER,
+    consumer: Consumer = Consumer.PROGRAM,
 ) -> tuple[fx.GraphModule, Compiled]:
     """A rewritten copy of the graph."""
 

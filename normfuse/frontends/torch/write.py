@@ -2,15 +2,18 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
 from normfuse import torch_internals
 from normfuse.frontends.job import KERNEL_SITE
 from normfuse.frontends.torch import functional
+from normfuse.frontends.torch import packing
 from normfuse.frontends.torch.strides import CHANNELS_LAST, READ_MEMORY
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
@@ -19,6 +22,12 @@ from normfuse.passes.rounding import rounded
 from normfuse.runtime.torch import operator_call
 
 aten = torch.ops.aten
+_IN_2D = {
+    aten.conv1d.default: aten.conv2d.default,
+    aten.conv1d.padding: aten.conv2d.padding,
+    aten.convolution.default: aten.convolution.default,
+}
+_ALONG_A_THIN_AXIS = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0}
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
@@ -50,6 +59,7 @@ class _FxWriter:
         self._arguments_as_read = {node: (node.args, node.kwargs) for node in module.graph.nodes}
         self._written: dict[Value, fx.Node] = {}
         self._replaced: list[fx.Node] = []
+        self._roles: dict[Value | None, str] = {}
         self._numbers = count()
         self._place: fx.Node
 
@@ -88,7 +98,7 @@ class _FxWriter:
             x = node.all_input_nodes[0]
             with self._graph.inserting_before(node):
                 dense = self._graph.call_function(aten.contiguous.default, (x,))
-            dense.meta.update(x.meta)
+            dense.meta.update({key: x.meta[key] for key in ("val", "nn_module_stack") if key in x.meta})
             node.replace_input_with(x, dense)
 
     def _emit(self, node: Node, source: Node | None) -> fx.Node:
@@ -107,10 +117,7 @@ class _FxWriter:
                 bias,
             )
         if isinstance(op, ops.Conv):
-            names = [argument.name for argument in torch_internals.schema(node.host.target).arguments]
-            given = dict(zip(names, node.host.args, strict=False)) | dict(node.host.kwargs)
-            options = {name: given[name] for name in names[3:] if name in given}
-            return self._call(node.host.target, *node.inputs, **options)
+            return self._conv(node)
         if isinstance(op, ops.ConvRelu):
             conv, padding = op.conv, [before for before, _ in op.conv.pads or ()]
             settings = (list(conv.strides), padding, list(conv.dilations), conv.groups)
@@ -118,7 +125,8 @@ class _FxWriter:
             call.meta[KERNEL_SITE] = op.site
             return call
         if isinstance(op, ops.ChannelsLast):
-            return self._channels_last(node.x)
+            self._roles[node.y] = op.role
+            return self._channels_last(node.x, op.role)
         if isinstance(op, ops.BatchNorm) and source is None:
             return self._call(aten.batch_norm.default, *node.inputs, False, 0.0, op.eps, True)
         if isinstance(op, ops.StandardNorm):
@@ -206,14 +214,35 @@ class _FxWriter:
         assert isinstance(op, ops.Correction)
         return self._correction(node, op)
 
-    def _channels_last(self, x: Value) -> fx.Node:
-        memory_format = CHANNELS_LAST[len(x.dims)]
+    def _conv(self, node: Node) -> fx.Node:
+        target, x, role = node.host.target, self._get(node.x), self._roles.get(node.weight)
+        names = [argument.name for argument in torch_internals.schema(target).arguments]
+        given = dict(zip(names, node.host.args, strict=False)) | dict(node.host.kwargs)
+        options = {name: given[name] for name in names[3:] if name in given}
+        sizes = list(node.host.args[0].meta["val"].shape)
+        # Torch makes the input of a 1D convolution contiguous, so a sequence goes in as a thin image.
+        if axis := _thin_axis(node.weight, role):
+            target, x = _IN_2D[target], self._call(aten.unsqueeze.default, x, axis)
+            options = {name: _in_2d(name, value, axis) for name, value in options.items()}
+            sizes.insert(axis, 1)
+        call = self._call(target, x, *node.inputs[1:], **options)
+        if role == "packed weight" and node.x.dtype == "float32":
+            packing.mark(call, sizes)
+        return self._call(aten.squeeze.dim, call, axis) if axis else call
+
+    def _channels_last(self, x: Value, role: str) -> fx.Node:
+        rank = len(x.dims)
+        if axis := _thin_axis(x, role):
+            return self._store(replace(x, load=lambda: np.expand_dims(x.array(), axis)), torch.channels_last)
+        if rank == 3:
+            rows = self._call(aten.contiguous.default, self._call(aten.transpose.int, x, 1, 2))
+            return self._call(aten.transpose.int, rows, 1, 2)
         if not x.is_constant:
-            return self._call(aten.contiguous.default, x, memory_format=memory_format)
-        is_stored = x.host is not None and x.host.op == "get_attr"
+            return self._call(aten.contiguous.default, x, memory_format=CHANNELS_LAST[rank])
+        is_stored = x.host is not None and x.host.op == "get_attr" and role != "packed weight"
         if is_stored and _is_channels_last(operator.attrgetter(x.host.target)(self._module)):
             return x.host
-        return self._store(x, memory_format)
+        return self._store(x, CHANNELS_LAST[rank])
 
     def _norm(self, node: Node, op: ops.StandardNorm) -> fx.Node:
         if op.form == "group":
@@ -287,6 +316,23 @@ def _retyped(example: Any, dtype: torch.dtype) -> Any:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
 
     return torch_internals.pytree.tree_map_only(torch.Tensor, retyped, example)
+
+
+def _thin_axis(weight: Value | None, role: str | None) -> int:
+    """The axis of size 1 that makes a channels-last 1D convolution a 2D one, or 0 for any other."""
+    if weight is None or role in (None, "tensor") or len(weight.dims) != 3:
+        return 0
+    # oneDNN's depthwise kernel takes a large dilation only down a column, and is 70 times slower otherwise.
+    return 3 if weight.dims[1] == 1 else 2
+
+
+def _in_2d(name: str, setting: Any, thin_axis: int) -> Any:
+    """A 1D convolution's setting, for the 2D one."""
+    if name not in _ALONG_A_THIN_AXIS or isinstance(setting, str):
+        return setting
+    sizes = [setting if isinstance(setting, int) else setting[0]]
+    sizes.insert(thin_axis - 2, _ALONG_A_THIN_AXIS[name])
+    return sizes
 
 
 def _gives_tuple(node: fx.Node) -> bool:

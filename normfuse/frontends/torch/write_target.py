@@ -29,9 +29,14 @@ EAGER = RuntimeCosts(slow_rms_gain=True, slow_without={"layer": ("gain", "bias")
 class Consumer(Enum):
     """What a rewritten graph is handed to."""
 
-    EAGER = "eager torch, which runs it as it is"
+    MODULE = "an optimized module, which runs it as it is"
+    PROGRAM = "an exported program, which runs it as it is too, and must be able to save it"
     INDUCTOR = "Inductor, which calls our kernels, and generates code for what lies between them"
     OTHER = "an exporter or another backend, which sees standard operators and expects whole convolutions"
+
+    @property
+    def is_eager(self) -> bool:
+        return self in (Consumer.MODULE, Consumer.PROGRAM)
 
 
 def costs_for(device: str, consumer: Consumer) -> RuntimeCosts:
@@ -40,7 +45,8 @@ def costs_for(device: str, consumer: Consumer) -> RuntimeCosts:
     return replace(
         EAGER,
         separate_conv_bias=is_gpu and consumer is not Consumer.OTHER,
-        fuses_conv_bias=is_gpu and consumer is Consumer.EAGER,
+        fuses_conv_bias=is_gpu and consumer.is_eager,
+        packs_conv_weights=device == "cpu" and consumer is Consumer.MODULE,
         has_channels_last=consumer is not Consumer.OTHER,
     )
 
