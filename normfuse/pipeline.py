@@ -150,7 +150,7 @@ def optimize(
             accurate. "float16" also rescales, exactly, so that no value overflows. The types stay.
         dtype: "float16" to rescale and then convert, or "bfloat16" to convert. The ranges are measured on
             the example and the samples, or else on generated inputs.
-        skip: globs of passes ("bake", "fold", "merge", "rescale", "fuse") or layers to leave alone.
+        skip: globs of passes ("bake", "fold", "merge", "rescale", "fuse", "layout") or layers to leave alone.
         verify: check the result, and do without any rewrite that fails.
         shapes: by input name, the shapes of the inputs that are generated for that check.
         trust: load a .pt2 file even if that runs code which it holds.

@@ -17,7 +17,7 @@ from normfuse.frontends.job import KERNEL_SITE, Attempt, Change
 from normfuse.frontends.torch.bindings import executable, use_bindings
 from normfuse.frontends.torch.lowering import copy_graph, reuse_memory
 from normfuse.frontends.torch.probing import neutral_modes, node_draws
-from normfuse.frontends.torch.rewriting import ORIGIN
+from normfuse.frontends.torch.rewriting import COMPILATION
 from normfuse.frontends.torch.strides import restore_strides
 from normfuse.frontends.torch.write_target import Consumer
 from normfuse.passes.ir.graph import ancestry
@@ -59,7 +59,7 @@ def whole_graphs(attempt: Attempt, target: str, shapes: Shapes | None) -> Iterat
         tensors = [value for value in values if isinstance(value, Tensor) and value.device.type == target]
         is_large = target != "cpu" or sum(map(_elements, tensors)) >= FEWEST_TIMED_ELEMENTS
         if change.regions and tensors and is_large:
-            label, consumer, offers_layout = change.after.meta[ORIGIN]
+            label, consumer, offers_layout = change.after.meta[COMPILATION]
             device = tensors[0].device
             yield WholeGraph(
                 (label,),
@@ -106,7 +106,7 @@ def sites_to_try(attempt: Attempt, builds_kernels: bool) -> set[str]:
     return {
         node.meta[KERNEL_SITE]
         for change in attempt.changes
-        if builds_kernels or change.after.meta[ORIGIN].consumer is Consumer.INDUCTOR
+        if builds_kernels or change.after.meta[COMPILATION].consumer is Consumer.INDUCTOR
         for node in change.after.graph.nodes
         if KERNEL_SITE in node.meta
     }
@@ -145,7 +145,7 @@ class _Visitor(fx.Interpreter):
     ) -> None:
         super().__init__(module)
         self._plain, self._visit, self.extra_traceback = plain, visit, False
-        self._is_compiled = module.meta[ORIGIN].consumer is Consumer.INDUCTOR
+        self._is_compiled = module.meta[COMPILATION].consumer is Consumer.INDUCTOR
 
     def run_node(self, n: fx.Node) -> Any:
         if KERNEL_SITE not in n.meta:

@@ -15,11 +15,11 @@ from normfuse.passes.remarks import Outcome, Reason, Remark
 from normfuse.passes.spec import KernelSpec
 
 KERNEL_DEVICES = ("cpu", "cuda")
-ORIGIN = "normfuse.origin"
-"""The key of a rewritten module's `Origin` in its `meta`."""
+COMPILATION = "normfuse.compilation"
+"""The key of a rewritten module's `Compilation` in its `meta`."""
 
 
-class Origin(NamedTuple):
+class Compilation(NamedTuple):
     """What the trial needs to know of the compilation that gave a graph."""
 
     label: str
@@ -50,7 +50,7 @@ def rewrite(
     graph = read(module)
     compiled = compile_(graph, target, label, skip=skip)
     write(module, graph, compiled.nodes)
-    module.meta[ORIGIN] = Origin(label, consumer, compiled.offers_layout)
+    module.meta[COMPILATION] = Compilation(label, consumer, compiled.offers_layout)
     return module, compiled
 
 

@@ -12,8 +12,7 @@ from torch import fx
 
 from normfuse import torch_internals
 from normfuse.frontends.job import KERNEL_SITE
-from normfuse.frontends.torch import functional
-from normfuse.frontends.torch import packing
+from normfuse.frontends.torch import functional, packing
 from normfuse.frontends.torch.strides import CHANNELS_LAST, READ_MEMORY
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry

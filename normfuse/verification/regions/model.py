@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from normfuse.verification.arrays import digest, for_arithmetic, is_matrix
-from normfuse.verification.running.operators import LOOKUPS
 from normfuse.verification.judging.noise import Outputs
 from normfuse.verification.running.dataflow import Subgraph
+from normfuse.verification.running.operators import LOOKUPS
 
 _MOST_BYTES_HASHED = 1 << 20
 
