@@ -16,7 +16,7 @@ from normfuse.passes.committer import skips
 from normfuse.passes.expression import Expression, applied
 from normfuse.passes.fuse.elementwise import expression_of, is_elementwise
 from normfuse.passes.ir import norms, ops
-from normfuse.passes.ir.graph import Graph, Node, Value
+from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
 from normfuse.passes.ir.shapes import Shape, align, broadcasts_to, may_equal, static
 from normfuse.passes.recognize.affines import as_affine
 from normfuse.passes.recognize.surroundings import is_copy
@@ -86,7 +86,8 @@ class Fusion:
         if not self._reads_in_place([given[name] for name in spec.tensors]):
             return None
         given |= {name: self._vector(given[name]) for name in spec.parameters if name in given}
-        inputs = tuple(given.get(name) or getattr(self.norm, name) for name in spec.operands)
+        operands = (given.get(name) or getattr(self.norm, name) for name in spec.operands)
+        inputs = tuple(standalone(self.graph, value) for value in operands)
         position = position_for(self.graph, self.nodes, inputs, outputs)
         if position is None and self.neighbours:
             return None
@@ -280,6 +281,20 @@ class Fusion:
             can_read_x = x and x.shape == value.shape and (not source or source.position < reader.position)
             if reader not in self.nodes and not (isinstance(reader.op, ops.ShapeOf) and can_read_x):
                 yield reader
+
+
+def standalone(graph: Graph, value: Value) -> Value:
+    """The value, or a stored copy of a constant that the model derives from a tensor's type or shape.
+
+    That tensor may be one that the kernel is to compute, which would make a cycle.
+    """
+
+    def sources(each: Value) -> tuple[Value, ...]:
+        node = graph.producer(each) if each.is_constant else None
+        return node.operands if node else ()
+
+    is_derived = value.is_constant and not all(each.is_constant for each in ancestry([value], sources))
+    return Value(value.name, value.dtype, value.shape, value.load) if is_derived else value
 
 
 def levels_of_broadcast(values: Collection[Value], full: Shape, axes: Iterable[int]) -> int:

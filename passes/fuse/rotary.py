@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfuse.passes.fuse.fusion import levels_of_broadcast, position_for
+from normfuse.passes.fuse.fusion import levels_of_broadcast, position_for, standalone
 from normfuse.passes.fuse.layout import stays_for_a_shape
 from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
@@ -94,7 +94,8 @@ def _rotate(
 
     back = tuple(np.argsort(rotary.order).tolist())
     signs = constant(f"{kernel.name}.signs", rotary.signs, spec.dtype)
-    inputs = (*kernel.operands, transposed(rotary.cos, back), signs, transposed(rotary.sin, back))
+    cos, sin = (transposed(standalone(graph, table), back) for table in (rotary.cos, rotary.sin))
+    inputs = (*kernel.operands, cos, signs, sin)
     y = (
         result
         if back == tuple(sorted(back))

@@ -260,3 +260,33 @@ def test_a_learned_slope_is_an_operand_so_that_layers_share_their_kernel():
     program = torch.export.export(model, (torch.randn(2, 8, 5),))
     (spec,) = specs_in(normfuse.optimize(program, target="cpu", verify=False).model)
     assert spec.before == "leaky_relu(x, weight)"
+
+
+@pytest.mark.parametrize(
+    "gain", ["CastLike(stored, total)", "Expand(stored, sizes)"], ids=["its type", "its shape"]
+)
+def test_a_gain_that_takes_something_from_the_sum_makes_no_cycle(gain):
+    text = f"""g (float[2, 4] x, float[2, 4] skip) => (float[2, 4] y) {{
+        total = Add(x, skip)
+        sizes = Shape<start = 1>(total)
+        gain = {gain}
+        normed = LayerNormalization(total, gain)
+        product = MatMul(normed, weight)
+        y = Add(total, product)
+    }}"""
+    weights = {"stored": np.arange(1, 5, dtype=np.float32), "weight": np.tri(4, dtype=np.float32)}
+    result = optimize_onnx(parse(text, 18, **weights), target="cpu")
+    assert result.fates == ["fused"] and result.count("add") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_norm_that_writes_to_its_own_upcast_is_found(dtype):
+    """In float32 there is no upcast, so the write changes the residual too."""
+
+    def forward(m, x):
+        wide = (h := m.a(x)).float()
+        wide.mul_(torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6))
+        return h + m.b(wide.to(h.dtype))
+
+    model = Net(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8)).eval()
+    assert through_torch(model, (5, 8), dtype=dtype, target="cpu").kinds == ["RMS norm"]

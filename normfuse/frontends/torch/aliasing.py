@@ -19,6 +19,8 @@ _ALLOCATING = {
     *("max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "adaptive_avg_pool1d", "adaptive_avg_pool2d"),
     *("upsample_nearest2d", "upsample_bilinear2d", "pad", "concat", "square", "where", "clip", "conv_relu"),
 }
+_CONVERSIONS = ("to", "type_as")
+"""They return their argument only where it has the wanted type and device already."""
 
 
 class Aliases:
@@ -52,6 +54,8 @@ class Aliases:
             return own.union(*inputs)
         if not isinstance(target, torch_internals.OpOverload) or not gives_tensors(target):
             return frozenset()
+        if torch_internals.operator_name(target) in _CONVERSIONS and _converts(node):
+            return own
         if any(result.alias_info for result in torch_internals.schema(target).returns):
             return inputs[0]
         composite = target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
@@ -60,6 +64,15 @@ class Aliases:
             if composite and torch_internals.operator_name(target) not in _ALLOCATING
             else own
         )
+
+
+def _converts(node: fx.Node) -> bool:
+    before, after = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
+    return (
+        before is not None
+        and after is not None
+        and (before.dtype, before.device) != (after.dtype, after.device)
+    )
 
 
 def gives_tensors(op: Any) -> bool:
