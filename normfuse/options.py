@@ -27,6 +27,7 @@ class Options:
     dtype: str | None = None
     gates: Gates = field(default_factory=Gates)
     tokenizer: str | os.PathLike[str] | None = None
+    avoid: str | Iterable[str] = ()
 
     @classmethod
     def of(cls, **options: Any) -> "Options":
@@ -48,6 +49,10 @@ class Options:
             raise NormfuseError(
                 f"A model cannot be converted to {self.dtype!r}, so choose {' or '.join(map(repr, DTYPES))}."
             )
+        if self.avoided and self.target not in (None, "portable"):
+            raise NormfuseError(
+                "--avoid is for a runtime with standard operators alone, so use --target portable."
+            )
         if self.dtype and self.ready_for not in (None, self.dtype):
             raise NormfuseError(
                 f"--ready-for keeps the types and --dtype {self.dtype} changes them, so give only one."
@@ -62,6 +67,11 @@ class Options:
     def globs(self) -> list[str]:
         return [self.skip] if isinstance(self.skip, str) else list(self.skip)
 
+    @cached_property
+    def avoided(self) -> list[str]:
+        given = [self.avoid] if isinstance(self.avoid, str) else self.avoid
+        return [name for each in given for name in each.replace(",", " ").split()]
+
     def to_dict(self) -> dict[str, Any]:
         """As a JSON report states them."""
         shapes = self.shapes and {name: list(map(int, shape)) for name, shape in self.shapes.items()}
@@ -70,6 +80,7 @@ class Options:
             stated
             | {
                 "skip": self.globs,
+                "avoid": self.avoided,
                 "shapes": shapes,
                 "tokenizer": self.tokenizer and os.fspath(self.tokenizer),
             }

@@ -118,6 +118,7 @@ def optimize(
     samples: Iterable[Any] | None = None,
     target: str | None = None,
     opset: int | None = None,
+    avoid: str | Iterable[str] = (),
     freeze_initializers: bool = False,
     ready_for: str | None = None,
     dtype: str | None = None,
@@ -145,6 +146,7 @@ def optimize(
         target: "portable" for standard operators only; "cpu" or "cuda" for generated kernels too. A live
             module defaults to its device, and anything else to "portable".
         opset: convert an ONNX model to this opset first.
+        avoid: the names of ONNX norm operators to write as primitive ones, for a runtime that lacks them.
         freeze_initializers: treat the weights that an ONNX model also lists as inputs as constants.
         ready_for: a later step by another tool. "int8" declines the rewrites that would make it less
             accurate. "float16" also rescales, exactly, so that no value overflows. The types stay.
@@ -160,7 +162,18 @@ def optimize(
     """
     gates = Gates(max_error, min_cosine, min_top1, rtol, atol, only_inputs)
     options = Options(
-        target, opset, freeze_initializers, ready_for, skip, verify, shapes, trust, dtype, gates, tokenizer
+        target,
+        opset,
+        freeze_initializers,
+        ready_for,
+        skip,
+        verify,
+        shapes,
+        trust,
+        dtype,
+        gates,
+        tokenizer,
+        avoid,
     )
     return _run(model, example_inputs, options, samples, tries_kernels=True)
 
@@ -293,13 +306,17 @@ def _open(model: Any, inputs: Any, samples: Any, optimizer: _Optimizer) -> Job:
     if paths.is_onnx(model):
         from normfuse.frontends.onnx.job import OnnxJob
 
-        return OnnxJob(model, inputs, options.target, options.opset, options.freeze_initializers)
+        return OnnxJob(
+            model, inputs, options.target, options.opset, options.freeze_initializers, options.avoided
+        )
     if not paths.is_path(model) and not paths.comes_from(model, "torch"):
         raise NormfuseError(
             f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
         )
     if options.opset is not None:
         raise NormfuseError("Only an ONNX model has an opset, so leave that option out.")
+    if options.avoided:
+        raise NormfuseError("--avoid names operators of ONNX, so export the model first.")
     if options.freeze_initializers:
         raise NormfuseError("Only an ONNX model has initializers to freeze, so leave that option out.")
     try:

@@ -28,6 +28,8 @@ def standard_operator(norm: Node[ops.Norm], target: Target) -> str:
         raise Veto(
             Reason.PRECISION, None, f"{operator.name} would hold its epsilon and statistics in float32"
         )
+    if operator.name in target.avoided:
+        raise Veto(Reason.AVOIDED, None, f"it is written as primitive operators, and not as {operator.name}")
     if target.opset < (since := operator.first_opset(norm.y.dtype)):
         detail = f"{operator.name} needs --opset {since}, and the model has {target.opset}"
         raise Veto(Reason.OPSET, None, detail)

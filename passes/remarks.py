@@ -46,6 +46,7 @@ class Reason(StrEnum):
     TOO_FAR = "too-far", "Nothing to do: the layers that could absorb it are too far away."
     LOOK_ALIKE = "look-alike", "Check the formula if a standard norm was meant."
     OPSET = "opset", "Convert the model with --opset."
+    AVOIDED = "avoided", "Nothing to do: --avoid names its operator."
     ALREADY_FUSED = "already-fused", "With the cpu or cuda target, a plain norm also takes in its neighbours."
     NO_OPERATOR = "no-operator", "Use the cpu or cuda target to fuse it into a kernel."
     NO_KERNEL = "no-kernel", "Nothing to do: no kernel covers this form."

@@ -89,6 +89,8 @@ class Target:
     has_kernel: Callable[[KernelSpec], bool] | None
     """None for the portable target."""
     opset: int = 0
+    avoided: frozenset[str] = frozenset()
+    """The norm operators that the user's runtime lacks."""
     format: ModelFormat = field(kw_only=True)
     runtime: RuntimeCosts = field(kw_only=True)
 

@@ -43,6 +43,9 @@ TargetChoice = Annotated[
     TargetName, Option(help="portable: standard operators only. cpu, cuda: fused kernels too.")
 ]
 Opset = Annotated[int | None, Option(metavar="N", min=1, help="Convert an ONNX model to this opset first.")]
+Avoid = Annotated[
+    list[str] | None, Option(metavar="OP,...", help="ONNX norm operators to write as primitive ones.")
+]
 Freeze = Annotated[
     bool, Option("--freeze-initializers", help="Treat ONNX weights that are also inputs as constants.")
 ]

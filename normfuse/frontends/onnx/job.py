@@ -1,7 +1,7 @@
 """An ONNX model on its way through the pipeline."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from normfuse.frontends.onnx import files, prepare
 from normfuse.frontends.onnx.blame import blaming_if_invalid
 from normfuse.frontends.onnx.editing import unlist_initializers
 from normfuse.frontends.onnx.kernel_bodies import has_body
-from normfuse.frontends.onnx.opset import upgrade
+from normfuse.frontends.onnx.opset import convert
 from normfuse.frontends.onnx.protos import with_default_domain
 from normfuse.frontends.onnx.read import convertible_graphs, read
 from normfuse.frontends.onnx.write import OnnxWriter
@@ -31,14 +31,21 @@ _FIRST_NARROWED_OPSET = 9
 
 class OnnxJob:
     def __init__(
-        self, model: Any, inputs: Any, target: str | None, opset: int | None, freeze_initializers: bool
+        self,
+        model: Any,
+        inputs: Any,
+        target: str | None,
+        opset: int | None,
+        freeze_initializers: bool,
+        avoided: Collection[str] = (),
     ) -> None:
         self.original, self.target = with_default_domain(files.load(model)), target or "portable"
+        self._avoided = frozenset(avoided)
         self._inputs, self._wants_ir = inputs, isinstance(model, ir.Model)
         if freeze_initializers and prepare.listed_initializers(self.original):
             unlist_initializers(self.original)
         with blaming_if_invalid(self.original):
-            conversion = None if opset is None else upgrade(self.original, opset)
+            conversion = convert(self.original, opset, avoided)
             converted = conversion.after if conversion else self.original
             self._unchanged, self._prepared = (
                 prepare.with_port_names(converted),
@@ -60,7 +67,7 @@ class OnnxJob:
         def has_kernel(spec: KernelSpec) -> bool:
             return kernels.supports(spec, self.target, "onnx") and has_body(spec, opset)
 
-        target = OnnxTarget(None if self.target == "portable" else has_kernel, opset)
+        target = OnnxTarget(None if self.target == "portable" else has_kernel, opset, self._avoided)
 
         def compile_all(graphs: dict[ir.Graph, Graph]) -> list[Compiled]:
             return [compile_(graph, target, f"{index}/") for index, graph in enumerate(graphs.values())]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from normfuse.formats.onnx_node import DOMAIN, spec_of
+from normfuse.frontends.onnx.builder import NodeBuilder
 from normfuse.frontends.onnx.editing import unlist_initializers
 from normfuse.frontends.onnx.read_node import DTYPES
 from normfuse.passes.expression import evaluate
@@ -61,26 +61,26 @@ def _function(node: ir.Node, opset: int) -> ir.Function:
     return ir.Function(DOMAIN, node.op_type, graph=graph, attributes=declared)
 
 
-class _Body:
+class _Body(NodeBuilder):
     """Like the kernel, it computes in float32."""
 
     def __init__(self, opset: int, rank: int) -> None:
-        self.nodes: list[ir.Node] = []
-        self._opset, self._rank = opset, rank
+        super().__init__(opset)
+        self._rank = rank
         self._functions: dict[str, Callable[..., ir.Value]] = {
-            **{name.lower(): partial(self._op, name) for name in _OPERATORS.split()},
-            "expm1": lambda x: self._op("Sub", self._op("Exp", x), 1.0),
+            **{name.lower(): partial(self.op, name) for name in _OPERATORS.split()},
+            "expm1": lambda x: self.op("Sub", self.op("Exp", x), 1.0),
             "at_least": partial(self._clamp, "Max", "min"),
             "at_most": partial(self._clamp, "Min", "max"),
             "leaky_relu": lambda x, a: (
-                self._op("LeakyRelu", x, alpha=a) if isinstance(a, float) else self._op("PRelu", x, a)
+                self.op("LeakyRelu", x, alpha=a) if isinstance(a, float) else self.op("PRelu", x, a)
             ),
-            "elu": lambda x, a: self._op("Elu", x, alpha=a),
+            "elu": lambda x, a: self.op("Elu", x, alpha=a),
         }
 
     def kernel(self, spec: KernelSpec, inputs: Sequence[ir.Value]) -> list[ir.Value]:
         def cast(value: ir.Value, dtype: str) -> ir.Value:
-            return value if spec.dtype == "float32" else self._op("Cast", value, to=int(DTYPES[dtype]))
+            return value if spec.dtype == "float32" else self.op("Cast", value, to=int(DTYPES[dtype]))
 
         def rounded(value: ir.Value) -> ir.Value:
             return cast(cast(value, spec.dtype), "float32")
@@ -90,7 +90,7 @@ class _Body:
         def operand(name: str) -> ir.Value:
             if name == spec.exchange:
                 order = np.array(exchanges(spec.channels)[name])
-                return self._op("Gather", named["norm"], order, axis=self._rank - 1)
+                return self.op("Gather", named["norm"], order, axis=self._rank - 1)
             return (
                 self._along_channels(spec, named[name], named["x"])
                 if name in spec.parameters
@@ -101,20 +101,18 @@ class _Body:
             (spec.before,), operand, self._functions, (lambda v: v) if spec.wide_sum else rounded
         )
         is_layer_norm = spec.kind == "layer" and spec.axis < 0 and spec.eps_place == "inside" and spec.gain
-        if is_layer_norm and self._opset >= 17 and not spec.rounds_before_gain:
+        if is_layer_norm and self.opset >= 17 and not spec.rounds_before_gain:
             parameters = [operand(name) for name in ("gain", "bias") if name in named]
-            norm = self._op(
-                "LayerNormalization", before, *parameters, axis=spec.axis, epsilon=float(spec.eps)
-            )
+            norm = self.op("LayerNormalization", before, *parameters, axis=spec.axis, epsilon=float(spec.eps))
         else:
             norm = self._normalized(spec, before)
             norm = rounded(norm) if spec.rounds_before_gain else norm
-            norm = self._op("Mul", norm, operand("gain")) if spec.gain else norm
-            norm = self._op("Add", norm, operand("bias")) if spec.bias else norm
+            norm = self.op("Mul", norm, operand("gain")) if spec.gain else norm
+            norm = self.op("Add", norm, operand("bias")) if spec.bias else norm
         named |= {"before": before, "norm": norm}
         first, *others = evaluate(spec.after, operand, self._functions)
         # A function's outputs are distinct values, and none is an input.
-        outputs = [self._op("Identity", cast(y, spec.dtype)) for y in (self._padded(spec, first), *others)]
+        outputs = [self.op("Identity", cast(y, spec.dtype)) for y in (self._padded(spec, first), *others)]
         return outputs + (
             self.kernel(spec.then, [outputs[0], *inputs[len(spec.own_operands) :]]) if spec.then else []
         )
@@ -124,43 +122,43 @@ class _Body:
         if spec.kind == "affine":
             return x
         if spec.kind == "response":
-            lengths = self._reduce("L2", x, [axis for axis in range(1, rank) if axis != channel])
-            divisor = self._op("Add", self._reduce("Mean", lengths, [channel]), float(spec.eps))
-            return self._op("Mul", x, self._op("Div", lengths, divisor))
+            lengths = self.reduce("L2", x, [axis for axis in range(1, rank) if axis != channel])
+            divisor = self.op("Add", self.reduce("Mean", lengths, [channel]), float(spec.eps))
+            return self.op("Mul", x, self.op("Div", lengths, divisor))
         if spec.kind != "group":
             return self._divided(spec, x, [1] if spec.axis == 1 else list(range(channel, rank)))
         # Every size is spelled out, as an empty tensor leaves a size of -1 open.
-        shape, keeps_zeros = self._op("Shape", x), {"allowzero": 1} if self._opset >= 14 else {}
-        sizes = self._op("Concat", shape, np.array([spec.groups, spec.channels // spec.groups]), axis=0)
+        shape, keeps_zeros = self.op("Shape", x), {"allowzero": 1} if self.opset >= 14 else {}
+        sizes = self.op("Concat", shape, np.array([spec.groups, spec.channels // spec.groups]), axis=0)
         order = np.array([*range(channel), rank, rank + 1, *range(channel + 1, rank)])
-        grouped = self._op("Reshape", x, self._op("Gather", sizes, order), **keeps_zeros)
+        grouped = self.op("Reshape", x, self.op("Gather", sizes, order), **keeps_zeros)
         grouped = self._divided(spec, grouped, [axis for axis in range(1, rank + 1) if axis != channel])
-        return self._op("Reshape", grouped, shape, **keeps_zeros)
+        return self.op("Reshape", grouped, shape, **keeps_zeros)
 
     def _divided(self, spec: KernelSpec, x: ir.Value, axes: list[int]) -> ir.Value:
         for _ in range(
             2 * (spec.kind in ("layer", "group"))
         ):  # The second removes the first mean's rounding.
-            x = self._op("Sub", x, self._reduce("Mean", x, axes))
+            x = self.op("Sub", x, self.reduce("Mean", x, axes))
         eps = float(spec.eps)
         square = (
-            self._reduce("SumSquare", x, axes)
+            self.reduce("SumSquare", x, axes)
             if spec.kind == "l2"
-            else self._reduce("Mean", self._op("Mul", x, x), axes)
+            else self.reduce("Mean", self.op("Mul", x, x), axes)
         )
         if spec.eps_place == "inside":
-            return self._op("Div", x, self._op("Sqrt", self._op("Add", square, eps)))
-        root = self._op("Sqrt", square)
+            return self.op("Div", x, self.op("Sqrt", self.op("Add", square, eps)))
+        root = self.op("Sqrt", square)
         if spec.eps_place == "outside":
-            return self._op("Div", x, self._op("Add", root, eps))
+            return self.op("Div", x, self.op("Add", root, eps))
         least = eps if spec.eps_place == "floor" else float(np.finfo(np.float32).tiny)
-        return self._op("Div", x, self._functions["at_least"](root, least))
+        return self.op("Div", x, self._functions["at_least"](root, least))
 
     def _along_channels(self, spec: KernelSpec, vector: ir.Value, x: ir.Value) -> ir.Value:
         if spec.axis >= -1:
-            return self._op("Reshape", vector, np.array([-1, *[1] * (self._rank - 2) * (spec.axis == 1)]))
+            return self.op("Reshape", vector, np.array([-1, *[1] * (self._rank - 2) * (spec.axis == 1)]))
         last = np.arange(self._rank + spec.axis, self._rank)
-        return self._op("Reshape", vector, self._op("Gather", self._op("Shape", x), last))
+        return self.op("Reshape", vector, self.op("Gather", self.op("Shape", x), last))
 
     def _padded(self, spec: KernelSpec, y: ir.Value) -> ir.Value:
         if not spec.pads:
@@ -168,34 +166,11 @@ class _Body:
         pads = np.array([*[(0, 0)] * (self._rank - len(spec.pads)), *spec.pads]).T.ravel()
         mode = "constant" if spec.pad_mode == "zeros" else spec.pad_mode
         return (
-            self._op("Pad", y, pads, mode=mode)
-            if self._opset >= 11
-            else self._op("Pad", y, pads=pads.tolist(), mode=mode)
+            self.op("Pad", y, pads, mode=mode)
+            if self.opset >= 11
+            else self.op("Pad", y, pads=pads.tolist(), mode=mode)
         )
 
     def _clamp(self, operator: str, attribute: str, x: ir.Value, bound: float) -> ir.Value:
         """Before opset 8, `Max` and `Min` did not broadcast."""
-        return self._op(operator, x, bound) if self._opset >= 8 else self._op("Clip", x, **{attribute: bound})
-
-    def _reduce(self, statistic: str, x: ir.Value, axes: list[int]) -> ir.Value:
-        operator = f"Reduce{statistic}"
-        return (
-            self._op(operator, x, np.array(axes)) if self._opset >= 18 else self._op(operator, x, axes=axes)
-        )
-
-    def _op(self, operator: str, *inputs: ir.Value | float | np.ndarray, **attributes: Any) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
-        self.nodes.append(
-            ir.node(operator, values, attributes, outputs=[ir.Value(name=f"v{len(self.nodes)}")])
-        )
-        return self.nodes[-1].outputs[0]
-
-    def _constant(self, given: float | np.ndarray) -> ir.Value:
-        if isinstance(given, float):
-            return self._op("Constant", value=ir.tensor(np.array(given, np.float32)))
-        if self._opset >= 9:
-            return self._op("Constant", value=ir.tensor(given.astype(np.int64)))
-        # Until then a constant was a float.
-        return self._op(
-            "Cast", self._op("Constant", value=ir.tensor(given.astype(np.float32))), to=int(ir.DataType.INT64)
-        )
+        return self.op(operator, x, bound) if self.opset >= 8 else self.op("Clip", x, **{attribute: bound})

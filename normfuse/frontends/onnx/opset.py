@@ -1,6 +1,6 @@
-"""Convert a model to a later opset with ONNX's converter, around that converter's faults."""
+"""Convert a model to another opset with ONNX's converter, around its faults, and without avoided norms."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 
@@ -12,6 +12,7 @@ from normfuse.errors import NormfuseError
 from normfuse.frontends.onnx import prepare
 from normfuse.frontends.onnx.editing import all_values, unlist_initializers
 from normfuse.frontends.onnx.kernel_bodies import give_bodies, is_body
+from normfuse.frontends.onnx.primitives import FIRST_OPSETS, spell_out
 from normfuse.frontends.onnx.protos import deserialize, serialize
 from normfuse.frontends.onnx.read import layer_name, read, subgraphs
 from normfuse.frontends.onnx.read_contents import constant_tensor
@@ -20,6 +21,8 @@ from normfuse.passes.ir.graph import Value
 from normfuse.passes.ir.shapes import elements
 from normfuse.passes.regions import Port, Region
 
+_OLDEST_OPSET = 13
+"""That a model can go down to. Below it, common operators such as Softmax mean something else."""
 _LARGEST_CONVERTED_TENSOR = 1024
 _LONGEST_SETTING = 8
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
@@ -37,38 +40,53 @@ class Conversion:
     regions: list[Region]
 
 
-def upgrade(model: ir.Model, opset: int) -> Conversion | None:
-    """None if the model has that opset already."""
-    current, newest = model.opset_imports.get("", opset), onnx.defs.onnx_opset_version()
-    if not current <= opset <= newest:
+def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Conversion | None:
+    """Norms that are `avoided`, or that the opset lacks, become primitive operators. None if all can stay."""
+    current, newest = model.opset_imports.get("", opset or 1), onnx.defs.onnx_opset_version()
+    opset, oldest = opset or current, min(current, _OLDEST_OPSET)
+    if not oldest <= opset <= max(newest, current):
         raise NormfuseError(
-            f"The model cannot go from opset {current} to {opset}, so choose {current} to {newest}."
+            f"The model cannot go from opset {current} to {opset}, so choose {oldest} to {newest}."
         )
-    if current == opset:
+    if unknown := sorted({*avoided} - FIRST_OPSETS.keys()):
+        raise NormfuseError(f"{unknown[0]} cannot be avoided, so choose from {', '.join(FIRST_OPSETS)}.")
+    # GroupNormalization takes another gain from opset 21 on, which no converter can carry down.
+    lacking = {name for name, first in FIRST_OPSETS.items() if opset < first <= current}
+    lacking |= {"GroupNormalization"} if opset < 21 <= current else set()
+    if current == opset and not avoided:
         return None
     source = model.clone()
     if source.functions:
         prepare.inline(source, InlinePass(criteria=lambda function: not is_body(function)))
     source = prepare.for_reading(source)
+    nodes = [node for graph in read(source).values() for node in graph.original]
+    values = {v.name: v for node in nodes for v in (*node.operands, *node.outputs) if v.host is not None}
+    converted, unwanted = source.clone(), {*avoided, *lacking}
+    spell_out(converted, [n for n in converted.graph.all_nodes() if _is_among(n, unwanted)], values)
+    if current == opset:
+        regions = _regions(source, opset, values, unwanted)
+        return Conversion(source, converted, regions) if regions else None
     if current < 21 <= opset and any(
-        node.op_type == "GroupNormalization" for node in source.graph.all_nodes()
+        _is_among(n, ["GroupNormalization"]) for n in converted.graph.all_nodes()
     ):
         raise NormfuseError(
             "GroupNormalization takes another gain from opset 21 on, so choose an opset below 21."
         )
-    nodes = [node for graph in read(source).values() for node in graph.original]
-    values = {v.name: v for node in nodes for v in (*node.operands, *node.outputs) if v.host is not None}
-    converted = _convert(source.clone(), opset, values)
+    converted = _convert(converted, opset, values)
     _restore_descriptions(source, converted)
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     if model.ir_version < 4 <= needed:
         # Left among the inputs, its weights would turn from constants into defaults.
         unlist_initializers(converted)
-    converted.ir_version = max(model.ir_version, needed)
+    converted.ir_version = max(model.ir_version if opset > current else min(model.ir_version, 4), needed)
     if converted.ir_version >= 4:
         _store_new_constants(converted, {value.name for value in all_values(source)})
     give_bodies(converted)
-    return Conversion(source, converted, _regions(source, opset, values))
+    return Conversion(source, converted, _regions(source, opset, values, unwanted))
+
+
+def _is_among(node: ir.Node, operators: Collection[str]) -> bool:
+    return not node.domain and node.op_type in operators
 
 
 def _convert(model: ir.Model, opset: int, values: Mapping[str, Value]) -> ir.Model:
@@ -125,6 +143,11 @@ def _prepare_node(node: ir.Node, current: int, opset: int, values: Mapping[str, 
         raise NormfuseError(
             f"ONNX does not define {node.op_type} and so cannot convert it, so leave the opset as it is."
         )
+    elif opset < current and not onnx.defs.has(node.op_type, opset):
+        first = next(each for each in range(opset, current + 1) if onnx.defs.has(node.op_type, each))
+        raise NormfuseError(
+            f"{node.op_type} needs opset {first}, so choose that, or export the model without it."
+        )
     elif node.op_type in _SOFTMAXES and current < 13 <= opset and inputs[0] and inputs[0].shape:
         # It ran over all axes from `axis` on. The converter flattens those, unless told that it is the last.
         shape = inputs[0].shape
@@ -176,15 +199,19 @@ def _store_new_constants(model: ir.Model, old_names: set[str | None]) -> None:
             graph.remove(node, safe=True)
 
 
-def _regions(model: ir.Model, opset: int, values: Mapping[str, Value]) -> list[Region]:
-    """One node of each form whose operator has a new definition. Probes are floats, so it must read some."""
+def _regions(
+    model: ir.Model, opset: int, values: Mapping[str, Value], replaced: Collection[str]
+) -> list[Region]:
+    """One node of each form whose operator is replaced or redefined, if it reads floats, as probes are."""
     forms: dict[tuple, Region] = {}
     for node in model.graph.all_nodes():
-        if node.domain or node.op_type in _RUNTIME_NORMS or subgraphs(node):
+        if node.domain or node.op_type in {*_RUNTIME_NORMS} - {*replaced} or subgraphs(node):
             continue
         inputs = [values.get(str(value.name)) for value in node.inputs if value]
         fed = [value for value in dict.fromkeys(inputs) if value and not value.is_constant]
-        is_new = onnx.defs.get_schema(node.op_type, opset).since_version > model.opset_imports[""]
+        is_new = node.op_type in replaced or _is_redefined(
+            node.op_type, *sorted((opset, model.opset_imports[""]))
+        )
         if is_new and any(value.is_float for value in fed):
             attributes = (
                 ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values()
@@ -193,6 +220,10 @@ def _regions(model: ir.Model, opset: int, values: Mapping[str, Value]) -> list[R
             form = (node.op_type, *attributes, *(value and _form(value) for value in inputs))
             forms.setdefault(form, Region(tuple(map(_port, fed)), outputs, ()))
     return list(forms.values())
+
+
+def _is_redefined(operator: str, earlier: int, later: int) -> bool:
+    return earlier < later and onnx.defs.get_schema(operator, later).since_version > earlier
 
 
 def _form(value: Value) -> tuple:
