@@ -405,7 +405,14 @@ def test_an_outer_compile_sees_the_optimized_graph(pair, freezing):
     assert any("conv2d" in name for name in seen) and not any("batch_norm" in name for name in seen)
 
 
-def test_inductor_with_freezing_gets_the_folds_and_the_group_norm_kernel(monkeypatch):
+@pytest.fixture
+def kernels_beat_inductor(monkeypatch):
+    monkeypatch.setattr("normfuse.tuning.Tuner.try_out", lambda *_: None)
+
+
+def test_inductor_with_freezing_gets_the_folds_and_the_kernels_that_beat_it(
+    monkeypatch, kernels_beat_inductor
+):
     def compile_fx(graph, *_, **__):
         seen.extend(operators(graph))
         return graph.forward
@@ -414,10 +421,10 @@ def test_inductor_with_freezing_gets_the_folds_and_the_group_norm_kernel(monkeyp
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
     with torch_internals.inductor_config.patch(freezing=True):
         assert_agree(torch.compile(optimized(model, IMAGE, verify=True), fullgraph=True), model, IMAGE)
-    assert [name.split(".")[1] for name in seen if "norm" in name] == ["opaque_norm", "layer_norm"]
+    assert [name.split(".")[1] for name in seen if "norm" in name] == ["opaque_norm"] * 2
 
 
-def test_the_kernel_that_inductor_keeps_is_not_decomposed():
+def test_the_kernel_that_inductor_keeps_is_not_decomposed(kernels_beat_inductor):
     seen, model = [], randomized(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()))
 
     def inductor(graph, inputs):
