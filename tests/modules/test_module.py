@@ -287,6 +287,7 @@ def test_generate_runs_its_encoder_and_its_cache_optimized(tmp_path):
     torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot trace copy.deepcopy")
 def test_a_model_that_copies_its_configuration_shares_its_graph_with_its_copies():
     transformers = pytest.importorskip("transformers")
     config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
