@@ -1,6 +1,6 @@
 """Rewriting a model again and again, until its kernels are tried and it passes its check."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,10 +8,12 @@ from typing import Any
 from normfuse import narrowing, verification
 from normfuse.bisection import Bisection
 from normfuse.frontends.job import Attempt, Narrowable, Rewritable
+from normfuse.mixing import fewest_kept
 from normfuse.options import Options
 from normfuse.passes.committer import skips
 from normfuse.passes.compiler import PASSES, Compiled, compile_graph
 from normfuse.passes.ir.graph import Graph
+from normfuse.passes.precision.findings import NarrowOperator
 from normfuse.passes.precision.laws import WIDE
 from normfuse.passes.precision.narrow import CONVERT, RESCALE
 from normfuse.passes.target import Target
@@ -19,6 +21,11 @@ from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage
 from normfuse.tuning import Tuner
 from normfuse.verification import Gates, Status, Verdict
+
+_TRIALS = (32, 12, 12)
+"""How many variants each search for mixed precision may try. Each works on the input that failed last."""
+_SHARE_OF_BUDGET = 0.5
+"""What a search aims at, so that inputs which it has not seen stay within the budget too."""
 
 Pair = Callable[[Any], Any]
 """Gives the verifier's arguments for an attempt's model, or None if there are no inputs to run on."""
@@ -47,28 +54,69 @@ def settle_narrow(
     narrower = narrowing.Narrower(options.dtype or WIDE, options.shapes, peaks)
     portable = _Attempts(job, options, narrower, is_portable=True)
     exact, first, dropped = portable.first_sound(compare, tries_kernels=False)
-    portable = replace(portable, dropped=dropped)
+    given, dtype = list(samples or ()), options.dtype
+
+    def measure(examples: Sequence[Any]) -> None:
+        narrower.measure(job.start_narrowing(exact, narrower.dtype, narrowing.loaded(examples)))
 
     def compare_narrowed(model: Any) -> Verdict:
         """No kernel is to blame for a conversion's error, as each has passed its own check by now."""
-        verdict = compare(model, options.dtype)
-        if verdict.status is Status.DIFFERENT and options.dtype:
-            raise narrowing.Unfit(verdict, options.dtype)
+        verdict = compare(model, dtype)
+        if dtype and narrowing.is_refused(verdict):
+            raise narrowing.Unfit(verdict, dtype)
         return replace(verdict, regions_can_decide=False)  # No region stands for the narrowing itself.
 
-    for measured in narrowing.samples_to_measure(samples, holds_out=options.verify):
-        narrower.measure(job.start_narrowing(exact, narrower.dtype, measured))
+    holds_out = options.verify and dtype == "float16" and bool(given)
+    measure(narrowing.without_held_out(given) if holds_out else given)
+    kept: list[NarrowOperator] = []
+    for trials in (*_TRIALS, 0):
+        portable = replace(portable, dropped={*dropped, *(each.key for each in kept)})
         has_baseline = job.target != "portable" and (options.verify or tries_kernels)
         attempts = replace(portable, is_portable=False, baseline=portable.make() if has_baseline else None)
         try:
             attempt, verdict, _ = attempts.first_sound(compare_narrowed, tries_kernels=tries_kernels)
             break
-        except narrowing.Unfit:
-            if len(measured) == len(samples or ()):
-                raise
+        except narrowing.Unfit as unfit:
+            failed = unfit.verdict
+        if not trials or failed.failing_input is None:
+            raise narrowing.Unfit(failed, narrower.dtype, kept)
+        if holds_out:
+            measure(given)
+        overrun = verification.Overrun(dict(failed.failing_input), given, options.gates, narrower.dtype)
+        needed = _needed_in_float32(portable, pair, overrun, trials, is_new=holds_out)
+        kept, holds_out = [*kept, *needed], False
+        if needed and not _leaves_work(narrower.choices, needed):
+            raise narrowing.Unfit(failed, narrower.dtype, kept)
+    outcome = narrower.outcome()
     if verdict is not None and first is not None:
         verdict = replace(verdict, regions=(*first.regions, *verdict.regions))
-    return replace(attempt, narrowing=narrower.outcome()), verdict
+        verdict = narrowing.on_guessed_ranges(verdict) if outcome.is_guessed else verdict
+    return replace(attempt, narrowing=outcome), verdict
+
+
+def _needed_in_float32(
+    attempts: "_Attempts", pair: Pair, overrun: verification.Overrun, trials: int, *, is_new: bool
+) -> list[NarrowOperator]:
+    """Further operators that have to stay float32. A model whose ranges are new may need none."""
+    assert attempts.narrower is not None
+    with stage("Finding the operators that need float32"):
+        now = overrun(*pair(attempts.make().model))
+        narrowed = dict(attempts.narrower.narrowed)
+        if is_new and now <= 1:
+            return []
+        # A model that failed within its budget has missed another limit, and needs a smaller error for that.
+        goal, choices = min(_SHARE_OF_BUDGET, now / 2), attempts.narrower.choices
+        needed = fewest_kept(
+            choices, lambda keys: overrun(*pair(attempts.make(keys).model), enough=goal) <= goal, trials
+        )
+    attempts.narrower.narrowed = narrowed
+    return needed
+
+
+def _leaves_work(choices: Sequence[NarrowOperator], kept: Collection[NarrowOperator]) -> bool:
+    """Whether a conversion without the `kept` operators is still worth having."""
+    narrow = set(choices) - set(kept)
+    return any(each.work for each in narrow) if any(each.work for each in choices) else bool(narrow)
 
 
 @dataclass(frozen=True)

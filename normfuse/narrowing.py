@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from os import PathLike
 from typing import Any
 
@@ -13,32 +13,53 @@ from normfuse.frontends.job import Calibration
 from normfuse.passes.compiler import Compiled
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node
-from normfuse.passes.precision.findings import Narrowing, RangeFindings
+from normfuse.passes.precision.findings import Narrowing, NarrowOperator, RangeFindings
 from normfuse.passes.precision.laws import WIDE
 from normfuse.passes.precision.narrow import Narrowed, Precision
 from normfuse.passes.precision.ranges import Reach, TensorRange
+from normfuse.passes.precision.windows import HEADROOM_FOR_GUESSES, WANTED_HEADROOM
 from normfuse.report.progress import stage
-from normfuse.verification import Verdict, load_inputs, measure_magnitudes
+from normfuse.verification import Status, Verdict, load_inputs, measure_magnitudes
 from normfuse.verification.inputs.signature import Shapes
 
 _HELD_OUT = 1 / 4
+_MEASURED = (WIDE, "float16")
+_MOST_NAMED = 6
 
 
 class Unfit(NormfuseError):
-    """The narrowed model failed its check."""
+    """The converted model failed its check, or could not be judged."""
 
-    def __init__(self, verdict: Verdict, dtype: str | None) -> None:
-        if dtype is None:
-            super().__init__(f"The rescaled model failed its check, so please report it. {verdict.cause}")
-        else:
-            steps = ["keep the sensitive layers in float32 with --skip"]
-            if all(each.error < math.inf for each in verdict.outputs):
-                steps.append("allow more with --max-error")
-            if any(case.startswith("generated") for case in verdict.cases):
-                steps.append("measure on real data with --inputs")
-            super().__init__(
-                f"The model does not hold up in {dtype}. {verdict.cause} You can {', or '.join(steps)}."
-            )
+    def __init__(self, verdict: Verdict, dtype: str, needed: Sequence[NarrowOperator] = ()) -> None:
+        """`needed` are the operators that a search has found to be too sensitive."""
+        self.verdict, cause = verdict, verdict.cause
+        names = list(dict.fromkeys(each.name for each in sorted(needed, key=lambda each: -each.work)))
+        if names:
+            more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+            cause += f" These layers are too sensitive for it: {', '.join(names[:_MOST_NAMED])}{more}."
+        steps = ["keep further layers in float32 with --skip"]
+        if all(each.error != math.inf for each in verdict.outputs):
+            steps.append("allow more with --max-error")
+        if any(case.startswith("generated") for case in verdict.cases):
+            steps.append("measure on real data with --inputs")
+        super().__init__(f"The model does not hold up in {dtype}. {cause} You can {', or '.join(steps)}.")
+
+
+def is_refused(verdict: Verdict) -> bool:
+    """Whether a conversion missed its budget, or has an output that is too noisy to judge."""
+    unjudged = (each for each in verdict.outputs if each.status is Status.INCONCLUSIVE)
+    return verdict.status is Status.DIFFERENT or any(math.isnan(each.relative_error) for each in unjudged)
+
+
+def on_guessed_ranges(verdict: Verdict) -> Verdict:
+    """A pass says little about a model whose real inputs may reach further than any that were generated."""
+    if not verdict:
+        return verdict
+    cause = (
+        "It holds on generated inputs, but its ranges come from those alone, and real ones may overflow, "
+        f"so give some with --inputs. {verdict.cause}"
+    )
+    return replace(verdict, status=Status.INCONCLUSIVE, cause=cause.strip())
 
 
 Place = tuple[Any, ...]
@@ -81,10 +102,15 @@ class Narrower:
         measured = [None if self.dtype == "bfloat16" else self._ranges(each) for each in calibrations]
         for calibration, ranges in zip(calibrations, measured, strict=True):
             for label in calibration.labels:
-                self._precisions[label] = Precision(self.dtype, ranges)
+                headroom = WANTED_HEADROOM if calibration.examples else HEADROOM_FOR_GUESSES
+                self._precisions[label] = Precision(self.dtype, ranges, headroom)
                 for name, place in self._places[label].items():
                     if ranges is not None and (seen := self.seen.get(place)):
                         ranges[name] = ranges[name].reaching(seen) if name in ranges else seen
+
+    @property
+    def choices(self) -> list[NarrowOperator]:
+        return [choice for each in self.narrowed.values() for choice in each.choices]
 
     def outcome(self) -> Narrowing:
         findings = sum((each.findings for each in self.narrowed.values()), RangeFindings())
@@ -114,11 +140,13 @@ class Narrower:
 
 
 def _places(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[str, Place]]:
-    """Each run-time float32 value with its layer, its operator, and a count of those in the layer."""
+    """Each run-time float value with its layer, its operator, and a count of those in the layer."""
     counts = Counter[tuple[str, str]]()
     for node in nodes:
         inputs = (value for value in node.operands if value in graph.inputs)
-        values = [each for each in (*node.outputs, *inputs) if each.dtype == WIDE and not each.is_constant]
+        values = [
+            each for each in (*node.outputs, *inputs) if each.dtype in _MEASURED and not each.is_constant
+        ]
         key = node.name, node.operator
         counts[key] += bool(values)
         for index, value in enumerate(values):
@@ -127,18 +155,18 @@ def _places(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[str, Place]]:
 
 
 def encode_peaks(peaks: Peaks) -> list[tuple[Any, ...]]:
-    return [(place, *astuple(magnitude)) for place, magnitude in peaks.items()]
+    return [
+        (place, astuple(magnitude.whole), astuple(magnitude.unmasked)) for place, magnitude in peaks.items()
+    ]
 
 
 def decode_peaks(rows: Iterable[tuple[Any, ...]]) -> Peaks:
     return {place: TensorRange(Reach(*whole), Reach(*unmasked)) for place, whole, unmasked in rows}
 
 
-def samples_to_measure(samples: Sequence[Any] | None, *, holds_out: bool) -> Iterator[list[Any]]:
-    """First without the last quarter, which is left for the check. If that check fails, all of them."""
-    given = list(samples or ())
-    for count in dict.fromkeys([len(given) - math.ceil(len(given) * _HELD_OUT) * holds_out, len(given)]):
-        yield loaded(given[:count])
+def without_held_out(samples: Sequence[Any]) -> Sequence[Any]:
+    """The samples but for the last quarter, which is left for the check."""
+    return samples[: len(samples) - math.ceil(len(samples) * _HELD_OUT)]
 
 
 def loaded(samples: Iterable[Any]) -> list[Any]:

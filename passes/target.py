@@ -82,6 +82,8 @@ class TypeSupport:
     """The operands that are float32 whatever the others are, such as the scales of a resize."""
     scales: bool = True
     """False if the node could not be written for operands of another scale."""
+    rounds_statistics: bool = False
+    """True if a norm holds its variance and epsilon in the narrow type."""
 
 
 @dataclass(frozen=True)

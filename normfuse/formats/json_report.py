@@ -86,6 +86,7 @@ def _narrowing(narrowing: Narrowing) -> Document:
         "overflows": list(dict.fromkeys(layer.name for layer in found.overflows)),
         "headroom": found.headroom,
         "multiplications": found.steps,
+        "float32_share_of_matrix_work": found.wide_work / found.work if found.work else 0.0,
         "regions": [
             {
                 "first": region.first,

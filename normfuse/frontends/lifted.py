@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Value
@@ -10,6 +11,7 @@ from normfuse.passes.ir.shapes import elements
 from normfuse.passes.remarks import Reason
 from normfuse.passes.spec import PadMode
 
+T = TypeVar("T")
 _MOST_INDICES = 1 << 16
 _NO_BOUND = 3.4e38
 
@@ -21,6 +23,11 @@ class Lifted:
     op: ops.Op
     inputs: tuple[Value | None, ...]
     outputs: tuple[Value, ...] | None = None
+
+
+def each_of(names: str, lifting: T) -> dict[str, T]:
+    """One lifting for several operators. Braces in a name stand for one, two and three spatial axes."""
+    return {name.format(rank): lifting for name in names.split() for rank in (1, 2, 3)}
 
 
 def data_first(op: ops.Op, data: Sequence[Value | None], inputs: Iterable[Value | None]) -> Lifted:

@@ -8,6 +8,7 @@ from normfuse.passes.precision.findings import Narrowing, ScaledRegion, WideOper
 from normfuse.passes.remarks import WideReason
 from normfuse.passes.rounding import LARGEST
 from normfuse.report.wording import counted
+from normfuse.verification.verdict import percent
 
 COLUMNS = ("Region", "Peak", "Factor", "Peak after", "Headroom")
 _UNSEEN = (WideReason.BODY, WideReason.UNMEASURED)
@@ -18,15 +19,17 @@ def headline(narrowing: Narrowing) -> str:
     if not found.operators:
         return f"Nothing was changed for {narrowing.dtype}: no float32 operator was found in a graph"
     if not narrowing.converts:
-        if found.wide:
-            return f"Ready for float16 but for {counted(len(found.wide), 'operator')}"
-        return "Ready for float16"
+        exceptions = f" but for {counted(len(found.wide), 'operator')}" if found.wide else ""
+        return f"Ready for float16{exceptions}" + ", on generated inputs" * narrowing.is_guessed
     matmuls = sum(operator.is_matmul for operator in found.wide)
     if not found.wide:
         return f"Converted to {narrowing.dtype}: all {counted(found.operators, 'operator')}"
     among = counted(matmuls, "matrix product") if matmuls else "no matrix product"
+    among = f"{among} among them" + (
+        f" ({percent(found.wide_work / found.work)} of the matrix work)" if found.wide_work else ""
+    )
     share = f"{len(found.wide):,} of {found.operators:,}"
-    return f"Converted to {narrowing.dtype}: {share} operators stay float32, {among} among them"
+    return f"Converted to {narrowing.dtype}: {share} operators stay float32, {among}"
 
 
 def sentences(narrowing: Narrowing) -> Iterator[str]:
@@ -41,7 +44,12 @@ def sentences(narrowing: Narrowing) -> Iterator[str]:
             f"The peak is {size(highest.before)}, in {highest.name}."
         )
     elif peak := max((layer.before for layer in found.peaks), default=0):
-        yield f"A plain cast would not overflow: the peak is {size(peak)}, of {size(LARGEST['float16'])}."
+        claim = (
+            "No generated input made a plain cast overflow"
+            if narrowing.is_guessed
+            else "A plain cast would not overflow"
+        )
+        yield f"{claim}: the peak is {size(peak)}, of {size(LARGEST['float16'])}."
     if unseen := [each for each in found.wide if each.is_matmul and each.reason in _UNSEEN]:
         count = counted(len(unseen), "operator")
         yield f"That leaves out {count} with unmeasured layers, first {unseen[0].name}."

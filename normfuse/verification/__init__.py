@@ -4,11 +4,13 @@ from normfuse.verification.api import check_regions, compare_outputs, conclude, 
 from normfuse.verification.inputs.samples import load_inputs
 from normfuse.verification.judging.budget import hold_to_budget
 from normfuse.verification.judging.gates import Gates
+from normfuse.verification.overrun import Overrun
 from normfuse.verification.ranges import StrictRun, ValueRange, measure_magnitudes, run_strictly
 from normfuse.verification.verdict import Status, Verdict
 
 __all__ = [
     "Gates",
+    "Overrun",
     "Status",
     "StrictRun",
     "ValueRange",

@@ -14,6 +14,7 @@ import numpy as np
 from normfuse.errors import NormfuseError
 from normfuse.passes.precision.ranges import TensorRange
 from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, is_narrow, limits, named_leaves
+from normfuse.verification.inputs.extremes import extremes
 from normfuse.verification.inputs.signature import Inputs, Shapes
 from normfuse.verification.inputs.variations import variations
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, Subgraph, Values
@@ -85,16 +86,21 @@ def run_strictly(
 def measure_magnitudes(
     graph: Any, wanted: Container[str], examples: Sequence[Any], shapes: Shapes | None = None
 ) -> dict[str, TensorRange]:
-    """The ranges of the float32 inputs and `wanted` values, by name, over all the examples.
+    """The ranges of the float inputs and `wanted` values, by name, over all the examples.
 
     Takes a flat fx graph with lists of arguments, or an `onnx_ir` model, for which none may be given.
     """
     found: dict[str, TensorRange] = {}
 
-    def measure(flow: Dataflow, feeds: Values) -> None:
+    def measure(flow: Dataflow, feeds: Values, *, is_extreme: bool = False) -> None:
+        """An extreme input shows how large a value gets, but not how large it usually is."""
         for each in ranges_in(flow, feeds, wanted):
-            if each.dtype == "float32":
-                found[each.name] = found.get(each.name, each.magnitude) | each.magnitude
+            if each.overflows and not is_extreme:
+                raise NormfuseError(
+                    f"The model is {each.dtype} already, and {each}, so start from the model in float32."
+                )
+            known = found.get(each.name, each.magnitude)
+            found[each.name] = known.reaching(each.magnitude) if is_extreme else known | each.magnitude
 
     try:
         if is_torch(graph):
@@ -105,8 +111,15 @@ def measure_magnitudes(
                     measure(flow, flow.feeds(arguments))
         else:
             with open_runner(graph) as runner:
-                for inputs in _accepted(runner, examples) if examples else _generated(runner, shapes):
+                usual = list(_accepted(runner, examples) if examples else _generated(runner, shapes))
+                for inputs in usual:
                     measure(*runner.dataflows(inputs)[""])
+                weights = (each.array for each in runner.weights()) if not examples else None
+                for alternatives in extremes(runner.signature, usual[0], weights) if weights else ():
+                    for inputs in alternatives:
+                        with suppress(CannotRun):
+                            measure(*runner.dataflows(inputs)[""], is_extreme=True)
+                            break
     except CannotRun as failure:
         raise NormfuseError(
             f"The model's ranges cannot be measured, as it does not run ({failure}), so give inputs that fit."

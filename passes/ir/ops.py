@@ -370,6 +370,16 @@ class Softmax(Opaque):
 
 
 @dataclass(frozen=True)
+class Periodic(Opaque):
+    """A cosine or a tangent. The sine is a `Function`, which kernels compute."""
+
+
+@dataclass(frozen=True)
+class Round(Opaque):
+    """A floor, a ceiling, a rounding or a remainder."""
+
+
+@dataclass(frozen=True)
 class Attention(Opaque):
     """Its first inputs are queries, keys, values and a mask that is added to the scores."""
 
@@ -416,6 +426,11 @@ class Compare(OverData):
 @dataclass(frozen=True)
 class Homogeneous(OverData):
     """f(c * a, c * b) = c * f(a, b) for any positive c: maxima, sorting, interpolation."""
+
+
+@dataclass(frozen=True)
+class Interpolate(Homogeneous):
+    """Interpolates its first input at the coordinates in its second."""
 
 
 @dataclass(frozen=True)

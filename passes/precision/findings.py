@@ -1,17 +1,23 @@
 """What rescaling and conversion found and did, for the report."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node, Value
+from normfuse.passes.ir.shapes import elements
 from normfuse.passes.precision.laws import Laws, is_matmul
 from normfuse.passes.precision.placing import Placement
 from normfuse.passes.precision.regions import Regions
 from normfuse.passes.precision.windows import Windows
 from normfuse.passes.remarks import WideReason
 from normfuse.passes.rounding import LARGEST
+
+_USUAL_SIZE = 64
+"""What a run-time size that was not measured counts as."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,17 @@ class WideOperator:
 
 
 @dataclass(frozen=True)
+class NarrowOperator:
+    """An operator that was converted, and that stays float32 if its key is dropped."""
+
+    key: str
+    name: str
+    operator: str
+    work: float
+    """Its multiplications in matrix products."""
+
+
+@dataclass(frozen=True)
 class RangeFindings:
     regions: tuple[ScaledRegion, ...] = ()
     peaks: tuple[LayerPeak, ...] = ()
@@ -65,6 +82,10 @@ class RangeFindings:
     """How many have float32 operands or results in the original."""
     steps: int = 0
     """How many multiplications were added."""
+    work: float = 0.0
+    """The multiplications in all matrix products, on the largest input that was measured."""
+    wide_work: float = 0.0
+    """The part of `work` that stays float32."""
 
     def __add__(self, other: "RangeFindings") -> "RangeFindings":
         """The graphs of a module's calls often have the same regions."""
@@ -94,12 +115,38 @@ class Narrowing:
     """On how many of the user's inputs it was measured. With none, inputs were generated."""
     findings: RangeFindings
 
+    @property
+    def is_guessed(self) -> bool:
+        """Whether its ranges come from generated inputs alone."""
+        return self.dtype == "float16" and not self.examples
+
 
 def wide_operators(wide: Iterable[tuple[Node, WideReason]]) -> tuple[WideOperator, ...]:
     return tuple(
         WideOperator(node.name, node.operator or type(node.op).__name__, reason, is_matmul(node))
         for node, reason in sorted(wide, key=lambda pair: pair[0].position)
     )
+
+
+def matrix_work(node: Node, windows: Windows | None) -> float:
+    """About how many multiplications a node's matrix products take."""
+
+    def size(value: Value) -> float:
+        measured = windows.range_of(value) if windows and not value.is_constant else None
+        sizes = (dim if isinstance(dim, int) else _USUAL_SIZE for dim in value.shape or ())
+        return measured.size if measured and measured.size else math.prod(sizes)
+
+    if not is_matmul(node):
+        return 0.0
+    if isinstance(node.op, ops.Conv):
+        weight = node.operands[1]
+        return (
+            size(node.x if node.op.transposed else node.y) * size(weight) / (elements(weight.dims[:1]) or 1)
+        )
+    depth = (node.x.shape or ())[-1:] if isinstance(node.op, ops.Dense | ops.MatMul) else ()
+    if isinstance(node.op, ops.Dense):
+        depth = node.operands[1].dims[:1] if node.op.inputs_first else node.operands[1].dims[-1:]
+    return size(node.y) * ((depth and elements(depth)) or _USUAL_SIZE)
 
 
 def of_ranges(laws: Laws, placement: Placement, windows: Windows, regions: Regions) -> RangeFindings:
@@ -122,4 +169,11 @@ def of_ranges(laws: Laws, placement: Placement, windows: Windows, regions: Regio
         LayerPeak(name, max(peak(value) for _, value in run), max(after(*output) for output in run))
         for name, run in layers
     )
-    return RangeFindings(tuple(scaled), tuple(peaks), steps=len(placement.steps(laws)))
+    halves = (
+        (node.name, peak(y))
+        for node in laws.support
+        for y in node.outputs
+        if y.dtype == "float16" and not y.is_constant
+    )
+    already_narrow = (LayerPeak(name, size, size) for name, size in halves if size)
+    return RangeFindings(tuple(scaled), (*peaks, *already_narrow), steps=len(placement.steps(laws)))

@@ -35,7 +35,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Scaling:
+class ScalingLaw:
     """A node's law, in terms of its float32 values.
 
     The exponent of its results is the sum over its factors. An operand that the law does not name is
@@ -77,30 +77,30 @@ class Scaling:
         return self.powers == [1]
 
 
-def _tied(*values: Value | None, power: float = 1) -> Scaling:
+def _tied(*values: Value | None, power: float = 1) -> ScalingLaw:
     """f(c * a, c * b) = c**power * f(a, b)"""
-    return Scaling((Factor(_present(values), power),))
+    return ScalingLaw((Factor(_present(values), power),))
 
 
-def _product(values: Iterable[Value | None], powers: Iterable[float], *addends: Value | None) -> Scaling:
+def _product(values: Iterable[Value | None], powers: Iterable[float], *addends: Value | None) -> ScalingLaw:
     """f(c * a, d * b) = c**p * d**q * f(a, b). A value that is named twice is one factor."""
     total = defaultdict[Value, float](float)
     for value, power in zip(values, powers, strict=False):
         if value is not None:
             total[value] += power
-    return Scaling(tuple(Factor((value,), power) for value, power in total.items()), _present(addends))
+    return ScalingLaw(tuple(Factor((value,), power) for value, power in total.items()), _present(addends))
 
 
-def _norm(inputs: Sequence[Value | None], gain: Value | None, *addends: Value | None) -> Scaling:
-    return Scaling((Factor(_present(inputs), 0), Factor(_present([gain]))), _present(addends))
+def _norm(inputs: Sequence[Value | None], gain: Value | None, *addends: Value | None) -> ScalingLaw:
+    return ScalingLaw((Factor(_present(inputs), 0), Factor(_present([gain]))), _present(addends))
 
 
-def _law(node: Node) -> Scaling:
+def _law(node: Node) -> ScalingLaw:
     """The law in terms of all inputs, whatever their types."""
     inputs = node.inputs
     match node.op:
         case ops.Dense(has_postprocessing=True):
-            return Scaling()
+            return ScalingLaw()
         case ops.Linear():
             return _product(inputs, (1, 1), node.bias)
         case ops.MatMul(factors=count):
@@ -124,9 +124,9 @@ def _law(node: Node) -> Scaling:
         case ops.Reduce(statistics) if "other" not in statistics:
             return _tied(node.x)
         case ops.Softmax():
-            return Scaling(logits=(node.x,))
+            return ScalingLaw(logits=(node.x,))
         case ops.Attention(keeps_values=keeps_values):
-            return replace(Scaling() if keeps_values else _tied(inputs[2]), logits=_present(inputs[3:4]))
+            return replace(ScalingLaw() if keeps_values else _tied(inputs[2]), logits=_present(inputs[3:4]))
         case ops.BatchNorm():
             x, gain, bias, mean, variance = inputs
             factors = (
@@ -134,7 +134,7 @@ def _law(node: Node) -> Scaling:
                 Factor(_present([gain])),
                 Factor(_present([variance]), -0.5),
             )
-            return Scaling(factors, _present([bias]))
+            return ScalingLaw(factors, _present([bias]))
         case ops.Norm() if node.scale:
             law = _norm(inputs[:3], node.scale, node.shift)
             return replace(
@@ -144,7 +144,7 @@ def _law(node: Node) -> Scaling:
             return replace(_norm(inputs[:3], node.gain, node.bias, node.shift), passed=node.outputs[1:])
         case ops.Opaque(eps=float()):
             return _norm(inputs[:1], *inputs[1:3])
-    return _tied(node.x) if isinstance(node.op, _MOVES) else Scaling()
+    return _tied(node.x) if isinstance(node.op, _MOVES) else ScalingLaw()
 
 
 def op_at(node: Node, reads: Mapping[Value, int]) -> ops.Op:
@@ -227,10 +227,10 @@ class Laws:
                 for value in law.operands:
                     self.readers[value].append(node)
 
-    def __getitem__(self, node: Node) -> Scaling:
+    def __getitem__(self, node: Node) -> ScalingLaw:
         return self._laws[node]
 
-    def _restricted(self, node: Node, *, is_pinned: bool) -> Scaling:
+    def _restricted(self, node: Node, *, is_pinned: bool) -> ScalingLaw:
         """A node's law for its float32 values, or none where that would not hold."""
         law, support = _law(node), self.support[node]
         groups = [*(factor.values for factor in law.factors), law.addends]
@@ -248,7 +248,7 @@ class Laws:
         mixes_types = _wide(law.addends) != law.addends or any(0 < len(_wide(g)) < len(g) for g in groups)
         has_two_roles = len(set(named)) < len(named) or _reads_twice(node, named)
         if is_pinned or not support.scales or has_other_floats or mixes_types or has_two_roles:
-            law = Scaling(logits=law.logits)
+            law = ScalingLaw(logits=law.logits)
         factors = tuple(factor for factor in law.factors if _wide(factor.values))
         passed = _wide(value for value in outputs if value in law.passed)
         results = _wide(value for value in outputs if value not in passed)

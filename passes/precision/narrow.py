@@ -1,6 +1,6 @@
 """The stage that rescales and converts a graph, between folding and the kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from normfuse.passes.committer import Committer
@@ -10,15 +10,21 @@ from normfuse.passes.legalize import legalize
 from normfuse.passes.notes import Note, Topic
 from normfuse.passes.plans import Decline
 from normfuse.passes.precision import findings
-from normfuse.passes.precision.findings import RangeFindings
-from normfuse.passes.precision.laws import WIDE, Laws
+from normfuse.passes.precision.findings import NarrowOperator, RangeFindings
+from normfuse.passes.precision.laws import WIDE, Laws, is_norm
 from normfuse.passes.precision.masks import Masks
 from normfuse.passes.precision.placing import Placement, place
 from normfuse.passes.precision.ranges import TensorRange
 from normfuse.passes.precision.regions import Regions
 from normfuse.passes.precision.rewriting import Names, Rewriter
-from normfuse.passes.precision.wide import kept_wide, left_to_a_cast, norm_parts
-from normfuse.passes.precision.windows import Windows
+from normfuse.passes.precision.wide import (
+    around_epsilon_or_root,
+    epsilon_of,
+    kept_wide,
+    left_to_a_cast,
+    norm_parts,
+)
+from normfuse.passes.precision.windows import WANTED_HEADROOM, Windows, lowest_exponent
 from normfuse.passes.remarks import Reason, WideReason
 from normfuse.passes.target import Target
 
@@ -33,8 +39,9 @@ class Precision:
 
     dtype: str | None = None
     """Float32 only rescales, so that another tool can cast. None leaves the graph to be measured."""
-    ranges: Mapping[str, TensorRange] | None = None
+    ranges: dict[str, TensorRange] | None = None
     """The run-time values of the measured graph, by name. Without them nothing is rescaled."""
+    headroom: int = WANTED_HEADROOM
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Narrowed:
     """The nodes of the new graph that the report names."""
     rescaled: tuple[str, ...]
     """The keys of the nodes that a power of two crosses. With a key dropped, none crosses that node."""
+    choices: tuple[NarrowOperator, ...]
 
     def among(self, written: Sequence[Node]) -> "Narrowed":
         """The same once kernels have taken the norms that they can, with their float32 statistics."""
@@ -64,33 +72,46 @@ def narrow(committer: Committer, target: Target, precision: Precision, label: st
     if dtype is None:
         return None
     support = {node: target.support(_as_written(node, graph), dtype) for node in nodes}
+    if dtype == WIDE:  # The other tool may be one that rounds everything, as for an NPU.
+        support |= {node: replace(support[node], rounds_statistics=True) for node in filter(is_norm, nodes)}
     pinned = {node: reason for node in nodes if (reason := committer.refusal(RESCALE, node))}
     for node, reason in pinned.items():
         if reason is Reason.FAILED_CHECK:
             committer.apply(RESCALE, node, Decline((), reason, "", notes=(Note(Topic.DROPPED, node.name),)))
     laws = Laws(graph, support, pinned)
     masks = Masks(laws)
-    wide = left_to_a_cast(laws, masks) if dtype == WIDE else kept_wide(laws, masks, in_norms)
+    windows = None if precision.ranges is None else Windows(laws, masks, precision.ranges, precision.headroom)
+    peak = windows.peak if windows else None
+    wide = left_to_a_cast(laws, masks, peak) if dtype == WIDE else kept_wide(laws, masks, in_norms, peak)
     for node in laws.nodes:
-        if refusal := committer.refusal(CONVERT, node):
-            wide[node] = WideReason.SKIPPED if refusal is Reason.SKIPPED else WideReason.BUDGET
-    placement, found, outputs = Placement(wide), RangeFindings(), {}
-    if precision.ranges is not None:
-        windows = Windows(laws, masks, precision.ranges)
+        if (refusal := committer.refusal(CONVERT, node)) is Reason.SKIPPED:
+            wide[node] = WideReason.SKIPPED
+        elif refusal:
+            wide.setdefault(node, WideReason.BUDGET)
+    placement, found, unfit = Placement(wide), RangeFindings(), {}
+    if windows:
         regions = Regions(laws, windows, wide)
         placement = place(laws, windows, regions, wide)
         found = findings.of_ranges(laws, placement, windows, regions)
-        outputs = _large_outputs(laws, windows) if dtype == WIDE else {}
+        unfit = dict(_unfit_for_a_cast(laws, windows, placement)) if dtype == WIDE else {}
+    work = {node: findings.matrix_work(node, windows) for node in laws.nodes}
+    wide_work = sum(work[node] for node in placement.wide)
+    found = replace(found, operators=len(laws.nodes), work=sum(work.values()), wide_work=wide_work)
+    choices = tuple(
+        NarrowOperator(committer.key(CONVERT, node), node.name, node.operator, work[node])
+        for node in laws.nodes
+        if node not in placement.wide
+    )
     rescaled = tuple(committer.key(RESCALE, node) for node in laws.nodes if placement.crosses(node))
     rewriter = Rewriter(laws, masks, placement, dtype, names)
     copies = {node: rewriter.rewrite(node) for node in nodes}
     committer.replace_graph(rewriter.nodes)
     told = {
         copies[node]: reason
-        for node, reason in (outputs | placement.wide).items()
+        for node, reason in (unfit | placement.wide).items()
         if dtype != WIDE or reason not in _OF_MASKS
     }
-    return Narrowed(replace(found, operators=len(laws.nodes)), told, rescaled)
+    return Narrowed(found, told, rescaled, choices)
 
 
 def _as_operators(committer: Committer, target: Target, names: Names) -> list[Node]:
@@ -113,11 +134,13 @@ def _as_written(node: Node, graph: Graph) -> Node:
     return replace(node, host=None) if isinstance(node.op, ops.Norm) and node not in graph.as_read else node
 
 
-def _large_outputs(laws: Laws, windows: Windows) -> dict[Node, WideReason]:
-    """The producers of outputs that a multiplication gives their size back, which no tool may cast."""
-    return {
-        node: WideReason.OUTPUT
-        for node in laws.nodes
-        for value in laws[node].outputs
-        if value in laws.graph.outputs and windows.of_output(value).high < 0
-    }
+def _unfit_for_a_cast(
+    laws: Laws, windows: Windows, placement: Placement
+) -> Iterator[tuple[Node, WideReason]]:
+    """The nodes whose own values fit, but which give a large output or would lose an epsilon."""
+    for node in laws.nodes:
+        for value in laws[node].outputs:
+            if value in laws.graph.outputs and windows.of_output(value).high < 0:
+                yield node, WideReason.OUTPUT
+            if (epsilon := epsilon_of(laws, node)) and placement.exponents[value] < lowest_exponent(epsilon):
+                yield from ((each, WideReason.STATISTICS) for each in around_epsilon_or_root(laws, node))

@@ -50,6 +50,8 @@ def _why_unfit(node: Node, laws: Laws, windows: Windows) -> WideReason:
     extents = [windows.extent(value) for value in (*laws[node].operands, *laws[node].outputs)]
     if any(extent and extent.is_bound for extent in extents):
         return WideReason.BOUND
+    if not windows.of_statistics(node):
+        return WideReason.STATISTICS
     return WideReason.RANGE if all(extents) else WideReason.UNMEASURED
 
 

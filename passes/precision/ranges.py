@@ -31,6 +31,8 @@ class TensorRange:
     whole: Reach
     unmasked: Reach
     """Without the numbers below the lowest of float16, for a value that may hold a mask."""
+    size: int = 0
+    """The most elements that the tensor had."""
 
     @staticmethod
     def of(array: np.ndarray) -> "TensorRange":
@@ -41,15 +43,18 @@ class TensorRange:
             return TensorRange.of(np.where(np.isfinite(array), array, 0))
         whole = Reach(max(-lowest, highest), _typical(array))
         if lowest >= -LARGEST["float16"]:
-            return TensorRange(whole, whole)
-        return TensorRange(whole, TensorRange.of(np.where(array < -LARGEST["float16"], 0, array)).whole)
+            return TensorRange(whole, whole, array.size)
+        unmasked = TensorRange.of(np.where(array < -LARGEST["float16"], 0, array)).whole
+        return TensorRange(whole, unmasked, array.size)
 
     def reaching(self, other: "TensorRange") -> "TensorRange":
         """With the other's peaks, where those are higher."""
         return self | TensorRange(Reach(other.whole.peak), Reach(other.unmasked.peak))
 
     def __or__(self, other: "TensorRange") -> "TensorRange":
-        return TensorRange(self.whole | other.whole, self.unmasked | other.unmasked)
+        return TensorRange(
+            self.whole | other.whole, self.unmasked | other.unmasked, max(self.size, other.size)
+        )
 
 
 def _typical(array: np.ndarray) -> float:

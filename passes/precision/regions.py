@@ -22,10 +22,9 @@ from normfuse.passes.precision.windows import (
     Windows,
     between,
     common,
+    lowest_exponent,
 )
 from normfuse.passes.rounding import LARGEST
-
-_SMALLEST_HALF = 2.0**-24
 
 
 class Regions:
@@ -50,6 +49,9 @@ class Regions:
         narrow = [node for node in laws.nodes if node not in wide]
         self._leave_room_for_squares(narrow)
         self._keep_epsilons(narrow)
+        for node in narrow:
+            if laws.support[node].rounds_statistics:
+                self._restrict(node.x, windows.of_statistics(node))
 
     def root(self, value: Value) -> Value:
         while (parent := self._parents.get(value)) is not None:
@@ -125,11 +127,11 @@ class Regions:
                 self._restrict(law.results[0], replace(ANY, roomy=roomy))
 
     def _keep_epsilons(self, nodes: list[Node]) -> None:
-        """An epsilon that rounds to zero makes NaN of a row of zeros. But the square has to fit first."""
+        """Keep each epsilon from rounding to zero, where the square that it is added to still fits."""
         for node in nodes:
             if (epsilon := epsilon_of(self._laws, node)) and (results := self._laws[node].results):
-                lowest = min(math.ceil(math.log2(_SMALLEST_HALF / epsilon)), 0)
-                if lowest <= self.window(results[0]).best:
+                lowest = lowest_exponent(epsilon)
+                if lowest <= self.window(results[0]).roomy + SPARE_BITS:
                     self._restrict(results[0], between(lowest, ANY.high))
 
     def _tie(self, values: Iterable[Value]) -> None:

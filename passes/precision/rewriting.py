@@ -175,8 +175,10 @@ class _Scaled:
     def __call__(self) -> np.ndarray:
         form = self.form
         assert self.value.load is not None
-        array = np.ldexp(self.value.load(), form.exponent)
+        array = np.ldexp(self.value.load(), form.exponent) if form.exponent else self.value.load()
         if form.dtype == WIDE:
             return np.asarray(array)
         lowest, largest = _MASKED[form.dtype] if form.is_mask else -LARGEST[form.dtype], LARGEST[form.dtype]
+        if not array.size or lowest <= array.min() <= array.max() <= largest:
+            return np.asarray(array)
         return np.where(np.isfinite(array), np.clip(array, lowest, largest), array)

@@ -4,10 +4,11 @@ Layers become narrow, and so does all that follows from them. What comes before 
 positions or masks, which 11 bits would spoil and which cost next to nothing.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node, Value, ancestry
+from normfuse.passes.precision import sensitive
 from normfuse.passes.precision.laws import Laws, is_lookup, is_matmul, is_move, is_norm, is_sum
 from normfuse.passes.precision.masks import Masks
 from normfuse.passes.remarks import WideReason
@@ -33,7 +34,9 @@ def _up_to_quotient(norm: Node) -> list[Node]:
     return ancestry(joins, lambda part: [producers[value] for value in part.operands if value in producers])
 
 
-def kept_wide(laws: Laws, masks: Masks, in_norms: Container[Node]) -> dict[Node, WideReason]:
+def kept_wide(
+    laws: Laws, masks: Masks, in_norms: Container[Node], peak: Callable[[Value], float] | None
+) -> dict[Node, WideReason]:
     wide: dict[Node, WideReason] = {}
     activations: set[Value] = set()
     for node in laws.nodes:
@@ -52,19 +55,28 @@ def kept_wide(laws: Laws, masks: Masks, in_norms: Container[Node]) -> dict[Node,
             wide.setdefault(node, WideReason.INTERFACE)
         # A count of tokens is prepared, and its epsilon has to last until the division by it.
         if node not in wide or (node in preparing and epsilon_of(laws, node)):
-            for each in _around_epsilon_or_root(laws, node):
+            for each in around_epsilon_or_root(laws, node):
                 wide.setdefault(each, WideReason.STATISTICS)
+    wide = _sensitive(laws, peak) | wide
     for node in reversed(laws.nodes):
         if wide.get(node) is WideReason.PREPARATION and _moves_weight(laws, node, wide):
             del wide[node]
     return wide
 
 
-def left_to_a_cast(laws: Laws, masks: Masks) -> dict[Node, WideReason]:
-    """The nodes that need not fit when another tool converts: those tools know masks, and open no bodies."""
+def left_to_a_cast(laws: Laws, masks: Masks, peak: Callable[[Value], float] | None) -> dict[Node, WideReason]:
+    """The nodes that need not fit when another tool converts. Those tools know masks, and open no bodies."""
     bodies = (node for node in laws.nodes if isinstance(node.op, ops.Body))
     making_masks = filter(masks.is_made_by, laws.nodes)
-    return dict.fromkeys(making_masks, WideReason.PREPARATION) | dict.fromkeys(bodies, WideReason.BODY)
+    wide = dict.fromkeys(making_masks, WideReason.PREPARATION) | dict.fromkeys(bodies, WideReason.BODY)
+    return _sensitive(laws, peak) | wide
+
+
+def _sensitive(laws: Laws, peak: Callable[[Value], float] | None) -> dict[Node, WideReason]:
+    found = dict.fromkeys(sensitive.behind_sizes(laws), WideReason.SIZE)
+    found |= dict.fromkeys(sensitive.positions(laws, peak), WideReason.POSITION)
+    found |= dict.fromkeys(sensitive.unbounded_sums(laws), WideReason.SUM)
+    return {node: found[node] for node in laws.nodes if node in found}
 
 
 def epsilon_of(laws: Laws, node: Node) -> float | None:
@@ -87,7 +99,7 @@ def _extends_input(laws: Laws, node: Node) -> bool:
     return is_move(node) and reads_input and not graph.outputs.isdisjoint(law.results)
 
 
-def _around_epsilon_or_root(laws: Laws, node: Node) -> Iterator[Node]:
+def around_epsilon_or_root(laws: Laws, node: Node) -> Iterator[Node]:
     """The nodes from a statistic to the quotient by it, in a formula that need not be any norm."""
     has_epsilon = epsilon_of(laws, node) is not None
     if not has_epsilon and [abs(power) for power in laws[node].powers] != [0.5]:
@@ -115,9 +127,10 @@ def _back_to_statistic(laws: Laws, step: Node) -> list[Node]:
 
 
 def _moves_weight(laws: Laws, node: Node, wide: Container[Node]) -> bool:
-    """Whether a node cuts or repeats a constant for narrow readers, as for a class token or positions."""
+    """Whether a node cuts, repeats or dequantizes a constant for narrow readers, as for a class token."""
     law, graph = laws[node], laws.graph
-    if not is_move(node) or node in laws.obstacles or law.run_time_operands:
+    is_plain = is_move(node) or isinstance(node.op, ops.Dequantize)
+    if not is_plain or node in laws.obstacles or law.run_time_operands:
         return False
     readers = (reader for value in law.results for reader in laws.readers[value])
     is_read = all(laws.readers[value] and value not in graph.outputs for value in law.results)

@@ -1,8 +1,9 @@
 """The exponents at which a value neither overflows nor underflows float16."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.ir.shapes import elements
@@ -13,12 +14,16 @@ from normfuse.passes.rounding import LARGEST
 
 LEAST_HEADROOM, WANTED_HEADROOM = 4, 64
 """Above the measured peak. Constants need none."""
+HEADROOM_FOR_GUESSES = 1024
+"""What is wanted above the peak of generated inputs, which real ones may exceed by far."""
+_FREE_BITS = 8
+"""How much more than the wanted headroom a region may get, once it has to move anyway."""
 SPARE_BITS = 2
 """So much of the wanted headroom is given up for precision, or to save a multiplication."""
 
 # How small a typical row may become. Float16 has all its bits down to 2**-14, and other rows may be smaller.
 _SMALL_ACTIVATION, _SMALL_WEIGHT = 2.0**-8, 2.0**-11
-_UNDERFLOWING = 2.0**-13
+_UNDERFLOWING, _SMALLEST_HALF = 2.0**-13, 2.0**-24
 # An addend may be this much smaller than its sum before its own size stops to matter.
 _NEGLIGIBLE = 16
 # Further out, the square of a factor would leave float32, which an epsilon is multiplied by.
@@ -62,8 +67,12 @@ class Exponents:
 
     @property
     def best(self) -> int:
-        """The one that moves least. Overflow is worse than underflow, so precision gets only some room."""
-        return self.nearest(max(min(0, self.roomy), min(self.precise, self.high - SPARE_BITS)))
+        """0 if that has the wanted headroom, or else the one with all the headroom that costs no accuracy.
+
+        Overflow is worse than underflow, so precision gets only some room.
+        """
+        lowest = 0 if self.roomy >= 0 else self.roomy - _FREE_BITS
+        return self.nearest(max(lowest, min(self.precise, self.high - SPARE_BITS)))
 
 
 def between(low: int, high: int) -> Exponents:
@@ -81,20 +90,27 @@ def common(windows: Iterable[Exponents]) -> Exponents:
 
 
 class Windows:
-    def __init__(self, laws: Laws, masks: Masks, measured: Mapping[str, TensorRange]) -> None:
-        """`measured` has the run-time values by name."""
-        self._laws, self._masks, self._measured = laws, masks, measured
+    def __init__(self, laws: Laws, masks: Masks, measured: dict[str, TensorRange], headroom: int) -> None:
+        """`measured` has the run-time values by name. Weights are added to it, for later compilations."""
+        self._laws, self._masks, self._measured, self._headroom = laws, masks, measured, headroom
         self._constants: dict[Value, TensorRange] = {}
         self._significance: dict[Value, float] = {}
         for node in reversed(laws.nodes):
             for value in laws[node].outputs:
                 self._significance[value] = self._smallest_that_matters(value)
 
+    def range_of(self, value: Value) -> TensorRange | None:
+        if value.load is None:
+            return self._measured.get(value.name)
+        # Only a weight of the model has a name that is unique.
+        known: dict[Any, TensorRange] = self._constants if value.host is None else self._measured
+        key = value if value.host is None else f"weight {value.name}"
+        if key not in known:
+            known[key] = TensorRange.of(value.load())
+        return known[key]
+
     def extent(self, value: Value, *, masked: bool = False) -> Reach | None:
-        if (load := (value.source or value).load) and value not in self._constants:
-            self._constants[value] = TensorRange.of(load())
-        magnitude = self._constants[value] if load else self._measured.get(value.name)
-        if magnitude is None:
+        if (magnitude := self.range_of(value.source or value)) is None:
             return None
         return magnitude.unmasked if masked else magnitude.whole
 
@@ -105,16 +121,28 @@ class Windows:
 
     def of_output(self, value: Value) -> Exponents:
         if value in self._masks.scores:  # The number that stands for "masked" cannot be scaled.
-            return _window(self.extent(value, masked=True), math.inf) & PINNED
-        return _window(self.extent(value), self._significance[value])
+            return self._window(self.extent(value, masked=True), math.inf) & PINNED
+        return self._window(self.extent(value), self._significance[value])
 
     def of_operand(self, node: Node, value: Value) -> Exponents:
         if self._masks.is_held_by(value, node):
-            return _window(self.extent(value, masked=True), math.inf, is_constant=value.is_constant)
-        window = _window(self.extent(value), self._matters_to(node, value), is_constant=value.is_constant)
+            return self._window(self.extent(value, masked=True), math.inf, is_constant=value.is_constant)
+        window = self._window(
+            self.extent(value), self._matters_to(node, value), is_constant=value.is_constant
+        )
         if self.reads_shared_table(node):
             return window & PINNED or window  # A multiplication of the rows saves a copy of the table.
-        return window
+        return window & self.of_statistics(node) if value is node.x else window
+
+    def of_statistics(self, node: Node) -> Exponents:
+        """The exponents of a norm's input at which its square fits and its epsilon does not round to zero."""
+        if not self._laws.support[node].rounds_statistics or not (extent := self.extent(node.x)):
+            return ANY
+        high = math.floor(math.log2(math.sqrt(LARGEST["float16"]) / LEAST_HEADROOM / (extent.peak or 1)))
+        low = math.ceil(_exponent_for(extent.typical**2, _UNDERFLOWING) / 2)
+        if eps := getattr(node.op, "eps", None):
+            low = max(low, math.ceil(lowest_exponent(eps) / 2))
+        return between(low, high)
 
     def reads_shared_table(self, node: Node) -> bool:
         is_large = is_lookup(node) and (elements(node.x.shape) or 0) > _LARGEST_COPIED_TABLE
@@ -144,21 +172,25 @@ class Windows:
         extent = self.extent(value, masked=value in self._masks.scores)
         return extent.typical if extent else 0.0
 
+    def _window(self, extent: Reach | None, typical: float, *, is_constant: bool = False) -> Exponents:
+        if extent is None or extent.is_bound:
+            return NONE
+        if not extent.peak:
+            return between(-_FARTHEST, _FARTHEST if is_constant else 0)
+        room = math.log2(LARGEST["float16"] / extent.peak)
+        high, roomy = (
+            min(math.floor(room - (0 if is_constant else math.log2(headroom))), _FARTHEST)
+            for headroom in (LEAST_HEADROOM, self._headroom)
+        )
+        low = _exponent_for(typical, _UNDERFLOWING)
+        precise = _exponent_for(typical, _SMALL_WEIGHT if is_constant else _SMALL_ACTIVATION)
+        # What the model's own size leaves intact is not scaled up.
+        return Exponents(low, high, min(precise, high, 0 if low <= 0 else high), roomy)
 
-def _window(extent: Reach | None, typical: float, *, is_constant: bool = False) -> Exponents:
-    if extent is None or extent.is_bound:
-        return NONE
-    if not extent.peak:
-        return between(-_FARTHEST, _FARTHEST if is_constant else 0)
-    room = math.log2(LARGEST["float16"] / extent.peak)
-    high, roomy = (
-        min(math.floor(room - (0 if is_constant else math.log2(headroom))), _FARTHEST)
-        for headroom in (LEAST_HEADROOM, WANTED_HEADROOM)
-    )
-    low = _exponent_for(typical, _UNDERFLOWING)
-    precise = _exponent_for(typical, _SMALL_WEIGHT if is_constant else _SMALL_ACTIVATION)
-    # What the model's own size leaves intact is not scaled up.
-    return Exponents(low, high, min(precise, high, 0 if low <= 0 else high), roomy)
+
+def lowest_exponent(epsilon: float) -> int:
+    """The lowest exponent at which an epsilon does not round to zero, and so make NaN of a row of zeros."""
+    return _exponent_for(epsilon, _SMALLEST_HALF)
 
 
 def _exponent_for(typical: float, size: float) -> int:

@@ -66,6 +66,7 @@ def _lengths(graph: Graph, lengths: Value, x: Value) -> tuple[list[Node], tuple[
             done.insert(0, "root" if node.op == _ROOT else "other")
         widening = _cast(graph.producer(node.x))
         if node.x is x or (widening and widening.x is x and widening.y.dtype == "float32"):
+            steps[:0] = [widening] if widening and widening.x is x and graph.sole_reader(node.x) else []
             return (steps, axes) if done in _SPELLINGS else None
         node = graph.private_producer(node.x)
     return None

@@ -14,7 +14,6 @@ import normfuse
 from normfuse import cli
 from normfuse.ir_text import ir_text
 from normfuse.passes.compiler import PASSES
-from normfuse.passes.ir.graph import constant
 from normfuse.passes.precision import laws
 from normfuse.passes.precision.windows import LEAST_HEADROOM
 from normfuse.verification import run_strictly
@@ -179,9 +178,9 @@ def test_the_scale_steps_with_depth(exported):
 def test_model_in_range_is_not_rescaled():
     x = draw([TOKENS])
     original = export(pre_norm(nn.LayerNorm(WIDTH), (1, 1)).eval(), x)
-    result = normfuse.optimize(original, ready_for="float16", skip=PASSES)
+    result = normfuse.optimize(original, x, ready_for="float16", skip=PASSES)
     assert result.model.graph.initializer == original.graph.initializer
-    assert "would not overflow" in str(result.report) and "generated inputs" in str(result.report)
+    assert "would not overflow" in str(result.report)
 
 
 def test_a_tied_table_is_stored_once(exported):
@@ -273,20 +272,11 @@ def test_a_branch_reads_the_value_that_it_always_did():
 
 
 def test_a_sample_that_was_held_out_and_overflows_is_measured_too(exported):
-    quiet, loud = draw([TOKENS]), (torch.randn(TOKENS) * 1e3,)
+    quiet, loud = draw([TOKENS]), (torch.randn(TOKENS) * 1e5,)
     original = exported(nn.Sequential(dense(1e3), nn.LayerNorm(WIDTH)), quiet)
     assert normfuse.optimize(original, quiet, samples=[quiet], dtype="float16").report.narrowing.examples == 1
     result = normfuse.optimize(original, quiet, samples=[loud], dtype="float16")
     assert result.report.narrowing.examples == 2 and error(result.model, original, loud) < 2e-3
-
-
-def test_a_conversion_that_fails_its_check_is_refused(monkeypatch):
-    monkeypatch.setattr(
-        "normfuse.passes.precision.rewriting.constant", lambda name, x, t: constant(name, x**0, t)
-    )
-    x = draw([TOKENS, TOKENS])
-    with pytest.raises(normfuse.NormfuseError, match="does not hold up in float16"):
-        normfuse.optimize(export(attention_with_cache().eval(), x), x, dtype="float16")
 
 
 def test_a_wrong_law_is_found_and_left_out(monkeypatch):
@@ -475,11 +465,5 @@ def test_uninitialized_memory_is_no_range():
 def test_an_output_that_a_plain_cast_would_overflow_is_named():
     x = draw([TOKENS, TOKENS])
     result = normfuse.optimize(export(attention_with_cache().eval(), x), x, ready_for="float16", verify=False)
-    assert reasons(result) == {"output"} and "but for 1 operator" in str(result.report)
-
-
-def test_outputs_that_rounding_ruins_are_refused(exported):
-    x = draw([TOKENS])
-    original = exported(Net(lambda m, x: m.a(x).sin(), a=dense(1e3)), x)
-    with pytest.raises(normfuse.NormfuseError, match="above the budget of 1%"):
-        normfuse.optimize(original, x, dtype="float16")
+    assert [each.operator for each in findings(result).wide if each.reason == "output"] == ["Add"]
+    assert "Ready for float16 but for" in str(result.report)

@@ -1,6 +1,6 @@
 """The ONNX operators that no fold crosses, as far as rescaling and conversion have to know them."""
 
-from normfuse.frontends.lifted import Lifted, data_first, einsum
+from normfuse.frontends.lifted import Lifted, data_first, each_of, einsum
 from normfuse.frontends.onnx.read_node import OnnxNode
 from normfuse.frontends.onnx.read_ops import Lifting
 from normfuse.passes.ir import ops
@@ -40,12 +40,15 @@ def _runtime_attention(mask: int) -> Lifting:
     return lambda call: data_first(op, [call.x, None, None, call.input(mask)], call.inputs)
 
 
-def _each(names: str, lifting: Lifting) -> dict[str, Lifting]:
-    return dict.fromkeys(names.split(), lifting)
+def _packed_layer(call: OnnxNode) -> Lifted:
+    """Its weight is packed integers times scales. Zero points that are floats have no scale to follow."""
+    zero_points = call.input(3)
+    op = ops.OtherLayer() if zero_points and zero_points.is_float else ops.MatMul()
+    return data_first(op, [call.x, call.input(2)], call.inputs)
 
 
 OPAQUE: dict[str, Lifting] = {
-    **_each(
+    **each_of(
         """Squeeze Transpose Tile Slice Split GatherElements GatherND Compress Trilu DepthToSpace SpaceToDepth
         ReverseSequence CenterCropPad Dropout""",
         _of(ops.Select, 0),
@@ -54,24 +57,28 @@ OPAQUE: dict[str, Lifting] = {
     "Where": _of(ops.Select, 1, 2),
     "Pad": _unless("value", _of(ops.Select, 0, 2)),
     "Gather": lambda _: ops.Gather(),
-    **_each("ScatterND ScatterElements", _scatter),
-    **_each("Max Min", _of(ops.Homogeneous)),
+    **each_of("ScatterND ScatterElements", _scatter),
+    **each_of("Max Min", _of(ops.Homogeneous)),
     "Clip": lambda call: _of(ops.Homogeneous)(call) if call.opset >= 11 else None,
-    **_each(
-        """MaxPool AveragePool GlobalAveragePool GlobalMaxPool TopK GridSample RotaryEmbedding ReduceMean
+    **each_of(
+        """MaxPool AveragePool GlobalAveragePool GlobalMaxPool TopK RotaryEmbedding ReduceMean
         ReduceMax ReduceMin ReduceL2""",
         _of(ops.Homogeneous, 0),
     ),
-    **_each("Resize Upsample", _unless("extrapolation_value", _of(ops.Homogeneous, 0))),
-    **_each("CumSum ReduceSum ReduceL1", _of(ops.Accumulate, 0)),
-    **_each("Equal Less LessOrEqual Greater GreaterOrEqual", _of(ops.Compare)),
-    **_each("ArgMax ArgMin Sign IsNaN IsInf NonZero", _of(ops.Compare, 0)),
+    **each_of("Resize Upsample", _unless("extrapolation_value", _of(ops.Homogeneous, 0))),
+    **each_of("GridSample RoiAlign", _of(ops.Interpolate, 0)),
+    **each_of("Cos Tan", lambda _: ops.Periodic()),
+    **each_of("Floor Ceil Round Mod", lambda _: ops.Round()),
+    "com.microsoft.MatMulNBits": _packed_layer,
+    **each_of("CumSum ReduceSum ReduceL1", _of(ops.Accumulate, 0)),
+    **each_of("Equal Less LessOrEqual Greater GreaterOrEqual", _of(ops.Compare)),
+    **each_of("ArgMax ArgMin Sign IsNaN IsInf NonZero", _of(ops.Compare, 0)),
     "MatMul": lambda call: ops.MatMul(has_sums=(call.x.shape or ())[-1:] != (1,)),
     "Einsum": lambda call: einsum(call.attribute("equation"), len(call.inputs)),
-    **_each("Gemm Conv ConvTranspose com.microsoft.FusedMatMul", lambda _: ops.MatMul()),
+    **each_of("Gemm Conv ConvTranspose com.microsoft.FusedMatMul", lambda _: ops.MatMul()),
     "Softmax": lambda _: ops.Softmax(Reason.NONLINEAR),
     "Attention": _attention,
-    **_each("com.microsoft.Attention com.microsoft.MultiHeadAttention", _runtime_attention(mask=5)),
+    **each_of("com.microsoft.Attention com.microsoft.MultiHeadAttention", _runtime_attention(mask=5)),
     "com.microsoft.GroupQueryAttention": _runtime_attention(mask=10),
-    **_each("LSTM GRU RNN DeformConv", lambda _: ops.OtherLayer()),
+    **each_of("LSTM GRU RNN DeformConv", lambda _: ops.OtherLayer()),
 }

@@ -196,8 +196,9 @@ class OnnxWriter:
         self, node: Node, inputs: Iterable[Value | ir.Value | None], **changes: Any
     ) -> Sequence[ir.Value]:
         host = node.host
-        outputs = len(host.outputs) if len(node.outputs) > 1 else 1
-        return self._add(node, host.op_type, inputs, {**host.attributes, **changes}, host.domain, outputs)
+        return self._add(
+            node, host.op_type, inputs, {**host.attributes, **changes}, host.domain, len(node.outputs)
+        )
 
     def _add(
         self,

@@ -3,6 +3,7 @@
 import onnx
 import onnx_ir as ir
 
+from normfuse.frontends.onnx import runtime_kernels
 from normfuse.frontends.onnx.editing import is_read
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node
@@ -10,55 +11,47 @@ from normfuse.passes.operators import norm_form
 from normfuse.passes.remarks import WideReason
 from normfuse.passes.target import Target, TypeSupport
 
-_NO_STASH_TYPE = ("LpNormalization", "MeanVarianceNormalization", "LRN")
-"""Nothing says that these take their statistics in float32."""
-_WITHOUT_SCHEMA = frozenset(
-    [
-        "SimplifiedLayerNormalization",
-        *(
-            f"com.microsoft.{name}"
-            for name in """Attention BiasGelu FastGelu FusedMatMul Gelu GroupQueryAttention MultiHeadAttention
-            QuickGelu RotaryEmbedding SkipLayerNormalization SkipSimplifiedLayerNormalization""".split()  # noqa: SIM905
-        ),
-    ]
-)
-"""ONNX Runtime's own operators, which take float16 wherever they take float32."""
 _BFLOAT16_ARITHMETIC = 13
 """The first opset that has it."""
 
 
 def support(node: Node, dtype: str, target: Target) -> TypeSupport:
-    if node.host is None:
-        return TypeSupport(
-            None if target.opset >= _first_opset(node, dtype, target) else WideReason.UNSUPPORTED
-        )
+    """With float32 as `dtype`, the node is to be rounded to float16 by another tool."""
     if isinstance(node.op, ops.Body):
         return TypeSupport(WideReason.BODY)
-    if node.operator in _NO_STASH_TYPE:
+    operator, since = (node.operator, 0) if node.host is not None else _new_operator(node, dtype, target)
+    if operator in runtime_kernels.ROUND_STATISTICS:
         # The epsilon of a mean-variance norm is no attribute.
-        return TypeSupport(WideReason.STATISTICS, scales=node.operator == "LpNormalization")
-    if (fixed := _fixed_inputs(node, dtype, target.opset)) is None:
+        return TypeSupport(WideReason.STATISTICS, scales=operator == "LpNormalization")
+    fixed = [] if node.host is None else _fixed_inputs(node, dtype, target.opset)
+    if fixed is None or target.opset < since or not runtime_kernels.has_kernel(operator, node, dtype):
         return TypeSupport(WideReason.UNSUPPORTED)
-    hosts = [value for index, value in enumerate(node.host.inputs) if index in fixed and value is not None]
-    return TypeSupport(float32_operands=[value for value in node.operands if value.host in hosts])
+    hosts = [value for index in fixed for value in node.host.inputs[index : index + 1] if value is not None]
+    return TypeSupport(
+        float32_operands=[value for value in node.operands if value.host in hosts],
+        rounds_statistics=runtime_kernels.rounds_variance(operator, node),
+    )
 
 
-def _first_opset(node: Node, dtype: str, target: Target) -> int:
-    """The first opset in which a node that a pass made takes the type."""
-    if isinstance(node.op, ops.Norm):
-        return target.format.norms[norm_form(node, target)].first_opset(dtype)
-    if isinstance(node.op, ops.BatchNorm):
-        return target.format.batch_norm.first_opset(dtype)
-    return _BFLOAT16_ARITHMETIC if dtype == "bfloat16" else 0
+def _new_operator(node: Node, dtype: str, target: Target) -> tuple[str, int]:
+    """What a node that a pass made is written as, and the first opset in which that takes the type."""
+    if not isinstance(node.op, ops.Norm | ops.BatchNorm):
+        return "Mul", _BFLOAT16_ARITHMETIC if dtype == "bfloat16" else 0
+    is_norm = isinstance(node.op, ops.Norm)
+    operator = target.format.norms[norm_form(node, target)] if is_norm else target.format.batch_norm
+    return operator.name, operator.first_opset(dtype)
 
 
 def _fixed_inputs(node: Node, dtype: str, opset: int) -> list[int] | None:
     """The positions of the inputs that are float32 beside data of `dtype`. None if it takes no such data."""
     host: ir.Node = node.host
     used = [index for index, value in enumerate(host.outputs) if is_read(value)]
-    if node.operator in _WITHOUT_SCHEMA:
+    always = runtime_kernels.FLOAT32_INPUTS.get(node.operator, ())
+    if node.operator in runtime_kernels.OWN_OPERATORS:
         gives_statistics = "Norm" in node.operator and (1 in used or 2 in used)
-        return [] if dtype != "bfloat16" and not gives_statistics else None
+        return None if gives_statistics else list(always)
+    if isinstance(node.op, ops.Dequantize):  # Its result has the type of its scales, unless it names one.
+        return [] if opset >= 19 and not host.attributes.get_int("output_dtype") else None
     if host.domain or "uantize" in host.op_type or not onnx.defs.has(host.op_type, opset):
         return None
     schema = onnx.defs.get_schema(host.op_type, opset)
@@ -66,7 +59,7 @@ def _fixed_inputs(node: Node, dtype: str, opset: int) -> list[int] | None:
     wanted = f"tensor({dtype.replace('float32', 'float')})"
     taken = [schema.inputs[min(i, len(schema.inputs) - 1)].type_str for i in range(len(host.inputs))]
     fixed = [index for index, name in enumerate(taken) if wanted not in allowed.get(name, [name])]
-    fixed += {"Resize": [1], "Dropout": [1]}.get(node.operator, [])
+    fixed += always
     converted = {name for index, name in enumerate(taken) if index not in fixed and host.inputs[index]}
     for index in used:
         name = schema.outputs[min(index, len(schema.outputs) - 1)].type_str

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from torch import fx
 
-from normfuse.frontends.lifted import Lifted, data_first, einsum
+from normfuse.frontends.lifted import Lifted, data_first, each_of, einsum
 from normfuse.frontends.torch.read_node import AtenNode
 from normfuse.frontends.torch.read_ops import Lifting, call_inputs
 from normfuse.passes.ir import ops
@@ -71,38 +71,39 @@ def _same_type(call: AtenNode) -> ops.Op | None:
     return ops.Select() if call.x.dtype == call.y.dtype else None
 
 
-def _each(names: str, lifting: Lifting) -> dict[str, Lifting]:
-    """A name with braces stands for the operators of one, two and three spatial axes."""
-    return {f"aten::{name.format(rank)}": lifting for name in names.split() for rank in (1, 2, 3)}
-
-
-OPAQUE: dict[str, Lifting] = {
-    **_each(
+_BY_NAME: dict[str, Lifting] = {
+    **each_of(
         """squeeze movedim moveaxis tensor_split gather take_along_dim repeat tile repeat_interleave roll flip
         tril triu diagonal channel_shuffle unfold im2col to _to_copy""",
         _same_type,
     ),
-    **_each("embedding index index_select", lambda _: ops.Gather()),
-    **_each("cat concat concatenate", _of(ops.Select, "tensors")),
-    **_each("where", _of(ops.Select, "self other")),
-    **_each("masked_fill pad constant_pad_nd", _of(ops.Select, "self value")),
-    **_each(
+    **each_of("embedding index index_select", lambda _: ops.Gather()),
+    **each_of("cat concat concatenate", _of(ops.Select, "tensors")),
+    **each_of("where", _of(ops.Select, "self other")),
+    **each_of("masked_fill pad constant_pad_nd", _of(ops.Select, "self value")),
+    **each_of(
         "copy slice_scatter select_scatter index_put index_copy index_add masked_scatter scatter scatter_add",
         _scatter,
     ),
-    **_each(
+    **each_of(
         "maximum minimum max min clamp clip clamp_min clamp_max", _of(ops.Homogeneous, "self other min max")
     ),
-    **_each("topk sort amin avg_pool{}d max_pool{}d_with_indices adaptive_max_pool{}d", _of(ops.Homogeneous)),
-    **_each("cumsum", _of(ops.Accumulate)),
-    **_each("eq ne lt le gt ge", _of(ops.Compare, "self other")),
-    **_each("argmax argmin argsort sign isnan isinf isfinite", _of(ops.Compare)),
-    **_each("matmul mm bmm mv dot outer tensordot", _product("self other mat2 vec vec2 tensor")),
-    **_each("addmm baddbmm", _product("mat1 mat2 batch1 batch2", addend="self")),
-    **_each("linear conv{}d conv_transpose{}d convolution", _product("input weight", addend="bias")),
-    **_each("einsum", _einsum),
-    **_each("softmax _softmax _safe_softmax", lambda _: ops.Softmax(Reason.NONLINEAR)),
-    **_each("scaled_dot_product_attention", _attention),
-    **_each("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell bilinear", lambda _: ops.OtherLayer()),
-    **_each("full_like empty_like new_empty", lambda _: ops.ShapeOf()),
+    **each_of(
+        "topk sort amin avg_pool{}d max_pool{}d_with_indices adaptive_max_pool{}d", _of(ops.Homogeneous)
+    ),
+    **each_of("grid_sampler grid_sampler_{}d", _of(ops.Interpolate)),
+    **each_of("cos tan", lambda _: ops.Periodic()),
+    **each_of("floor ceil round trunc frac fmod remainder floor_divide", lambda _: ops.Round()),
+    **each_of("cumsum", _of(ops.Accumulate)),
+    **each_of("eq ne lt le gt ge", _of(ops.Compare, "self other")),
+    **each_of("argmax argmin argsort sign isnan isinf isfinite", _of(ops.Compare)),
+    **each_of("matmul mm bmm mv dot outer tensordot", _product("self other mat2 vec vec2 tensor")),
+    **each_of("addmm baddbmm", _product("mat1 mat2 batch1 batch2", addend="self")),
+    **each_of("linear conv{}d conv_transpose{}d convolution", _product("input weight", addend="bias")),
+    **each_of("einsum", _einsum),
+    **each_of("softmax _softmax _safe_softmax", lambda _: ops.Softmax(Reason.NONLINEAR)),
+    **each_of("scaled_dot_product_attention", _attention),
+    **each_of("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell bilinear", lambda _: ops.OtherLayer()),
+    **each_of("full_like empty_like new_empty", lambda _: ops.ShapeOf()),
 }
+OPAQUE = {f"aten::{name}": lifting for name, lifting in _BY_NAME.items()}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from normfuse.frontends.lifted import Lifted, clamp, gather, padding
+from normfuse.frontends.lifted import Lifted, clamp, each_of, gather, padding
 from normfuse.frontends.torch.read_node import AtenNode
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Value
@@ -275,23 +275,19 @@ def _always(op: ops.Op) -> Lifting:
     return lambda _: op
 
 
-def _each(names: str, lifting: Lifting) -> dict[str, Lifting]:
-    return dict.fromkeys(names.split(), lifting)
-
-
 _PAD_MODES: dict[str, PadMode] = {"constant": "zeros", "reflect": "reflect", "replicat": "edge"}
 
 _BY_NAME: dict[str, Lifting] = {
-    **_each("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution", _conv),
+    **each_of("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution", _conv),
     "linear": lambda call: _layer(call, ops.Dense(), call.x, call["weight"], call["bias"]),
-    **_each("matmul mm", _matmul),
+    **each_of("matmul mm", _matmul),
     "addmm": _addmm,
     "add": _sum(1, 1),
-    **_each("sub subtract", _sum(1, -1)),
+    **each_of("sub subtract", _sum(1, -1)),
     "rsub": _sum(-1, 1),
     "neg": _always(ops.Sum((-1,))),
-    **_each("mul multiply", _product(1)),
-    **_each("div divide true_divide", _product(-1)),
+    **each_of("mul multiply", _product(1)),
+    **each_of("div divide true_divide", _product(-1)),
     "addcmul": _multiply_add,
     "pow": _power,
     "square": _always(ops.Product((2,))),
@@ -314,11 +310,11 @@ _BY_NAME: dict[str, Lifting] = {
     "celu": _activation("celu", "alpha"),
     "softplus": _activation("softplus", beta=1, threshold=20),
     "gelu": lambda call: ops.Function("gelu_tanh" if call["approximate"] == "tanh" else "gelu"),
-    **_each("clamp clip clamp_min clamp_max", _clamp("min", "max")),
+    **each_of("clamp clip clamp_min clamp_max", _clamp("min", "max")),
     "hardtanh": _clamp("min_val", "max_val"),
     "maximum": _bound("at_least"),
     "minimum": _bound("at_most"),
-    **_each("to _to_copy type_as", _convert),
+    **each_of("to _to_copy type_as", _convert),
     "mean": _reduce("mean"),
     "sum": _reduce("sum"),
     "amax": _reduce("max"),
@@ -326,7 +322,7 @@ _BY_NAME: dict[str, Lifting] = {
     "std": _reduce("deviation"),
     "var_mean": _reduce("variance", "mean"),
     "std_mean": _reduce("deviation", "mean"),
-    **_each("linalg_vector_norm linalg_norm norm frobenius_norm", _vector_norm),
+    **each_of("linalg_vector_norm linalg_norm norm frobenius_norm", _vector_norm),
     "norm_except_dim": _always(ops.Reduce(("other",), ())),
     "select": _select,
     "unbind": lambda call: _picks(call, range(len(call.outputs))),
@@ -342,23 +338,23 @@ _BY_NAME: dict[str, Lifting] = {
         for name in names.split()
     },
     "upsample_linear1d": _pool(1, "average"),
-    **_each("upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa", _pool(2, "average")),
+    **each_of("upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa", _pool(2, "average")),
     "upsample_trilinear3d": _pool(3, "average"),
-    **_each("pad constant_pad_nd", _pad),
+    **each_of("pad constant_pad_nd", _pad),
     **{f"{mode}_pad{rank}d": _pad for mode in ("reflection", "replication") for rank in (1, 2, 3)},
-    **_each("reshape view _unsafe_view flatten unflatten unsqueeze", _reshape),
+    **each_of("reshape view _unsafe_view flatten unflatten unsqueeze", _reshape),
     "squeeze": _squeeze,
-    **_each("contiguous clone alias detach lift_fresh_copy", _reshape),
-    **_each("expand expand_as broadcast_to", _always(ops.Expand())),
-    **_each("permute transpose swapaxes swapdims mT t numpy_T movedim moveaxis", _transpose),
-    **_each("slice narrow", _slice),
-    **_each("split split_with_sizes chunk unsafe_split", _split),
-    **_each("index index_select", _gather),
-    **_each("cat concat concatenate", _concat),
+    **each_of("contiguous clone alias detach lift_fresh_copy", _reshape),
+    **each_of("expand expand_as broadcast_to", _always(ops.Expand())),
+    **each_of("permute transpose swapaxes swapdims mT t numpy_T movedim moveaxis", _transpose),
+    **each_of("slice narrow", _slice),
+    **each_of("split split_with_sizes chunk unsafe_split", _split),
+    **each_of("index index_select", _gather),
+    **each_of("cat concat concatenate", _concat),
     "pixel_shuffle": lambda call: ops.PixelShuffle(call["upscale_factor"], into_space=True, adjacent=True),
     "pixel_unshuffle": lambda call: ops.PixelShuffle(
         call["downscale_factor"], into_space=False, adjacent=True
     ),
-    **_each("sym_size sym_numel new_zeros new_ones new_full zeros_like ones_like", _always(ops.ShapeOf())),
+    **each_of("sym_size sym_numel new_zeros new_ones new_full zeros_like ones_like", _always(ops.ShapeOf())),
 }
 LIFTINGS = {f"aten::{name}": lifting for name, lifting in _BY_NAME.items()}

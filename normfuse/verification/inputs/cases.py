@@ -23,9 +23,9 @@ from normfuse.verification.inputs.signature import (
 # Sizes to try for the dimensions that are not the batch, as (of a sequence, of an image), until one fits.
 _SIZES = ((16, 64), (128, 224), (4000, 256), (1, 8))
 _MOST_ELEMENTS = 1 << 24
-_SMALLEST_VOCABULARY = 256
+SMALLEST_VOCABULARY = 256
 # Where tokenizers keep them: first as in Llama and T5, from 100 as in BERT, or last as in GPT-2 and CLIP.
-_SPECIAL_TOKENS = (0, 1, 2, 101, 102, -1, 3, 103, 100, -2, -256)
+SPECIAL_TOKENS = (0, 1, 2, 101, 102, -1, 3, 103, 100, -2, -256)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _values(spec: InputSpec, shape: tuple[int, ...], length: int, random: np.ran
         values = np.broadcast_to(np.arange(shape[-1]) % (spec.table_size or max(shape[-1], 1)), shape)
     elif spec.table_size is None and spec.dtype == np.uint8:
         values = random.integers(0, 256, shape)
-    elif len(shape) > 1 and (spec.table_size or 0) >= _SMALLEST_VOCABULARY:
+    elif len(shape) > 1 and (spec.table_size or 0) >= SMALLEST_VOCABULARY:
         values = _token_ids(spec.table_size or 0, shape, random)
     else:
         values = random.integers(0, spec.table_size or 2, shape)
@@ -124,7 +124,7 @@ def _token_ids(vocabulary: int, shape: tuple[int, ...], random: np.random.Genera
     count = math.prod(shape)
     common = (vocabulary ** random.random(count)).astype(int) - 1
     ids = np.where(random.random(count) < 0.5, common, random.integers(0, vocabulary, count))
-    special = np.array(_SPECIAL_TOKENS[: count // 2], int) % vocabulary
+    special = np.array(SPECIAL_TOKENS[: count // 2], int) % vocabulary
     ids[random.choice(count, len(special), replace=False)] = special
     return ids.reshape(shape)
 

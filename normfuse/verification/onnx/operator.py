@@ -37,7 +37,7 @@ FLOAT32_ONLY = frozenset(
 )
 # Those that ONNX Runtime lacks in float64, and where the reference follows the specification at every opset.
 _FROM_REFERENCE = frozenset({"InstanceNormalization", "GlobalAveragePool"})
-_RANDOM = frozenset(
+RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 _PLAIN_ATTRIBUTES = (int, float, str, bytes)
@@ -64,7 +64,7 @@ class Operator:
         own = [(f"normfuse:in{i}", value) for i, value in enumerate(node.inputs) if value is not None]
         self._operands = dict([*own, *((str(value.name), value) for value in captured)])
         # The n-th random operator of any model draws the same numbers, so that two models can be compared.
-        self._seed = next(shared.seeds) if node.op_type in _RANDOM else None
+        self._seed = next(shared.seeds) if node.op_type in RANDOM else None
         self.settings = self._settings()
 
     def __call__(self, operands: list[Any], wide: bool) -> Sequence[Any]:
@@ -73,9 +73,12 @@ class Operator:
     def _run_as_written(self, operands: list[Any]) -> Sequence[Any]:
         try:
             return self._run(operands)
-        except CannotRun:
+        except CannotRun as failure:
             dtype = next((operand.dtype for operand in operands if is_float(operand)), None)
             if dtype is None or dtype == np.float32 or self._node.domain == DOMAIN:
+                raise
+            # The runtime widens a float16 operator that it lacks, but not one that loads and then fails.
+            if dtype == np.float16 and not isinstance(failure, Unsupported):
                 raise
         if dtype == np.float64 and self._node.op_type not in FLOAT32_ONLY:
             return self._run(operands, reference=True)
@@ -107,6 +110,8 @@ class Operator:
 
     def _run(self, operands: list[Any], reference: bool = False) -> Sequence[Any]:
         types = tuple(map(_type_of, operands, self._operands.values()))
+        ports = (*types, *(value.type for value in self._node.outputs))
+        reference |= any(each is not None and each.dtype and _is_not_in_numpy(each.dtype) for each in ports)
         is_large = sum(getattr(operand, "size", 0) for operand in operands) >= _WORTH_THREADS
         key = (self.settings, str(types), reference, is_large)
         sessions = self._shared.sessions if self._seed is None else {}
@@ -193,6 +198,11 @@ def _type_of(operand: Any, value: ir.Value) -> ir.TypeProtocol | None:
     if isinstance(operand, list) and operand and isinstance(operand[0], np.ndarray):
         return ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(operand[0].dtype)))
     return value.type
+
+
+def _is_not_in_numpy(dtype: ir.DataType) -> bool:
+    """The runtime takes no int4 or float8 array from Python."""
+    return dtype.name.startswith(("FLOAT8", "FLOAT4", "INT4", "UINT4", "INT2", "UINT2"))
 
 
 def _is_double(type_: ir.TypeProtocol | None) -> bool:

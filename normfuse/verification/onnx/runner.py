@@ -37,6 +37,7 @@ from normfuse.verification.inputs.signature import (
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.dataflow import OnnxDataflow
 from normfuse.verification.onnx.formats import live_nodes, read_formats
+from normfuse.verification.onnx.operator import RANDOM
 from normfuse.verification.onnx.session import Kernels, Session
 from normfuse.verification.onnx.signature import read_signature
 from normfuse.verification.onnx.thresholds import thresholds_in
@@ -66,6 +67,7 @@ class OnnxRunner(Runner):
         ships = as_shipped and kernels.operators
         self._library = library_path(model) if ships and isinstance(model, str | PathLike) else None
         self.formats = read_formats(self._model)
+        self.is_random = any(node.op_type in RANDOM for node in self._model.graph.all_nodes())
         types = {tensor.dtype.numpy() for tensor in all_tensors(self._model)}
         self.is_narrow = any(dtype in NARROW for dtype in (*types, *(spec.dtype for spec in self.signature)))
 

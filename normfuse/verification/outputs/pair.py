@@ -88,7 +88,7 @@ class ModelPair:
         return isinstance(failure, NoDevice if self.is_rewrite else Unsupported)
 
     def loaded(self, runner: Runner) -> AbstractContextManager[Run]:
-        if not self.is_lossy or runner.formats.isdisjoint(FLOAT_FORMATS):
+        if not self.is_lossy or (runner.formats.isdisjoint(FLOAT_FORMATS) and not runner.is_random):
             return runner.loaded()
         # Node by node it may run where the whole does not, but it has to be a valid model.
         if runner not in self._valid:

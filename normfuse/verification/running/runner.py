@@ -43,6 +43,8 @@ class Runner(ABC):
     """Which of "float16", "bfloat16", "float8", "int8" and "int4" it computes with."""
     restless_state: frozenset[str] = frozenset()
     """After a run: the buffers and attributes that a repeated call changes again, unlike a cache."""
+    is_random = False
+    """It has random operators, which draw the same numbers in any model that is run strictly."""
     is_bound_to_example = False
     """At other sizes than the example's it runs the original's code, so those show nothing."""
     samples_per_load = 1
