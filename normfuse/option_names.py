@@ -22,7 +22,7 @@ _KEYWORDS = {"--inputs": "samples", "--shape": "shapes"} | {
 }
 _OPTION = re.compile(
     r"(?<![\w-])(?P<flag>--[a-z][a-z0-9-]*)"
-    r"(?: (?P<number>\d+(?:\.\d+)?(?:e[-+]?\d+)?\b)| (?P<word>b?float16|int8|cpu|cuda|portable)\b"
+    r"(?: (?P<number>\d+(?:\.\d+)?(?:e[-+]?\d+)?\b)| (?P<word>b?float16|float32|int8|cpu|cuda|portable)\b"
     r"| (?P<input>\S+)=SIZES)?"
 )
 

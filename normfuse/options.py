@@ -10,7 +10,7 @@ from normfuse.errors import NormfuseError
 from normfuse.verification import Gates
 
 TARGETS = ("portable", "cpu", "cuda")
-LATER_STEPS = ("float16", "int8")
+LATER_STEPS = ("float16", "int8", "float32")
 DTYPES = ("float16", "bfloat16")
 
 

@@ -150,6 +150,7 @@ def optimize(
         freeze_initializers: treat the weights that an ONNX model also lists as inputs as constants.
         ready_for: a later step by another tool. "int8" declines the rewrites that would make it less
             accurate. "float16" also rescales, exactly, so that no value overflows. The types stay.
+            "float32" says that no such step follows, so a scaler of widely differing features folds too.
         dtype: "float16" to rescale and then convert, or "bfloat16" to convert. The ranges are measured on
             the example and the samples, or else on generated inputs.
         skip: globs of passes ("bake", "fold", "merge", "rescale", "fuse", "layout") or layers to leave alone.

@@ -140,8 +140,11 @@ class Committer:
             detail = f"with the {name} pass, the whole graph ran at {trial.speedup:.2f}x its original speed"
             return Decline(plan.subjects, Reason.SLOWER, detail)
         for note in plan.notes:
-            if self._ready_for and note.topic in LATER_STEPS[self._ready_for]:
+            if note.topic in LATER_STEPS[self._ready_for]:
                 blocker = next((node for node in plan.removed if node.name == note.name), None)
+                if note.topic is Topic.RAW_FEATURES:
+                    detail = f"its features differ too widely for {note.name} to read them in int8 or float16"
+                    return Decline(plan.subjects, Reason.RAW_FEATURES, detail, blocker)
                 detail = f"the rewrite would widen the {self._ready_for} ranges of {note.name}"
                 if note.topic is Topic.FLOAT16:
                     detail = f"its mean is so large that it would cancel in {self._ready_for}"

@@ -8,16 +8,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from normfuse.passes.ir import ops
 from normfuse.passes.ir.maps import ChannelMap
 
 _MOST_NOISE = 2.0
 """One bit of the eight."""
 _MOST_NOISE_PER_TENSOR = 1.25
 """For scaled output channels. Nearly every layer of a CNN has them, so their noise adds up."""
+_MOST_NOISE_UNASKED = 8.0
+"""For the scaling of a model's input, whatever step follows. Its fold saves only one cheap operator."""
 _DEVIATIONS = 3.0
 
 
-def input_widens(before: ChannelMap, deviation: float) -> bool:
+def features_differ_widely(scaler: ops.Affine) -> bool:
+    """A layer reads raw features in place of the scaler's output. Their sizes follow from its scales."""
+    # A batch norm's own gain and bias say nothing of the features.
+    stored = scaler.output_statistics
+    found = scaler.map.then(stored.inverse) if stored else scaler.map
+    known = np.isfinite(found.scale) & np.isfinite(found.shift) & (found.scale != 0)
+    standardized = ChannelMap(found.scale[known], found.shift[known])
+    return len(np.unique(standardized.scale)) > 1 and input_widens(standardized, 1.0, _MOST_NOISE_UNASKED)
+
+
+def input_widens(before: ChannelMap, deviation: float, most_noise: float = _MOST_NOISE) -> bool:
     """A layer reads `x` in place of `before(x)`, whose channels all had about this deviation."""
     scale, reach = np.abs(before.scale), _DEVIATIONS * deviation
     ends = np.stack([-reach - before.shift, reach - before.shift]) / before.scale
@@ -25,7 +38,7 @@ def input_widens(before: ChannelMap, deviation: float) -> bool:
     activations = _rms(scale) * (ends.max(initial=0) - ends.min(initial=0)) / (2 * reach)
     # Even a step for each output channel is shared by all input channels.
     weights = scale.max() * _rms(1 / scale)
-    return not (activations <= _MOST_NOISE and weights <= _MOST_NOISE)
+    return not (activations <= most_noise and weights <= most_noise)
 
 
 def output_widens(scale: np.ndarray, peaks: np.ndarray) -> bool:

@@ -21,6 +21,9 @@ class Topic(Enum):
         "A later conversion to float16 would be less accurate, because a large mean was folded from: "
         "{names}. Pass --ready-for float16 to keep them."
     )
+    RAW_FEATURES = (
+        "Features of very different sizes are read unscaled, which only float32 resolves, at: {names}."
+    )
     DROPPED = "A rewrite was dropped because it failed its check, at: {names}."
     COPIED = "Shared weights were copied, which adds {size:,} bytes, for: {names}."
     FLUSHED = "New weights that would be subnormal, and so slow, are zero in: {names}."
@@ -32,12 +35,14 @@ class Topic(Enum):
     CHANGED = "Rewrites that remove no norm changed the weights of: {names}."
 
 
-LATER_STEPS = {
-    "int8": (Topic.INT8, Topic.INT8_PER_TENSOR),
-    "float16": (Topic.FLOAT16,),
-    "bfloat16": (Topic.FLOAT16,),
+LATER_STEPS: dict[str | None, tuple[Topic, ...]] = {
+    None: (Topic.RAW_FEATURES,),
+    "int8": (Topic.RAW_FEATURES, Topic.INT8, Topic.INT8_PER_TENSOR),
+    "float16": (Topic.RAW_FEATURES, Topic.FLOAT16),
+    "bfloat16": (Topic.RAW_FEATURES, Topic.FLOAT16),
+    "float32": (),
 }
-"""What a model can be made ready for, and the notes that no rewrite may then have."""
+"""What a model can be made ready for, and the notes that no rewrite may then have. None is any of them."""
 _FEW = 3
 
 

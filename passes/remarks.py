@@ -42,6 +42,7 @@ class Reason(StrEnum):
         "Without --ready-for or --dtype it folds. "
         "A fold into the layer before it suits per-channel quantization.",
     )
+    RAW_FEATURES = "raw-features", "If the model will stay in float32, --ready-for float32 folds it."
     MISMATCH = "mismatch", "Export the model again: it cannot run with parameters of these sizes."
     TOO_FAR = "too-far", "Nothing to do: the layers that could absorb it are too far away."
     LOOK_ALIKE = "look-alike", "Check the formula if a standard norm was meant."

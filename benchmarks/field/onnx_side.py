@@ -25,7 +25,7 @@ _PLUMBING = {"Add", "Mul", "Div", "Reciprocal", "Cast", "Reshape", "Transpose", 
 
 
 def _normfuse(target: str, source: Path, out: Path) -> Path:
-    normfuse.optimize(source, target=target, verify=False).save(out)
+    normfuse.optimize(source, target=target, ready_for="float32", verify=False).save(out)
     return out
 
 

@@ -29,6 +29,7 @@ PORTABLE = cast(TargetName, "portable")
 class LaterStep(StrEnum):
     FLOAT16 = "float16"
     INT8 = "int8"
+    FLOAT32 = "float32"
 
 
 class NarrowType(StrEnum):

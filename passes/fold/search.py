@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from normfuse.passes import int8
-from normfuse.passes.analysis.origins import dequantizer, is_quantized_weight, upstream
+from normfuse.passes.analysis.origins import dequantizer, is_quantized_weight, layout_source, upstream
 from normfuse.passes.analysis.solver import Direction, Solver
 from normfuse.passes.fold.absorbing import ABSORBERS, absorb, into_quantized_layer
 from normfuse.passes.fold.crossing import TRANSFERS, assemble, other_axis, piece
@@ -241,12 +241,21 @@ class FoldSearch:
     def _note_risks(self, layer: Node, before: ChannelMap) -> None:
         """The layer will read values that are not normalized, which int8 or float16 may not resolve."""
         op = self.affine.op
+        # Scikit-learn's linear models are operators that no tool quantizes or converts.
+        can_narrow = layer.x.dtype != "float64" and not getattr(layer.op, "has_postprocessing", False)
+        if can_narrow and not self.backward and self._scales_input() and int8.features_differ_widely(op):
+            self.notes.append(Note(Topic.RAW_FEATURES, layer.name))
         # Going backward, the layer gets the normalized values, and only its weights spread.
         if int8.input_widens(before.without_shift() if self.backward else before, op.typical_size):
             self.notes.append(Note(Topic.INT8, layer.name))
         is_wide = self.affine.y.dtype in ("float32", "float64")
         if is_wide and not self.backward and mean_cancels(op, "float16", already_rounded=False):
             self.notes.append(Note(Topic.FLOAT16, self.affine.name))
+
+    def _scales_input(self) -> bool:
+        """Whether the affine standardizes what the user feeds the model, or columns of that."""
+        is_scaler = any(subject.kind == "input scaling" for subject in self.affine.subjects)
+        return is_scaler or layout_source(self.graph, self.affine.x) in self.graph.inputs
 
     def _operand(self, node: Node, value: Value) -> Value:
         wanted = self._constants.get((node, value))

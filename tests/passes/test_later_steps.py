@@ -41,8 +41,8 @@ def identity_branch():
 
 
 WIDENING = {
-    "unequal deviations": (scaler([0.0, 1, 0, 1], [0.01, 1, 30, 2]), (4, 4)),
-    "large means": (scaler([30.0, 28, 29, 31], [1.0, 1.1, 1, 0.9]), (4, 4)),
+    "unequal deviations": (scaler([0.0, 1, 0, 1], [0.3, 1, 1.5, 1.2]), (4, 4)),
+    "large means": (scaler([15.0, 14, 13, 15], [1.0, 1.1, 1, 0.9]), (4, 4)),
     "one loud output channel": (one_loud_channel(50), IMAGE),
     "output channels that share a step": (one_loud_channel(4), IMAGE),
     "identity branch": (identity_branch(), IMAGE),
@@ -55,6 +55,27 @@ def test_fold_that_widens_a_range_is_named_or_declined(optimize, name):
     plain, ready = optimize(model, shape), optimize(model, shape, ready_for="int8")
     assert plain.fates == ["folded"] and 'ready_for="int8"' in note(plain, "int8")
     assert ready.fates == ["ready-for"] and not note(ready, "int8")
+
+
+def measured_batch_norm():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4)).eval()
+    model[0].running_var = torch.tensor([1e-4, 1, 900, 4])
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        scaler([0.0, 1, 0, 1], [0.01, 1, 30, 2]),
+        scaler([90.0, 88, 89, 91], [1.0, 1.1, 1, 0.9]),
+        measured_batch_norm(),
+    ],
+    ids=["deviations", "means", "batch norm"],
+)
+def test_features_that_differ_widely_stay_scaled_unless_the_user_asks(optimize, model):
+    unasked, asked = optimize(model, (4, 4)), optimize(model, (4, 4), ready_for="float32")
+    assert unasked.fates == ["raw-features"]
+    assert asked.fates == ["folded"] and not note(asked, "int8")
 
 
 def test_the_note_on_per_tensor_quantization_is_short(optimize):
@@ -75,7 +96,7 @@ def test_harmless_folds_are_made_for_int8(optimize):
     assert result.fates == ["folded", "folded"] and not note(result, "int8")
 
 
-def test_int8_is_as_accurate_after_ready_for(tmp_path):
+def test_int8_is_as_accurate_after_the_default(tmp_path):
     random = np.random.default_rng(0)
     deviation = np.geomspace(0.01, 100, 16, dtype=np.float32)
     model = parse(
@@ -90,12 +111,12 @@ def test_int8_is_as_accurate_after_ready_for(tmp_path):
         quantize_dynamic(path, path, per_channel=True)
         return np.abs(run_onnx(onnx.load(path), feeds)[0] - run_onnx(model, feeds)[0]).mean()
 
-    plain, ready = (optimize_onnx(model, feeds, ready_for=step).model for step in (None, "int8"))
+    plain, ready = (optimize_onnx(model, feeds, ready_for=step).model for step in ("float32", None))
     assert int8_error(ready) == int8_error(model) < int8_error(plain) / 10
 
 
 def test_mean_that_would_cancel_in_float16_is_named(optimize):
-    result = optimize(scaler([2010.0, 1013, 1995, 1800], [6.0, 8, 12, 20]), torch.randn(4, 4) * 500)
+    result = optimize(scaler([2010.0, 1013, 1995, 1800], [8.0] * 4), torch.randn(4, 4) * 500)
     assert result.fates == ["folded"] and 'ready_for="float16"' in note(result, "float16")
 
 

@@ -32,9 +32,15 @@ def optimized(*steps, **options):
     ids=lambda estimator: type(estimator).__name__,
 )
 def test_scaler_folds_into_the_first_layer(scaler, estimator):
-    result = optimized(getattr(preprocessing, scaler)(), estimator)
+    result = optimized(getattr(preprocessing, scaler)(), estimator, ready_for="float32")
     assert (result.kinds[0], result.fates[0]) == ("input scaling", "folded")
     assert result.count("Scaler") == result.count("mul") == 0
+
+
+def test_scaler_of_unlike_features_stays_before_a_layer_that_could_be_quantized():
+    network = optimized(preprocessing.StandardScaler(), MLPClassifier(8, max_iter=5))
+    linear = optimized(preprocessing.StandardScaler(), LogisticRegression())
+    assert (network.fates[0], linear.fates[0]) == ("raw-features", "folded")
 
 
 def test_quantile_transform_stays_and_the_scaler_behind_it_folds():
