@@ -118,7 +118,7 @@ def compile_graph(
     is_possible = target.has_kernel is not None and target.runtime.has_channels_last
     offers_layout = is_wanted and is_possible and bool(regions) and has_convolutions(nodes)
     if offers_layout and (trial := (trials or {}).get(site)) and not trial.veto:
-        nodes = in_channels_last(nodes, packs_weights=target.runtime.packs_conv_weights)
+        nodes = in_channels_last(nodes, graph.outputs, packs_weights=target.runtime.packs_conv_weights)
         # Any region may now fail because of the layout, so bisection must be able to drop it.
         regions = [replace(region, rewrites=(*region.rewrites, site)) for region in regions]
         if trial.speedup:

@@ -5,7 +5,7 @@ converted once, and a feature map where it enters a run. Every operator in a run
 A value's format is no part of its meaning: the frontend restores it wherever it could be seen.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from normfuse.passes.ir import ops
@@ -19,6 +19,10 @@ _PASS_IT_ON = (
     *(ops.Sum, ops.Product, ops.MultiplyAdd, ops.Function, ops.Cast, ops.Affine, ops.BatchNorm),
     *(ops.Pool, ops.Concat, ops.PixelShuffle),
 )
+_GIVE_NEW_MEMORY = (
+    *_PASS_IT_ON,
+    *(ops.Conv, ops.ConvRelu, ops.Dense, ops.Kernel, ops.Norm, ops.StandardNorm),
+)
 
 
 def has_convolutions(nodes: Iterable[Node]) -> bool:
@@ -26,12 +30,13 @@ def has_convolutions(nodes: Iterable[Node]) -> bool:
     return any(map(_starts_a_run, nodes))
 
 
-def in_channels_last(nodes: Sequence[Node], *, packs_weights: bool) -> list[Node]:
+def in_channels_last(nodes: Sequence[Node], outputs: Collection[Value], *, packs_weights: bool) -> list[Node]:
     """The same nodes, with a conversion for each weight and feature map that a run reads from outside."""
     result: list[Node] = []
     converted: dict[Value | None, Value] = {}
     copies: dict[Value, int] = {}
     weights: dict[Value, Value] = {}
+    exposed = _exposed(nodes, outputs)
 
     def add_conversion(value: Value, reader: Node, op: ops.ChannelsLast) -> Value:
         result.append(_conversion(value, Value(value.name, value.dtype, value.shape, value.load), reader, op))
@@ -56,19 +61,33 @@ def in_channels_last(nodes: Sequence[Node], *, packs_weights: bool) -> list[Node
 
     for node in nodes:
         is_in_run = not converted.keys().isdisjoint(node.operands)
-        if is_copy(node) and node.x in converted:  # The model's own `contiguous()` would end the run.
+        is_idle = is_copy(node) and node.y not in exposed
+        if is_idle and node.x in converted:  # The model's own `contiguous()` would end the run.
             node = _conversion(converted[node.x], node.y, node, _OF_A_TENSOR)
         elif _starts_a_run(node) or (is_in_run and _passes_it_on(node)):
             inputs = tuple(convert(value, node) for value in node.inputs)
             node = node if inputs == node.inputs else replace(node, inputs=inputs)
         else:
-            if is_copy(node) and not node.y.is_constant:
+            if is_idle and not node.y.is_constant:
                 copies[node.y] = len(result)
             result.append(node)
             continue
         result.append(node)
         converted.update((value, value) for value in node.outputs)
     return result
+
+
+def _exposed(nodes: Sequence[Node], outputs: Collection[Value]) -> set[Value]:
+    """The values whose memory may reach the caller or an unknown operator.
+
+    There it matters whether an identity gave new memory, as `clone` does, or an alias, as `detach` does.
+    """
+    exposed = set(outputs)
+    for node in reversed(nodes):
+        may_be_a_view = not isinstance(node.op, _GIVE_NEW_MEMORY)
+        if isinstance(node.op, ops.Opaque) or (may_be_a_view and not exposed.isdisjoint(node.outputs)):
+            exposed.update(node.operands)
+    return exposed
 
 
 def _conversion(x: Value, y: Value, place: Node, op: ops.ChannelsLast) -> Node:

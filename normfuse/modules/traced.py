@@ -258,11 +258,10 @@ class Rewriting:
             root.register_buffer(name, weights.shared(tensor))
             return graph.create_node("get_attr", name)
 
+        is_exported = not self.is_real and self.traced.consumer is not Consumer.INDUCTOR
         for piece, change in zip(self.traced.pieces, changes, strict=True):
             if change.regions or self._is_narrowed:
-                lowered = piece.lowered(
-                    change.before, change.after, self._orders, is_exported=not self.is_real
-                )
+                lowered = piece.lowered(change.before, change.after, self._orders, is_exported=is_exported)
                 pieces.splice(piece, lowered, nodes, partial(attribute, change.after))
 
     def _named_weights(self) -> dict[fx.Node, tuple[str, Tensor]]:

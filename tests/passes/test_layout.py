@@ -9,6 +9,8 @@ import normfuse
 from normfuse import timing, tuning
 from tests.passes.hosts import Net, randomized
 
+aten = torch.ops.aten
+
 
 @pytest.fixture
 def speedup(monkeypatch):
@@ -42,6 +44,12 @@ def writes_through_a_view(m, h):
     return y
 
 
+def writes_through_an_alias(m, h):
+    y = m.b(alias := h.detach())
+    alias.mul_(3)
+    return y, h
+
+
 ENDINGS = {
     "a feature map": lambda m, h: m.b(h),
     "an inner feature map too": lambda m, h: (h, m.b(h) + h),
@@ -56,6 +64,10 @@ ENDINGS = {
     "joined and resized": lambda m, h: F.interpolate(
         torch.cat([h, m.b(F.max_pool2d(h, 1))], 1), scale_factor=2
     ),
+    "composites of a weight": lambda m, h: (m.b(h).type_as(m.b.bias), torch.multiply(h, m.b.bias[0])),
+    "a write to an alias": writes_through_an_alias,
+    "a copy of raw memory": lambda m, h: torch.as_strided_copy(m.b(h), (4, 4), (7, 2)),
+    "a backend of attention": lambda m, h: aten._scaled_dot_product_flash_attention_for_cpu(h, h, h)[0],
     "padded": lambda m, h: m.b(F.pad(h, (1, 1, 1, 1), "reflect")),
 }
 
@@ -79,6 +91,45 @@ def test_the_user_sees_eager_strides(speedup, name):
     result = normfuse.optimize(model, x, verify=False)
     assert is_laid_out(result)
     assert_same(result.model, model, x)
+
+
+def folding(function):
+    return randomized(Net(function, conv=nn.Conv2d(3, 3, 3, padding=1), bn=nn.BatchNorm2d(3)))
+
+
+@torch.no_grad()
+def test_a_copy_of_the_input_stays_a_copy_and_an_alias_an_alias(speedup):
+    def function(m, x):
+        alias, turned, copy = x.detach(), x.mT.contiguous(), x.clone()
+        results = *(m.bn(m.conv(each)) for each in (alias, turned, copy)), turned, torch.rand_like(copy)
+        alias.mul_(3)
+        return *results, x + 1
+
+    model, x = folding(function), torch.randn(2, 3, 6, 5)
+    result = normfuse.optimize(model, x.clone(), verify=False)
+    assert is_laid_out(result)
+    assert_same(lambda x: result.model(x.clone()), lambda x: model(x.clone()), x)
+
+
+def test_a_program_has_eager_strides_where_a_size_depends_on_data(speedup):
+    model, x = folding(lambda m, x: m.bn(m.conv(x))[x[:, 0, 0, 0] > -9]), torch.randn(2, 3, 6, 5)
+    result = normfuse.optimize(torch.export.export(model, (x,)), target="cpu", verify=False)
+    assert is_laid_out(result)
+    assert_same(result.model.module(), model, x)
+
+
+@torch.no_grad()
+@torch._inductor.config.patch(freezing=True)
+def test_eager_strides_where_inductor_freezes_the_weights(speedup):
+    def like_inductor(graph, inputs):
+        conversions.extend(node for node in graph.graph.nodes if "memory_format" in node.kwargs)
+        return graph.forward
+
+    model, x, conversions = folding(lambda m, x: m.bn(m.conv(x))), torch.randn(2, 3, 6, 5), []
+    torch.compiler.reset()
+    compiled = torch.compile(normfuse.optimize(model, x, verify=False).model, backend=like_inductor)
+    assert_same(compiled, model, x)
+    assert conversions
 
 
 def test_other_sizes_and_volumes_and_a_program(speedup):

@@ -14,6 +14,13 @@ aten = torch.ops.aten
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 """By the rank of the tensor."""
 READ_MEMORY = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
+_ASSUME_A_LAYOUT = (
+    *("as_strided", "sym_stride", "_reshape_alias", "resize"),
+    *("native_group_norm", "_scaled_dot_product", "_flash_attention", "_efficient_attention"),
+)
+"""The beginnings of names. The last few are backends, whose public operators prepare their inputs."""
+_MADE_UP_SIZE = 512
+"""A model's strides leave more than one position of it."""
 
 Order = tuple[int, ...]
 """A dense tensor's axes, from the outermost in memory to the innermost."""
@@ -27,10 +34,12 @@ def restore_strides(graph: fx.Graph, observed: Mapping[str, Order], *, of_output
     aliases = Aliases(graph)
     watchers = {node for node in graph.nodes if _depends_on_strides(node)}
     watchers |= {graph.output_node()} if of_outputs else set()
-    seen = {value for node in watchers for value in node.all_input_nodes if aliases.is_temporary(value)}
-    # A view has to stay a view of its owner, as a later write to either shows in both.
-    values = sorted(seen.union(*(aliases.owners[value] for value in seen)))
-    for value in values:
+    values = set[fx.Node]()
+    for seen in {value for node in watchers for value in node.all_input_nodes}:
+        # A view has to stay a view of its owner, as a later write to either shows in both.
+        if owners := {owner for owner in aliases.owners[seen] if owner.op == "call_function"}:
+            values |= {seen, *owners}
+    for value in sorted(values):
         if order := observed.get(value.name) or memory_order(value.meta.get("val")):
             readers = [node for node in value.users if node in watchers or aliases.overlap(node, value)]
             _lay_out(value, order, readers)
@@ -44,7 +53,8 @@ def _depends_on_strides(node: fx.Node) -> bool:
     if not isinstance(op, torch_internals.OpOverload):
         return False
     is_foreign = op.namespace not in ("aten", "normfuse")
-    return op in READ_MEMORY or op is aten.sym_stride.int or is_foreign or node_draws(node)
+    assumes_a_layout = op in READ_MEMORY or torch_internals.operator_name(op).startswith(_ASSUME_A_LAYOUT)
+    return assumes_a_layout or is_foreign or node_draws(node)
 
 
 def memory_order(example: Any) -> Order | None:
@@ -56,16 +66,26 @@ def memory_order(example: Any) -> Order | None:
         or example.dim() < 2
     ):
         return None
-    shape, strides = (
-        [size if isinstance(size, int) else size.node.hint for size in sizes]
-        for sizes in (example.shape, example.stride())
-    )
-    if None in (*shape, *strides):
+    sizes, rank = _as_numbers([*example.shape, *example.stride()]), example.dim()
+    if min(sizes) < 0:
         return None
-    like, rank = torch.empty_strided(shape, strides, device="meta"), len(shape)
+    shape, strides = sizes[:rank], sizes[rank:]
+    like = torch.empty_strided(shape, strides, device="meta")
     # An axis of size 1 fits anywhere, and the usual formats are the likeliest to be right at other sizes.
     orders = (range(rank), (0, *range(2, rank), 1), sorted(range(rank), key=lambda axis: -strides[axis]))
     return next((tuple(order) for order in orders if like.permute(*order).is_contiguous()), None)
+
+
+def _as_numbers(sizes: list[Any]) -> list[int]:
+    """Those of the example. A size that depends on data has none, and then all free sizes are made up."""
+    hints = [size if isinstance(size, int) else size.node.hint for size in sizes]
+    if None not in hints:
+        return hints
+    formulas = [size if isinstance(size, int) else size.node.expr for size in sizes]
+    return [
+        each if isinstance(each, int) else int(each.subs(dict.fromkeys(each.free_symbols, _MADE_UP_SIZE)))
+        for each in formulas
+    ]
 
 
 def _lay_out(node: fx.Node, order: Order, readers: list[fx.Node]) -> None:
