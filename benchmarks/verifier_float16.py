@@ -299,7 +299,14 @@ def conversions_table(names: list[str]) -> None:
             verdict = normfuse.verify(path, model, samples=samples)
             seconds, error = time.process_time() - start, max(each.relative_error for each in verdict.outputs)
             peers = ("different" if each else "equal" for each in polygraphy_differs(path, model, samples))
-            cells = name, converter, f"{error:.2%}", verdict.status, *peers, f"{seconds:.1f}"
+            cells = (
+                name,
+                converter,
+                f"{error:.2%}".replace("inf%", "NaN"),
+                verdict.status,
+                *peers,
+                f"{seconds:.1f}",
+            )
             print(f"| {' | '.join(cells)} |", flush=True)
             if not verdict and error <= 0.01:
                 print(f"A false alarm: {verdict}")

@@ -1,7 +1,7 @@
 """A verification gate: another tool's result ships only if it still computes the same function.
 
 Usage: python examples/verification_gate.py FOLDER
-A float16 conversion is judged by float16's rounding.
+A float16 conversion is held to an error budget of 1%.
 In a shell, `normfuse verify A B` is the same gate: only equivalent models exit with status 0.
 """
 

@@ -187,9 +187,10 @@ def _compare(pair: Pair, options: Options, samples: Any, model: Any, dtype: str 
     """Holds a model, which may be converted to `dtype`, against the original."""
     if (arguments := pair(model)) is None:
         return Verdict(Status.INCONCLUSIVE, "The exported graph does not run on made-up inputs.")
-    # Before a conversion the rewrites are exact, and the user's limits are for what it loses.
-    is_exact_step = options.dtype is not None and dtype is None
-    gates = Gates(only_inputs=options.gates.only_inputs) if is_exact_step else options.gates
+    gates = options.gates
+    if dtype is None:  # Exact rewrites may lose nothing, and a tolerance given with a dtype is for that step.
+        rtol, atol = (None, None) if options.dtype else (gates.rtol, gates.atol)
+        gates = Gates(rtol=rtol, atol=atol, only_inputs=gates.only_inputs)
     return verification.compare_outputs(
         *arguments, shapes=options.shapes, samples=samples, gates=gates, dtype=dtype
     )

@@ -11,7 +11,7 @@ from torch import nn
 import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.verification import hold_to_budget, verify
-from tests.verification.onnx_text import model, normal
+from tests.verification.onnx_text import fold_pair, model, normal
 from tests.verification.test_lossy import block, half
 from tests.verification.test_onnx import rows
 
@@ -168,3 +168,8 @@ def test_rows_of_a_batch_that_are_mixed_up(shape, count):
     a, b = (model(text, rows=[0], share=np.float32(share)) for share in (0, 0.1))
     verdict = verify(a, half(b), samples=[normal(*shape, seed=seed) for seed in range(count)], max_error=0.01)
     assert verdict.status == "different" and "never send such inputs, use `only_inputs=True`" in verdict.cause
+
+
+def test_a_budget_does_not_loosen_the_check_of_exact_rewrites():
+    verdict = normfuse.optimize(fold_pair()[0], max_error=0.5).report.verdict
+    assert verdict and verdict.outputs[0].tolerance < 1e-3
