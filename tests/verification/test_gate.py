@@ -326,3 +326,12 @@ def test_a_fused_norm_with_a_round_or_uniform_bias_gets_its_kernel(operator, bia
     proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     (remark,) = normfuse.optimize(proto, target="cpu").report.remarks
     assert remark.outcome == "fused"
+
+
+def test_samples_that_differ_in_a_plain_argument():
+    class Scaled(nn.Module):
+        def forward(self, x, factor):
+            return x.tanh() * factor
+
+    samples = [(torch.randn(2, 4), factor) for factor in (2, 5)]
+    assert compare_outputs(Scaled().eval(), Scaled().eval(), samples=samples)

@@ -43,7 +43,7 @@ from normfuse.verification.onnx.signature import read_signature
 from normfuse.verification.onnx.thresholds import thresholds_in
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Subgraph
 from normfuse.verification.running.rounding import Perturbation
-from normfuse.verification.running.runner import Run, Runner, Weight, by_name_or_position
+from normfuse.verification.running.runner import NamedWeight, Run, Runner, by_name_or_position
 from normfuse.verification.running.thresholds import Thresholds
 
 _LARGEST_IN_MEMORY = 16 << 20
@@ -180,9 +180,11 @@ class OnnxRunner(Runner):
     def thresholds(self, inputs: Inputs) -> Thresholds:
         return thresholds_in(self.flow, inputs)
 
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[NamedWeight]:
         steps = self.flow.in_order(self.flow.upstream(self.flow.outputs))
-        return [Weight(step.label, step.compute([], False)[0]) for step in steps if step.op == "constant"]
+        return [
+            NamedWeight(step.label, step.compute([], False)[0]) for step in steps if step.op == "constant"
+        ]
 
     def epsilons(self) -> dict[str, float]:
         found = ((node, node.attributes.get("epsilon")) for node in self._model.graph.all_nodes())

@@ -52,6 +52,10 @@ class OutputCheck:
         self.findings.has_given_inputs = example is not None
         if self.pair.gates.only_inputs and example is None:
             raise NormfuseError("--only-inputs judges on your inputs alone, so give some with --inputs.")
+        # A module's runner keeps the plain arguments of the latest example, so the first is accepted last.
+        upcoming = list(islice(examples, 1))
+        second = self._accept(*upcoming[0]).inputs if upcoming else None
+        examples = chain(upcoming, examples)
         try:
             candidates, generated = self.pair.first.candidates(example, shapes, seed)
         except CannotGuess as refusal:
@@ -66,10 +70,8 @@ class OutputCheck:
             return self._without_running(f"The {candidates[0].label} is empty, so give at least one row.")
         self._inputs = candidates[0].inputs
         self.pair.settle_precision(self._inputs)
-        upcoming = list(islice(examples, 1))
-        examples = chain(upcoming, examples)
         try:
-            runs = self._run_first(candidates, generated, seed, upcoming)
+            runs = self._run_first(candidates, generated, seed, second)
         except CannotGuess as refusal:
             return self._without_running(str(refusal))
         except CannotRun as failure:
@@ -146,9 +148,7 @@ class OutputCheck:
             return Verdict(Status.DIFFERENT, f"The second model cannot be loaded: {failure}.")
         return Verdict(Status.INCONCLUSIVE, cause, regions_can_decide=can_run and failure is None)
 
-    def _run_first(
-        self, candidates: list[Case], generated: bool, seed: int, upcoming: list[tuple[str, Any]]
-    ) -> Runs:
+    def _run_first(self, candidates: list[Case], generated: bool, seed: int, second: Inputs | None) -> Runs:
         """The first case that the first model takes and its variations, each with the outputs."""
         pair = self.pair
         with pair.loaded(pair.first) as run:
@@ -161,7 +161,6 @@ class OutputCheck:
                 pair.common_signature(case.inputs),
                 not all(map(is_float, outputs.values())),
             )
-            second = self._accept(*upcoming[0]).inputs if upcoming else None
             for alternatives in variations(
                 signature, case, generated, seed, has_labels=has_labels, second=second
             ):

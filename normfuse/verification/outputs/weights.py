@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from normfuse.verification.arrays import for_arithmetic, is_float, sampled
-from normfuse.verification.running.runner import Weight
+from normfuse.verification.running.runner import NamedWeight
 from normfuse.verification.verdict import percent
 
 _SMALLEST = 8
@@ -38,14 +38,19 @@ class WeightCheck:
 class _Match:
     """A weight of the second model, as `scale * original + offset`."""
 
-    weight: Weight
+    weight: NamedWeight
     array: np.ndarray
     scale: float = 1.0
     offset: float = 0.0
 
 
 def check_weights(
-    first: Sequence[Weight], second: Sequence[Weight], rounding: float, allowed: float, *, same_steps: bool
+    first: Sequence[NamedWeight],
+    second: Sequence[NamedWeight],
+    rounding: float,
+    allowed: float,
+    *,
+    same_steps: bool,
 ) -> WeightCheck:
     """`rounding` is the relative error of the narrow type, and `allowed` one that the user accepts.
 
@@ -54,7 +59,7 @@ def check_weights(
     ours = [each for each in first if each.array.size >= _SMALLEST and is_float(each.array)]
     candidates = _Candidates(second, rounding)
     intact: set[str] = set()
-    changed: list[tuple[Weight, list[_Match]]] = []
+    changed: list[tuple[NamedWeight, list[_Match]]] = []
     with np.errstate(all="ignore"):
         for weight in ours:
             matches = candidates.resembling(weight)
@@ -90,7 +95,7 @@ def _is_power_of_two(number: float) -> bool:
 class _Candidates:
     """The second model's weights by shape. A matrix is also listed transposed."""
 
-    def __init__(self, weights: Sequence[Weight], rounding: float) -> None:
+    def __init__(self, weights: Sequence[NamedWeight], rounding: float) -> None:
         self._rounding = rounding
         self._by_shape: dict[tuple[int, ...], list[_Match]] = defaultdict(list)
         self._samples: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
@@ -99,11 +104,11 @@ class _Candidates:
                 for view in (array, array.T) if array.ndim == 2 else (array,):
                     self._by_shape[view.shape].append(_Match(weight, view))
 
-    def namesakes(self, weight: Weight) -> list[_Match]:
+    def namesakes(self, weight: NamedWeight) -> list[_Match]:
         alike = self._by_shape[weight.array.shape]
         return [each for each in alike if each.weight.name == weight.name and is_float(each.array)][:1]
 
-    def resembling(self, weight: Weight) -> list[_Match]:
+    def resembling(self, weight: NamedWeight) -> list[_Match]:
         """Those in which most numbers are the weight's, up to one scale, with its namesake first."""
         shape = weight.array.shape
         if not (alike := self._by_shape[shape]):
@@ -185,7 +190,12 @@ def _wrong_elements(original: np.ndarray, match: _Match, rounding: float) -> Ite
 
 
 def _fault(
-    weight: Weight, match: _Match, other_sizes: set[int], rounding: float, allowed: float, same_steps: bool
+    weight: NamedWeight,
+    match: _Match,
+    other_sizes: set[int],
+    rounding: float,
+    allowed: float,
+    same_steps: bool,
 ) -> str | None:
     """`other_sizes` are the lengths of the axes of all other weights that changed."""
     original = weight.array

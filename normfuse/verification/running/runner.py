@@ -25,7 +25,7 @@ Run = Callable[[Inputs], Arrays]
 Graphs = dict[str, tuple[Dataflow, Inputs]]
 
 
-class Weight(NamedTuple):
+class NamedWeight(NamedTuple):
     name: str
     array: np.ndarray
 
@@ -83,7 +83,7 @@ class Runner(ABC):
         """Those that a run meets, as far as it gets."""
 
     @abstractmethod
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[NamedWeight]:
         """All stored tensors, without a copy where the host allows it."""
 
     @abstractmethod

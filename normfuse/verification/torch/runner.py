@@ -24,7 +24,7 @@ from normfuse.verification.inputs.signature import Inputs, InputSpec, Signature,
 from normfuse.verification.running.dataflow import CannotRun, Dataflow
 from normfuse.verification.running.effects import CHANGED_BUFFER, OVERWRITTEN_INPUT, SECOND_CALL
 from normfuse.verification.running.rounding import Perturbation
-from normfuse.verification.running.runner import Run, Runner, Weight
+from normfuse.verification.running.runner import NamedWeight, Run, Runner
 from normfuse.verification.running.thresholds import Thresholds
 from normfuse.verification.torch import state
 from normfuse.verification.torch.calls import (
@@ -234,9 +234,11 @@ class TorchRunner(Runner):
             return modes[-1], True
         return modes[-1], False
 
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[NamedWeight]:
         stored = (*self._module.named_parameters(), *self._module.named_buffers())
-        return [Weight(name, to_array(tensor)) for name, tensor in stored if storage_of(tensor) is not None]
+        return [
+            NamedWeight(name, to_array(tensor)) for name, tensor in stored if storage_of(tensor) is not None
+        ]
 
     def epsilons(self) -> dict[str, float]:
         return {
