@@ -1,5 +1,6 @@
 """Rewriting a model again and again, until its kernels are tried and it passes its check."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -100,15 +101,19 @@ def _needed_in_float32(
     """Further operators that have to stay float32. A model whose ranges are new may need none."""
     assert attempts.narrower is not None
     with stage("Finding the operators that need float32"):
-        now = overrun(*pair(attempts.make().model))
-        narrowed = dict(attempts.narrower.narrowed)
+        now = overrun(*pair(attempts.make().model), enough=math.inf)
+        narrowed, choices = dict(attempts.narrower.narrowed), attempts.narrower.choices
         if is_new and now <= 1:
             return []
+
+        def error(kept: Collection[str], enough: float) -> float:
+            return overrun(*pair(attempts.make(kept).model), enough=enough)
+
+        if (least := error({each.key for each in choices}, 1)) > 1:
+            raise narrowing.TooSensitive(attempts.narrower.outcome(), least)
         # A model that failed within its budget has missed another limit, and needs a smaller error for that.
-        goal, choices = min(_SHARE_OF_BUDGET, now / 2), attempts.narrower.choices
-        needed = fewest_kept(
-            choices, lambda keys: overrun(*pair(attempts.make(keys).model), enough=goal) <= goal, trials
-        )
+        goal = max(min(_SHARE_OF_BUDGET, now / 2), least)
+        needed = fewest_kept(choices, lambda kept: error(kept, goal) <= goal, trials)
     attempts.narrower.narrowed = narrowed
     return needed
 

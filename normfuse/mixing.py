@@ -18,7 +18,7 @@ _LAYER_NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)")
 def fewest_kept(
     choices: Sequence[NarrowOperator], is_good: Callable[[Collection[str]], bool], most_trials: int
 ) -> list[NarrowOperator]:
-    """The choices to do without. `is_good` takes their keys, and is known to be false for none of them.
+    """The choices to do without. `is_good` takes their keys, and holds for all of them but not for none.
 
     The search starts with all of them kept. It gives up the costliest run that it can, and halves each that
     it cannot. What is undecided after `most_trials` stays kept, so the result has always passed a trial.

@@ -18,6 +18,7 @@ from normfuse.passes.precision.laws import WIDE
 from normfuse.passes.precision.narrow import Narrowed, Precision
 from normfuse.passes.precision.ranges import Reach, TensorRange
 from normfuse.passes.precision.windows import HEADROOM_FOR_GUESSES, WANTED_HEADROOM
+from normfuse.passes.remarks import WideReason
 from normfuse.report.progress import stage
 from normfuse.verification import Status, Verdict, load_inputs, measure_magnitudes
 from normfuse.verification.inputs.signature import Shapes
@@ -33,16 +34,34 @@ class Unfit(NormfuseError):
     def __init__(self, verdict: Verdict, dtype: str, needed: Sequence[NarrowOperator] = ()) -> None:
         """`needed` are the operators that a search has found to be too sensitive."""
         self.verdict, cause = verdict, verdict.cause
-        names = list(dict.fromkeys(each.name for each in sorted(needed, key=lambda each: -each.work)))
-        if names:
-            more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-            cause += f" These layers are too sensitive for it: {', '.join(names[:_MOST_NAMED])}{more}."
+        if needed:
+            costliest = sorted(needed, key=lambda each: -each.work)
+            cause += f" These layers are too sensitive for it: {_some(each.name for each in costliest)}."
         steps = ["keep further layers in float32 with --skip"]
         if all(each.error != math.inf for each in verdict.outputs):
             steps.append("allow more with --max-error")
         if any(case.startswith("generated") for case in verdict.cases):
             steps.append("measure on real data with --inputs")
         super().__init__(f"The model does not hold up in {dtype}. {cause} You can {', or '.join(steps)}.")
+
+
+class TooSensitive(NormfuseError):
+    """The model misses its budget with every operator in float32, by the rounding of the exact rewrites."""
+
+    def __init__(self, narrowing: Narrowing, overrun: float) -> None:
+        phases = [each.name for each in narrowing.findings.wide if each.reason is WideReason.POSITION]
+        where = f" Phases or indices amplify rounding in: {_some(phases)}." if phases else ""
+        super().__init__(
+            f"The model is too sensitive to be judged in {narrowing.dtype}: float32's own rounding in the "
+            f"rewritten norms gives {overrun:.3g} times the error budget.{where} You can leave the norms as "
+            "they are with --skip for each of bake, fold, merge and fuse, or allow more with --max-error."
+        )
+
+
+def _some(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - _MOST_NAMED:,} more" * (len(distinct) > _MOST_NAMED)
+    return ", ".join(distinct[:_MOST_NAMED]) + more
 
 
 def is_refused(verdict: Verdict) -> bool:

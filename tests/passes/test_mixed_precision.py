@@ -116,6 +116,18 @@ def test_a_model_with_nothing_left_to_convert_is_refused_by_name(exported):  # n
         normfuse.optimize(original, x, dtype="float16")
 
 
+def test_a_model_that_float32_rewrites_upset_is_refused_with_a_way_out():
+    def forward(m, x):
+        y = m.a(x)
+        centred = y - y.mean(-1, keepdim=True)
+        return m.head((centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt() * 3e6).sin())
+
+    original = export(Net(forward, a=dense(), head=dense()).eval(), x := draw([TOKENS]))
+    with pytest.raises(normfuse.NormfuseError, match=r"too sensitive to be judged.*/Sin"):
+        normfuse.optimize(original, x, dtype="float16")
+    assert normfuse.optimize(original, x, dtype="float16", skip=["fold", "fuse"]).report.verdict
+
+
 def test_a_model_that_draws_random_numbers_is_judged_on_the_same_ones():
     model = parse(
         """g (float[4,8] x) => (float[4,8] y) {
