@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from benchmarks import verifier_models, zoo
+from benchmarks.planted import plant
 from benchmarks.verifier_models import Named
 from benchmarks.zoo import FirstOutput
 from normfuse.atomic import all_or_nothing
 
 Arrays = dict[str, np.ndarray]
 Inputs = tuple[torch.Tensor, ...]
-_PLANTED = 1e6
-_TEXTS = (
+TEXTS = (
     (
         "Translate to German: The old bridge was closed for repairs, so we took the ferry across the river.",
         "Die alte Brücke war wegen Reparaturen geschlossen, also nahmen wir die Fähre über den Fluss.",
@@ -100,9 +100,9 @@ def flan_t5(size: str) -> Case:
         )
         return FirstOutput(model, "input_ids", "decoder_input_ids")
 
-    prompts = _tokens(name, [prompt for prompt, _ in _TEXTS], 24)
+    prompts = _tokens(name, [prompt for prompt, _ in TEXTS], 24)
     prompts[:, -1] = 1  # The end token.
-    answers = _tokens(name, [f"<pad>{answer}" for _, answer in _TEXTS], 24)
+    answers = _tokens(name, [f"<pad>{answer}" for _, answer in TEXTS], 24)
     # All batches have one shape, and the first two repeat one text each.
     inputs = [(prompts[rows], answers[rows]) for rows in ([0] * 4, [1] * 4, [2, 3, 4, 5])]
     return _exported(f"flan_t5_{size}", load, inputs, has_tokens=True)
@@ -112,7 +112,7 @@ def language_model(title: str, name: str) -> Case:
     def load(dtype: torch.dtype) -> nn.Module:
         return FirstOutput(_pretrained("AutoModelForCausalLM", name, dtype, use_cache=False), "input_ids")
 
-    tokens = _tokens(name, [" ".join(text) for text in _TEXTS], 40)
+    tokens = _tokens(name, [" ".join(text) for text in TEXTS], 40)
     return _exported(title, load, [(each,) for each in tokens.split(2)], has_tokens=True)
 
 
@@ -184,16 +184,7 @@ def from_zoo(name: str) -> Case:
 
 
 def planted(name: str, model: nn.Module, writers: list[nn.Module], draw: Callable[[], Inputs]) -> Case:
-    """The layers that write to the stream are all made louder, until the loudest reaches 1e6."""
-    peaks: list[float] = []
-    hooks = [each.register_forward_hook(lambda *call: peaks.append(call[2].abs().max())) for each in writers]
-    model.eval()(*draw())
-    for hook, writer in zip(hooks, writers, strict=True):
-        hook.remove()
-        for parameter in writer.parameters():
-            # Gemma's norms multiply by 1 + weight.
-            offset = float("Gemma" in type(writer).__name__)
-            parameter.copy_((parameter + offset) * _PLANTED / max(peaks) - offset)
+    plant(model, writers, *draw())
     return _exported(
         f"planted_{name}", lambda dtype: copy.deepcopy(model).to(dtype), [draw() for _ in range(3)]
     )

@@ -29,5 +29,9 @@ def __getattr__(name: str) -> Any:
 
 
 def restore_forward(*saved: Any) -> Any:
-    """The only name of normfuse in a module that `torch.save` has written, so it must stay."""
+    """A module that `torch.save` has written names only this and `restore_adapter`, so both must stay."""
     return import_module("normfuse.pipeline").restore_forward(*saved)
+
+
+def restore_adapter(*saved: Any) -> Any:
+    return import_module("normfuse.modules.rescaled.adapter").restore(*saved)

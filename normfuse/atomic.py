@@ -23,11 +23,13 @@ class _Batch:
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, *, is_folder: bool = False) -> None:
     """Refuse a place where no file can go, so that callers can ask before they start long work."""
     if not os.path.isdir(path.parent):
         raise NormfuseError(f"Cannot write {path}: there is no folder {path.parent}, so create it first.")
-    if os.path.exists(path) and not path.is_file():
+    if is_folder and os.path.exists(path) and (not path.is_dir() or any(path.iterdir())):
+        raise NormfuseError(f"Cannot write {path}: it exists and is no empty folder, so choose a new name.")
+    if not is_folder and os.path.exists(path) and not path.is_file():
         raise NormfuseError(f"Cannot write {path}: it is a folder or a device, so name a file instead.")
     if not os.access(path.parent, os.W_OK):
         raise NormfuseError(f"Cannot write {path}: its folder is read-only, so choose another place.")
@@ -67,9 +69,9 @@ def together(sparing: Collection[Path] = ()) -> Iterator[None]:
 
 
 @contextmanager
-def all_or_nothing(path: Path) -> Iterator[Path]:
+def all_or_nothing(path: Path, *, is_folder: bool = False) -> Iterator[Path]:
     """Give a temporary path. On success it is moved to `path`, with every file written beside it."""
-    check_destination(path)
+    check_destination(path, is_folder=is_folder)
     with together(), _writing(path):
         batch = _batch.get()
         assert batch is not None
@@ -97,8 +99,8 @@ def _writing(path: Path) -> Iterator[None]:
 
 def _prepare(file: Path, target: Path) -> None:
     """A file that replaces another takes its permissions, and is on the disk before the other goes."""
-    check_destination(target)
-    if target.exists():
+    check_destination(target, is_folder=file.is_dir())
+    if target.is_file():
         with file.open("rb+") as stream:
             os.fsync(stream.fileno())
         shutil.copymode(target, file)
@@ -121,10 +123,10 @@ def _exchange(drafts: dict[Path, Path]) -> None:
                 os.replace(draft, target)
     except BaseException:
         for target, draft in drafts.items():
+            if not draft.exists():
+                os.rename(target, draft)
             if os.path.lexists(old[target]):
                 os.rename(old[target], target)
-            elif not draft.exists():
-                target.unlink()
         raise
 
 

@@ -4,6 +4,7 @@ The exception is an output that is given by the input's own name, which replaces
 """
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import Any
 
 from normfuse.atomic import check_destination, same_file
 from normfuse.errors import NormfuseError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*){1,2}")
+_FILE_SUFFIXES = (".onnx", ".ort", ".pt2", ".pt", ".pth", ".safetensors", ".bin", ".json")
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,19 @@ def comes_from(model: Any, *packages: str) -> bool:
     return any(kind.__module__.partition(".")[0] in packages for kind in type(model).__mro__)
 
 
+def is_checkpoint(model: Any) -> bool:
+    """True for a folder with a config, and for "owner/name[/part]" unless a folder "owner" is here."""
+    if not is_path(model):
+        return False
+    if os.path.isdir(path := Path(model)):
+        return any(os.path.isfile(path / name) for name in ("config.json", "model_index.json"))
+    is_name = _HUB_ID.fullmatch(path.as_posix()) is not None and path.suffix.lower() not in _FILE_SUFFIXES
+    return is_name and not os.path.lexists(path.parts[0])
+
+
 def is_onnx(model: Any) -> bool:
+    if is_checkpoint(model):
+        return False
     return Path(model).suffix != ".pt2" if is_path(model) else comes_from(model, "onnx", "onnx_ir")
 
 
@@ -47,6 +63,9 @@ def read_by(*models: Any, example_inputs: Any = None, samples: Any = None) -> li
         path = _entry(model) if is_path(model) else None
         if path is not None:
             uses.append(Use(path, "the input", path))
+        if path is not None and is_checkpoint(model):
+            uses += [Use(file, "a part of the input", path) for file in path.glob("[!.]*/**/*")]
+            uses += [Use(file, "a part of the input", path) for file in path.glob("*")]
         if is_onnx(model):
             from normfuse.frontends.onnx import companions
 
@@ -70,6 +89,20 @@ def check(reads: Iterable[Use], writes: Iterable[Use]) -> None:
                     "so choose another name."
                 )
         taken.append(use)
+
+
+def check_output(model: Any, reads: Iterable[Use], output: Path, reports: Iterable[Path]) -> list[Path]:
+    """`check_result` for what comes of this model. A checkpoint gives a new folder."""
+    if not is_checkpoint(model):
+        return check_result(reads, output, reports, onnx=is_onnx(model))
+    if output.suffix in _FILE_SUFFIXES:
+        raise NormfuseError(f"A checkpoint is written as a folder, so give another name than {output}.")
+    check_destination(output.resolve(), is_folder=True)
+    for report in (reports := list(reports)):
+        if report.resolve().is_relative_to(output.resolve()):
+            raise NormfuseError(f"Cannot write a report into the new folder {output}, so put it beside that.")
+    check(reads, [Use(report, "a report") for report in reports])
+    return []
 
 
 def check_result(reads: Iterable[Use], output: Path, reports: Iterable[Path], *, onnx: bool) -> list[Path]:

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ _PLAIN_KINDS = ("batch norm", "frozen batch norm", "weight norm", "spectral norm
 @dataclass(frozen=True)
 class Result:
     report: Report
-    _job: Job = field(repr=False)
+    _job: Any = field(repr=False)
     _rewritten: Any = field(repr=False)
     _reads: Sequence[paths.Use] = field(repr=False)
     _options: Options = field(repr=False)
@@ -62,16 +63,17 @@ class Result:
             raise NormfuseError('Only a module has layers to rewrite, so use `model` with target="portable".')
         if self._options.narrows:
             raise NormfuseError(
-                "A rescaled model has no plain form, because its layers cannot hold the new epsilons, "
+                "The model has no plain form, because only its traced graphs are rescaled, "
                 "so use `model`, or save it as a .pt2 file."
             )
         from normfuse.modules.plain.job import PlainJob
+        from normfuse.modules.rescaled.adapter import remove_casts
 
         with threads.turn():
-            job, options = (
-                PlainJob(*self._job.plain_source(), self._options.globs),
-                replace(self._options, verify=True, gates=Gates()),
-            )
+            model, example = self._job.plain_source()
+            remove_casts(model)
+            job = PlainJob(model, example, self._options.globs)
+            options = replace(self._options, verify=True, gates=Gates())
             attempt, verdict = settle(job, options, job.pair, tries_kernels=False)
             remarks = list(attempt.remarks)
             # The layers' names show most norms. A hand-written one shows only in a graph.
@@ -89,12 +91,11 @@ class Result:
     ) -> list[Path]:
         """Write the model and any reports, all or nothing, and return the files written.
 
-        A torch model is written as .pt2. No file of the input is replaced, unless `path` is the input's own.
+        A torch model is written as .pt2, and a checkpoint as a new folder. No file of the input is replaced,
+        unless `path` is the input's own.
         """
         report_paths = [Path(report) for report in reports]
-        spared = paths.check_result(
-            self._reads, Path(path), report_paths, onnx=paths.is_onnx(self._job.original)
-        )
+        spared = paths.check_output(self._job.original, self._reads, Path(path), report_paths)
         with together(sparing=spared):
             for report in report_paths:
                 self.report.save(report)
@@ -107,8 +108,7 @@ def check_save(model: Any, inputs: Any, path: Path, reports: Sequence[Path] = ()
     """Refuse before the work what `Result.save` would refuse after it."""
     for report in reports:
         check_report_format(report)
-    reads = paths.read_by(model, samples=inputs)
-    paths.check_result(reads, path, reports, onnx=paths.is_onnx(model))
+    paths.check_output(model, paths.read_by(model, samples=inputs), path, reports)
 
 
 def optimize(
@@ -138,7 +138,8 @@ def optimize(
 
     Args:
         model: an `nn.Module`, `fx.GraphModule`, `ExportedProgram`, `onnx.ModelProto` or `onnx_ir.Model`,
-            or the path of an .onnx or .pt2 file. It is not changed.
+            the path of an .onnx or .pt2 file, or the folder or hub id of a transformers or diffusers
+            checkpoint. It is not changed.
         example_inputs: a tensor, a tuple, a dict by name or the path of an .npz file. Optional where the
             model declares its inputs. For a module, also a function that takes the model and uses it.
         samples: further inputs, or paths of files and folders, on which the result is checked, and a
@@ -156,7 +157,7 @@ def optimize(
         skip: globs of passes ("bake", "fold", "merge", "rescale", "fuse", "layout") or layers to leave alone.
         verify: check the result, and do without any rewrite that fails.
         shapes: by input name, the shapes of the inputs that are generated for that check.
-        trust: load a .pt2 file even if that runs code which it holds.
+        trust: load a .pt2 file or a checkpoint even if that runs code which it holds.
         max_error, min_cosine, min_top1, rtol, atol, only_inputs: what the whole model has to meet, as for
             `verify`.
         tokenizer: for .txt files of inputs: its file, folder or hub id, unless it lies beside the model.
@@ -188,6 +189,8 @@ def rewrite(model: Any, example_inputs: Any = None, *, samples: Any = None, **op
 
 def inspect(model: Any, example_inputs: Any = None, **options: Any) -> Report:
     """What `optimize` would do with the same arguments. Nothing is checked, and no kernel is built."""
+    if paths.is_checkpoint(model) and not (options.get("dtype") or options.get("ready_for")):
+        options["dtype"] = "float16"  # Nothing else can be done to a checkpoint.
     return rewrite(model, example_inputs, **options).report
 
 
@@ -197,11 +200,17 @@ def verify(
     """Check that `b` computes what `a` does, at the outputs and wherever the two differ in form.
 
     Args:
-        trust: load a .pt2 file even if that runs code which it holds.
+        trust: load a .pt2 file or a checkpoint even if that runs code which it holds.
         options: `samples`, `max_error`, `min_cosine`, `min_top1`, `rtol`, `atol`, `only_inputs`,
             `tokenizer`, `shapes` and `seed`, as for `normfuse.verification.verify`.
     """
     with trusting(trust), threads.turn():
+        if paths.is_checkpoint(a) and paths.is_checkpoint(b):
+            seed, samples = options.pop("seed", 0), options.pop("samples", None)
+            return _checkpoints().compare(a, b, example_inputs, samples, Options.of(**options), seed)
+        a, b = (
+            _checkpoints().Checkpoint(each).load() if paths.is_checkpoint(each) else each for each in (a, b)
+        )
         return verification.verify(a, b, example_inputs, **options)
 
 
@@ -227,11 +236,32 @@ def _run(
     example_inputs, samples = example_and_others(example_inputs, samples)
     reads = paths.read_by(model, example_inputs=example_inputs, samples=samples)
     inputs_file = os.fspath(example_inputs) if paths.is_path(example_inputs) else None
-    with trusting(options.trust):
-        encoded = with_texts_encoded(example_inputs, samples, [model], options.tokenizer)
-        example_inputs, samples = example_and_others(*encoded)
-    if paths.is_path(example_inputs):
-        example_inputs = verification.load_inputs(example_inputs)
+    name = os.fspath(model) if paths.is_path(model) else type(model).__name__
+    with threads.turn():
+        if paths.is_checkpoint(model):
+            result = _convert_checkpoint(model, example_inputs, samples, options)
+        else:
+            with trusting(options.trust):
+                encoded = with_texts_encoded(example_inputs, samples, [model], options.tokenizer)
+                example_inputs, samples = example_and_others(*encoded)
+            if paths.is_path(example_inputs):
+                example_inputs = verification.load_inputs(example_inputs)
+            is_module = paths.comes_from(model, "torch") and hasattr(model, "modules")
+            run = _convert_module if is_module and options.narrows else _compile
+            result = run(model, example_inputs, samples, options, tries_kernels)
+    stated = options.to_dict() | {"target": result.report.target, "inputs": inputs_file}
+    return replace(result, report=replace(result.report, model=name, options=stated), _reads=reads)
+
+
+def _compile(
+    model: Any,
+    example_inputs: Any,
+    samples: Any,
+    options: Options,
+    tries_kernels: bool,
+    conclude: Callable[[Any, Verdict], Verdict] | None = None,
+) -> Result:
+    """`conclude` has the last word on the rewritten model."""
     optimizer = _Optimizer(options)
 
     def pair(rewritten: Any) -> tuple[Any, Any, Any]:
@@ -239,17 +269,57 @@ def _run(
             return job.pair(rewritten, example_inputs)
         return job.original, rewritten, example_inputs
 
-    with threads.turn():
-        with stage("Reading the model"), trusting(options.trust):
-            job = _open(model, example_inputs, samples, optimizer)
-        attempt, verdict = optimizer.settle(job, pair, samples, tries_kernels=tries_kernels)
-        coverage = job.finish(verdict) if isinstance(job, LiveJob) else list
+    with stage("Reading the model"), trusting(options.trust):
+        job = _open(model, example_inputs, samples, optimizer)
+    attempt, verdict = optimizer.settle(job, pair, samples, tries_kernels=tries_kernels)
+    if conclude and verdict is not None:
+        verdict = conclude(attempt.model, verdict)
+    coverage = job.finish(verdict) if isinstance(job, LiveJob) else list
     job.release()
-    name = os.fspath(model) if paths.is_path(model) else type(model).__name__
-    stated = options.to_dict() | {"target": job.target, "inputs": inputs_file}
     remarks, notes = tuple(attempt.remarks), tuple(attempt.notes)
-    report = Report(remarks, job.target, notes, verdict, name, stated, coverage, attempt.narrowing)
-    return Result(report, job, attempt.model, reads, options)
+    report = Report(remarks, job.target, notes, verdict, coverage=coverage, narrowing=attempt.narrowing)
+    return Result(report, job, attempt.model, (), options)
+
+
+def _convert_module(
+    model: Any, example_inputs: Any, samples: Any, options: Options, tries_kernels: bool
+) -> Result:
+    """In its own layers, before the exact passes. Where those cannot hold it, in its traced graphs."""
+    from normfuse.checkpoints import module
+
+    try:
+        found = module.convert(model, [example_inputs, *narrowing.loaded(samples or ())], options)
+        exact = replace(
+            options, dtype=None, ready_for=None, gates=Gates(only_inputs=options.gates.only_inputs)
+        )
+        example, *others = found.inputs
+        result = _compile(found.model, example, others or None, exact, tries_kernels, found.conclude)
+        notes, outcome = found.notes, found.narrowing
+    except module.NotInLayers as refusal:
+        notes, outcome = [str(refusal)], None
+    if outcome is None:
+        result = _compile(model, example_inputs, samples, options, tries_kernels)
+        notes = [module.mark_as_traced(result.model, *notes)]
+    report = result.report
+    return replace(
+        result, report=replace(report, notes=(*notes, *report.notes), narrowing=outcome or report.narrowing)
+    )
+
+
+def _convert_checkpoint(source: Any, example_inputs: Any, samples: Any, options: Options) -> Result:
+    with trusting(options.trust):
+        job = _checkpoints().CheckpointJob(source, example_inputs, samples, options)
+    report = Report(tuple(job.remarks), job.target, tuple(job.notes), job.verdict, narrowing=job.narrowing)
+    return Result(report, job, None, (), options)
+
+
+def _checkpoints() -> Any:
+    try:
+        return import_module("normfuse.checkpoints.job")
+    except ModuleNotFoundError as error:
+        raise NormfuseError(
+            f"A checkpoint needs {error.name}, so install normfuse with its [torch] extra."
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ class WideReason(StrEnum):
     UNSUPPORTED = "unsupported", "the operator is not known to take the type"
     SKIPPED = "skipped", "it is on the skip list"
     STATISTICS = "statistics", "it holds the statistics or the epsilon of a norm"
+    OWN_CODE = "own-code", "the model's own code computes it in float32"
     INTERFACE = "interface", "it passes an input on to an output, as for a cache"
     PREPARATION = "preparation", "it prepares inputs, positions or masks, before any layer"
 

@@ -37,8 +37,10 @@ class NarrowType(StrEnum):
     BFLOAT16 = "bfloat16"
 
 
-Model = Annotated[Path, Argument(metavar="IN", help="An .onnx or .pt2 file.")]
-First = Annotated[Path, Argument(metavar="A", help="The original, as an .onnx or .pt2 file.")]
+Model = Annotated[
+    Path, Argument(metavar="IN", help="An .onnx or .pt2 file, or a checkpoint's folder or hub id.")
+]
+First = Annotated[Path, Argument(metavar="A", help="The original, as an .onnx or .pt2 file or a checkpoint.")]
 Second = Annotated[Path, Argument(metavar="B", help="The model to compare with it.")]
 TargetChoice = Annotated[
     TargetName, Option(help="portable: standard operators only. cpu, cuda: fused kernels too.")
@@ -88,7 +90,9 @@ MinTop1 = Annotated[float | None, Option(min=0, max=1, help="The least top-1 agr
 Rtol = Annotated[float | None, Option(min=0, help="A relative tolerance, instead of the model's noise.")]
 Atol = Annotated[float | None, Option(min=0, help="An absolute tolerance, instead of the model's noise.")]
 OnlyInputs = Annotated[bool, Option("--only-inputs", help="Judge on the given --inputs alone.")]
-Trust = Annotated[bool, Option("--trust", help="Load a .pt2 or .ops.so file even if that runs its code.")]
+Trust = Annotated[
+    bool, Option("--trust", help="Load a .pt2, .ops.so or checkpoint even if that runs its code.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -3,6 +3,7 @@
 Version 3 is the user's own model, pickled as torch always does. Its `forward` is a call of
 `normfuse.restore_forward` with a dict of plain data: the options below, the `target`, and the `boundary` of a
 float16 model. It holds no graph and no folded weight: those are made again, and checked, at the first call.
+A layer with casts around it has a call of `normfuse.restore_adapter`, with its `steps` and `in_float32`.
 
 Version 2 has the same options, in classes that `_OLD_NAMES` finds. `module_v1` reads version 1.
 """
@@ -58,12 +59,16 @@ def encode(options: Mapping[str, Any], peaks: list[Any]) -> dict[str, Any]:
     return {"version": VERSION, **kept, "dtype": options["dtype"], "peaks": peaks}
 
 
-def decode(record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+def check_version(record: Mapping[str, Any]) -> None:
     if record["version"] not in (2, VERSION):
         raise NormfuseError(
             f"This module was saved in format {record['version']}, and this normfuse reads formats 1 to "
             f"{VERSION}, so update normfuse."
         )
+
+
+def decode(record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    check_version(record)
     optional = {name: record.get(name) for name in ("dtype", *_GATES)}
     return {name: record[name] for name in _OPTIONS} | optional, record.get("peaks", [])
 

@@ -1,7 +1,8 @@
-"""What makes a converted module take and give narrow tensors, as after `.half()`.
+"""What makes a module that is converted only in its traced graphs take and give narrow tensors.
 
 Its own code and its parameters stay float32 and unscaled. Only its graphs hold narrow, rescaled weights, each
-with the epsilons that go with them. So a call that no graph covers is still right, and so is a checkpoint.
+with the epsilons that go with them, so a call that no graph covers is still right. This serves a module whose
+own layers cannot hold a conversion, and every float16 module that was saved in version 2.
 """
 
 from collections.abc import Callable
@@ -63,7 +64,7 @@ class Boundary:
         """The model's own results, in the narrow type."""
         if self.dtype is None and (self.fits or not is_real):  # They are noted for a later `half()`.
             return result
-        leaves, structure = _flatten(result)
+        leaves, structure = flatten(result)
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor) and leaf.dtype == torch.float32:
                 key = index, len(leaves)
@@ -76,7 +77,7 @@ class Boundary:
 
 
 def _in_float32(run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-    given, structure = _flatten((args, kwargs))
+    given, structure = flatten((args, kwargs))
     if not any(map(_is_narrow, given)):
         return run(args, kwargs)
     with torch.inference_mode(False):  # An inference tensor would not count the writes to it.
@@ -100,14 +101,14 @@ def require_whole(module: nn.Module, name: str) -> None:
 
 def widened(value: Any) -> Any:
     """With float32 for the narrow tensors in it."""
-    leaves, structure = _flatten(value)
+    leaves, structure = flatten(value)
     return torch_internals.pytree.tree_unflatten(
         [x.float() if _is_narrow(x) else x for x in leaves], structure
     )
 
 
 def narrowed(value: Any, dtype: torch.dtype) -> Any:
-    leaves, structure = _flatten(value)
+    leaves, structure = flatten(value)
     found = [x.to(dtype) if isinstance(x, Tensor) and x.dtype == torch.float32 else x for x in leaves]
     return torch_internals.pytree.tree_unflatten(found, structure)
 
@@ -134,7 +135,7 @@ def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
     return move
 
 
-def _flatten(value: Any) -> tuple[list[Any], Any]:
+def flatten(value: Any) -> tuple[list[Any], Any]:
     """A cache object is left whole, as its identity matters."""
     return torch_internals.pytree.tree_flatten(value, is_leaf=_is_whole)
 

@@ -24,7 +24,7 @@ from normfuse.modules.boundary import NARROW, Boundary, keeping_float32, type_af
 from normfuse.modules.graphs import GraphCache
 from normfuse.modules.snapshot import InstanceState
 
-_OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
+OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
 _numbers = count()
 
 
@@ -86,7 +86,7 @@ class Forward:
         return inspect.signature(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _OF_A_FUNCTION:
+        if name not in OF_A_FUNCTION:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

@@ -119,7 +119,9 @@ class Calls:
 
     def _run_own_code(self, reason: str, call: Callable[[], Any]) -> Any:
         if reason != NO_NORMS and torch.jit.is_tracing():
-            warn_of_lost_rewrites("torch.jit.trace, and so torch.onnx.export with dynamo=False,")
+            warn_of_lost_rewrites(
+                "torch.jit.trace, and so torch.onnx.export with dynamo=False,", self._graphs
+            )
         self.counts[reason] += 1
         if reason not in (BUSY, THREADS_RUN):
             return call()
@@ -254,9 +256,10 @@ class GraphCache:
         return [row for row in rows if row.optimized or row.unoptimized or row.graphs]
 
 
-def warn_of_lost_rewrites(tool: str) -> None:
+def warn_of_lost_rewrites(tool: str, graphs: GraphCache) -> None:
+    rescaling = ", nor the rescaling without which it may overflow float16" if graphs.boundary else ""
     warnings.warn(
-        f"{tool} sees the original code of this model, and none of normfuse's rewrites. Use "
+        f"{tool} sees the original code of this model, and none of normfuse's rewrites{rescaling}. Use "
         "torch.export.export without strict=True, torch.onnx.export with dynamo=True, or result.plain().",
         stacklevel=1,
     )

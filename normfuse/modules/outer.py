@@ -42,7 +42,7 @@ def join_compile(graphs: GraphCache, module: nn.Module, name: str, state: Instan
     if tracer.is_tracing() or is_training(module) or graphs.unsupported:
         return
     if output.export:
-        warn_of_lost_rewrites("torch.export with strict=True")
+        warn_of_lost_rewrites("torch.export with strict=True", graphs)
         return
     if not isinstance(output.compiler_fn, _BeforeBackend):
         output.compiler_fn = _BeforeBackend(output.compiler_fn, _Traced(graphs, name), state)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -11,7 +11,6 @@ from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.ir.shapes import elements
 from normfuse.passes.precision.laws import Laws, is_matmul
 from normfuse.passes.precision.placing import Placement
-from normfuse.passes.precision.regions import Regions
 from normfuse.passes.precision.windows import Windows
 from normfuse.passes.remarks import WideReason
 from normfuse.passes.rounding import LARGEST
@@ -149,17 +148,19 @@ def matrix_work(node: Node, windows: Windows | None) -> float:
     return size(node.y) * ((depth and elements(depth)) or _USUAL_SIZE)
 
 
-def of_ranges(laws: Laws, placement: Placement, windows: Windows, regions: Regions) -> RangeFindings:
+def of_ranges(
+    laws: Laws, placement: Placement, windows: Windows, region_of: Callable[[Value], Hashable]
+) -> RangeFindings:
     peak = windows.peak
 
     def after(node: Node, value: Value) -> float:
         return 0.0 if node in placement.wide else peak(value) * 2.0 ** placement.exponents[value]
 
     outputs = [(node, value) for node in laws.nodes for value in laws[node].outputs if peak(value)]
-    members = defaultdict[tuple[Value, int], list[tuple[str, float]]](list)
+    members = defaultdict[tuple[Hashable, int], list[tuple[str, float]]](list)
     for node, value in outputs:
         if node not in placement.wide and (exponent := placement.exponents[value]):
-            members[regions.root(value), exponent].append((node.name, peak(value)))
+            members[region_of(value), exponent].append((node.name, peak(value)))
     scaled = (
         ScaledRegion(found[0][0], found[-1][0], max(size for _, size in found), exponent)
         for (_, exponent), found in members.items()

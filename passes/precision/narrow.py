@@ -92,7 +92,7 @@ def narrow(committer: Committer, target: Target, precision: Precision, label: st
     if windows:
         regions = Regions(laws, windows, wide)
         placement = place(laws, windows, regions, wide)
-        found = findings.of_ranges(laws, placement, windows, regions)
+        found = findings.of_ranges(laws, placement, windows, regions.root)
         unfit = dict(_unfit_for_a_cast(laws, windows, placement)) if dtype == WIDE else {}
     work = {node: findings.matrix_work(node, windows) for node in laws.nodes}
     wide_work = sum(work[node] for node in placement.wide)

@@ -153,7 +153,9 @@ def test_a_saved_module_keeps_its_budget():
     torch.manual_seed(0)
     module, x = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)).eval(), torch.randn(4, 16)
     file = io.BytesIO()
-    torch.save(normfuse.optimize(module, x, dtype="float16", max_error={"output": 0.03}).model, file)
+    torch.save(
+        normfuse.optimize(module, x, dtype="float16", max_error={"output": 0.03}, skip="1").model, file
+    )
     assert b"max_error" in file.getvalue()
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     with torch.no_grad():

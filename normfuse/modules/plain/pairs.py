@@ -13,7 +13,7 @@ from normfuse.frontends.torch import probing
 from normfuse.frontends.torch.copying import private_copy
 from normfuse.modules.plain import source
 from normfuse.modules.plain.uses import Uses
-from normfuse.modules.plain.wiring import Wiring, is_layer_or_norm
+from normfuse.modules.plain.wiring import LAYERS, Wiring, is_layer_or_norm
 
 
 def wiring_of(model: nn.Module, use: Callable[[nn.Module], Any]) -> Wiring:
@@ -27,6 +27,8 @@ def wiring_of(model: nn.Module, use: Callable[[nn.Module], Any]) -> Wiring:
         elif parents[module] > 1:
             wiring.observed[name] = f"{name} is shared"
     _watch_example(scratch, use, wiring)
+    if not any(is_layer_or_norm(each) and type(each) not in LAYERS for each in names):
+        return wiring  # Nothing can be folded, and reading a large model's code takes long.
     for owner in names:
         if not is_layer_or_norm(owner):
             for name, method in _methods(owner):

@@ -21,20 +21,27 @@ _ROOM_FOR_VARIATIONS = 4
 def hold_to_budget(
     expected: Iterable[Mapping[str, np.ndarray]],
     found: Iterable[Mapping[str, np.ndarray]],
-    max_error: MaxError = None,
+    max_error: MaxError | Gates = None,
     precision: str | None = None,
+    cases: Sequence[str] = (),
 ) -> Verdict:
     """Judge outputs that are already computed: for each input, the original's arrays and the other's by name.
 
     Each of the verdict's `outputs` has its `relative_error` and `budget`. The error is infinite after a NaN.
-    `precision` chooses the default budget.
+    `precision` chooses the default budget, and `cases` names the inputs.
     """
-    gates, losses = Gates(max_error), dict[str, Loss]()
+    gates, losses = max_error if isinstance(max_error, Gates) else Gates(max_error), dict[str, Loss]()
     results: dict[str, list[Comparison]] = {}
     for number, (ours, theirs) in enumerate(zip(expected, found, strict=True), 1):
         for name, array in ours.items():
-            other, case = converted(theirs.get(name), array.dtype), f"sample {number}"
-            results.setdefault(name, []).append(replace(comparable(name, array, other), case=case))
+            other, case = (
+                converted(theirs.get(name), array.dtype),
+                cases[number - 1] if cases else f"sample {number}",
+            )
+            result = comparable(name, array, other)
+            if gates.tolerance is not None:
+                result = Expected(name, array, local=False).judge(other, MARGIN, gates.tolerance)
+            results.setdefault(name, []).append(replace(result, case=case))
             losses.setdefault(name, Loss(name, gates, precision)).add(array, other, case)
     gates.check_names(losses)
     outputs = tuple(losses[name].judged(max(each, key=severity)) for name, each in results.items())
@@ -42,7 +49,7 @@ def hold_to_budget(
         return Verdict(Status.INCONCLUSIVE, "There are no outputs to compare.")
     worst = max(outputs, key=severity)
     cause = within_limits(outputs, gates) if worst.status is Status.EQUIVALENT else f"{worst.sentence}."
-    return Verdict(worst.status, cause, outputs, precision=precision)
+    return Verdict(worst.status, cause, outputs, cases=tuple(cases), precision=precision)
 
 
 def comparable(name: str, expected: np.ndarray, found: np.ndarray | None) -> Comparison:

@@ -1,4 +1,4 @@
-"""A module that overflows float16, converted: no way of calling, copying or saving it loses the scale."""
+"""A module that only its traced graphs can convert: no call, copy or file loses the scale."""
 
 import copy
 import io
@@ -11,6 +11,8 @@ import normfuse
 
 
 class Loud(nn.Module):
+    """Its own code applies a function to the stream, so no weight can make that smaller."""
+
     def __init__(self):
         super().__init__()
         self.stem, self.block, self.head = nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 4)
@@ -20,7 +22,7 @@ class Loud(nn.Module):
     def forward(self, x):
         stream = self.stem(x)
         stream = stream + self.block(self.norm(stream).relu())
-        return {"logits": self.head(self.norm(stream)), "stream": stream}
+        return {"logits": self.head(self.norm(stream)), "stream": stream, "angle": stream.atan()}
 
 
 MODEL, SEEN, UNSEEN = Loud().eval(), torch.randn(5, 8), torch.randn(5, 8)
@@ -169,3 +171,8 @@ def test_torchs_own_transformer_layers_are_converted():
         inputs = torch.randn(2, 5, 8), padding.flip(0)
         for ours, theirs in zip(result.model(*inputs), model(*inputs), strict=True):
             assert (ours - theirs).abs().max() < 5e-3 * theirs.abs().max()
+
+
+def test_an_exporter_that_misses_the_rescaling_says_so(result):
+    with pytest.warns(UserWarning, match="may overflow float16"):
+        torch.export.export(result.model, (SEEN.half(),), strict=True)

@@ -1,0 +1,126 @@
+"""A `forward` that casts and multiplies the tensors which enter and leave a layer."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normfuse import restore_adapter, torch_internals
+from normfuse.errors import NormfuseError
+from normfuse.formats import saved_module
+from normfuse.modules.boundary import flatten
+from normfuse.modules.forward import OF_A_FUNCTION
+from normfuse.modules.rescaled.stand_ins import FLOATS
+
+RESULT = "result "
+"""A step's key is an argument's name, or this and a result's place."""
+
+
+class Adapter:
+    """Around a whole model, it gives the arguments the type of the parameters.
+
+    Around a layer that is `in_float32`, it gives the results the type that the arguments had.
+    """
+
+    def __init__(self, module: nn.Module, inner: Any, steps: Mapping[str, int], in_float32: bool) -> None:
+        """`inner` is a `forward` that the module had as an attribute. `steps` has powers of two by key."""
+        self.module, self.inner, self.steps, self.in_float32 = module, inner, dict(steps), in_float32
+        self.scaled_results = tuple(key for key in steps if key.startswith(RESULT))
+        self.names = tuple(inspect.signature(self.__wrapped__).parameters)
+
+    @classmethod
+    def install(cls, module: nn.Module, steps: Mapping[str, int], *, in_float32: bool = False) -> Any:
+        adapter = vars(module)["forward"] = cls(module, vars(module).get("forward"), steps, in_float32)
+        return adapter
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        given = [each.dtype for each in flatten((args, kwargs))[0] if _is_float(each)]
+        dtype = torch.float32 if self.in_float32 else next(self.module.parameters()).dtype
+        names = [self.names[index] if index < len(self.names) else str(index) for index in range(len(args))]
+        args = tuple(self._argument(name, value, dtype) for name, value in zip(names, args))  # noqa: B905
+        kwargs = {name: self._argument(name, value, dtype) for name, value in kwargs.items()}
+        if self.inner is None:
+            result = type(self.module).forward(self.module, *args, **kwargs)
+        else:
+            result = self.inner(*args, **kwargs)
+        return self._results(result, given[0] if self.in_float32 and given else None)
+
+    def step(self, key: str, tensor: Tensor) -> Tensor:
+        return _cast(tensor, torch.float32) * 2.0 ** self.steps[key] if key in self.steps else tensor
+
+    def _argument(self, name: str, value: Any, dtype: torch.dtype) -> Any:
+        return _with_floats(value, lambda _, x: _cast(self.step(name, x), dtype))
+
+    def _results(self, result: Any, dtype: torch.dtype | None) -> Any:
+        count = len(flatten(result)[0])
+        if any(not key.endswith(f" of {count}") for key in self.scaled_results):
+            raise NormfuseError(
+                "This call returns other results than those that were rescaled for float16, "
+                "so give one like it in `samples`."
+            )
+
+        def convert(index: int, y: Tensor) -> Tensor:
+            y = self.step(f"{RESULT}{index} of {count}", y)
+            return _cast(y, dtype or y.dtype)
+
+        return _with_floats(result, convert)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.inner or MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in OF_A_FUNCTION:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Adapter":
+        return Adapter(*copy.deepcopy((self.module, self.inner), memo), self.steps, self.in_float32)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        record = {"version": saved_module.VERSION, "steps": self.steps, "in_float32": self.in_float32}
+        return restore_adapter, (record, self.module, self.inner)
+
+
+def restore(record: Mapping[str, Any], module: nn.Module, inner: Any) -> Adapter:
+    saved_module.check_version(record)
+    return Adapter(module, inner, record["steps"], record["in_float32"])
+
+
+def remove_casts(model: nn.Module) -> None:
+    """Leaves a model that takes only tensors of its own type, and needs no normfuse."""
+    for name, layer in model.named_modules():
+        if isinstance(adapter := vars(layer).get("forward"), Adapter):
+            if adapter.steps or adapter.in_float32:
+                raise NormfuseError(
+                    f"The model has no plain form, because {name or 'its forward'} needs a multiplication "
+                    "or a cast that no layer can hold, so use `model`, or save it as a .pt2 file."
+                )
+            del vars(layer)["forward"]
+            vars(layer).update({"forward": adapter.inner} if adapter.inner else {})
+
+
+def _with_floats(tree: Any, convert: Callable[[int, Tensor], Tensor]) -> Any:
+    """The tree itself if no tensor in it changes, as the model may add to a list that it is given."""
+    leaves, structure = flatten(tree)
+    new = [convert(index, leaf) if _is_float(leaf) else leaf for index, leaf in enumerate(leaves)]
+    if all(not _is_float(leaf) or leaf is leaves[index] for index, leaf in enumerate(new)):
+        return tree
+    return torch_internals.pytree.tree_unflatten(new, structure)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """An export asserts the type of what `to` is called on, and could then not be cast itself."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in FLOATS
