@@ -44,7 +44,6 @@ _OLD_NAMES = {
         "restore_graph_module": "modules.forward:restore_graph_module",
     },
     "live.graphs": {"GraphCache": "modules.graphs:GraphCache"},
-    "backend": {"compile_graph": "modules.backend:compile_graph"},
 }
 """What earlier files name in `normfuse.frontends.torch`, by module, and where in `normfuse` that is today."""
 _OPTIONS = ("skip", "ready_for", "verify")

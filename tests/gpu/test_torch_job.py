@@ -165,7 +165,7 @@ def test_no_index_out_of_range_reaches_the_gpu(look_up):
 
 def test_running_out_of_memory_is_no_difference(monkeypatch):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval().cuda(), torch.randn(2, 4).cuda()
-    monkeypatch.setattr(traced, "executable", lambda _: lambda *_: torch.empty(2**40, device="cuda"))
+    monkeypatch.setattr(traced, "executable", lambda _, **__: lambda *_: torch.empty(2**40, device="cuda"))
     result = normfuse.optimize(model, x)
     assert fates(result.report) == ["folded"]
     for verdict in (result.report.verdict, normfuse.verify(model, result.model, x)):

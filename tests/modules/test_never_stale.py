@@ -152,7 +152,7 @@ def test_the_model_catches_the_errors_of_its_operators(forward):
 
 
 def test_an_error_that_only_the_rewritten_graph_raises_is_not_hidden(monkeypatch):
-    monkeypatch.setattr(traced, "executable", lambda _: lambda *_: torch.empty(-1))
+    monkeypatch.setattr(traced, "executable", lambda _, **__: lambda *_: torch.empty(-1))
     with torch.no_grad(), pytest.raises(RuntimeError, match="negative dimension"):
         optimized(conv_block(), IMAGE, target="portable")(IMAGE)
 
