@@ -1,7 +1,7 @@
-"""Bake: a weight computed from constants alone is evaluated once, as the model wrote it.
+"""Bake: evaluate once a weight that the model computes from constants alone.
 
-That covers weight norm, spectral norm and weight standardization in any form. It is no general constant
-folder: a transposed or cast weight stays as it is, and frontends never call a dequantized weight constant.
+That covers weight norm, spectral norm and weight standardization in any form. It is not general constant
+folding: a transposed or cast weight stays as it is, and frontends never mark a dequantized weight constant.
 """
 
 from normfuse.passes.ir import ops
@@ -14,7 +14,7 @@ _CENTRING = {"mean", "variance", "deviation"}
 
 
 def bake(graph: Graph, node: Node) -> Answer:
-    """Store a constant that the model normalizes, or a layer's weight that it does arithmetic on."""
+    """Replace a normalized constant, or a layer's weight that is computed by arithmetic, with its value."""
     weight = node.y
     if not (weight.is_constant and weight.is_float) or isinstance(node.op, ops.Constant):
         return None
@@ -23,7 +23,7 @@ def bake(graph: Graph, node: Node) -> Answer:
     users = [reader for reader in graph.readers(weight) if not reader.y.is_constant]
     if not users:
         return None
-    steps = recipe(graph, weight)
+    steps = _nodes_computing(graph, weight)
     layer = next((user for user in users if isinstance(user.op, ops.Linear) and user.weight is weight), None)
     kind = _kind(steps, is_weight=layer is not None)
     sources = {value for step in steps for value in step.operands if not _is_computed(graph, value)}
@@ -35,7 +35,7 @@ def bake(graph: Graph, node: Node) -> Answer:
     return Plan((node,), (stored,), (subject,), Outcome.BAKED, "into a plain weight")
 
 
-def recipe(graph: Graph, value: Value) -> list[Node]:
+def _nodes_computing(graph: Graph, value: Value) -> list[Node]:
     """The nodes that compute a constant."""
 
     def producers(values: tuple[Value, ...]) -> list[Node]:
@@ -83,6 +83,6 @@ def _kind(steps: list[Node], *, is_weight: bool) -> str | None:
 
 
 def _shrinks(step: Node) -> bool:
-    """Whether a node takes two arrays down to a smaller one, as a product of a matrix and a vector does."""
+    """True if a node's output is smaller than one of several inputs, as in a matrix-vector product."""
     sizes = [elements(value.shape) or 0 for value in step.operands if value.is_float]
     return len(sizes) > 1 and (elements(step.y.shape) or 0) < max(sizes)

@@ -15,7 +15,7 @@ from normfuse.passes.trials import Trials, site_of
 @dataclass(frozen=True, eq=False)
 class Rewrite:
     key: str
-    """The same in every run on the same model, so that a run can be replayed without this rewrite."""
+    """A name that is the same in every run on one model, so that a run can leave this rewrite out."""
     builds_on: tuple["Rewrite", ...]
 
 
@@ -68,11 +68,11 @@ class Committer:
         return False
 
     def key(self, name: str, node: Node) -> str:
-        """Names what a pass does at a node, and is the same in every run."""
+        """The name of the rewrite that pass `name` makes at `node`. It is the same in every run."""
         return f"{self._label}{'converted ' * self._is_converted}{name}:{node.position}"
 
     def refusal(self, name: str, node: Node) -> Reason | None:
-        """Why a pass that plans for the whole graph has to leave this node alone, if it has to."""
+        """The reason why a whole-graph pass must leave `node` alone, or None if it may change it."""
         if any(skips(glob, each) for glob in self._skip for each in (name, node.name)):
             return Reason.SKIPPED
         return Reason.FAILED_CHECK if self.key(name, node) in self._dropped else None
@@ -83,12 +83,15 @@ class Committer:
         self.made_by = {}
 
     def resume(self, trials: Trials) -> None:
-        """Go on with a converted graph. Trials judge only what follows, and it holds no new norms."""
+        """Continue on the graph converted to a lower precision.
+
+        `trials` apply from here on, and norms that are found from here on get no new remarks.
+        """
         self._is_converted, self._trials = True, trials
 
     def notes(self) -> list[Note]:
         found = [*self._notes, *(note for notes in self._decline_notes.values() for note in notes)]
-        # A model that is made for one later step is not warned of another.
+        # A model that is prepared for one later step needs no warning about the others.
         others = {topic for topics in LATER_STEPS.values() for topic in topics} if self._ready_for else ()
         return [note for note in found if note.topic not in others]
 
@@ -117,7 +120,8 @@ class Committer:
         self._notes += plan.notes
         for subject in plan.subjects:
             record = self._record(subject)
-            if plan.outcome is record.outcome is Outcome.FUSED:  # A kernel replaces the standard operator.
+            # The kernel replaces the standard operator that an earlier remark names.
+            if plan.outcome is record.outcome is Outcome.FUSED:
                 del record.done[0]
             record.outcome = plan.outcome or record.outcome
             record.done.insert(0 if plan.outcome else len(record.done), plan.detail)
@@ -171,9 +175,7 @@ class Committer:
         }
         readers = {reader: None for value in swaps if value for reader in self.graph.readers(value)}
         old = [
-            node
-            for node in readers
-            if isinstance(node.op, ops.ShapeOf) and _is_early(swaps, node, self.graph)
+            node for node in readers if isinstance(node.op, ops.ShapeOf) and _precede(swaps, node, self.graph)
         ]
         new = [replace(node, inputs=tuple(swaps.get(value, value) for value in node.inputs)) for node in old]
         self.graph.replace(old, new)
@@ -194,17 +196,17 @@ class Committer:
 
 
 def _unmerged(plan: Plan, why: str) -> tuple[Note, ...]:
-    """A refused merge that holds no norm has no remark to give its reason in."""
+    """Notes that explain a refused merge with no norm in it, which has no remark to hold the reason."""
     merges = (note for note in plan.notes if note.topic is Topic.MERGED and not plan.subjects)
     return tuple(Note(Topic.NOT_MERGED, f"{note.name} ({why})") for note in merges)
 
 
-def _is_early(swaps: dict[Value | None, Value], reader: Node, graph: Graph) -> bool:
-    """Whether the replacements exist by the time that the reader runs, so that they cannot depend on it."""
+def _precede(swaps: dict[Value | None, Value], reader: Node, graph: Graph) -> bool:
+    """True if every replacement value is computed before `reader`, so that using it makes no cycle."""
     producers = (graph.producer(swaps[value]) for value in reader.inputs if value in swaps)
     return all(node is None or node.position < reader.position for node in producers)
 
 
 def skips(glob: str, name: str) -> bool:
-    """Whether a glob names a layer, or a module that holds it."""
+    """True if `glob` matches the layer `name` or a module that contains it."""
     return any(fnmatchcase(name, pattern) for pattern in (glob, f"{glob}.*", f"{glob}/*")) or glob == name

@@ -1,4 +1,4 @@
-"""The passes, in order."""
+"""The pass pipeline: which rules run on a graph, and in what order."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,10 +29,13 @@ from normfuse.passes.unbiased import correct_outside
 
 PASSES = ("bake", "fold", "merge", "fuse", "layout")
 STAGES = ("read", "bake", "recognize", "fold", "merge", RESCALE, CONVERT, "fuse", "legalize", "layout")
-"""Where the graph can be looked at. Fold and merge run together, as do rescale and convert."""
+"""The stages after which the graph can be inspected.
+
+Fold and merge run together, as do rescale and convert.
+"""
 
 Observer = Callable[[str, str, Graph, Sequence[Node]], None]
-"""Takes a graph's label, the stage that has just ended, the graph and its nodes in order."""
+"""A callback that takes a graph's label, the stage that has just ended, the graph and its nodes in order."""
 _observers: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 
 
@@ -49,12 +52,12 @@ def observing(observer: Observer) -> Iterator[None]:
 @dataclass(frozen=True)
 class Compiled:
     nodes: list[Node]
-    """What the frontend is to write, in order. Nodes that are not among the graph's original ones are new."""
+    """The nodes for the frontend to write, in order. Any that is not in `graph.original` is new."""
     remarks: list[Remark]
     regions: list[Region]
     notes: list[str]
     offers_layout: bool = False
-    """Whether the layout pass would change it. That takes a trial at its site which has not failed."""
+    """True if the layout pass could change the graph. It does so only after a successful timing trial."""
     narrowed: Narrowed | None = None
 
 
@@ -83,7 +86,7 @@ def compile_graph(
         for observer in _observers.get():
             observer(label, stage, graph, nodes or graph.live())
 
-    # Guards look at the results of arithmetic that may overflow or divide by zero.
+    # Guards inspect the results of arithmetic that may overflow or divide by zero, so NumPy must not warn.
     with np.errstate(all="ignore"):
         ended("read", graph.original)
         run_once(committer, Rule("bake", bake))
@@ -97,9 +100,9 @@ def compile_graph(
             # Ranges are measured on standard operators, which run anywhere.
             _fuse(committer, target.portable, label, {}, skip)
             if not precision.dtype and not target.has_kernel:
-                regions = changed_regions(before, graph.settle(), committer.made_by)
+                regions = changed_regions(before, graph.expanded(), committer.made_by)
             narrowed = narrow(committer, target.portable, precision, label)
-            before = graph.settle()
+            before = graph.expanded()
             committer.resume(trials or {})
         ended(RESCALE)
         ended(CONVERT)
@@ -107,7 +110,7 @@ def compile_graph(
             _recognize(committer, target.portable)
         if not precision or target.has_kernel:
             _fuse(committer, target, label, trials or {}, skip)
-    nodes = graph.settle() if committer.made_by else list(before)
+    nodes = graph.expanded() if committer.made_by else list(before)
     ended("fuse", nodes)
     regions += changed_regions(before, nodes, committer.made_by)
     narrowed = narrowed and narrowed.among(nodes)
@@ -128,7 +131,7 @@ def compile_graph(
 
 
 def _recognize(committer: Committer, target: Target) -> None:
-    """Larger forms first, or their arithmetic would be taken for affines. Each node is looked at once."""
+    """Run each recognizer once. Larger forms go first, or their arithmetic would be taken for affines."""
     for function in (
         norms.native_norm,
         activations.decomposed_activation,
@@ -143,7 +146,10 @@ def _recognize(committer: Committer, target: Target) -> None:
 
 
 def _norm_extensions(target: Target) -> list[Rule]:
-    """They go first, or a fold would take a norm's own weight for an affine of the model."""
+    """The rules that extend a norm over its weight, bias, reshapes and casts.
+
+    They are urgent, or a fold would take a norm's own weight for a separate affine.
+    """
     functions = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
     return [Rule("recognize", function, urgent=True, target=target) for function in functions]
 

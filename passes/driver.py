@@ -1,4 +1,4 @@
-"""Offers nodes to rules, once each or until nothing changes.
+"""Runs rules over a graph's nodes, either once or to a fixed point.
 
 A rule is a pure function, so its answer can only change if a value that it asked the graph about gets another
 producer or reader. The worklist records those values, and offers a node again in just that case.
@@ -14,15 +14,21 @@ from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.plans import Answer
 
-_MOST_VISITS = 32
-"""Of one rule to one position. That keeps time linear, and would stop rules that undo each other."""
-_QUERIES_A_NODE = 2
+_MAX_VISITS = 32
+"""How often one rule may visit one position.
+
+The limit keeps time linear, and stops rules that undo each other.
+"""
+_QUERIES_PER_NODE = 2
 _FREE_REACH = 16
 """How many nodes every search may visit. Larger ones draw on a budget that grows with the graph."""
 
 
 class Rule:
-    """A function of the graph and a node. Its signature names the op that it takes, as `Node[ops.Conv]`."""
+    """A rewrite function with its arguments.
+
+    The annotation of its node, such as `Node[ops.Conv]`, selects the ops.
+    """
 
     def __init__(
         self,
@@ -39,7 +45,7 @@ class Rule:
         _, node, *others = inspect.signature(function).parameters.values()
         (self.takes,) = get_args(node.annotation) or (ops.Op,)
         self.searches = any(parameter.name == "reach" for parameter in others)
-        """Whether it takes `reach`: the number of nodes that one search may visit."""
+        """True if the function takes `reach`, the number of nodes that one search may visit."""
 
 
 def run_once(committer: Committer, rule: Rule) -> bool:
@@ -52,7 +58,10 @@ def run_once(committer: Committer, rule: Rule) -> bool:
 
 
 class Worklist:
-    """Runs rules to a fixed point. They take turns in order, each with all the nodes that wait for it."""
+    """Runs rules to a fixed point.
+
+    The rules take turns, and each turn handles all of that rule's pending nodes.
+    """
 
     def __init__(self, committer: Committer, rules: Sequence[Rule]) -> None:
         self._committer, self._graph = committer, committer.graph
@@ -72,14 +81,14 @@ class Worklist:
             visits.update({node.position for node in batch})
             for node in reversed(batch) if rule.last_first else batch:
                 del pending[node]
-                if node in self._graph and visits[node.position] <= _MOST_VISITS:
+                if node in self._graph and visits[node.position] <= _MAX_VISITS:
                     self._offer(rule, node)
 
     def _offer(self, rule: Rule, node: Node) -> None:
         reach = {"reach": _FREE_REACH + max(self._budget, 0)} if rule.searches else {}
         with self._graph.recording() as queries:
             answer = rule.function(self._graph, node, **rule.context, **reach)
-        self._budget -= max(len(queries) // _QUERIES_A_NODE - _FREE_REACH, 0) * rule.searches
+        self._budget -= max(len(queries) // _QUERIES_PER_NODE - _FREE_REACH, 0) * rule.searches
         changed = self._committer.apply(rule.pass_name, node, answer)
         if node in self._graph:
             for value in dict.fromkeys(queries):

@@ -1,7 +1,7 @@
 """Elementwise expressions, as text in Python's syntax: `residual + gate * silu(x)`.
 
-A text is parsed, never run. Whoever computes one gives `evaluate` the `PRIMITIVES`, and any of the
-`DEFINITIONS` that it has a better way to do. So a function that is defined here needs no other code.
+A text is parsed, never run. A backend gives `evaluate` its implementations of the `PRIMITIVES`, and of any
+`DEFINITIONS` that it can compute better. So a function that is defined here needs no code in any backend.
 """
 
 import ast
@@ -14,8 +14,11 @@ PRIMITIVES = {
     **dict.fromkeys(("abs", "sqrt", "expm1", "sin", "erf", "tanh", "sigmoid", "softplus"), 1),
     **dict.fromkeys(("at_least", "at_most"), 2),
 }
-"""With their numbers of arguments. `at_least` and `at_most` clamp to a number, and pass NaN on.
-`expm1` serves ELU, and is accurate only for arguments that are not large."""
+"""The functions that every backend implements, with their numbers of arguments.
+
+`at_least` and `at_most` clamp to a number, and propagate NaN. `expm1` serves ELU, and is accurate only for
+arguments that are not large.
+"""
 
 DEFINITIONS = {
     "relu": "at_least(x, 0)",
@@ -33,7 +36,10 @@ DEFINITIONS = {
     "mish": "x * tanh(softplus(x))",
     "softsign": "x / (1 + abs(x))",
 }
-"""Of the arguments `x`, `a` and `b`. Stored kernels name these, so none may change its meaning."""
+"""Derived functions of the arguments `x`, `a` and `b`.
+
+Saved kernels name them, so none may change its meaning.
+"""
 
 SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
@@ -43,7 +49,7 @@ _PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2}
 class Application(NamedTuple):
     function: str
     arguments: tuple[Any, ...]
-    """Applications, floats and operands. In a parsed text an operand is its name."""
+    """Each argument is an `Application`, a float or an operand. In a parsed text an operand is its name."""
 
 
 Expression = Any
@@ -55,7 +61,7 @@ def applied(function: str, *arguments: Expression) -> Application:
 
 @cache
 def parse(text: str) -> Expression:
-    """Raises a `ValueError` for all but arithmetic and known functions."""
+    """Parse an expression. Raises a `ValueError` for anything but arithmetic and known functions."""
     try:
         return _convert(ast.parse(text, mode="eval").body)
     except (SyntaxError, RecursionError) as error:
@@ -84,7 +90,7 @@ def arity(function: str) -> int | None:
 
 
 def show(expression: Expression, name: Callable[[Expression], str | None], precedence: int = 0) -> str:
-    """The text, in which `name` names every operand and any application that it likes."""
+    """Format an expression as text. `name` must name every operand, and may also name a subexpression."""
     if isinstance(expression, float):
         return repr(expression).removesuffix(".0")
     if known := name(expression):
@@ -98,7 +104,7 @@ def show(expression: Expression, name: Callable[[Expression], str | None], prece
 
 
 def uses(expression: Expression, function: str = "") -> Iterator[tuple[Any, str]]:
-    """Each operand from left to right, with the function that takes it."""
+    """Yield each use of an operand from left to right, with the function that takes it."""
     if isinstance(expression, Application):
         for argument in expression.arguments:
             yield from uses(argument, expression.function)
@@ -111,7 +117,7 @@ def operands(*expressions: Expression) -> tuple[Any, ...]:
 
 
 def functions(expression: Expression) -> Iterator[str]:
-    """In the order that they are applied."""
+    """Yield the names of an expression's functions in the order that they are applied."""
     if isinstance(expression, Application):
         for argument in expression.arguments:
             yield from functions(argument)
@@ -124,7 +130,7 @@ def evaluate(
     implementations: Mapping[str, Callable[..., Any]],
     each_result: Callable[[Any], Any] = lambda result: result,
 ) -> list[Any]:
-    """The texts' values. What they share is computed once. Numbers reach the functions as floats."""
+    """Evaluate each text, computing common subexpressions once. Numbers reach the functions as floats."""
     known: dict[Expression, Any] = {}
 
     def value(expression: Expression) -> Any:

@@ -1,8 +1,8 @@
-"""Layout: runs of convolutions and what lies between them use the channels-last memory format.
+"""Layout: run chains of convolutions, and the ops between them, in the channels-last memory format.
 
-Convolutions are fastest in it, and convert any other tensor to it and back in every call. So weights are
-converted once, and a feature map where it enters a run. Every operator in a run passes the format on.
-A value's format is no part of its meaning: the frontend restores it wherever it could be seen.
+Convolutions are fastest in that format, and convert any other tensor to it and back in every call. So weights
+are converted once, and a feature map where it enters a chain. Every operator in a chain keeps the format. The
+format is no part of a value's meaning: the frontend restores it wherever it could be seen.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -13,25 +13,25 @@ from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.recognize.surroundings import is_copy
 
 _RANKS = (3, 4, 5)
-"""Those of batches of sequences, images and volumes."""
-_OF_A_TENSOR = ops.ChannelsLast()
-_PASS_IT_ON = (
+"""The ranks of batched sequences, images and volumes."""
+_TENSOR_CONVERSION = ops.ChannelsLast()
+_FORMAT_PRESERVING = (
     *(ops.Sum, ops.Product, ops.MultiplyAdd, ops.Function, ops.Cast, ops.Affine, ops.BatchNorm),
     *(ops.Pool, ops.Concat, ops.PixelShuffle),
 )
-_GIVE_NEW_MEMORY = (
-    *_PASS_IT_ON,
+_ALLOCATING = (
+    *_FORMAT_PRESERVING,
     *(ops.Conv, ops.ConvRelu, ops.Dense, ops.Kernel, ops.Norm, ops.StandardNorm),
 )
 
 
 def has_convolutions(nodes: Iterable[Node]) -> bool:
     """True if `in_channels_last` would change anything."""
-    return any(map(_starts_a_run, nodes))
+    return any(map(_starts_a_chain, nodes))
 
 
 def in_channels_last(nodes: Sequence[Node], outputs: Collection[Value], *, packs_weights: bool) -> list[Node]:
-    """The same nodes, with a conversion for each weight and feature map that a run reads from outside."""
+    """`nodes` with a channels-last conversion for each weight and feature map that enters a chain."""
     result: list[Node] = []
     converted: dict[Value | None, Value] = {}
     copies: dict[Value, int] = {}
@@ -43,7 +43,7 @@ def in_channels_last(nodes: Sequence[Node], outputs: Collection[Value], *, packs
         return result[-1].y
 
     def convert(value: Value | None, reader: Node) -> Value | None:
-        if value is not None and _starts_a_run(reader) and value is reader.weight:
+        if value is not None and _starts_a_chain(reader) and value is reader.weight:
             if value not in weights and (
                 packs_weights or len(value.dims) == 3 or _has_a_format(value, reader)
             ):
@@ -52,23 +52,26 @@ def in_channels_last(nodes: Sequence[Node], outputs: Collection[Value], *, packs
             return weights.get(value, value)
         if value is None or value in converted or not _has_a_format(value, reader):
             return converted.get(value, value)
-        if value in copies:  # A copy that leads into the run does the conversion, or has nothing to do.
+        if value in copies:  # A copy that leads into the chain can do the conversion itself.
             copy = result[copies[value]]
-            result[copies[value]], converted[value] = _conversion(copy.x, value, copy, _OF_A_TENSOR), value
+            result[copies[value]], converted[value] = (
+                _conversion(copy.x, value, copy, _TENSOR_CONVERSION),
+                value,
+            )
         else:
-            converted[value] = add_conversion(value, reader, _OF_A_TENSOR)
+            converted[value] = add_conversion(value, reader, _TENSOR_CONVERSION)
         return converted[value]
 
     for node in nodes:
-        is_in_run = not converted.keys().isdisjoint(node.operands)
-        is_idle = is_copy(node) and node.y not in exposed
-        if is_idle and node.x in converted:  # The model's own `contiguous()` would end the run.
-            node = _conversion(converted[node.x], node.y, node, _OF_A_TENSOR)
-        elif _starts_a_run(node) or (is_in_run and _passes_it_on(node)):
+        is_in_chain = not converted.keys().isdisjoint(node.operands)
+        is_removable_copy = is_copy(node) and node.y not in exposed
+        if is_removable_copy and node.x in converted:  # The model's own `contiguous()` would end the chain.
+            node = _conversion(converted[node.x], node.y, node, _TENSOR_CONVERSION)
+        elif _starts_a_chain(node) or (is_in_chain and _preserves_format(node)):
             inputs = tuple(convert(value, node) for value in node.inputs)
             node = node if inputs == node.inputs else replace(node, inputs=inputs)
         else:
-            if is_idle and not node.y.is_constant:
+            if is_removable_copy and not node.y.is_constant:
                 copies[node.y] = len(result)
             result.append(node)
             continue
@@ -84,7 +87,7 @@ def _exposed(nodes: Sequence[Node], outputs: Collection[Value]) -> set[Value]:
     """
     exposed = set(outputs)
     for node in reversed(nodes):
-        may_be_a_view = not isinstance(node.op, _GIVE_NEW_MEMORY)
+        may_be_a_view = not isinstance(node.op, _ALLOCATING)
         if isinstance(node.op, ops.Opaque) or (may_be_a_view and not exposed.isdisjoint(node.outputs)):
             exposed.update(node.operands)
     return exposed
@@ -94,26 +97,27 @@ def _conversion(x: Value, y: Value, place: Node, op: ops.ChannelsLast) -> Node:
     return Node(op, (x,), (y,), place.name, place.position)
 
 
-def _starts_a_run(node: Node) -> bool:
+def _starts_a_chain(node: Node) -> bool:
     if not isinstance(node.op, ops.Conv | ops.ConvRelu) or node.weight is None or node.y.is_constant:
         return False
     if isinstance(node.op, ops.Conv) and node.op.transposed and len(node.op.strides) == 1:
-        return False  # As a vocoder's or a separator's last layer, it is several times slower in this format.
+        # A transposed 1-D convolution, as in vocoders, is several times slower in channels-last.
+        return False
     is_batched = len(node.x.dims) == len(node.weight.dims)
     return is_batched and len(node.x.dims) in _RANKS and node.weight.is_constant
 
 
-def _passes_it_on(node: Node) -> bool:
+def _preserves_format(node: Node) -> bool:
     if node.y.is_constant or node.y.shape is None or len(node.y.shape) not in _RANKS:
         return False
     if isinstance(node.op, ops.Kernel):
         return node.op.spec.axis == 1
     if isinstance(node.op, ops.Norm | ops.StandardNorm):
         return node.op.groups is not None
-    return isinstance(node.op, _PASS_IT_ON)
+    return isinstance(node.op, _FORMAT_PRESERVING)
 
 
 def _has_a_format(value: Value, reader: Node) -> bool:
-    """False for a tensor with a single position, such as a pointwise weight, which is in both formats."""
+    """True if the memory format of `value` matters. With one position, as in a 1x1 weight, it does not."""
     has_the_rank = value.shape is not None and len(value.shape) == len(reader.y.dims)
     return has_the_rank and any(size != 1 for size in value.dims[2:])

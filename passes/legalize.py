@@ -15,7 +15,7 @@ _MULTIPLY, _ADD = ops.Product((1, 1)), ops.Sum((1, 1))
 
 
 def legalize(nodes: Iterable[Node], original: Container[Node], target: Target) -> list[Node]:
-    """The framework's own nodes are legal as they are."""
+    """`nodes` with each new `Norm` and `Affine` lowered. The framework's own nodes stay as they are."""
     legal = []
     for node in nodes:
         is_copy = node.keeps_operator and node.host is not None
@@ -29,7 +29,7 @@ def legalize(nodes: Iterable[Node], original: Container[Node], target: Target) -
 
 
 class _Steps:
-    """A chain of nodes from one node's input to its output."""
+    """Builds the chain of nodes that replaces one node, from its input to its output."""
 
     def __init__(self, node: Node) -> None:
         self._node, self.last = node, node.x
@@ -41,7 +41,7 @@ class _Steps:
         self.last = Value(node.y.name, node.y.dtype, shape)
         step = Node(op, inputs, (self.last,), node.name, node.position)
         if isinstance(op, ops.StandardNorm):
-            # It keeps the attributes and the metadata of the operator that it replaces.
+            # The new node inherits the attributes and metadata of the operator that it replaces.
             step = replace(step, host=node.host, operator=node.operator)
         self._nodes.append(step)
 

@@ -27,7 +27,7 @@ class Addend:
     value: Value
     coefficient: float
     producer: Node | None
-    """The node that computes the value for this sum alone."""
+    """The node that computes `value`, if only this sum reads it."""
 
 
 def merge_branches(graph: Graph, node: Node[ops.Sum | ops.Affine]) -> Answer:
@@ -56,7 +56,7 @@ def merge_branches(graph: Graph, node: Node[ops.Sum | ops.Affine]) -> Answer:
 
 
 def _adds(node: Node) -> bool:
-    """A sum of run-time tensors, or the `0 + x` that Python's sum() starts with."""
+    """True for a sum in one dtype, and for the `0 + x` that Python's sum() starts with."""
     if isinstance(node.op, ops.Affine):
         return node.op.map.is_identity and not node.subjects
     return isinstance(node.op, ops.Sum) and all(value.dtype == node.y.dtype for value in node.operands)
@@ -79,7 +79,7 @@ def _flatten(graph: Graph, root: Node) -> tuple[list[Node], list[Addend]]:
 
 @dataclass(frozen=True)
 class Window:
-    """Where a convolution's taps lie, relative to the position that its stride moves along."""
+    """The offsets of a convolution's kernel taps from the input position that its stride moves along."""
 
     firsts: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -101,7 +101,10 @@ class Window:
 def _merge(
     graph: Graph, x: Value, candidates: list[Addend], root: Node
 ) -> tuple[Node, list[Addend], list[Note]] | None:
-    """The convolution with the most taps, and every branch that fits inside it: so none gets more work."""
+    """Merge into the largest convolution every branch that fits inside its kernel, so no work is added.
+
+    Returns the new convolution, the addends that it replaces, and notes for the report.
+    """
     convs = [
         (addend, window)
         for addend in candidates
@@ -193,7 +196,7 @@ def _branch(addend: Addend, x: Value, main: Node, window: Window) -> tuple[np.nd
 def _taps(
     inner: Window, steps: tuple[int, ...], outer: Window, dilations: tuple[int, ...]
 ) -> Iterator[list[int]]:
-    """For each axis on which the inner window's taps are among the outer one's, which they are."""
+    """Yield the indices of the inner window's taps in the outer window, for each axis on which they fit."""
     for axis, dilation in enumerate(dilations):
         available = range(outer.firsts[axis], outer.firsts[axis] + dilation * outer.sizes[axis], dilation)
         needed = [inner.firsts[axis] + steps[axis] * tap for tap in range(inner.sizes[axis])]
@@ -202,7 +205,7 @@ def _taps(
 
 
 def _regroup(weight: np.ndarray, groups: int, fewer: int) -> np.ndarray:
-    """The weight of the same convolution in fewer groups: block-diagonal within each."""
+    """The weight of the same convolution with `fewer` groups, each of which is block-diagonal."""
     merged, (outputs, inputs) = groups // fewer, weight.shape[:2]
     blocks = np.zeros((outputs, merged, *weight.shape[1:]))
     blocks[np.arange(outputs), np.arange(outputs) // (outputs // groups) % merged] = weight

@@ -6,7 +6,7 @@ from enum import Enum
 
 
 class Topic(Enum):
-    """One sentence of the report each, in this order."""
+    """The template of each sentence of the report, in the order that they appear."""
 
     MERGED = "The parallel branches of a sum merged into one convolution at: {names}."
     NOT_MERGED = "The parallel branches of a sum were not merged at: {names}."
@@ -42,7 +42,7 @@ LATER_STEPS: dict[str | None, tuple[Topic, ...]] = {
     "bfloat16": (Topic.RAW_FEATURES, Topic.FLOAT16),
     "float32": (),
 }
-"""What a model can be made ready for, and the notes that no rewrite may then have. None is any of them."""
+"""For each value of `ready_for`, the topics that make a rewrite unacceptable. None is the default."""
 _FEW = 3
 
 
@@ -50,9 +50,9 @@ _FEW = 3
 class Note:
     topic: Topic
     name: str
-    """The layer that it concerns."""
+    """The name of the layer that the note is about."""
     size: int = 0
-    """The bytes that it adds to the model."""
+    """The bytes that the rewrite adds to the model."""
 
 
 def sentences(notes: Sequence[Note]) -> Iterator[str]:

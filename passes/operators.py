@@ -1,4 +1,4 @@
-"""Which of a target's standard operators computes a node, and what that costs."""
+"""Which of a target's standard operators computes a node, and at what cost."""
 
 import math
 from typing import Literal
@@ -37,7 +37,10 @@ def standard_operator(norm: Node[ops.Norm], target: Target) -> str:
 
 
 def has_operator(norm: Node, target: Target) -> bool:
-    """Whether a norm may be changed. A kernel is not enough for that: its rewrite may yet be dropped."""
+    """True if a standard operator computes `norm`.
+
+    Only such a norm may be changed, because the fusion into a kernel may still be dropped.
+    """
     try:
         return bool(standard_operator(norm, target))
     except Veto:
@@ -49,7 +52,10 @@ def can_write(norm: Node, target: Target) -> bool:
 
 
 def norm_form(norm: Node[ops.Norm], target: Target) -> ops.NormForm:
-    """The operator whose axes fit a norm, whether or not its opset and its rounding do."""
+    """The form of operator whose axes fit a norm, ignoring opset and rounding.
+
+    Raises a `Veto` if none fits.
+    """
     if form := _channel_form(norm, target):
         return form
     if norm.op.groups and not target.runtime.fast_group_norm:
@@ -74,7 +80,7 @@ def norm_form(norm: Node[ops.Norm], target: Target) -> ops.NormForm:
 
 
 def _channel_form(norm: Node[ops.Norm], target: Target) -> ops.NormForm | None:
-    """Instance or group norm, unless the norm is better written as a layer norm."""
+    """The form "instance" or "group" if it fits, or None if neither does or a layer norm is better."""
     shape, groups, native = norm.x.dims, norms.group_count(norm), _native_form(norm, target)
     if groups and native == "group":
         return "group"
@@ -100,19 +106,20 @@ def _slow_group_norm(target: Target) -> Veto:
 
 
 def _suits_group_norm(norm: Node[ops.Norm]) -> bool:
-    """Whether the operators for group and instance norm round no worse than what the model has.
+    """True if the group and instance norm operators round no worse than the model does.
 
-    They scale before they subtract. Where all elements are equal, that leaves 1 / sqrt(eps) roundings.
+    They scale before they subtract the mean. On a constant input, that magnifies rounding by 1 / sqrt(eps).
     """
     count = elements(norm.x.dims[axis] for axis in norm.op.axes)
-    if norm.op.scales_first:  # The model's own operator gives exact zeros there, as long as it adds no bias.
-        # Half, since an ONNX attribute of 1e-8 rounds to just under that.
+    # The model's own operator gives exact zeros on a constant input, unless it adds a bias.
+    if norm.op.scales_first:
+        # The limit is halved because an ONNX attribute of 1e-8 rounds to just under that.
         return norm.op.eps >= _SMALLEST_GROUP_NORM_EPS / 2 or not norm.bias
     return norm.op.eps >= _SMALLEST_GROUP_NORM_EPS and count != (norm.op.groups or 1)
 
 
 def _check_plain(norm: Node[ops.Norm]) -> None:
-    """Veto what no format's standard operators can express."""
+    """Veto a norm that no format's standard operators can express."""
     op = norm.op
     if op.correction:
         raise Veto(Reason.UNKNOWN_SHAPE, None, "its unbiased variance divides by a run-time size")
@@ -126,7 +133,7 @@ def _check_plain(norm: Node[ops.Norm]) -> None:
 
 
 def affine_form(affine: Node[ops.Affine], target: Target) -> Literal["batch norm", "multiply-add", "steps"]:
-    """One operator beats a product and a sum only where its inner loop is vectorized."""
+    """The fastest way to write an affine. One operator beats two only if its inner loop is vectorized."""
     found = affine.op.map
     if not (found.scales and found.shifts and found.axes):
         return "steps"

@@ -1,4 +1,4 @@
-"""What a rule answers: a plan, or a reasoned decline."""
+"""What a rule returns: a plan for a rewrite, or the reason why it declines."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,16 +10,16 @@ from normfuse.passes.remarks import Outcome, Reason
 
 @dataclass(frozen=True)
 class Plan:
-    """Replace `removed` by `added`, which produce every value of theirs that is still read."""
+    """A rewrite that replaces `removed` with `added`, which must produce every removed value still in use."""
 
     removed: tuple[Node, ...]
     added: tuple[Node, ...]
     subjects: tuple[Subject, ...] = ()
     outcome: Outcome | None = None
-    """None: the subjects stay, with less work to do."""
+    """What becomes of the subjects. None means that they stay, with less work to do."""
     detail: str = ""
     otherwise: "Decline | None" = None
-    """Why the subjects stay."""
+    """The reason why the subjects stay, or get no better outcome."""
     notes: tuple[Note, ...] = ()
 
 
@@ -36,7 +36,7 @@ Answer = Plan | Decline | None
 
 
 class Veto(Exception):
-    """Raised by a guard deep inside a rule, which turns it into a decline."""
+    """An exception that a guard raises deep inside a rule. The rule turns it into a `Decline`."""
 
     def __init__(self, reason: Reason, blocker: Node | None, detail: str) -> None:
         super().__init__(detail)
@@ -47,7 +47,7 @@ class Veto(Exception):
 
 
 def view(nodes: Iterable[Node], meaning: Node) -> Plan:
-    """Plan to see `nodes` as the one node `meaning`. That changes nothing until a later plan rewrites it."""
+    """Plan to view `nodes` as the one node `meaning`. The model changes only if a later plan rewrites it."""
     removed = tuple(dict.fromkeys(nodes))
     parts = tuple(part for node in removed for part in node.primitives)
     return Plan(removed, (replace(meaning, parts=parts),))

@@ -8,7 +8,7 @@ from normfuse.passes.committer import Rewrite
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node, Value, ancestry
 
-# What the recognizer sees through, so that a rewrite may read the source where the model read the result.
+# The recognizer sees through these ops, so a rewrite may read their input where the model read their output.
 _TRANSPARENT = (ops.Reshape, ops.Cast, ops.Transpose, ops.Expand, ops.Product)
 # A norm of x - mean(x) is a norm of x, so the new graph may not read the model's value at all.
 _CENTRING = (*_TRANSPARENT, ops.Sum, ops.Reduce)
@@ -22,12 +22,15 @@ class Port:
     name: str
     dtype: str | None
     shape: tuple[int | str, ...] | None
-    """Equal strings are equal run-time sizes. None is an unknown rank."""
+    """The sizes, where equal strings are equal dynamic sizes. None means that the rank is unknown."""
 
 
 @dataclass(frozen=True)
 class Region:
-    """In both graphs, `outputs` are computed from `inputs` and constants alone, and should be equal."""
+    """A rewritten subgraph.
+
+    Both versions compute `outputs` from `inputs` and constants alone, and should agree.
+    """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -64,7 +67,7 @@ def changed_regions(
 
 
 def _links(node: Node, inner: set[Value]) -> list[Value]:
-    """The values that tie a node to a region. A constant may serve many regions, and ties none."""
+    """The values that connect a node to its region. Constants are left out, as many regions may share one."""
     return [*node.outputs, *(value for value in node.operands if value in inner and not value.is_constant)]
 
 
@@ -92,7 +95,10 @@ def _region(
 def _derivation(
     value: Value, ports: Container[Value], kept: Mapping[Value, Node], kinds: tuple[type[ops.Op], ...]
 ) -> list[Node]:
-    """The unchanged steps from one other port to this one. The two cannot be probed independently."""
+    """The unchanged nodes that compute `value` from one other port, if any.
+
+    Such a value cannot be given random test inputs independently of that port.
+    """
     steps, pending, reached = list[Node](), [value], set[Value]()
     while pending:
         step = kept.get(pending.pop())

@@ -12,17 +12,17 @@ from normfuse.passes.remarks import Reason
 BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 LARGEST = {"bfloat16": 3.38e38, "float16": 65504.0, "float32": 3.4e38, "float64": 1.7e308}
 SMALLEST = {"bfloat16": 2.0**-126, "float16": 2.0**-14, "float32": 2.0**-126, "float64": 2.0**-1022}
-"""The smallest normal numbers."""
+"""The smallest normal number of each dtype."""
 
-# How many times larger than its result a rewrite may make the terms of a sum. Folding toward the output
-# adds such terms to a sum that had none; toward the input, the layer already rounded terms of that size.
+# How many times larger than their sum a rewrite may make the terms of that sum. A forward fold adds large
+# terms to a sum that had none. In a backward fold the layer already rounded terms of that size.
 _NEW_CANCELLATION = {"bfloat16": 8.0, "float16": 16.0, "float32": 512.0, "float64": 2.0**24}
 _OLD_CANCELLATION = {"bfloat16": 64.0, "float16": 256.0, "float32": 4096.0, "float64": 2.0**32}
-# How many times larger than its spread a shift may be that is added to a value and later taken off again.
+# The largest shift, in standard deviations of a value, that may be added to it and later subtracted again.
 _LOST_TO_SHIFT = {"bfloat16": 4.0, "float16": 4.0, "float32": 16.0, "float64": 16.0}
-# How large a constant may be that is added and taken off again, before that is taken for a way to round.
+# A larger constant that is added and subtracted again is taken for a deliberate way to round.
 _ROUNDING_SHIFT = {"bfloat16": 16.0, "float16": 64.0, "float32": 512.0, "float64": 2.0**24}
-# How far an inverted scale may move the values in between, whose range we cannot see.
+# The largest factor by which an inverted scale may change intermediate values, whose range is unknown.
 _RESCALING = {"bfloat16": 2.0**20, "float16": 64.0, "float32": 2.0**20, "float64": 2.0**100}
 
 
@@ -47,7 +47,7 @@ def rounds(added: ArrayLike, scale: ArrayLike, shift: ArrayLike, dtype: str | No
     cancels = (abs(added) > _ROUNDING_SHIFT[str(dtype)]) & (
         abs(added * scale + shift) < abs(added * scale) / 2
     )
-    # A constant that leaves no bits for a fraction rounds by itself, wherever it is taken off again.
+    # A constant that leaves no bits for a fraction rounds by itself, wherever it is subtracted again.
     whole = 2.0 ** (BITS[str(dtype)] - 2)
     first, second = (
         (abs(added) >= whole) & ((scale != 1) | (shift != 0)),
@@ -57,7 +57,7 @@ def rounds(added: ArrayLike, scale: ArrayLike, shift: ArrayLike, dtype: str | No
 
 
 def check_join(added: ArrayLike, scale: ArrayLike, shift: ArrayLike, node: Node) -> None:
-    """Veto making one shift of the two in `(x + added) * scale + shift`."""
+    """Veto combining the shifts of `(x + added) * scale + shift` if sizes differ or rounding changes."""
     sizes = zip(np.shape(added)[::-1], np.shape(scale)[::-1], strict=False)
     if any(a != b and 1 not in (a, b) for a, b in sizes):
         raise Veto(Reason.MISMATCH, node, f"it has another number of channels than {node.name}")
@@ -76,7 +76,10 @@ def check_inverse(inverse: ChannelMap, affine: Node[ops.Affine]) -> None:
 
 
 def check_shift_fits(applied: ChannelMap, producer: Node, affine: Node[ops.Affine]) -> None:
-    """Veto a shift of a result that its producer's constants make tiny. Stored statistics know better."""
+    """Veto a shift that would swamp the output of `producer`, as estimated from its constants.
+
+    The check is skipped if the affine has running statistics, which are more reliable.
+    """
     if affine.op.output_statistics or not applied.shifts:
         return
     if isinstance(producer.op, ops.Affine):
@@ -104,25 +107,25 @@ def check_storable(exact: np.ndarray, like: Value, layer: Node, *, rows: int = 1
 
 
 def subnormal(weights: np.ndarray, dtype: str | None) -> np.ndarray:
-    """Which weights lie below the normal numbers, where processors are many times slower."""
+    """A mask of the subnormal weights, on which processors are many times slower."""
     smallest = SMALLEST[str(dtype)]
     return (weights < smallest) & (weights > -smallest) & (weights != 0)
 
 
 def flushed(weights: np.ndarray, dtype: str | None) -> np.ndarray:
-    """With zeros for subnormal numbers. Those of float16 are needed, and are widened before they are used."""
+    """`weights` with subnormals flushed to zero. Float16 keeps them, as they are upcast before use."""
     return weights if dtype == "float16" else np.where(subnormal(weights, dtype), 0.0, weights)
 
 
 def check_flushing(exact: np.ndarray, like: Value, layer: Node, *, rows: int) -> None:
-    """Veto zeros for subnormal weights, unless each of `rows` loses less by that than by rounding."""
+    """Veto flushing subnormal weights to zero, unless each of `rows` loses less to that than to rounding."""
     lost = np.abs(exact - flushed(exact, like.dtype)).reshape(rows, -1).max(axis=1)
     if (lost > 2.0 ** -BITS[str(like.dtype)] * np.abs(exact).reshape(rows, -1).max(axis=1)).any():
         raise Veto(Reason.PRECISION, layer, f"the new weights of {layer.name} would underflow {like.dtype}")
 
 
 def rounded(exact: np.ndarray, dtype: str | None) -> np.ndarray:
-    """`exact` after its one rounding. NumPy has no bfloat16, so that comes as the float32 of equal value."""
+    """Round `exact` to `dtype`. NumPy has no bfloat16, so that is returned as the float32 of equal value."""
     if dtype != "bfloat16":
         return np.asarray(exact, dtype=dtype, order="C")
     mantissa, exponent = np.frexp(exact)

@@ -11,15 +11,18 @@ EpsilonPlace = Literal["inside", "outside", "floor", "none"]
 PadMode = Literal["zeros", "reflect", "edge"]
 
 PARAMETERS = ("gain", "bias", "pre_bias", "weight", "offset")
-"""The names of operands that hold one element a channel. Any may end in a number."""
+"""The names of per-channel operands. Any name may end in a number."""
 TENSORS = ("residual", "gate", "scale", "shift", "table")
-"""The names of operands that broadcast. A table is a rotation's, and may repeat over batch and heads."""
+"""The names of operands that broadcast.
+
+A table is a rotary cos or sin, and may repeat over batch and heads.
+"""
 EXCHANGES = ("swapped", "swapped_pairs")
-"""For a rotation: `norm` with the halves of each row exchanged, or the two channels of each pair."""
+"""The names of `norm` as a rotary embedding reorders it: with its halves, or each pair, swapped."""
 RESULTS = ("before", "norm", *EXCHANGES)
 """What an `after` expression may read besides operands."""
 NEXT = "next_"
-"""Starts the names of the operands and outputs of a spec's `then`."""
+"""The prefix of the operand and output names that belong to a spec's `then`."""
 MOST_OPERANDS, MOST_OUTPUTS = 12, 4
 
 
@@ -28,7 +31,7 @@ def stem(name: str) -> str:
 
 
 def exchanges(channels: int) -> dict[str, list[int]]:
-    """For each of the `EXCHANGES`, the channel of `norm` that comes to each place in a row."""
+    """For each of the `EXCHANGES`, the channel of `norm` that moves to each position of a row."""
     halves = [(channel + channels // 2) % channels for channel in range(channels)]
     return dict(zip(EXCHANGES, (halves, [channel ^ 1 for channel in range(channels)]), strict=True))
 
@@ -68,23 +71,26 @@ class KernelSpec:
     eps_place: EpsilonPlace = "inside"
     before: str = "x"
     after: tuple[str, ...] = ("norm",)
-    """Where the channels are the last axis, they may read one of the `EXCHANGES`."""
+    """One expression for each output.
+
+    If the channels are the last axis, they may read one of the `EXCHANGES`.
+    """
     gain: bool = False
     bias: bool = False
     wide_parameters: bool = False
-    """`gain` and `bias` are float32 although `dtype` is narrower."""
+    """True if `gain` and `bias` are float32 although `dtype` is half precision."""
     wide_tables: bool = False
-    """The tables are float32 although `dtype` is narrower."""
+    """True if the rotary tables are float32 although `dtype` is half precision."""
     rounds_before_gain: bool = False
-    """The source rounds normalize(before) to `dtype` before it applies the gain."""
+    """True if the model rounds normalize(before) to `dtype` before it applies the gain."""
     wide_sum: bool = False
-    """The norm reads `before` in float32, as in SkipLayerNormalization, or after several steps in float16."""
+    """True if `before` stays in float32, as in SkipLayerNormalization or a chain of float16 steps."""
     keeps_dtype: bool = False
-    """Under a GPU's autocast the source gives the dtype that it reads, where most norms give float32."""
+    """True if the model's norm keeps its input's dtype under CUDA autocast, where most norms give float32."""
     schedule: int = 0
-    """Which of a GPU's candidate schedules runs. It changes the speed and the order of sums, and no more."""
+    """The index of the GPU schedule to run. It changes only the speed and the order of summation."""
     pads: tuple[tuple[int, int], ...] = ()
-    """Pads the first output, a feature map, before and after each of its last one or two axes."""
+    """The padding of the first output, a feature map, before and after each of its last one or two axes."""
     pad_mode: PadMode = "zeros"
     then: "KernelSpec | None" = None
     """A second norm of the same rows, whose `before` is just the first output."""
@@ -96,7 +102,7 @@ class KernelSpec:
 
     @cached_property
     def own_operands(self) -> tuple[str, ...]:
-        """Those that are not for `then`."""
+        """The names of the operands of this norm, without those of `then`."""
         later = (
             name for name in expression.operands(*map(expression.parse, self.after)) if name not in RESULTS
         )
@@ -132,24 +138,24 @@ class KernelSpec:
 
     @cached_property
     def functions(self) -> tuple[str, ...]:
-        """Those that its own expressions apply, in order."""
+        """The functions that `before` and `after` apply, in order, without those of `then`."""
         texts = (self.before, *self.after)
         return tuple({name: None for text in texts for name in expression.functions(expression.parse(text))})
 
     @cached_property
     def exchange(self) -> str | None:
-        """Which of the `EXCHANGES` its outputs read."""
+        """The one of the `EXCHANGES` that the outputs read, or None."""
         read = expression.operands(*map(expression.parse, self.after))
         return next((name for name in EXCHANGES if name in read), None)
 
     @property
     def swaps(self) -> bool:
-        """Whether it exchanges the halves of each row."""
+        """True if the kernel swaps the two halves of each row."""
         return self.exchange == "swapped"
 
     @property
     def is_by_rows(self) -> bool:
-        """Whether each row along the last axis is computed from itself alone."""
+        """True if each row along the last axis is computed independently of the others."""
         return self.kind in ("layer", "rms", "l2", "affine") and self.axis == -1
 
     @property
@@ -158,9 +164,9 @@ class KernelSpec:
 
     @property
     def needs_rows(self) -> bool:
-        """Whether it can only be computed with the channels innermost in memory."""
+        """True if the kernel needs the channels innermost in memory."""
         return self.exchange is not None or self.then is not None
 
     def normalizes(self, output: int) -> bool:
-        """Whether one of its own outputs depends on the norm."""
+        """True if the output with this index depends on the norm, and not only on `before`."""
         return not {"norm", *EXCHANGES}.isdisjoint(expression.operands(expression.parse(self.after[output])))

@@ -15,12 +15,12 @@ from normfuse.passes.spec import KernelSpec
 class StandardOperator:
     name: str
     read_as: tuple[str, ...] = ()
-    """Other names that a reader gives it."""
+    """Other names under which a frontend may read this operator."""
     requires: tuple[str, ...] = ()
-    """Which of "gain" and "bias" cannot be left out."""
+    """The parameters, of "gain" and "bias", that cannot be left out."""
     takes_bias: bool = True
     since: int = 0
-    """The first opset that has it."""
+    """The first opset that has this operator."""
     bfloat16_since: int = 0
 
     def first_opset(self, dtype: str | None) -> int:
@@ -29,24 +29,24 @@ class StandardOperator:
 
 @dataclass(frozen=True)
 class ModelFormat:
-    """What can be written."""
+    """The operators that a model format can express."""
 
     name: str
     norms: Mapping[NormForm, StandardOperator]
     batch_norm: StandardOperator
     batch_norm_eps: float = 0.0
-    """An epsilon that the format accepts, and that `1 - eps` adds up with to exactly 1 in every dtype."""
+    """An epsilon that the format accepts, and for which `(1 - eps) + eps` is exactly 1 in every dtype."""
     has_multiply_add: bool = False
     has_float64_norms: bool = True
-    """Whether its norms hold epsilon and statistics in float64, for such an input."""
+    """True if the format's norms keep epsilon and statistics in float64 for a float64 input."""
     batched_matmul: str | None = None
-    """An operator that takes a bias only by becoming another one, which needs a matrix as input."""
+    """The matmul operator that takes a bias only by becoming another operator, which needs a 2-D input."""
     left_weight_takes_bias: bool = True
 
 
 @dataclass(frozen=True)
 class RuntimeCosts:
-    """What is fast."""
+    """What a runtime computes quickly, and what costs it an extra pass over memory."""
 
     fast_group_norm: bool = True
     fast_between_transposes: bool = False
@@ -69,27 +69,27 @@ class RuntimeCosts:
     slow_rms_gain: bool = False
     """Whether RMS norm multiplies by its gain in a pass of its own."""
     slow_without: Mapping[NormForm, tuple[str, ...]] = field(default_factory=dict)
-    """The parameters that an operator is better given even where they are ones or zeros."""
+    """The parameters that make an operator faster when they are given, even as ones or zeros."""
 
 
 @dataclass(frozen=True)
 class TypeSupport:
-    """What a target can do with one node in a narrow float type."""
+    """What a target can do with one node in float16 or bfloat16."""
 
     obstacle: WideReason | None = None
-    """Why the node has to stay float32."""
+    """The reason why the node has to stay float32, if it has to."""
     float32_operands: Collection[Value] = ()
     """The operands that are float32 whatever the others are, such as the scales of a resize."""
     scales: bool = True
     """False if the node could not be written for operands of another scale."""
     rounds_statistics: bool = False
-    """True if a norm holds its variance and epsilon in the narrow type."""
+    """True if a norm computes its variance and epsilon in half precision."""
 
 
 @dataclass(frozen=True)
 class Target:
     has_kernel: Callable[[KernelSpec], bool] | None
-    """None for the portable target."""
+    """A test of whether a spec has a kernel. None for the portable target, which has no kernels."""
     opset: int = 0
     avoided: frozenset[str] = frozenset()
     """The norm operators that the user's runtime lacks."""

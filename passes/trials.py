@@ -1,4 +1,4 @@
-"""What running a rewrite on the user's device showed, for the next compilation to act on."""
+"""The results of timing rewrites on the user's device, which the next compilation acts on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ class KernelTrial:
     schedule: int = 0
     """The fastest of the kernel's candidate schedules."""
     speedup: float | None = None
-    """The peer's time over that schedule's. None if they were not timed."""
+    """The time of `peer` divided by that of the fastest schedule. None if they were not timed."""
     failure: str = ""
-    """Why the kernel cannot be built, loaded or launched."""
+    """The reason why the kernel cannot be built, loaded or launched, or "" if it can."""
     peer: str = "the standard operators"
     least_speedup: float = 1.0
-    """Above 1 where the peer would gain more in the model than it shows alone."""
+    """The speedup that the kernel needs. It exceeds 1 if the peer runs faster inside the model than alone."""
     hopeless: str = ""
-    """Why it is sure to lose, and was not timed."""
+    """The reason why the kernel is certain to be slower and was not timed, or ""."""
 
     @property
     def veto(self) -> Veto | None:
@@ -37,9 +37,9 @@ class KernelTrial:
 
 
 Trials = Mapping[str, KernelTrial]
-"""By site: that of one call, or the `site_of` a whole pass."""
+"""Trials by site. A site names one kernel call, or a whole pass as `site_of` does."""
 
 
 def site_of(label: str, pass_name: str) -> str:
-    """Names all that a pass does to the graph with this label."""
+    """The site that stands for everything a pass does to the graph with this label."""
     return f"{label}{pass_name}"

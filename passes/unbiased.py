@@ -1,4 +1,4 @@
-"""An unbiased variance over a run-time number of elements, as AdaIN has it. No operator computes that."""
+"""Rewrite an instance norm whose variance is unbiased over a dynamic size, as in AdaIN."""
 
 from dataclasses import replace
 

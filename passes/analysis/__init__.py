@@ -1,1 +1,1 @@
-"""Facts that flow over the graph, on one small solver."""
+"""Dataflow analyses over the graph, and the solver that they share."""

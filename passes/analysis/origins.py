@@ -14,7 +14,7 @@ _QUANTIZED = ops.Opaque(Reason.QUANTIZED)
 def upstream(
     graph: Graph, value: Value, follow: Callable[[Node], Iterable[Value]], limit: int = NEARBY
 ) -> Iterator[Node]:
-    """The value's producer, then those of the inputs that `follow` picks of each, from last to first."""
+    """Walk backward from the producer of `value`, latest first, through the inputs that `follow` picks."""
     solver: Solver[None] = Solver(graph, limit)
     solver.state(value, None, Direction.BACKWARD)
     for node, _ in solver:
@@ -24,7 +24,7 @@ def upstream(
 
 
 def chain_before(graph: Graph, value: Value, *kinds: type[ops.Op]) -> Iterator[Node]:
-    """The unbroken run of such ops that ends in the value, from last to first."""
+    """Yield the unbroken chain of ops of these `kinds` that ends in `value`, last node first."""
     for node in upstream(graph, value, lambda node: (node.x,)):
         if not isinstance(node.op, kinds):
             return
@@ -32,7 +32,7 @@ def chain_before(graph: Graph, value: Value, *kinds: type[ops.Op]) -> Iterator[N
 
 
 def layout_source(graph: Graph, value: Value) -> Value:
-    """The value that this one is only a reshape, transpose or cast of."""
+    """The value that `value` comes from through reshapes, transposes and casts alone."""
     steps = list(chain_before(graph, value, ops.Reshape, ops.Transpose, ops.Cast))
     return steps[-1].x if steps else value
 

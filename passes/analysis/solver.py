@@ -15,7 +15,7 @@ from normfuse.passes.ir.graph import Graph, Node, Value
 Fact = TypeVar("Fact")
 
 NEARBY = 64
-"""How many nodes an analysis that every node may ask for can visit, so that a pass stays linear in time."""
+"""The default limit on the nodes that one analysis visits, which keeps a pass linear in time."""
 
 
 class Direction(IntFlag):
@@ -33,12 +33,12 @@ class Solver(Generic[Fact]):
         join: Callable[[Fact, Fact], Fact] | None = None,
         exclude: Iterable[Node] = (),
     ) -> None:
-        """`join` merges two facts about one value, and has to settle. Without it, the first fact stands."""
+        """`join` merges two facts about one value and must converge. Without it, the first fact stands."""
         self.facts: dict[Value, Fact] = {}
         self.region: dict[Node, None] = {}
-        """The nodes that were visited, in that order."""
+        """The visited nodes, in the order of their first visits."""
         self.stopped_at: Node | None = None
-        """Set if `limit` visits were too few. The facts are then incomplete."""
+        """The node at which `limit` stopped the analysis, if it did. The facts are then incomplete."""
         self._graph, self._limit, self._join = graph, limit, join
         self._excluded, self._done = frozenset(exclude), set(exclude)
         self._queue: list[tuple[Direction, int, int, Node]] = []
@@ -67,7 +67,7 @@ class Solver(Generic[Fact]):
             heapq.heappush(self._queue, (direction, order, next(self._serial), node))
 
     def __iter__(self) -> Iterator[tuple[Node, Direction]]:
-        """Producers from last to first, then readers from first to last, so one visit is often enough."""
+        """Visit producers last to first, then readers first to last, so one visit is often enough."""
         visits = 0
         while self._queue:
             direction, _, _, node = heapq.heappop(self._queue)

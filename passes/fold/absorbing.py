@@ -71,7 +71,10 @@ class Weights:
         return (grouped.swapaxes(1, 2) if self.inputs_first else grouped).reshape(self.shape)
 
     def offsets(self) -> np.ndarray:
-        """A vector, unless the bias differs from row to row, as a Gemm's may. Outputs are the last axis."""
+        """The bias with output channels on its last axis.
+
+        It is a vector unless it varies by row, as a Gemm's may.
+        """
         bias = self.bias.array() if self.bias else np.zeros(())
         bias = np.atleast_2d(bias).T if self._is_left_operand else bias
         offsets = bias + np.zeros(self.outputs)
@@ -143,7 +146,7 @@ def _scaled_weight(own: Weights, s1: np.ndarray | None, s2: np.ndarray, notes: l
         notes.append(Note(Topic.INT8_PER_TENSOR, layer.name))
 
     def compute() -> np.ndarray:
-        """Computed again when it is written, so that a large model's new weights are never all in memory."""
+        """Recompute the weight when it is written, so that all new weights are never in memory at once."""
         exact = own.stored(scale(load()))
         return flushed(exact, weight.dtype) if flushes else exact
 
@@ -151,7 +154,10 @@ def _scaled_weight(own: Weights, s1: np.ndarray | None, s2: np.ndarray, notes: l
 
 
 def into_quantized_layer(graph: Graph, layer: Node, after: ChannelMap) -> tuple[dict[Node, Node], Node]:
-    """s * (W x + b) + t, with `s` in the scales of `W`: the nodes that then dequantize it, and the layer."""
+    """Fold s * (W x + b) + t by multiplying `s` into the quantization scales of `W`.
+
+    Returns the replacements for the nodes that dequantize `W`, and the new layer.
+    """
     own = Weights(layer, quantized=True)
     scale, shift = _channel_vectors(layer, after, own.writes_axis, own.outputs)
     if own.inputs_first and own.groups > 1:
@@ -173,7 +179,10 @@ def _into_affine(node: Node, op: ops.Affine, before: ChannelMap | None, after: C
 
 
 def rewritten_affine(node: Node, op: ops.Affine) -> Node:
-    """`op` in the place of `node`, to be written as one scale and one shift."""
+    """Give `node` the affine `op`, to be written as one scale and one shift.
+
+    Raises a `Veto` if that is unsafe.
+    """
     if len(op.map.axes) > 1:
         raise Veto(Reason.OTHER_AXIS, node, f"it runs along another axis than {node.name}")
     node = replace(node, op=op, inputs=(node.x,), host=None, parts=())
@@ -190,7 +199,7 @@ def _into_norm(node: Node, before: ChannelMap | None, after: ChannelMap | None) 
     op, own = node.op, norms.affine_of(node)
     if norms.has_prologue(node) or own is None or (after and norms.has_epilogue(node)):
         raise Veto(Reason.NO_ABSORBER, node, f"{node.name} has run-time operands")
-    # Subtracting the mean cancels a shift that is the same over all that the mean runs over.
+    # Subtracting the mean cancels a shift that is constant along the axes of the mean.
     if before and (op.statistic != "variance" or before.scales or before.varies_along(op.axes)):
         raise Veto(Reason.NONLINEAR, node, f"nothing crosses the norm {node.name}")
     if not after:

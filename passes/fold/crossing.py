@@ -53,7 +53,10 @@ def _function(op: ops.Function, node: Node, crossing: ChannelMap) -> ChannelMap:
 
 
 def _shift_factor(op: ops.Reduce, node: Node, crossing: ChannelMap) -> int:
-    """How many times a shift of the input shows in the output."""
+    """The factor by which a reduction multiplies a shift of its input.
+
+    Raises a `Veto` if no affine crosses it.
+    """
     if op.statistics not in (("mean",), ("sum",), ("max",), ("pick",)):
         raise Veto(Reason.NONLINEAR, node, f"{node.name} is not linear")
     _check_mixing(node, crossing, op.axes, op.statistics[0])
@@ -82,23 +85,23 @@ def _reshape(node: Node, crossing: ChannelMap, old: Shape, new: Shape) -> Channe
 
 
 def _shuffle(op: ops.PixelShuffle, node: Node, crossing: ChannelMap, widens: bool) -> ChannelMap:
-    """From the side with fewer channels to the other if it `widens`, else back."""
+    """Move an affine across a pixel shuffle, to the side with more channels if `widens`, else back."""
     axis, copies = crossing.rank - 3, op.block**2
     if set(crossing.axes) - {axis}:
         raise other_axis(node)
     if not crossing.axes:
         return crossing
 
-    def widen(array: np.ndarray) -> np.ndarray:
+    def repeat_channels(array: np.ndarray) -> np.ndarray:
         return array.repeat(copies, axis) if op.adjacent else np.concatenate([array] * copies, axis)
 
     if widens:
-        return crossing.moved(widen)
+        return crossing.moved(repeat_channels)
     channels = np.arange(crossing.scale.size // copies) * (copies if op.adjacent else 1)
-    narrow = ChannelMap(crossing.scale.take(channels, axis), crossing.shift.take(channels, axis))
-    if not narrow.moved(widen).equals(crossing):
+    fewer_channels = ChannelMap(crossing.scale.take(channels, axis), crossing.shift.take(channels, axis))
+    if not fewer_channels.moved(repeat_channels).equals(crossing):
         raise other_axis(node)
-    return narrow.moved(np.asarray)
+    return fewer_channels.moved(np.asarray)
 
 
 TRANSFERS: dict[type[ops.Op], Transfer] = {
@@ -121,7 +124,7 @@ TRANSFERS: dict[type[ops.Op], Transfer] = {
 
 
 def piece(whole: ChannelMap, axis: int, positions: Sequence[int]) -> ChannelMap:
-    """The affine of some positions along an axis."""
+    """The slice of an affine at `positions` along `axis`."""
     return (
         whole.moved(lambda array: array.take(_indices(positions), axis))
         if whole.varies_along([axis])

@@ -1,4 +1,4 @@
-"""Quantized weights: s * (q * step) = q * (s * step), where each output channel has a step of its own."""
+"""Folding into quantized weights: s * (q * scale) = q * (s * scale), with a scale for each output channel."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from normfuse.passes.rounding import LARGEST, SMALLEST
 
 
 def rescale(graph: Graph, weight: Value, wanted: ChannelMap, layer: Node) -> dict[Node, Node]:
-    """New nodes for those that dequantize a weight. The last gives the weight times the scale of `wanted`."""
+    """Replacements for the nodes that dequantize `weight`. The last gives `weight * wanted.scale`."""
 
     def refusal(why: str) -> Veto:
         return Veto(Reason.QUANTIZED, layer, f"the weights of {layer.name} are quantized{why}")
@@ -28,27 +28,29 @@ def rescale(graph: Graph, weight: Value, wanted: ChannelMap, layer: Node) -> dic
     if isinstance(node.op, ops.Transpose | ops.Reshape):
         changes = rescale(graph, node.x, TRANSFERS[type(node.op)].backward(node.op, node, wanted), layer)
         return changes | {node: _reading(node, node.x, [*changes.values()][-1].y)}
-    steps = _steps(node)
-    if steps is None or steps.shape is None:
+    scales = _quantization_scales(node)
+    if scales is None or scales.shape is None:
         raise refusal("")
-    layout = align(steps.shape, len(shape))
-    if isinstance(node.op, ops.Dequantize) and len(steps.shape) == 1:
-        layout = tuple(steps.shape[0] if axis == node.op.axis else 1 for axis in range(len(shape)))
+    layout = align(scales.shape, len(shape))
+    if isinstance(node.op, ops.Dequantize) and len(scales.shape) == 1:
+        layout = tuple(scales.shape[0] if axis == node.op.axis else 1 for axis in range(len(shape)))
     if any(layout[axis] != shape[axis] for axis in wanted.axes):
         raise refusal(", with no scale for each output channel")
-    # TensorRT, for one, takes no negative step, and a quantized bias is divided by it.
+    # TensorRT accepts no negative scale, and a quantized bias is divided by the scale, so zero fails too.
     if not (wanted.scale > 0).all():
         raise refusal(", and their scales have to stay positive")
-    old = steps.array().reshape(static(layout) or ())
+    old = scales.array().reshape(static(layout) or ())
     new = old * wanted.scale
     size = np.abs(new[old != 0])
-    if not ((SMALLEST[str(steps.dtype)] <= size) & (size <= LARGEST[str(weight.dtype)] / 256)).all():
-        raise Veto(Reason.PRECISION, layer, f"the new scales of {layer.name} would not fit {steps.dtype}")
-    return {node: _reading(node, steps, constant(steps.name, new.reshape(steps.array().shape), steps.dtype))}
+    if not ((SMALLEST[str(scales.dtype)] <= size) & (size <= LARGEST[str(weight.dtype)] / 256)).all():
+        raise Veto(Reason.PRECISION, layer, f"the new scales of {layer.name} would not fit {scales.dtype}")
+    return {
+        node: _reading(node, scales, constant(scales.name, new.reshape(scales.array().shape), scales.dtype))
+    }
 
 
-def _steps(node: Node) -> Value | None:
-    """The constant that a node multiplies the integers by."""
+def _quantization_scales(node: Node) -> Value | None:
+    """The quantization scales: the constant that `node` multiplies the integers by, if there is one."""
     if isinstance(node.op, ops.Dequantize):
         factors = node.operands[1:2]
     else:

@@ -50,23 +50,24 @@ def fold_affine(graph: Graph, node: Node[ops.Affine], target: Target, reach: int
 
 
 def _between_casts(graph: Graph, node: Node) -> tuple[Node, tuple[Node, ...], tuple[Node, ...]]:
-    """downcast(A(upcast(x))) = A(x). Returns the affine to fold, the nodes that it replaces, and any to add.
+    """Look through casts around an affine: downcast(A(upcast(x))) = A(x).
 
-    The layers around it compute in the lower precision, so its limits apply.
+    Returns the affine to fold, the nodes that it replaces, and any nodes to add. The neighbouring layers
+    compute in the lower precision, so the limits of that precision apply.
     """
-    widen, reader = graph.private_producer(node.x), graph.sole_reader(node.y)
-    narrow = graph.sole_reader(reader.y) if reader and reader.op == ops.Function("relu") else reader
-    if not (widen and narrow and isinstance(widen.op, ops.Cast) and isinstance(narrow.op, ops.Cast)):
+    upcast, reader = graph.private_producer(node.x), graph.sole_reader(node.y)
+    downcast = graph.sole_reader(reader.y) if reader and reader.op == ops.Function("relu") else reader
+    if not (upcast and downcast and isinstance(upcast.op, ops.Cast) and isinstance(downcast.op, ops.Cast)):
         return node, (node,), ()
-    x = widen.x
-    if x.dtype != narrow.y.dtype or not x.is_float or BITS[str(x.dtype)] >= BITS[str(node.y.dtype)]:
+    x = upcast.x
+    if x.dtype != downcast.y.dtype or not x.is_float or BITS[str(x.dtype)] >= BITS[str(node.y.dtype)]:
         return node, (node,), ()
-    if reader is None or reader is narrow:
-        return replace(node, inputs=(x,), outputs=narrow.outputs), (widen, node, narrow), ()
+    if reader is None or reader is downcast:
+        return replace(node, inputs=(x,), outputs=downcast.outputs), (upcast, node, downcast), ()
     # A ReLU commutes with rounding, so it can do without the casts too.
     y = x.fresh()
-    relu = replace(reader, inputs=(y,), outputs=narrow.outputs, position=narrow.position)
-    return replace(node, inputs=(x,), outputs=(y,)), (widen, node, reader, narrow), (relu,)
+    relu = replace(reader, inputs=(y,), outputs=downcast.outputs, position=downcast.position)
+    return replace(node, inputs=(x,), outputs=(y,)), (upcast, node, reader, downcast), (relu,)
 
 
 def _is_norm(node: Node) -> bool:
@@ -92,10 +93,13 @@ def _fold_detached_gain(graph: Graph, node: Node, norm: Node, target: Target, re
 
 
 def _arithmetic_subjects(graph: Graph, node: Node, found: ChannelMap) -> tuple[Subject, ...] | None:
-    """What to report plain arithmetic as: nothing for a bias or one factor. None: do not fold it."""
+    """The subjects under which the fold of plain arithmetic is reported.
+
+    A bias or a scalar factor has none, and gives an empty tuple. None means that it must not be folded.
+    """
     constants = (value for part in node.parts for value in part.operands if value.is_constant)
     is_bookkeeping = found.is_identity and all(elements(value.shape) == 1 for value in constants)
-    # After a root it belongs to a norm that we missed, and that the runtime may still fuse.
+    # Arithmetic after a square root belongs to a norm that we missed, and that the runtime may still fuse.
     if is_bookkeeping or takes_root(graph, node.x):
         return None
     if is_input(graph, node.x):
@@ -120,11 +124,11 @@ def _absorb(
     backward: bool,
     may_copy: bool = False,
 ) -> Plan:
-    """Plan to remove the graph's nodes `whole`, and to have `affine` absorbed."""
+    """Plan to remove `whole`, the nodes that compute `affine`, and to fold `affine` into its neighbours."""
     search = FoldSearch(graph, affine, backward=backward, whole=whole, reach=reach)
     changes = search.plan(target)
     check_mean(affine, already_rounded=backward)
-    # A scale may be traded for a bias, which is cheaper; a bias only for nothing.
+    # Trading a scale for a new bias pays, because a bias is cheaper. Trading one bias for another does not.
     saved = cost(affine, target) + sum(cost(old, target) - cost(new, target) for old, new in changes.items())
     if saved < 0 or (saved == 0 and not affine.op.map.scales):
         raise Veto(
@@ -142,7 +146,7 @@ def _plan(search: FoldSearch, whole: tuple[Node, ...], changes: dict[Node, Node]
 
 
 def _changed_layers(plan: Plan) -> list[str]:
-    """The layers whose constants a plan changes, and any other node that it gives a new one."""
+    """The names of the layers whose constants a plan changes, and of other nodes that get a new constant."""
     known = {value for node in plan.removed for value in node.operands}
     return list(
         {
@@ -154,12 +158,12 @@ def _changed_layers(plan: Plan) -> list[str]:
 
 
 def _with_weight_notes(plan: Plan) -> Plan:
-    """For a plan that changes weights although it folds no norm."""
+    """Add a note for each layer whose weights `plan` changes, as no folded norm will report them."""
     return replace(plan, notes=(*plan.notes, *(Note(Topic.CHANGED, name) for name in _changed_layers(plan))))
 
 
 def _explain(node: Node, backward: Veto, forward: Veto) -> Decline:
-    """Both directions' obstacles, with the reason code of the more specific one."""
+    """A decline that describes both directions' obstacles, with the reason of the more specific one."""
     vague = (Reason.NO_ABSORBER, Reason.NONLINEAR, Reason.READ_ELSEWHERE)
     rank = {reason: index for index, reason in enumerate(vague)}
     closer = max(backward, forward, key=lambda veto: rank.get(veto.reason, len(vague)))
@@ -176,7 +180,7 @@ def _simplify(
     target: Target,
     reach: int,
 ) -> Plan | None:
-    """Make one operator of a chain that stays: a shift if its scale can fold, or else one affine."""
+    """Make one operator of an affine chain that stays: a shift if its scale folds, else one affine."""
     if cost(node, target) < 2:
         return None
     whole = node.op.map
@@ -185,7 +189,8 @@ def _simplify(
             scale, shift = _separated(node, whole, scale_first=backward)
             search = FoldSearch(graph, scale, backward=backward, whole=(node,), reach=reach)
             changes = search.plan(target)
-            # The shift may follow on its own, and would then look harmless to the readers that undo both.
+            # The shift may fold later on its own, when the check of the inverse would no longer see the
+            # scale.
             if backward and not all(each.is_identity for each in search.deferred.values()):
                 check_inverse(whole.inverse, node)
             if sum(cost(new, target) - cost(old, target) for old, new in changes.items()) <= 0:
@@ -207,7 +212,7 @@ def _simplify(
 
 
 def _separated(node: Node, whole: ChannelMap, *, scale_first: bool) -> tuple[Node, Node]:
-    """s * x + t, or s * (x + t / s), as a node that scales and a node that shifts."""
+    """Split an affine into a scaling node and a shifting node, as s * x + t or as s * (x + t / s)."""
     check_mean(node, already_rounded=True)
     offset = whole.shift if scale_first else whole.shift / whole.scale
     shift = rewritten_affine(node, ops.Affine(ChannelMap.of(1.0, offset)))
@@ -240,7 +245,10 @@ def fold_norm_affine(graph: Graph, node: Node[ops.Norm], target: Target, reach: 
 
 
 def _gain_costs(norm: Node, target: Target) -> bool:
-    """Whether gain and bias take operators of their own. Inside a kernel or an operator they are free."""
+    """True if a norm's weight and bias take extra operators.
+
+    Inside a kernel or a fused operator they are free.
+    """
     if target.kernel_for(norm):
         return False
     stays_decomposed = norm.host is None and not has_operator(norm, target)
@@ -308,7 +316,10 @@ def hoist_over_concat(graph: Graph, node: Node[ops.Concat]) -> Answer:
 
 
 def _unsplit(graph: Graph, chunks: tuple[Value, ...], axis: int) -> list[Node]:
-    """The splits or slices of one tensor that give just these chunks, and all of the tensor in order."""
+    """The splits or slices that cut all of one tensor into exactly these chunks, in order.
+
+    Empty if none do.
+    """
     cuts = [cut for cut in dict.fromkeys(map(graph.private_producer, chunks)) if cut]
     splits = [cut.op for cut in cuts if isinstance(cut.op, ops.Split) and cut.op.axis == axis]
     if len(splits) < len(cuts) or tuple(value for cut in cuts for value in cut.outputs) != chunks:

@@ -48,7 +48,7 @@ class FoldSearch:
         (self._apply if backward else self._defer)(changed, affine.op.map, affine)
 
     def plan(self, target: Target) -> dict[Node, Node]:
-        """Each node of the region, with the node that replaces it."""
+        """Run the search, and map each node that has to change to its replacement."""
         for node, direction in self._solver:
             if not isinstance(node.op, (*ABSORBERS, ops.ShapeOf)):
                 self._cross(node, backward=direction is Direction.BACKWARD)
@@ -58,7 +58,7 @@ class FoldSearch:
         return {old: new for node in self._solver.region for old, new in self._rebuild(node, target).items()}
 
     def _check_undone_shifts(self) -> None:
-        """A shift that another reader takes off again must not drown the value that it is added to."""
+        """Veto a shift that another reader subtracts again, if it would swamp the shifted value."""
         absorbers = [node for node in self._solver.region if isinstance(node.op, ABSORBERS)]
         readers = (node for node in absorbers if node.x in self.replacements)
         if not self.backward or not any(self._pending(node.x).shifts for node in readers):
@@ -139,7 +139,7 @@ class FoldSearch:
 
     def _apply_before_split(self, node: Node, op: ops.Split, after: ChannelMap) -> None:
         size = elements([node.x.dims[op.axis]])
-        # Along an axis of positions rather than channels, the affine has to be the same throughout.
+        # Along an axis that does not hold the channels, the whole input has to get the same affine.
         if op.positions is not None and size and (op.axis in after.axes or not after.axes):
             pairs = zip(op.positions, node.outputs, strict=True)
             after = assemble(
@@ -153,7 +153,7 @@ class FoldSearch:
                 raise _conflict(value, node)
 
     def _apply_to_addends(self, node: Node, op: ops.Sum, after: ChannelMap) -> None:
-        """The scale goes to every addend, and the shift to the one most likely to take it."""
+        """Apply the scale to every addend, and the shift to the addend that is most likely to absorb it."""
         addends = node.operands
         shifted = max(addends, key=lambda value: (addends.count(value) == 1, self._shift_preference(value)))
         weight = sum(c for c, value in zip(op.coefficients, addends, strict=True) if value is shifted)
@@ -191,7 +191,10 @@ class FoldSearch:
             self._defer(value, pending, node)
 
     def _fixed_pending(self, value: Value, reader: Node) -> ChannelMap:
-        """What is deferred to the value's readers. From now on that may not change."""
+        """The affine deferred to the readers of `value`.
+
+        If there is none yet, it is pinned to the identity.
+        """
         if value not in self.applied and value not in self.deferred:
             self._apply(value, ChannelMap.identity(len(value.dims)), reader)
         return self._pending(value)
@@ -239,7 +242,7 @@ class FoldSearch:
         return {node: absorb(rebuilt, before, after, target, self.notes)}
 
     def _note_risks(self, layer: Node, before: ChannelMap) -> None:
-        """The layer will read values that are not normalized, which int8 or float16 may not resolve."""
+        """Note where `layer` will read unnormalized values, which int8 or float16 may not resolve."""
         op = self.affine.op
         # Scikit-learn's linear models are operators that no tool quantizes or converts.
         can_narrow = layer.x.dtype != "float64" and not getattr(layer.op, "has_postprocessing", False)
@@ -302,7 +305,7 @@ def _places(node: Node, op: ops.Concat) -> list[range]:
 
 
 def _on_addend(node: Node, addend: Value, share: ChannelMap) -> ChannelMap:
-    """An affine of a sum, moved to one addend. That must not be broadcast along the affine's axes."""
+    """Move an affine of a sum to one addend. Raises a `Veto` if the addend is broadcast along its axes."""
     if addend.is_constant:
         return share
     shape = align(addend.dims, share.rank)

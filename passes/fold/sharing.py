@@ -12,7 +12,10 @@ _MOST_BYTES_ADDED = 1 << 20
 
 
 def copy_notes(graph: Graph, old: Node, new: Node, *, may_copy: bool) -> list[Note]:
-    """What copying the weight of `old` adds. Raises a `Veto` if a copy for each reader would add too much."""
+    """A note on the bytes added by copying the shared weight of `old`.
+
+    Raises a `Veto` if a copy is not allowed, or if one for each reader would add too much.
+    """
     if not isinstance(old.op, ops.Linear) or (weight := old.weight) is None or weight is new.weight:
         return []
     size, others = (elements(weight.shape) or 0) * _BYTES[str(weight.dtype)], 0
@@ -24,7 +27,7 @@ def copy_notes(graph: Graph, old: Node, new: Node, *, may_copy: bool) -> list[No
         source = producer.x if producer and isinstance(producer.op, ops.Transpose | ops.Reshape) else None
     if not others:
         return []
-    # The bound is on all the copies, not on those made so far, so that a second run has none left to make.
+    # The limit counts all possible copies, not those made so far, so that a second run changes nothing.
     if not may_copy or (others > 1 and others * size > _MOST_BYTES_ADDED):
         detail = f"the weight of {old.name} is shared, and its copies would add {others * size:,} bytes"
         raise Veto(Reason.SHARED_WEIGHT, old, detail)

@@ -1,1 +1,1 @@
-"""Fuse: a norm takes its neighbours and becomes a kernel, or else the standard operator."""
+"""Fuse: turn a norm and its neighbours into one kernel, or else the norm into its standard operator."""

@@ -1,4 +1,4 @@
-"""Rules for kernel calls: what is not elementwise but always adjacent, and outputs with no reader."""
+"""Rules that refine a kernel call: fuse the padding or the norm after it, and drop its unread outputs."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from normfuse.passes.target import Target
 
 
 def drop_unread_outputs(graph: Graph, kernel: Node[ops.Kernel]) -> Answer:
-    """Fusing may have removed all the readers of a further output."""
+    """Remove a kernel's extra outputs that have lost their readers to other fusions."""
     old = kernel.op.spec
     kept = [index for index, value in enumerate(kernel.outputs) if not index or graph.is_used(value)]
     if len(kept) == len(kernel.outputs):
@@ -25,7 +25,7 @@ def drop_unread_outputs(graph: Graph, kernel: Node[ops.Kernel]) -> Answer:
 
 
 def take_padding(graph: Graph, kernel: Node[ops.Kernel], target: Target) -> Answer:
-    """The kernel writes its feature map into the padded one, which saves a copy."""
+    """Fuse a following pad: the kernel writes straight into the padded tensor, which saves a copy."""
     spec, rank = kernel.op.spec, len(kernel.y.dims)
     pad = next((n for n in graph.readers(kernel.y) if isinstance(n.op, ops.Pool) and n.op.pad_mode), None)
     if spec.axis != 1 or spec.kind == "affine" or not pad or pad.x is not kernel.y or pad.y.shape is None:
@@ -36,7 +36,7 @@ def take_padding(graph: Graph, kernel: Node[ops.Kernel], target: Target) -> Answ
     is_free = pad.op.pad_mode == "zeros" and reader and isinstance(reader.op, ops.Conv)
     if is_free and target.runtime.free_zero_padding:
         return None
-    # A residual stream is read without the padding too.
+    # A residual connection may also read the unpadded result, which then has to stay an output.
     start = 0 if len(graph.readers(kernel.y)) > 1 or kernel.y in graph.outputs else 1
     after = (spec.after[0], *spec.after[start:])
     spec = replace(spec, after=after, pads=pad.op.pads[first:], pad_mode=pad.op.pad_mode)
@@ -47,7 +47,7 @@ def take_padding(graph: Graph, kernel: Node[ops.Kernel], target: Target) -> Answ
 
 
 def take_next_norm(graph: Graph, second: Node[ops.Kernel], target: Target) -> Answer:
-    """norm(residual + norm(x)), as sandwich blocks have it: the second reads each row while it is at hand."""
+    """Fuse norm(residual + norm(x)), as in sandwich blocks, so that each row is read from memory once."""
     first, then = graph.producer(second.x), second.op.spec
     if not first or not isinstance(first.op, ops.Kernel) or first.y is not second.x or then.before != "x":
         return None
@@ -57,7 +57,7 @@ def take_next_norm(graph: Graph, second: Node[ops.Kernel], target: Target) -> An
     if any(value.shape != second.x.shape for value in second.outputs):
         return None
     spec = replace(own, then=replace(then, schedule=0))
-    # With no other reader it is only the kernel's workspace, and no longer a value that the model has.
+    # With no other reader, the first result is only the kernel's workspace, so it gets a fresh value.
     is_read = first.y in graph.outputs or len(graph.readers(first.y)) > 1
     outputs = (first.y if is_read else first.y.fresh(), *first.outputs[1:], *second.outputs)
     inputs = (*first.operands, *second.operands[1:])

@@ -25,7 +25,10 @@ _ADD, _RELU = ops.Sum((1, 1)), ops.Function("relu")
 
 
 def separate_bias(graph: Graph, conv: Node[ops.Conv]) -> Answer:
-    """The sum is a view of the whole convolution, which is written as it was unless a rule takes the sum."""
+    """View a convolution as a bias-free one plus a sum.
+
+    It is written as it was unless a rule fuses the sum.
+    """
     bias, rank = conv.bias, len(conv.y.dims)
     if bias is None or not bias.is_constant or conv.y.is_constant or rank != len(conv.op.strides) + 2:
         return None
@@ -52,7 +55,7 @@ def _transpose_for_a_norm(graph: Graph, value: Value) -> Node | None:
 
 
 def fuse_conv_relu(graph: Graph, node: Node[ops.Sum], label: str, trials: Trials) -> Answer:
-    """relu(conv(x) + bias + residual), with or without the residual, is one call."""
+    """Fuse relu(conv(x) + bias + residual), with or without the residual, into one call."""
     conv, site = _convolution_before(graph, node), f"{label}conv{node.position}"
     if conv is None or not _is_plain_2d(conv.op) or trials.get(site, KernelTrial()).veto:
         return None
@@ -87,7 +90,7 @@ def _is_plain_2d(conv: ops.Conv) -> bool:
 def fuse_bias(
     graph: Graph, node: Node[ops.Sum], target: Target, label: str, trials: Trials, skip: Collection[str]
 ) -> Answer:
-    """A bias that nothing else has taken gets a kernel, with the residual and the activation after it."""
+    """Give a convolution's unfused bias a kernel of its own, with any residual and activation after it."""
     if _convolution_before(graph, node) is None:
         return None
     along = node.operands[1]

@@ -17,7 +17,7 @@ _LITERAL_DIGITS = 4
 
 
 def expression_of(node: Node, operand: Callable[[Value], Expression]) -> Expression | None:
-    """What the node computes from `operand(value)` for each of its inputs. None if it is not elementwise."""
+    """A node's expression, with `operand(value)` for each of its inputs. None if it is not elementwise."""
     op = node.op
     if is_copy(node):
         return operand(node.x)
@@ -41,13 +41,13 @@ def expression_of(node: Node, operand: Callable[[Value], Expression]) -> Express
 
 
 def _is_defined(op: ops.Function) -> bool:
-    """CELU's definition holds for a positive alpha."""
+    """True if `expression.py` defines this function for these parameters. CELU needs a positive alpha."""
     is_known = op.name != "other" and bool(np.isfinite(op.parameters).all())
     return is_known and (op.name != "celu" or op.parameters[0] > 0)
 
 
 def _overflows_midway(node: Node) -> bool:
-    """Whether its steps, each taken in float16, may leave the range that its result is well within."""
+    """True if computing the node step by step in float16 may overflow although its result fits."""
     op = node.op
     is_scaled = isinstance(op, ops.MultiplyAdd) and op.factor != 1
     return node.y.dtype == "float16" and (
@@ -56,7 +56,10 @@ def _overflows_midway(node: Node) -> bool:
 
 
 def _literal(value: Value) -> float | None:
-    """A learned number stays an operand, or else every layer would need a kernel of its own."""
+    """A scalar constant as a number to inline in the expression, or None if it stays an operand.
+
+    A learned number stays an operand, or every layer would need a kernel of its own.
+    """
     if (number := value.scalar()) is None or not math.isfinite(number):
         return None
     short = round(number, _LITERAL_DIGITS)
@@ -100,7 +103,10 @@ def _product(factors: list[Expression], exponents: tuple[float, ...]) -> Express
 
 
 def _affine(node: Node[ops.Affine], operand: Callable[[Value], Expression]) -> Expression | None:
-    """A view is computed in the model's own steps. New constants would round anew in a narrow dtype."""
+    """An affine's expression.
+
+    A view keeps the model's own steps, because merged constants would round differently in half precision.
+    """
     steps = {part.y: part for part in node.parts}
 
     def through_steps(value: Value) -> Expression:

@@ -25,7 +25,7 @@ from normfuse.passes.target import RuntimeCosts
 
 _MOST_NEIGHBOURS = 16
 _MOST_STEPS = 48
-"""Of all expressions, as they are written out. More would not stay in a processor's registers."""
+"""The most operations in all of a kernel's expressions together. More would not fit in registers."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Fusion:
     norm: Node
     """A `Norm` whose parameters have the shape of the channels, or a `ResponseNorm`."""
     spec: KernelSpec
-    """Of the norm alone."""
+    """The spec of the norm alone, without its neighbours."""
     replaced: tuple[Node, ...]
     """The nodes that `norm` stands for."""
     runtime: RuntimeCosts
     neighbours: tuple[Node, ...] = ()
 
     def grown(self, allows: Callable[[KernelSpec], bool], skip: Collection[str]) -> "Fusion":
-        """With each neighbour that leaves a spec that it `allows`, and that no glob in `skip` names."""
+        """This fusion with every neighbour that gives a spec which `allows` accepts, except `skip`."""
         fusion, refused = self, set[Node]()
         while len(fusion.neighbours) < _MOST_NEIGHBOURS:
             node = next((node for node in fusion._candidates() if node not in refused), None)
@@ -61,7 +61,10 @@ class Fusion:
 
     @cached_property
     def call(self) -> Node[ops.Kernel] | None:
-        """None if no kernel can take these operands, or there is no place in the graph where it could run."""
+        """The kernel call.
+
+        None if no kernel takes these operands, or it has no valid position in the graph.
+        """
         x = self._x
         if x is None:
             return None
@@ -87,7 +90,7 @@ class Fusion:
             return None
         given |= {name: self._vector(given[name]) for name in spec.parameters if name in given}
         operands = (given.get(name) or getattr(self.norm, name) for name in spec.operands)
-        inputs = tuple(standalone(self.graph, value) for value in operands)
+        inputs = tuple(materialized(self.graph, value) for value in operands)
         position = position_for(self.graph, self.nodes, inputs, outputs)
         if position is None and self.neighbours:
             return None
@@ -96,47 +99,59 @@ class Fusion:
         return Node(ops.Kernel(spec), inputs, tuple(outputs), self.norm.name, position, subjects=subjects)
 
     def _could_overflow_midway(self) -> bool:
-        """Whether rounding each float16 step before the norm might overflow where the model does not.
+        """True if rounding each float16 step before the norm might overflow where the model does not.
 
-        ONNX Runtime runs a whole chain of them in float32, and torch the steps within one operator.
+        ONNX Runtime runs a whole chain of such steps in float32, and torch does so within one operator.
         """
         steps = list(expression.functions(self._before))
         rounds_alike = not self.runtime.widens_float16_chains and set(steps) <= {"add", "sub"}
         return self.spec.dtype == "float16" and len(steps) > 1 and not rounds_alike
 
-    # What to take next.
+    # Choosing the next neighbour.
 
     def _candidates(self) -> Iterator[Node]:
-        """What reads the results comes first: that can move the call later, and what feeds it cannot."""
+        """Yield the neighbours that could be fused next.
+
+        Readers come before producers, because only a reader can move the call to a later position.
+        """
         graph, computed = self.graph, self._computed
         for value in filter(self._follows_norm, computed):
             for node in graph.readers(value):
                 is_live = node not in self.nodes and graph.is_used(node.y)
-                if not is_live or not self._spans(node.y) or not is_elementwise(node):
+                if not is_live or not self._may_be_full_size(node.y) or not is_elementwise(node):
                     continue
-                # A copy may be there for its layout, and an output that it doubled would save nothing.
+                # A copy may exist to change the layout, and fusing one that only duplicates an output saves
+                # nothing.
                 if not is_copy(node) or (graph.sole_reader(value) and node.y not in graph.outputs):
                     yield node
         for value in expression.operands(*computed.values()) + expression.operands(self._before):
             source = graph.producer(value) if isinstance(value, Value) else None
-            if source and self._spans(value) and is_elementwise(source) and self._pays(source):
+            if (
+                source
+                and self._may_be_full_size(value)
+                and is_elementwise(source)
+                and self._is_worth_fusing(source)
+            ):
                 yield source
 
-    def _pays(self, producer: Node) -> bool:
-        """What others read too has to be written anyway. Then only a sum saves enough."""
+    def _is_worth_fusing(self, producer: Node) -> bool:
+        """True if fusing `producer` pays.
+
+        A value with other readers must be written anyway, and then only a sum does.
+        """
         value = producer.y
         is_private = value not in self.graph.outputs and not list(self._other_readers(value, self._x))
         return is_private or (value is self._before and self._gives_sum(producer))
 
     def _gives_sum(self, node: Node) -> bool:
-        """True for a sum, also behind an idle cast or a constant factor, as a residual block may end in."""
+        """True if `node` is a sum, perhaps behind a no-op cast or an affine, as in residual blocks."""
         affine = None if isinstance(node.op, ops.Sum) else as_affine(node)
         if affine or (is_copy(node) and node.y not in self.graph.outputs):
             source = self.graph.private_producer(affine[0] if affine else node.x)
             return source is not None and is_elementwise(source) and self._gives_sum(source)
         return isinstance(node.op, ops.Sum | ops.MultiplyAdd)
 
-    # The expressions.
+    # Building the expressions.
 
     @cached_property
     def _producers(self) -> dict[Value, Node]:
@@ -152,7 +167,7 @@ class Fusion:
 
     @cached_property
     def _computed(self) -> dict[Value, Expression]:
-        """The values that the nodes give, the last first."""
+        """The expression of each value that the fused nodes compute, starting with the one fused last."""
         values = (*self.norm.outputs, *(node.y for node in self.neighbours))
         return {value: self._expression(value) for value in reversed(values)}
 
@@ -177,39 +192,44 @@ class Fusion:
     def _follows_norm(self, value: Value) -> bool:
         return "norm" in expression.operands(self._expression(value))
 
-    # The operands and outputs.
+    # Choosing the operands and outputs.
 
     @cached_property
     def _x(self) -> Value | None:
-        """The operand that has the kernel's shape. Of `residual + gate * x`, it is not the addend."""
+        """The operand that becomes the kernel's `x`, and has its shape.
+
+        In `residual + gate * x`, a factor is preferred to the addend.
+        """
         found = [
-            use for use in expression.uses(self._before) if not use[0].is_constant and self._spans(use[0])
+            use
+            for use in expression.uses(self._before)
+            if not use[0].is_constant and self._may_be_full_size(use[0])
         ]
-        best = min(found, key=lambda use: (not self._is_whole(use[0]), use[1] == "add"), default=None)
+        best = min(found, key=lambda use: (not self._is_full_size(use[0]), use[1] == "add"), default=None)
         return self.norm.x if not self.neighbours else best and best[0]
 
     def _names(self, x: Value, after: list[Expression]) -> dict[Expression, str]:
-        """Each operand is named for how it is first used."""
+        """Name each operand after its first use, such as "residual" or "gate"."""
         names: dict[Expression, str] = {"norm": "norm", x: "x"}
         counts = Counter[str]()
         for each in (self._before, *after):
             for value, function in expression.uses(each):
                 if value not in names:
-                    stem = self._stem(value, function in ("add", "sub"), each is self._before)
+                    stem = self._operand_role(value, function in ("add", "sub"), each is self._before)
                     counts[stem] += 1
                     names[value] = f"{stem}{counts[stem] if counts[stem] > 1 else ''}"
         return names
 
-    def _stem(self, value: Value, is_added: bool, is_early: bool) -> str:
+    def _operand_role(self, value: Value, is_added: bool, is_early: bool) -> str:
         if self._is_vector(value):
             return "weight" if not is_added else "pre_bias" if is_early else "offset"
-        if is_early or self._spans(value):
+        if is_early or self._may_be_full_size(value):
             return "residual" if is_added else "gate"
         return "shift" if is_added else "scale"
 
     @cached_property
     def _channel_shape(self) -> tuple[int, ...] | None:
-        """That of a tensor that runs along the channels alone."""
+        """The shape of a tensor that varies only along the norm's channels, if that shape is static."""
         full = self.norm.y.dims
         axes = norms.channel_axes(self.spec, len(full))
         return static(size if axis in axes else 1 for axis, size in enumerate(full))
@@ -235,7 +255,7 @@ class Fusion:
         )
 
     def _reads_in_place(self, tensors: list[Value]) -> bool:
-        """False if a kernel's strides cannot say how these broadcast, so that one would be copied out."""
+        """True if a kernel's strides can express how `tensors` broadcast, so that none has to be expanded."""
         full = self.norm.y.dims
         channels = norms.channel_axes(self.spec, len(full))
         others = [axis for axis in range(len(full)) if axis not in channels]
@@ -247,35 +267,39 @@ class Fusion:
         )
 
     def _share_a_shape(self, outputs: list[Value]) -> bool:
-        """Whether each has the shape that all operands broadcast to, which is what a kernel writes.
+        """True if every output has the shape that all operands broadcast to, which is what a kernel writes.
 
-        Free sizes are often equal without being known to be. Should a later operand prove larger than the
-        norm's input, that is repeated, which changes no statistic but a response norm's.
+        Dynamic sizes are often equal without being known to be. If an operand after the norm proves larger
+        than the norm's input, the input is repeated, which changes no statistic except that of a response
+        norm.
         """
-        if all(map(self._is_whole, outputs)):
+        if all(map(self._is_full_size, outputs)):
             return True
         read = [set(expression.operands(self._expression(value))) for value in outputs]
         late = set().union(*read) - {"norm", *expression.operands(self._before)}
         doubtful = {value for value in late if not broadcasts_to(value.shape, self.norm.y.dims)}
-        can_repeat = self.spec.kind != "response" and all(map(self._spans, outputs))
+        can_repeat = self.spec.kind != "response" and all(map(self._may_be_full_size, outputs))
         return can_repeat and all({"norm", *doubtful} <= each for each in read)
 
-    def _is_whole(self, value: Value) -> bool:
-        """Whether it is sure to have the shape of the kernel's outputs."""
+    def _is_full_size(self, value: Value) -> bool:
+        """True if `value` is certain to have the shape and dtype of the kernel's outputs."""
         is_sum = value is self.norm.x and self._expression(value) is self._before
         same_shape = is_sum or value in self.norm.outputs or value.shape == self.norm.y.shape
         return same_shape and value.dtype == self.spec.dtype
 
-    def _spans(self, value: Value) -> bool:
+    def _may_be_full_size(self, value: Value) -> bool:
         return value.dtype == self.spec.dtype and may_equal(value.shape, self.norm.y.dims)
 
     def _is_needed(self, value: Value, x: Value) -> bool:
-        """A value that nothing reads at all is left as the model has it."""
+        """True if the kernel must output `value`.
+
+        That includes a value with no reader, which the model keeps.
+        """
         is_unread = not self.graph.readers(value)
         return is_unread or value in self.graph.outputs or any(self._other_readers(value, x))
 
     def _other_readers(self, value: Value, x: Value | None) -> Iterator[Node]:
-        """Not those that need only its shape, where the committer can point them at `x`."""
+        """Readers of `value` outside this fusion, except shape-only readers that can use `x`."""
         source = self.graph.producer(x) if x else None
         for reader in self.graph.readers(value):
             can_read_x = x and x.shape == value.shape and (not source or source.position < reader.position)
@@ -283,10 +307,10 @@ class Fusion:
                 yield reader
 
 
-def standalone(graph: Graph, value: Value) -> Value:
-    """The value, or a stored copy of a constant that the model derives from a tensor's type or shape.
+def materialized(graph: Graph, value: Value) -> Value:
+    """`value`, or a stored copy if it is a constant derived from a tensor's dtype or shape.
 
-    That tensor may be one that the kernel is to compute, which would make a cycle.
+    That tensor may be an output of the kernel, and reading it would make a cycle.
     """
 
     def sources(each: Value) -> tuple[Value, ...]:
@@ -298,7 +322,10 @@ def standalone(graph: Graph, value: Value) -> Value:
 
 
 def levels_of_broadcast(values: Collection[Value], full: Shape, axes: Iterable[int]) -> int:
-    """The number of runs of these axes of `full` along which each value either varies or repeats."""
+    """How many strides it takes to broadcast `values` over these `axes` of the shape `full`.
+
+    Neighbouring axes share a stride if every value varies, or repeats, along both.
+    """
     shapes = [align(value.dims, len(full))[-len(full) :] for value in values]
     return len(list(groupby([shape[axis] == 1 for shape in shapes] for axis in axes if full[axis] != 1)))
 
@@ -306,7 +333,7 @@ def levels_of_broadcast(values: Collection[Value], full: Shape, axes: Iterable[i
 def position_for(
     graph: Graph, nodes: Collection[Node], inputs: Iterable[Value], outputs: Iterable[Value]
 ) -> int | None:
-    """Where one node can stand for these: after all that it reads, and before all that read it."""
+    """A position for one node that replaces `nodes`: after its producers and before its readers, or None."""
     producers = [node for value in inputs if not value.is_constant and (node := graph.producer(value))]
     readers = [node.position for value in outputs for node in graph.readers(value) if node not in nodes]
     position = min([max(node.position for node in nodes), *readers])

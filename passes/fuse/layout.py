@@ -1,4 +1,4 @@
-"""Copies and transposes around a norm, which its kernel does without."""
+"""Absorb the copies and transposes around a norm into its kernel."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -9,13 +9,13 @@ from normfuse.passes.recognize.surroundings import copies_after, is_copy, is_pla
 from normfuse.passes.target import Target
 
 Candidates = Iterator[tuple[list[Node], Node]]
-"""Neighbours, and the norm that includes them."""
+"""Pairs of neighbouring nodes and the norm that would replace them."""
 
 
 def without_layout_changes(graph: Graph, node: Node, norm: Node, target: Target) -> tuple[list[Node], Node]:
-    """The nodes to replace, and the norm that stands for them. `norm` starts as a form of `node`."""
+    """Extend `norm`, a form of `node`, over layout changes. Returns the nodes replaced and the new norm."""
     nodes = [node]
-    for grow in (_copies, _transposes, _late_gain, _transposed_gain):
+    for grow in (_copies, _transposes, _late_weight, _transposed_weight):
         for neighbours, larger in grow(graph, norm, target):
             later = [norm, *(each for each in neighbours if each.position > node.position)]
             if stays_for_a_shape(graph, [each for each in later if each.y is not larger.y], larger.x):
@@ -27,9 +27,10 @@ def without_layout_changes(graph: Graph, node: Node, norm: Node, target: Target)
 
 
 def stays_for_a_shape(graph: Graph, nodes: Collection[Node], x: Value) -> bool:
-    """Whether the rest of the model reads a shape that only these nodes give, and so would still run them.
+    """True if the model reads a shape that only `nodes` give, so that they would still run after fusing.
 
-    The committer points a reader at `x` if that has the same shape. Sizes for their own use go with them.
+    A reader of a shape equal to that of `x` does not count, because the committer points it at `x`. Nor does
+    one whose sizes only `nodes` use.
     """
     values = (value for node in nodes for value in node.outputs if value.shape != x.shape)
     readers = [node for value in values for node in graph.readers(value) if isinstance(node.op, ops.ShapeOf)]
@@ -42,10 +43,10 @@ def stays_for_a_shape(graph: Graph, nodes: Collection[Node], x: Value) -> bool:
 
 
 def _copies(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
-    """Absorb identities, to reach what is behind them. One that gives an output may fix its layout."""
+    """Absorb identity copies around a norm. One that gives a graph output stays, as it may set its layout."""
     after = [copy for copy in copies_after(graph, norm) if copy.y not in graph.outputs]
     before = graph.private_producer(norm.x)
-    larger = _ending(norm, after[-1]) if after else norm
+    larger = _with_output_of(norm, after[-1]) if after else norm
     if before and is_copy(before) and not norms.has_prologue(norm):
         yield [before, *after], larger.with_operands(x=before.x)
     elif after:
@@ -53,7 +54,7 @@ def _copies(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
 
 
 def _transposes(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
-    """Transposed there and back, a norm over the last axis is one over another."""
+    """Absorb a transpose before a norm and its inverse after it, by normalizing over the original axes."""
     back = graph.sole_reader(norm.y)
     if not (
         target.runtime.transposes_copy and is_plain_norm(norm) and back and isinstance(back.op, ops.Transpose)
@@ -66,20 +67,20 @@ def _transposes(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidate
             order = back.op.order
             if _undoes(order, there.order):
                 whole = replace(op, axes=tuple(sorted(there.order[axis] for axis in op.axes)))
-                larger = replace(_ending(norm.with_operands(x=x), back), op=whole)
+                larger = replace(_with_output_of(norm.with_operands(x=x), back), op=whole)
                 moved = own.moved(lambda array, order=order: array.transpose(order))  # type: ignore[misc]
                 yield [*steps, back], norms.with_affine(larger, moved, norms.parameter_dtype(norm))
 
 
-def _late_gain(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
-    """A gain that only became the norm's neighbour once the transposes were gone."""
+def _late_weight(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
+    """Absorb a weight that became adjacent to the norm only once the transposes were gone."""
     after, own = graph.sole_reader(norm.y), norms.affine_of(norm) if is_plain_norm(norm) else None
     if after and isinstance(after.op, ops.Affine) and not after.subjects and own and own.is_identity:
-        yield [after], norms.with_affine(_ending(norm, after), after.op.map, norm.y.dtype)
+        yield [after], norms.with_affine(_with_output_of(norm, after), after.op.map, norm.y.dtype)
 
 
-def _transposed_gain(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
-    """A gain that is applied with the channels moved last, as speech separation models do."""
+def _transposed_weight(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
+    """Absorb a weight that is applied between two transposes, as in speech separation models."""
     there = graph.sole_reader(norm.y) if is_plain_norm(norm) else None
     gain = there and graph.sole_reader(there.y)
     back, own = gain and graph.sole_reader(gain.y), norms.affine_of(norm)
@@ -89,14 +90,14 @@ def _transposed_gain(graph: Graph, norm: Node[ops.Norm], target: Target) -> Cand
         order = back.op.order
         if _undoes(order, there.op.order):
             moved = gain.op.map.moved(lambda array: array.transpose(order))
-            yield [there, gain, back], norms.with_affine(_ending(norm, back), moved, norm.y.dtype)
+            yield [there, gain, back], norms.with_affine(_with_output_of(norm, back), moved, norm.y.dtype)
 
 
 def _undoes(back: tuple[int, ...], there: tuple[int, ...]) -> bool:
     return [there[axis] for axis in back] == list(range(len(back)))
 
 
-def _ending(norm: Node[ops.Norm], last: Node) -> Node:
-    """The norm, giving the output of a node that follows it."""
+def _with_output_of(norm: Node[ops.Norm], last: Node) -> Node:
+    """A copy of `norm` that produces the output of `last`, a node that follows it."""
     position = norm.position if len(norm.outputs) > 1 else last.position
     return replace(norm, outputs=(last.y, *norm.outputs[1:]), position=position)

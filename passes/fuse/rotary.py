@@ -1,4 +1,4 @@
-"""The rotary embedding after a query or key norm: q * cos + rotated(q) * sin.
+"""Fuse the rotary embedding after a query or key norm: q * cos + rotated(q) * sin.
 
 `rotated` exchanges the halves of each head, or the two channels of each pair, and negates some. Its spelling
 does not matter: the channels' numbers are sent through the model's own slices, reshapes and stacks.
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfuse.passes.fuse.fusion import levels_of_broadcast, position_for, standalone
+from normfuse.passes.fuse.fusion import levels_of_broadcast, materialized, position_for
 from normfuse.passes.fuse.layout import stays_for_a_shape
 from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
@@ -22,24 +22,24 @@ from normfuse.passes.trials import KernelTrial, Trials
 
 _PRODUCT, _ADD = ops.Product((1, 1)), ops.Sum((1, 1))
 _MOST_NODES = 24
-"""That may spell out one rotation."""
+"""The most nodes that are followed in search of one rotation."""
 
 
 @dataclass(frozen=True)
 class Rotary:
     nodes: tuple[Node, ...]
-    """The last gives the result."""
+    """The nodes that compute the embedding. The last one gives its result."""
     order: tuple[int, ...]
-    """How the norm's output is transposed on its way there, as it is to put the heads first."""
+    """The permutation applied to the norm's output before the rotation, usually to put the heads first."""
     cos: Value
     sin: Value
     exchange: str
-    """A name in `spec.EXCHANGES`."""
+    """Which channels change places, as a name in `spec.EXCHANGES`."""
     signs: np.ndarray
-    """For each channel, the sign of the one that comes to it."""
+    """For each channel, the sign applied to the channel that moves into its place."""
 
     def after(self, spec: KernelSpec) -> KernelSpec | None:
-        """The spec that also rotates, unless `spec` does more than normalize rows."""
+        """`spec` with the rotation added, or None if `spec` does more than normalize rows."""
         if not spec.is_by_rows or (spec.before, spec.after, spec.then) != ("x", ("norm",), None):
             return None
         rotation = f"norm * table + {self.exchange} * weight * table2"
@@ -47,7 +47,7 @@ class Rotary:
 
 
 def take_rotary(graph: Graph, kernel: Node[ops.Kernel], target: Target) -> Answer:
-    """The norm's kernel rotates its result."""
+    """Fuse the rotary embedding that follows a norm's kernel into that kernel."""
     rotary = rotary_after(graph, kernel.y) if kernel.op.spec.is_by_rows else None
     return _rotate(graph, kernel, (kernel,), rotary, target) if rotary else None
 
@@ -55,7 +55,7 @@ def take_rotary(graph: Graph, kernel: Node[ops.Kernel], target: Target) -> Answe
 def rotate_joined(
     graph: Graph, concat: Node[ops.Concat], target: Target, label: str, trials: Trials
 ) -> Answer:
-    """Joint attention concatenates two normalized streams first. One kernel then rotates the whole."""
+    """Give a kernel to the rotary embedding of concatenated normalized streams, as in joint attention."""
     sources = [graph.producer(value) for value in concat.operands]
     if not all(node and isinstance(node.op, ops.Kernel) and node.op.spec.is_row_norm for node in sources):
         return None
@@ -71,7 +71,10 @@ def rotate_joined(
 def _rotate(
     graph: Graph, kernel: Node[ops.Kernel], replaced: tuple[Node, ...], rotary: Rotary, target: Target
 ) -> Answer:
-    """The kernel rotates before the transpose, so the two small tables are transposed back."""
+    """Plan the kernel with `rotary` in it.
+
+    It rotates before the transpose, so the tables are transposed back.
+    """
     spec = rotary.after(kernel.op.spec)
     if spec is None or not target.runs(spec):
         return None
@@ -94,7 +97,7 @@ def _rotate(
 
     back = tuple(np.argsort(rotary.order).tolist())
     signs = constant(f"{kernel.name}.signs", rotary.signs, spec.dtype)
-    cos, sin = (transposed(standalone(graph, table), back) for table in (rotary.cos, rotary.sin))
+    cos, sin = (transposed(materialized(graph, table), back) for table in (rotary.cos, rotary.sin))
     inputs = (*kernel.operands, cos, signs, sin)
     y = (
         result
@@ -141,7 +144,10 @@ def rotary_after(graph: Graph, value: Value) -> Rotary | None:
 
 
 def _sum_of(graph: Graph, products: list[Node], like: Value) -> list[Node]:
-    """The sum of two products that nothing else reads, and any cast that gives it the type of `like`."""
+    """The sum of two products that only it reads, and any cast to the dtype of `like`.
+
+    Empty if there is none.
+    """
     if [node.op for node in products] != [_PRODUCT, _PRODUCT]:
         return []
     total = graph.sole_reader(products[0].y)
@@ -153,7 +159,7 @@ def _sum_of(graph: Graph, products: list[Node], like: Value) -> list[Node]:
 
 
 def _exchange_in(numbers: np.ndarray) -> str | None:
-    """The name by which a kernel's expression reads the channels in this order."""
+    """The name of this channel order in a kernel's expression: "norm", one of the exchanges, or None."""
     if (numbers == np.arange(len(numbers)) + 1).all():
         return "norm"
     return next(
@@ -169,9 +175,9 @@ def _is_table(table: Value, value: Value, order: tuple[int, ...]) -> bool:
 
 
 def _channel_numbers(graph: Graph, source: Value, size: int) -> tuple[dict[Value, np.ndarray], list[Node]]:
-    """Each value that only rearranges and negates the channels of `source`, and the nodes that give them.
+    """Trace the values that only rearrange and negate the channels of `source`, and the nodes that give them.
 
-    Its array stands for one row, and holds each channel's number, from 1, with its sign.
+    Each value maps to an array for one row, which holds the signed, 1-based number of each source channel.
     """
     numbers: dict[Value, np.ndarray] = {source: np.arange(size) + 1}
     nodes: list[Node] = []
@@ -194,7 +200,7 @@ def _channel_numbers(graph: Graph, source: Value, size: int) -> tuple[dict[Value
 
 
 def _rearranged(node: Node, numbers: dict[Value, np.ndarray], leading: int) -> list[np.ndarray] | None:
-    """The numbers of the node's outputs, or None if it does more than move or negate within a row."""
+    """The channel numbers of a node's outputs, or None if it does more than move or negate within a row."""
     op = node.op
     if isinstance(op, ops.Concat | ops.Stack):
         if op.axis < leading or not numbers.keys() >= set(node.operands):

@@ -25,7 +25,7 @@ def fuse_norm(
     trials: Trials,
     skip: Collection[str],
 ) -> Answer:
-    """Put a norm into a kernel with as many neighbours as that takes, or else into its standard operator."""
+    """Fuse a norm and as many neighbours as possible into a kernel, or else use its standard operator."""
     if not node.subjects:
         return None
     if isinstance(node.op, ops.Opaque):
@@ -68,7 +68,7 @@ def fuse_affine(
     trials: Trials,
     skip: Collection[str],
 ) -> Answer:
-    """A batch norm that no kernel has taken gets one with no statistic, if that saves a pass."""
+    """Give an unfused batch norm an affine-only kernel, if that saves a pass over memory."""
     if not node.subjects and not _is_new_batch_norm(node):
         return None
     norm = Node(ops.Norm(None, (), 0.0), norms.norm_inputs(node.x), node.outputs, node.name, node.position)
@@ -91,7 +91,7 @@ _OPAQUE_NORMS = {
 
 
 def _is_new_batch_norm(node: Node) -> bool:
-    """Whether a fold has made a batch norm of an affine that was none, such as a negation."""
+    """True if a fold has turned some other affine, such as a negation, into a per-channel scale and shift."""
     if not isinstance(node.op, ops.Affine) or node.host is not None or node.parts:
         return False
     return node.op.map.axes == (1,) and node.op.map.scales and node.op.map.shifts
@@ -107,7 +107,7 @@ def _fusion(graph: Graph, node: Node, norm: Node, target: Target, skip: Collecti
     fusion = Fusion(graph, norm, spec, tuple(dict.fromkeys(nodes)), target.runtime)
     if not fusion.call:
         return None
-    # A rotary embedding is taken whole, later. Its first product alone would stand in the way of that.
+    # A later rule fuses a rotary embedding whole. Fusing its first product now would prevent that.
     rotary = rotary_after(graph, norm.y) if spec.is_by_rows else None
     rotating = rotary and rotary.after(fusion.call.op.spec)
     return fusion if rotating and target.runs(rotating) else fusion.grown(target.runs, skip)
@@ -174,7 +174,7 @@ def _why_no_kernel(norm: Node[ops.Norm]) -> str:
 
 
 def _is_already_standard(norm: Node[ops.Norm]) -> bool:
-    """Whether it is a native operator already, with only those steps that `legalize` would add again."""
+    """True if the norm is already a native operator, plus only the steps that `legalize` would add again."""
     adds_bias = norm.op.statistic != "variance" and norm.bias
     steps = (
         adds_bias,

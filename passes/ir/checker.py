@@ -1,4 +1,4 @@
-"""What holds of every graph, between any two passes. The tests check it; a user's run does not."""
+"""The invariants of a graph between any two passes. Only the tests check them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +8,7 @@ from normfuse.passes.ir.shapes import elements, static
 
 
 class MalformedGraph(AssertionError):
-    """A pass or a reader has a bug."""
+    """A graph breaks an invariant, which means that a pass or a frontend has a bug."""
 
 
 def check(graph: Graph, nodes: Sequence[Node] | None = None) -> None:

@@ -21,22 +21,22 @@ OpT = TypeVar("OpT", bound=ops.Op, covariant=True)
 
 @dataclass(eq=False)
 class Value:
-    """A tensor. A fact that is None is unknown."""
+    """A tensor in the graph. A dtype or shape of None is unknown."""
 
     name: str
-    """Its name in the user's model. For a value that a pass made, a suggestion."""
+    """The name in the user's model, or a suggested name if a pass made the value."""
     dtype: str | None
     shape: Shape | None
     load: Callable[[], np.ndarray] | None = None
-    """Reads or computes a constant. Fresh constants give float64, and are rounded when they are written."""
+    """Loads or computes the array of a constant. New constants are float64, and are rounded when written."""
     count: Dim | None = None
     """The run-time size that this value holds as its only element."""
     host: Any = None
-    """The framework's object for it: an ONNX value or an fx node. None if a pass made it."""
+    """The ONNX value or fx node that this value was read from. None if a pass made it."""
     source: "Value | None" = None
-    """The operator's own operand, if a reader has reshaped, repeated or scaled that to get this constant."""
+    """The operator's original operand, if the frontend made this constant by reshaping or scaling it."""
     has_fixed_name: bool = False
-    """Set if a pass made it, and writers must keep its name, by which it is measured or checked."""
+    """True if a pass made this value and writers must keep its name, by which it is measured or checked."""
 
     @property
     def is_constant(self) -> bool:
@@ -52,7 +52,7 @@ class Value:
 
     @property
     def dims(self) -> Shape:
-        """The shape, where a guard has already shown that it is known."""
+        """The shape, for callers that have already checked that it is known."""
         assert self.shape is not None
         return self.shape
 
@@ -64,7 +64,7 @@ class Value:
         return self.array().item() if self.is_constant and elements(self.shape) == 1 else None
 
     def fresh(self) -> "Value":
-        """A new run-time value of the same type."""
+        """A new run-time value with the same name, dtype and shape."""
         return Value(self.name, self.dtype, self.shape)
 
 
@@ -82,7 +82,7 @@ class Subject:
 
 
 class _Operand:
-    """The input that has this attribute's name in the op's `OPERANDS`."""
+    """A descriptor for the node's input that has the attribute's name in `op.OPERANDS`."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -99,16 +99,19 @@ class Node(Generic[OpT]):
     name: str
     """The layer's name in the user's model."""
     position: int
-    """No node stands before one that it reads from. New nodes share the position of one that they replace."""
+    """The place in topological order. A new node shares the position of a node that it replaces."""
     host: Any = None
-    """The ONNX or fx node that it was read from, or that it is a changed copy of."""
+    """The ONNX or fx node that this node was read from, or is a changed copy of."""
     subjects: tuple[Subject, ...] = ()
     parts: tuple["Node", ...] = ()
-    """Set on a *view*: a node that only says what these nodes compute. Unless rewritten, they are written."""
+    """The original nodes behind a *view*, a node that only summarizes what they compute.
+
+    They are written in its place unless a rule rewrites it.
+    """
     operator: str = ""
     """The name of the operator of `host`, such as "MatMul" or "aten::layer_norm"."""
     keeps_operator: bool = False
-    """Set if it differs from `host` only in its operands, types and epsilon, and is written as a copy."""
+    """True if the node is written as a copy of `host`, with only other operands, dtypes and epsilon."""
 
     weight = _Operand()
     bias = _Operand()
@@ -127,7 +130,7 @@ class Node(Generic[OpT]):
 
     @property
     def native(self) -> str:
-        """The framework's operator, as long as the node is one."""
+        """The name of the framework's operator, or "" if the node no longer corresponds to one."""
         return "" if self.host is None else self.operator
 
     @property
@@ -150,7 +153,10 @@ class Node(Generic[OpT]):
 
 
 class Graph:
-    """Nodes with their producers and readers. It remembers the parts of views, for `settle`."""
+    """Nodes, indexed by the values that they produce and read.
+
+    It also keeps the parts of views for writing.
+    """
 
     def __init__(
         self,
@@ -162,17 +168,17 @@ class Graph:
         self.original = tuple(nodes)
         self.as_read = frozenset(self.original)
         self.values = values or {}
-        """By their hosts. Also the constants that a reader took into an op, such as stored statistics."""
+        """Each value by its ONNX or fx original, including constants that became part of an op."""
         self.outputs = frozenset(outputs)
         self.inputs = frozenset(inputs)
-        """What the user feeds the model: empty for the body of a branch or loop."""
+        """The model's inputs. The body of a branch or a loop has none."""
         self._nodes: dict[Node, None] = {}
         self._producer: dict[Value, Node] = {}
         self._readers: dict[Value, dict[Node, None]] = {}
         self._written_by: dict[Value, Node] = {}
         self._queries: list[Value] | None = None
         self.edits: list[Node] = []
-        """The nodes that were removed or added, for the worklist to take."""
+        """The nodes removed or added since the worklist last cleared this list."""
         self.replace((), self.original)
         # A node that was unused from the start has to stay: it may be an assertion.
         unread = (node for node in self.original if not any(map(self.is_used, node.outputs)))
@@ -189,12 +195,12 @@ class Graph:
         return iter(sorted(self._nodes, key=_position))
 
     def nodes_of(self, kind: Any) -> list[Node]:
-        """The nodes whose op is of a class, or of a union of them, in order."""
+        """The nodes whose op is an instance of `kind`, in order."""
         return sorted((node for node in self._nodes if isinstance(node.op, kind)), key=_position)
 
     @contextmanager
     def recording(self) -> Iterator[list[Value]]:
-        """Collect the values whose producer or readers are asked for."""
+        """Record every value whose producer or readers are looked up inside this block."""
         self._queries = []
         try:
             yield self._queries
@@ -215,13 +221,16 @@ class Graph:
         return value in self.outputs or bool(self.readers(value))
 
     def sole_reader(self, value: Value) -> Node | None:
-        """The one node that needs the value's elements, if nothing else does."""
+        """The only node that reads the elements of `value`.
+
+        None if there are others, or it is a graph output.
+        """
         readers = (node for node in self.readers(value) if not isinstance(node.op, ops.ShapeOf))
         first, second = next(readers, None), next(readers, None)
         return first if second is None and value not in self.outputs else None
 
     def private_producer(self, value: Value) -> Node | None:
-        """The producer of a value that has a sole reader."""
+        """The producer of `value`, or None unless `value` has a sole reader."""
         return self.producer(value) if self.sole_reader(value) else None
 
     def replace(self, removed: Iterable[Node], added: Iterable[Node]) -> None:
@@ -244,26 +253,29 @@ class Graph:
 
     def prune(self) -> bool:
         """Remove dead nodes, and say whether a live tensor lost a reader."""
-        needed = {value for node in self.settle() for value in node.outputs}
+        needed = {value for node in self.expanded() for value in node.outputs}
         dead = [node for node in self._nodes if needed.isdisjoint(node.outputs)]
         self.replace(dead, ())
         return any(value.is_float and self.is_used(value) for node in dead for value in node.operands)
 
     def live(self) -> list[Node]:
-        """The nodes that the outputs need, in order, with views as they are."""
+        """The nodes that the outputs need, in order, with views left unexpanded."""
         return self._needed(lambda value: self._producer.get(value) or self._written_by.get(value))
 
-    def settle(self) -> list[Node]:
-        """The nodes to write, in order: views give way to their parts, and what is no longer read goes."""
+    def expanded(self) -> list[Node]:
+        """The nodes to write, in order, with views expanded into their parts and dead nodes left out."""
         return self._needed(self._written_by.get)
 
     def flattened(self) -> list[Node]:
-        """The nodes to write, with one producer a value even where a node stays for some of its outputs."""
+        """The nodes to write, with exactly one producer for each value.
+
+        A node that stays for only some of its outputs gets fresh values for the others.
+        """
 
         def own_outputs(node: Node) -> tuple[Value, ...]:
             return tuple(y if self._written_by[y] is node else y.fresh() for y in node.outputs)
 
-        pairs = ((node, own_outputs(node)) for node in self.settle())
+        pairs = ((node, own_outputs(node)) for node in self.expanded())
         return [
             node if outputs == node.outputs else replace(node, outputs=outputs) for node, outputs in pairs
         ]
@@ -281,7 +293,7 @@ def _position(node: Node) -> int:
 
 
 def ancestry(starts: Iterable[Any], parents: Callable[[Any], Iterable[Any]]) -> list[Any]:
-    """`starts` and all that they depend on, each after its parents. No depth is too deep for it."""
+    """`starts` and all their ancestors, in topological order. It uses no recursion, so any depth works."""
     order: list[Any] = []
     seen: set[Any] = set()
     stack: list[tuple[Any, Iterator[Any]]] = [(None, iter(starts))]

@@ -15,14 +15,14 @@ _ROUNDING = 2.0**-50
 
 @dataclass(frozen=True, eq=False)
 class ChannelMap:
-    """Two float64 arrays of one shape, with the rank of `x` and size 1 along axes where neither varies."""
+    """A scale and a shift in float64, with the rank of `x` and size 1 along axes where neither varies."""
 
     scale: np.ndarray
     shift: np.ndarray
 
     @staticmethod
     def of(scale: ArrayLike, shift: ArrayLike, rank: int = 0) -> "ChannelMap":
-        """From arrays that broadcast against a tensor of `rank`."""
+        """Build a map from a scale and a shift that broadcast against a tensor of `rank`."""
         shape = np.broadcast(scale, shift).shape
         both = np.empty((2,) + (1,) * (rank - len(shape)) + shape)
         both[0], both[1] = scale, shift
@@ -61,13 +61,13 @@ class ChannelMap:
         return any(self.scale.shape[axis] != 1 for axis in axes)
 
     def equals(self, other: "ChannelMap") -> bool:
-        """Equal but for the rounding of a float64 inverse."""
+        """True if two maps are equal up to the rounding of a float64 inverse."""
         pairs = (self.scale, other.scale), (self.shift, other.shift)
         close = (((a == b) | (abs(a - b) < 1e-13 * abs(b))).all() for a, b in pairs)
         return self is other or (self.scale.shape == other.scale.shape and all(close))
 
     def then(self, after: "ChannelMap") -> "ChannelMap":
-        """An affine and its inverse give exactly the identity, although both were rounded to float64."""
+        """Compose this map with `after`. A map and its inverse give exactly the identity despite rounding."""
         scale, shift = self.scale * after.scale, self.shift * after.scale + after.shift
         return ChannelMap.of(
             np.where(abs(scale - 1) < _ROUNDING, 1.0, scale),
@@ -82,15 +82,15 @@ class ChannelMap:
         return ChannelMap.of(self.scale, 0.0)
 
     def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "ChannelMap":
-        """The affine after a change of layout."""
+        """The map with the layout change `move` applied to its scale and its shift."""
         return ChannelMap.of(move(self.scale), move(self.shift))
 
     def vectors(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Scale and shift of an affine that varies along one axis at most, with `size` elements each."""
+        """The scale and the shift as vectors of `size` elements. The map must vary along one axis at most."""
         return np.broadcast_to(self.scale.ravel(), size), np.broadcast_to(self.shift.ravel(), size)
 
     def reshaped(self, old: Shape, new: Shape) -> "ChannelMap | None":
-        """The same affine on the reshaped tensor, unless it would vary along a run-time size."""
+        """The same map on the reshaped tensor, or None if it would vary along a dynamic size."""
         both = np.stack([self.scale, self.shift])
         runs = regroup(old, new)
         spans = [_through_last([axis for axis in run if axis in self.axes], run) for run, _ in runs]
@@ -102,7 +102,8 @@ class ChannelMap:
         both = both.reshape([2, *(elements(old[axis] for axis in span) or 0 for span in spans)])
         shape = [1] * len(new)
         for place, (_, run) in enumerate(runs, start=1):
-            # A run is made of equal stretches with one value each. Take enough axes to tell them apart.
+            # The map is piecewise constant along a run of axes. Take just enough axes to tell the pieces
+            # apart.
             stretches, cells = both.shape[place], 1
             for axis in run:
                 if cells % stretches == 0 or not isinstance(size := new[axis], int):
@@ -119,7 +120,7 @@ def _through_last(chosen: list[int], run: list[int]) -> list[int]:
 
 
 def _resample(array: np.ndarray, axis: int, cells: int) -> np.ndarray | None:
-    """The same step function along `axis` in `cells` equal steps, if it has no step within one."""
+    """Resample a step function along `axis` to `cells` equal cells. None if it would change within a cell."""
     fine = math.lcm(array.shape[axis], cells)
     steps = array.repeat(fine // array.shape[axis], axis)
     coarse = steps.take(np.arange(0, fine, fine // cells), axis)

@@ -32,12 +32,12 @@ def has_epilogue(norm: Node[ops.Norm]) -> bool:
 
 
 def covers(norm: Node[ops.Norm], axes: range) -> bool:
-    """Whether the statistics run over `axes`. Axes of size 1 make no difference."""
+    """True if the norm's statistics run over exactly `axes`, ignoring axes of size 1."""
     return all(norm.x.dims[axis] == 1 for axis in set(norm.op.axes) ^ set(axes))
 
 
 def trailing_axes(norm: Node[ops.Norm]) -> range | None:
-    """The last axes, if a norm with no groups runs over them and its gain runs along them."""
+    """The trailing axes that an ungrouped norm and its weight run over, or None if it has another form."""
     op, rank = norm.op, len(norm.x.dims)
     axes = range(min((axis for axis in op.axes if norm.x.dims[axis] != 1), default=rank - 1), rank)
     fits = op.groups is None and covers(norm, axes) and _runs_along(norm, axes)
@@ -45,7 +45,7 @@ def trailing_axes(norm: Node[ops.Norm]) -> range | None:
 
 
 def single_axis(norm: Node[ops.Norm]) -> int | None:
-    """The one axis that a norm with no groups runs over, if its gain runs along it too."""
+    """The one axis that an ungrouped norm and its weight run over, or None if it has another form."""
     op = norm.op
     fits = op.groups is None and len(op.axes) == 1 and _runs_along(norm, range(op.axes[0], op.axes[0] + 1))
     return op.axes[0] if fits else None
@@ -66,7 +66,7 @@ def _runs_along(norm: Node[ops.Norm], axes: range) -> bool:
 
 
 def kind(norm: Node[ops.Norm]) -> str:
-    """What users call this norm."""
+    """The name that users know this norm by, such as "layer norm"."""
     op, rank = norm.op, len(norm.x.dims)
     if op.statistic != "variance":
         return "RMS norm" if op.statistic == "mean_square" else "L2 norm"
@@ -79,7 +79,7 @@ def kind(norm: Node[ops.Norm]) -> str:
 
 
 def affine_of(norm: Node[ops.Norm]) -> ChannelMap | None:
-    """Gain and bias as an affine, if they are constants."""
+    """A norm's weight and bias as a `ChannelMap`, or None if they are not constants."""
     gain, bias, along = norm.gain, norm.bias, norm.op.along
     shape = static(dim if axis in along else 1 for axis, dim in enumerate(norm.x.dims))
     if shape is None or any(value and not value.is_constant for value in (gain, bias)):
@@ -99,7 +99,7 @@ def as_affine(batch_norm: Node[ops.BatchNorm]) -> Node[ops.Affine]:
 
 
 def with_affine(norm: Node[ops.Norm], own: ChannelMap, dtype: str | None) -> Node:
-    """The norm with this gain and bias in place of its own."""
+    """A copy of `norm` whose weight and bias are replaced by the scale and shift of `own`."""
 
     def parameter(name: str, array: np.ndarray, neutral: float) -> Value | None:
         return None if (array == neutral).all() else constant(f"{norm.name}.{name}", array, dtype)
@@ -114,7 +114,10 @@ def parameter_dtype(norm: Node[ops.Norm]) -> str | None:
 
 
 def broadcast_parameters(norm: Node[ops.Norm], axes: range, fill: tuple[str, ...] = ()) -> Node:
-    """The norm with parameters of just the shape of `axes`. Those in `fill` are given even if neutral."""
+    """A copy of `norm` with its parameters broadcast to the shape of `axes`.
+
+    A missing parameter that `fill` names is created as ones or zeros.
+    """
     shape = static(norm.x.dims[axis] for axis in axes)
     stored = static(norm.x.dims[axis] if axis in norm.op.along else 1 for axis in axes)
     assert shape is not None and stored is not None
@@ -138,7 +141,7 @@ def channel_axes(spec: KernelSpec, rank: int) -> range:
 
 
 def kernel_spec(norm: Node[ops.Norm]) -> KernelSpec | None:
-    """The kernel for a norm with its gain and bias, if the family has one. Fusing adds the expressions."""
+    """The kernel spec for a norm with its weight and bias, or None. Fusing adds the neighbours later."""
     op, shape = norm.op, norm.x.dims
     present = {name: value for name, value in zip(op.OPERANDS, norm.inputs, strict=True) if value}
     wide = parameter_dtype(norm) == "float32" != norm.y.dtype
@@ -175,7 +178,7 @@ def response_spec(norm: Node[ops.ResponseNorm]) -> KernelSpec | None:
 
 
 def _geometry(norm: Node[ops.Norm]) -> tuple[Kind, int, int] | None:
-    """A kernel's kind, channel axis and groups."""
+    """The kind, channel axis and number of groups of the norm's kernel, or None if no kernel fits."""
     op, rank = norm.op, len(norm.x.dims)
     family = _KINDS[op.statistic]
     if family == "affine":

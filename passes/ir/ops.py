@@ -1,4 +1,4 @@
-"""The vocabulary that frontends lift their graphs into.
+"""The ops of the IR, which frontends lift their graphs into.
 
 Axes are never negative. An op reads its data from its first input, or from all of them where it says so.
 Any further inputs, such as a run-time shape, are passed through unchanged.
@@ -22,28 +22,28 @@ class Op:
     """What a node computes."""
 
     OPERANDS: ClassVar[tuple[str, ...]] = ()
-    """The names of its inputs, if they have different roles. One that is absent is None."""
+    """The names of the op's inputs, if they have different roles. An absent input is None."""
 
 
 @dataclass(frozen=True)
 class Opaque(Op):
-    """Anything else. No fold crosses it, nor any of its kinds at the end of this file."""
+    """An op that the passes do not model. No fold crosses it or its subclasses at the end of this file."""
 
     reason: Reason = Reason.NO_ABSORBER
     norm: str | None = None
-    """The kind of norm that it is, if it is one that no pass can work on."""
+    """The kind of norm, if the op is a norm that no pass can rewrite."""
     eps: float | None = field(default=None, compare=False)
-    """Set if that norm takes x, gain and bias, and adds this to its variance or mean square."""
+    """The epsilon, if that norm takes x, weight and bias, and adds it to its variance or mean square."""
 
 
 @dataclass(frozen=True)
 class Constant(Op):
-    """Its output is stored in the model, no longer computed."""
+    """A value that is stored in the model instead of being computed."""
 
 
 @dataclass(frozen=True)
 class ShapeOf(Op):
-    """Reads only the shapes and types of its run-time inputs."""
+    """An op that reads only the shapes and dtypes of its run-time inputs."""
 
 
 # Layers with weights.
@@ -57,43 +57,52 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class Dense(Linear):
-    """Maps one axis. The weight is (out, in), or (in, out) if `inputs_first`; the bias broadcasts."""
+    """A fully connected layer.
+
+    The weight is (out, in), or (in, out) if `inputs_first`; the bias broadcasts.
+    """
 
     inputs_first: bool = False
     reads_axis: int = -1
-    """Negative. Only a Gemm that transposes its input reads another axis than it writes."""
+    """The input's channel axis, counted from the end.
+
+    It differs from `writes_axis` only in a transposing Gemm.
+    """
     writes_axis: int = -1
-    """-2 where the weight is the left operand of the product."""
+    """The output's channel axis: -1, or -2 if the weight is the left operand of the product."""
     has_postprocessing: bool = False
-    """The operator goes on to labels or probabilities, so only its input side is linear."""
+    """True if the operator goes on to compute labels or probabilities, so only its input side is linear."""
 
 
 @dataclass(frozen=True)
 class Conv(Linear):
-    """The weight is (out, in / groups, *kernel), or (in, out / groups, *kernel) if `transposed`."""
+    """A convolution.
+
+    The weight is (out, in / groups, *kernel), or (in, out / groups, *kernel) if transposed.
+    """
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: tuple[tuple[int, int], ...] | None
-    """Zeros before and after each spatial axis; None if their number depends on run-time sizes."""
+    """The zero padding before and after each spatial axis, or None if it depends on run-time sizes."""
     groups: int = 1
     transposed: bool = False
 
 
 @dataclass(frozen=True)
 class ConvRelu(Op):
-    """relu(conv(x) + bias + residual), as the one call that a runtime has for it. Only fusing makes it."""
+    """relu(conv(x) + bias + residual) as one call of the runtime. Only the fuse pass creates it."""
 
     OPERANDS = ("x", "weight", "bias", "residual")
 
     conv: Conv
     site: str = ""
-    """Names the call, and is the same in every compilation of a model."""
+    """A name for this call that is the same in every compilation of a model."""
 
 
 @dataclass(frozen=True)
 class Dequantize(Op):
-    """Integers times their scales, which are the second input. A vector of them runs along `axis`."""
+    """Integers times their scales, which are the second input. A vector of scales runs along `axis`."""
 
     axis: int
 
@@ -108,7 +117,7 @@ class Sum(Op):
 
 @dataclass(frozen=True)
 class Product(Op):
-    """Each input raised to its exponent, multiplied: also quotients, powers and roots."""
+    """The product of the inputs, each raised to its exponent. That covers quotients, powers and roots."""
 
     exponents: tuple[float, ...]
 
@@ -133,12 +142,12 @@ class Function(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
-    """To the dtype of its output."""
+    """A conversion to the dtype of the output."""
 
 
 @dataclass(frozen=True)
 class RaiseFinite(Op):
-    """max(x, floor), except that minus infinity stays. It makes a mask fit a narrow type."""
+    """max(x, floor), except that minus infinity stays. It makes an attention mask fit in half precision."""
 
     floor: float
 
@@ -148,7 +157,7 @@ class RaiseFinite(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """One statistic an output, over `axes`. "pick" takes a single position."""
+    """A reduction over `axes`, with one output for each statistic. "pick" selects a single position."""
 
     statistics: tuple[
         Literal["mean", "sum", "max", "pick", "variance", "deviation", "sum_of_squares", "length"]
@@ -157,25 +166,26 @@ class Reduce(Op):
     ]
     axes: tuple[int, ...]
     correction: float = 0.0
-    """Bessel's correction: a variance divides by the number of elements less this."""
+    """Bessel's correction: a variance divides by the number of elements minus this."""
     picked: tuple[int, ...] = ()
     """The position that each "pick" takes, where that is known."""
 
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """Each element of each output comes from elements along `axes`: pools, pads, resizes and crops.
+    """A pool, pad, resize or crop: each output element comes from input elements along `axes`.
 
-    It is an "average" of them with weights that sum to 1, one that also takes in "zeros", or their "max".
+    `takes` says how: as an "average" whose weights sum to 1, as one that also includes "zeros", or as a
+    "max".
     """
 
     axes: tuple[int, ...]
     takes: Literal["average", "zeros", "max"]
     pad_mode: PadMode | None = None
-    """Set if it only pads, by `pads`: so many elements before and after each axis of its input."""
+    """The mode, if the op only pads. `pads` then holds the amounts before and after each axis."""
     pads: tuple[tuple[int, int], ...] = ()
     copies: bool = False
-    """Set if each element is just one of its input's, or a zero."""
+    """True if each output element is a copy of an input element, or a zero."""
 
 
 # Layout changes.
@@ -183,12 +193,15 @@ class Pool(Op):
 
 @dataclass(frozen=True)
 class Reshape(Op):
-    """The same elements in the same order, in the shape of its output. Also every kind of copy."""
+    """The same elements in the same order, in the shape of the output.
+
+    Every kind of copy is a `Reshape` too.
+    """
 
 
 @dataclass(frozen=True)
 class Expand(Op):
-    """Broadcasts to the shape of its output."""
+    """A broadcast to the shape of the output."""
 
 
 @dataclass(frozen=True)
@@ -198,43 +211,46 @@ class Transpose(Op):
 
 @dataclass(frozen=True)
 class Concat(Op):
-    """Every input is data."""
+    """A concatenation of all inputs along `axis`."""
 
     axis: int
 
 
 @dataclass(frozen=True)
 class Stack(Op):
-    """Joins its inputs along a new axis. Every input is data."""
+    """A join of all inputs along a new axis."""
 
     axis: int
 
 
 @dataclass(frozen=True)
 class Split(Op):
-    """Each output takes the given positions along `axis`; a slice or a gather has one output."""
+    """A split, slice or constant gather: each output takes the given positions along `axis`."""
 
     axis: int
     positions: tuple[Sequence[int], ...] | None
-    """None: the outputs are consecutive pieces of run-time sizes that cover the input."""
+    """The positions for each output. None means consecutive pieces of run-time sizes that cover the input."""
 
 
 @dataclass(frozen=True)
 class PixelShuffle(Op):
-    """Moves `block` channels into space, or out of it. Channels are the third axis from the end."""
+    """Depth-to-space by `block`, or its inverse. The channels are the third axis from the end."""
 
     block: int
     into_space: bool
     adjacent: bool
-    """The channels that share a pixel's neighbourhood are next to each other, rather than interleaved."""
+    """True if the channels that form one block of pixels are consecutive, not interleaved."""
 
 
 @dataclass(frozen=True)
 class ChannelsLast(Op):
-    """The same tensor with axis 1 innermost in memory. Only the layout pass makes it."""
+    """A conversion to the channels-last memory format. Only the layout pass creates it."""
 
     role: Literal["tensor", "weight", "packed weight"] = "tensor"
-    """Only convolutions read a weight. The runtime puts a packed one in a layout of its own, once."""
+    """A "weight" is read only by convolutions.
+
+    The runtime converts a "packed weight" once to its own layout.
+    """
 
 
 # Normalization.
@@ -246,17 +262,17 @@ class Affine(Op):
 
     map: ChannelMap
     output_statistics: ChannelMap | None = None
-    """The output's deviation and mean, as scale and shift, where stored statistics tell them."""
+    """The output's standard deviation and mean, as scale and shift, if stored statistics give them."""
     kind: str = "input scaling"
-    """What users call it, if it is one operator of the framework."""
+    """The name that users know it by, if it is one operator of the framework."""
 
     @staticmethod
     def batch_norm(
         mean: np.ndarray, variance: np.ndarray, eps: float, gain: np.ndarray, bias: np.ndarray, rank: int
     ) -> "Affine":
-        """From statistics that broadcast against the input."""
+        """The affine of a batch norm in eval mode. The arrays broadcast against an input of `rank`."""
         scale = gain / np.sqrt(variance + eps)
-        # A mean of 0 and a deviation of 1 were never measured: that is how a plain affine is written.
+        # A mean of 0 and a variance of 1 are not measurements: exporters write a plain affine that way.
         is_measured = np.any(mean) or np.any(variance + eps != 1)
         statistics = ChannelMap.of(gain, bias, rank) if is_measured else None
         return Affine(ChannelMap.of(scale, bias - mean * scale, rank), statistics, "batch norm")
@@ -284,7 +300,10 @@ class Norm(Op):
     OPERANDS = ("x", "pre_bias", "residual", "gain", "bias", "scale", "shift")
 
     statistic: Literal["variance", "mean_square", "sum_of_squares"] | None
-    """None for a per-channel affine that is to become a kernel."""
+    """The statistic whose root divides the input.
+
+    None for a per-channel affine that is to become a kernel.
+    """
     axes: tuple[int, ...]
     eps: float
     eps_place: EpsilonPlace = "inside"
@@ -296,9 +315,12 @@ class Norm(Op):
     wide_sum: bool = False
     keeps_dtype: bool = False
     scales_first: bool = False
-    """The source computes x * k + (b - mean * k), as the operators for group and instance norm do."""
+    """True if the model computes x * k + (b - mean * k), as the group and instance norm operators do."""
     correction: float = 0.0
-    """Bessel's correction, if the number of elements is dynamic. A static one is in gain and epsilon."""
+    """Bessel's correction, if the number of elements is dynamic.
+
+    A static one is folded into weight and eps.
+    """
 
 
 @dataclass(frozen=True)
@@ -306,7 +328,7 @@ class ResponseNorm(Op):
     """The core of ConvNeXt V2's global response norm: the "response" of `KernelSpec`."""
 
     axis: int
-    """That of the channels."""
+    """The channel axis."""
     eps: float
 
 
@@ -324,7 +346,7 @@ class Kernel(Op):
 
     spec: KernelSpec
     site: str = ""
-    """Names the call, and is the same in every compilation of a model."""
+    """A name for this call that is the same in every compilation of a model."""
 
 
 # What `legalize` lowers `Norm` and `Affine` to, besides arithmetic and layout changes.
@@ -332,7 +354,7 @@ class Kernel(Op):
 
 @dataclass(frozen=True)
 class StandardNorm(Op):
-    """The target's operator of that form. Layer and RMS norm run over the last `rank` axes."""
+    """The target's own operator for the norm `form`. Layer and RMS norm run over the last `rank` axes."""
 
     OPERANDS = ("x", "gain", "bias")
 
@@ -340,28 +362,28 @@ class StandardNorm(Op):
     eps: float
     rank: int = 1
     groups: int | None = None
-    """Of a group norm. None: as many as there are channels at run time."""
+    """The number of groups of a group norm. None means one for each channel, counted at run time."""
 
 
 @dataclass(frozen=True)
 class BatchNorm(Op):
-    """The framework's operator, with stored statistics. Recognition sees it as an `Affine`."""
+    """The framework's batch norm with running statistics. The recognizer views it as an `Affine`."""
 
     OPERANDS = ("x", "gain", "bias", "mean", "variance")
 
     eps: float
 
 
-# Opaque to folds, but not to rescaling and conversion. `precision/laws.py` has the law of each.
+# These ops are opaque to folds, but not to rescaling and conversion. `precision/laws.py` has their laws.
 
 
 @dataclass(frozen=True)
 class MatMul(Opaque):
-    """Linear in each of its first inputs, plus any further float input: a product of two activations."""
+    """A product of activations: linear in its first `factors` inputs, plus any further float input."""
 
     factors: int = 2
     has_sums: bool = True
-    """False for an outer or an elementwise product."""
+    """True if the op sums over an axis, which an outer or an elementwise product does not."""
 
 
 @dataclass(frozen=True)
@@ -381,10 +403,10 @@ class Round(Opaque):
 
 @dataclass(frozen=True)
 class Attention(Opaque):
-    """Its first inputs are queries, keys, values and a mask that is added to the scores."""
+    """Attention. Its first inputs are queries, keys, values and a mask that is added to the scores."""
 
     keeps_values: bool = False
-    """Set if it does more with the values than average them, such as give them back in a cache."""
+    """True if the op does more than average the values, such as return them in a cache."""
 
 
 @dataclass(frozen=True)
@@ -397,25 +419,25 @@ class Body(Opaque):
     """A branch, a loop or a call of a function."""
 
     hides_layers: bool = False
-    """Whether it holds matrix products that are not converted as a graph of their own."""
+    """True if the body holds matrix products that are not converted as a graph of their own."""
 
 
 @dataclass(frozen=True)
 class Gather(Opaque):
-    """Takes slices of its first input by indices. Where that input is constant, it is an embedding."""
+    """A lookup of slices of the first input by indices. If that input is constant, it is an embedding."""
 
 
 @dataclass(frozen=True)
 class OverData(Opaque):
-    """An op whose first inputs are data of one scale."""
+    """An op whose first `data` inputs must all have the same scale."""
 
     data: int = 1
-    """How many inputs that are."""
+    """The number of inputs that are data."""
 
 
 @dataclass(frozen=True)
 class Select(OverData):
-    """Each element of its outputs is one of its data: `where`, a scatter, a tile."""
+    """An op whose output elements are copies of its data's elements: `where`, a scatter, a tile."""
 
 
 @dataclass(frozen=True)
@@ -430,9 +452,9 @@ class Homogeneous(OverData):
 
 @dataclass(frozen=True)
 class Interpolate(Homogeneous):
-    """Interpolates its first input at the coordinates in its second."""
+    """An interpolation of the first input at the coordinates in the second."""
 
 
 @dataclass(frozen=True)
 class Accumulate(Homogeneous):
-    """Adds up any number of its data's elements: a running sum, or a scatter that adds."""
+    """A sum of any number of the data's elements: a cumulative sum, or a scatter that adds."""

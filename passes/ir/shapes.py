@@ -1,4 +1,4 @@
-"""Sizes that may only be known at run time, and what reshapes do with them."""
+"""Symbolic shapes, and how a reshape maps their axes."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 @dataclass(frozen=True)
 class Size:
-    """A run-time size: `factor` times the product of named unknowns. Unequal sizes may still be equal."""
+    """A dynamic size: `factor` times a product of symbols. Different sizes may be equal at run time."""
 
     symbols: tuple[str, ...]
     factor: int = 1
@@ -37,7 +37,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def divide(whole: Dim, part: Dim) -> Dim | None:
-    """The quotient, if it is exact for every value of the unknowns."""
+    """`whole / part`, or None unless the division is exact for every value of the symbols."""
     a, b = (dim if isinstance(dim, Size) else Size((), dim) for dim in (whole, part))
     if not b.factor or a.factor % b.factor or Counter(b.symbols) - Counter(a.symbols):
         return None
@@ -46,7 +46,7 @@ def divide(whole: Dim, part: Dim) -> Dim | None:
 
 
 def static(dims: Iterable[Dim] | None) -> tuple[int, ...] | None:
-    """The sizes as integers, if all are known."""
+    """The sizes as integers, or None unless all are static."""
     if dims is None:
         return None
     given = tuple(dims)
@@ -60,24 +60,24 @@ def elements(dims: Iterable[Dim] | None) -> int | None:
 
 
 def spans(sizes: Iterable[int]) -> tuple[range, ...]:
-    """The positions of pieces of these sizes, laid end to end."""
+    """The index ranges of consecutive pieces of these sizes."""
     return tuple(range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0)))
 
 
 def align(shape: Shape, rank: int) -> Shape:
-    """The shape as broadcasting sees it next to a tensor of `rank`."""
+    """`shape` with leading ones added up to `rank`, as in broadcasting."""
     return (1,) * (rank - len(shape)) + shape
 
 
 def broadcasts_to(shape: Shape | None, full: Shape) -> bool:
-    """Whether a tensor of `shape` is sure to leave `full` as it is."""
+    """True if `shape` is certain to broadcast to `full` without enlarging it."""
     if shape is None or len(shape) > len(full):
         return False
     return all(dim in (1, size) for dim, size in zip(align(shape, len(full)), full, strict=True))
 
 
 def may_equal(shape: Shape | None, full: Shape) -> bool:
-    """Whether two shapes differ in nothing but the names of their free sizes."""
+    """True if two shapes differ only in the symbols of their dynamic sizes."""
     if shape is None or len(shape) != len(full):
         return False
     return all(
@@ -86,7 +86,7 @@ def may_equal(shape: Shape | None, full: Shape) -> bool:
 
 
 def regroup(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that a reshape is sure to map onto each other. Axes of size 1 are in none."""
+    """Pair the shortest runs of axes that a reshape is certain to map onto each other, ignoring size 1."""
     left, right = ([axis for axis, dim in enumerate(shape) if dim != 1] for shape in (old, new))
     a, b = [old[axis] for axis in left], [new[axis] for axis in right]
     runs, i0, j0 = [], 0, 0
@@ -100,7 +100,7 @@ def regroup(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 
 def refine(a: Shape, b: Shape) -> Shape | None:
-    """The coarsest shape that gives both `a` and `b` by merging neighbouring axes."""
+    """The coarsest shape that gives both `a` and `b` by merging neighbouring axes, or None."""
     left, right = ([dim for dim in reversed(shape) if dim != 1] for shape in (a, b))
     common = []
     while left and right:
@@ -114,7 +114,7 @@ def refine(a: Shape, b: Shape) -> Shape | None:
 
 
 def gather(sizes: Sequence[Dim], shape: Shape) -> list[range] | None:
-    """For each axis of `shape`, the run of `sizes` that it merges."""
+    """For each axis of `shape`, the range of `sizes` that it merges. None if the sizes do not line up."""
     runs, start = [], 0
     for dim in shape:
         ends = (end for end in range(start, len(sizes) + 1) if product(sizes[start:end]) == dim)

@@ -35,7 +35,7 @@ _RECORDS = {
 def to_text(
     graph: Graph, nodes: Sequence[Node] | None = None, digest: Callable[[np.ndarray], str] | None = None
 ) -> str:
-    """The graph's live nodes, or else `nodes`. A large array is `...`, or else its `digest`."""
+    """Print the graph's live nodes, or else `nodes`. A large array prints as its `digest`, or as `...`."""
     return "".join(f"{line}\n" for line in _GraphPrinter(graph, digest).lines(nodes or graph.live()))
 
 
@@ -109,7 +109,7 @@ class _GraphPrinter:
         return repr(given.item() if isinstance(given, np.generic) else given)
 
     def _array(self, array: np.ndarray, dtype: str | None) -> str:
-        """Flat, with no more digits than tell its elements apart."""
+        """Print an array as a flat list, with the fewest digits that identify each element."""
         if array.size > _MOST_ELEMENTS:
             return repr(self._digest(array)) if self._digest else "..."
         with np.errstate(over="ignore"):
@@ -125,7 +125,7 @@ def _dim(dim: Dim) -> str:
 
 
 def parse(text: str) -> Graph:
-    """The graph that a text describes. The elements of an array that was left out are NaN."""
+    """Parse the text form of a graph. An array that was printed as `...` is filled with NaN."""
     values: dict[str, Value] = {}
     nodes: list[Node] = []
     inputs, outputs = list[Value](), list[Value]()

@@ -14,14 +14,14 @@ from normfuse.passes.recognize.polynomial import Polynomial
 
 _X, _GATE, _ONE = Polynomial.atom("x"), Polynomial.atom("gate"), Polynomial.number(1.0)
 _GELU = _X * (_ONE + _GATE) * 0.5
-# By gate function: the activation, the gate's argument and the result.
+# For each gate function: the activation's name, the gate's argument and the activation's result.
 _FORMS: dict[str, tuple[str, Polynomial, Polynomial]] = {
     "sigmoid": ("silu", _X, _X * _GATE),
     "erf": ("gelu", _X * math.sqrt(0.5), _GELU),
     "tanh": ("gelu_tanh", (_X + _X * _X * _X * 0.044715) * math.sqrt(2 / math.pi), _GELU),
 }
 _DEPTH = 8
-# How closely a constant written as 0.7978845608 or 1.4142135 has to agree: to its dtype, at most to float32.
+# The relative tolerance for a constant such as 0.7978845608: the precision of its dtype, or else of float32.
 _AGREEMENT = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 

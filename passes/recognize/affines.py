@@ -32,7 +32,7 @@ def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:
         return None
     ((x, weight),) = variables
     constants = [(value, weight) for value, weight in terms if value.is_constant]
-    if x.shape is None or not _maps(node, x, [value for value, _ in constants]):
+    if x.shape is None or not _are_channel_constants(node, x, [value for value, _ in constants]):
         return None
     if isinstance(op, ops.Sum):
         found = ChannelMap.of(weight, sum(value.array() * c for value, c in constants), len(x.shape))
@@ -48,15 +48,15 @@ def as_affine(node: Node) -> tuple[Value, ops.Affine] | None:
 def _multiply_add(node: Node, op: ops.MultiplyAdd) -> tuple[Value, ops.Affine] | None:
     shift, *factors = node.operands
     x, scale = sorted(factors, key=lambda value: value.is_constant)
-    if x.is_constant or x.shape is None or not _maps(node, x, [scale, shift]):
+    if x.is_constant or x.shape is None or not _are_channel_constants(node, x, [scale, shift]):
         return None
     found = ChannelMap.of(op.factor * scale.array(), shift.array(), len(x.shape))
     fits = len(found.axes) <= 1 and np.isfinite([found.scale, found.shift]).all()
     return (x, ops.Affine(found)) if fits else None
 
 
-def _maps(node: Node, x: Value, parameters: list[Value]) -> bool:
-    """Whether these are constants for each channel, which leave the shape and the type of `x` as they are."""
+def _are_channel_constants(node: Node, x: Value, parameters: list[Value]) -> bool:
+    """True if `parameters` are per-channel constants that leave the shape and dtype of `x` unchanged."""
     fit = (v.is_constant and _is_per_channel(v) and broadcasts_to(v.shape, x.dims) for v in parameters)
     return x.is_float and x.dtype == node.y.dtype and all(fit)
 
@@ -67,7 +67,7 @@ def _is_per_channel(value: Value) -> bool:
 
 
 def layer_bias(graph: Graph, node: Node[ops.Dense]) -> Answer:
-    """A constant added to a matrix product is its bias."""
+    """View a constant that is added to a matrix product as its bias."""
     if node.op.writes_axis != -1 or node.bias or node.y.is_constant:
         return None
     adder = graph.sole_reader(node.y)
@@ -80,12 +80,13 @@ def layer_bias(graph: Graph, node: Node[ops.Dense]) -> Answer:
 
 
 def affine_chain(graph: Graph, node: Node[ops.Affine | ops.Sum | ops.Product | ops.MultiplyAdd]) -> Answer:
-    """A chain of affines along one axis is one affine."""
+    """View a chain of affines along one axis as one affine."""
     if node.y.is_constant or (found := as_affine(node)) is None:
         return None
     x, op = found
     if not node.subjects and is_quantized_weight(graph, x):
-        return None  # Its zero points and scales stay as a runtime knows them.
+        # A runtime recognizes a quantized weight only while its zero points and scales stay apart.
+        return None
     chain = [node]
     while (reader := graph.sole_reader(chain[-1].y)) and (after := as_affine(reader)):
         then = after[1].map
@@ -107,7 +108,10 @@ def affine_chain(graph: Graph, node: Node[ops.Affine | ops.Sum | ops.Product | o
 
 
 def _kind(graph: Graph, x: Value, chain: list[Node]) -> str | None:
-    """What to call a chain that is a norm in its own right. A lone bias or a scalar factor is none."""
+    """The kind of norm to report a chain as.
+
+    None if it is no norm, such as a lone bias or a scalar factor.
+    """
     found = [affine[1].map for link in chain if (affine := as_affine(link))]
     if not any(part.scales and part.axes for part in found):
         return None
@@ -126,7 +130,7 @@ def is_input(graph: Graph, x: Value) -> bool:
 
 
 def norm_behind(graph: Graph, x: Value) -> Node | None:
-    """The norm for which an affine of `x` would be the weight and bias."""
+    """The norm that produces `x`, if an affine of `x` would be that norm's weight and bias."""
     producer = graph.private_producer(layout_source(graph, x))
     op = producer and producer.op
     is_fused = isinstance(op, ops.Opaque) and op.reason == Reason.ALREADY_FUSED

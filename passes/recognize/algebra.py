@@ -23,7 +23,7 @@ Axes = frozenset[int]
 @dataclass(frozen=True)
 class Input:
     axes: Axes
-    """Every atom says along which axes it varies."""
+    """The axes along which the atom varies. Every kind of atom has this field."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Count:
 
 @dataclass(frozen=True)
 class External:
-    """A tensor that is not computed from `X` in any way that we follow."""
+    """A tensor that is not computed from `X` by any operation that the algebra follows."""
 
     value: Value
     placement: tuple[tuple[int, ...], ...]
@@ -84,7 +84,7 @@ def count(size: Dim) -> Polynomial:
 
 
 def multiply(factors: Iterable[Polynomial]) -> Polynomial:
-    """The product, expanded wherever a root or a quotient has cancelled."""
+    """Multiply polynomials, expanding a subexpression once the root or quotient around it has cancelled."""
     terms: list[tuple[Monomial, float]] = []
     for monomial, coefficient in reduce(mul, factors, Polynomial.number(1.0)):
         opened = frozenset(power for power in monomial if _opens(*power))
@@ -105,7 +105,7 @@ def power(base: Polynomial, exponent: float) -> Polynomial | None:
     if exponent not in (-1, 0.5, -0.5, -2) or not base:
         return None
     (monomial, coefficient), *others = base
-    # A positive product of sizes and roots can be taken apart. Anything else may be negative or zero.
+    # A power distributes over a product of sizes and roots. Any other factor may be negative or zero.
     roots = all(
         isinstance(atom, Count) or (isinstance(atom, Subexpression) and n % 1) for atom, n in monomial
     )
@@ -136,7 +136,10 @@ def variance(polynomial: Polynomial, over: Axes) -> Polynomial:
 
 
 def floor(polynomial: Polynomial, at: float, x: Polynomial) -> Polynomial:
-    """max(polynomial, at). A variance is often clamped at zero, which over the reals it never goes below."""
+    """max(polynomial, at).
+
+    Clamping a variance at zero is dropped, since it is never negative over the reals.
+    """
     for over in statistic_axes(polynomial) if at == 0 else ():
         if (polynomial.ratio(variance(x, over)) or 0) > 0:
             return polynomial
@@ -144,7 +147,7 @@ def floor(polynomial: Polynomial, at: float, x: Polynomial) -> Polynomial:
 
 
 def nested_atoms(polynomial: Polynomial) -> set[Any]:
-    """Its atoms, and those inside roots and denominators."""
+    """The atoms of `polynomial`, including those inside roots and denominators."""
     inner = (atom.of for atom in polynomial.atoms if isinstance(atom, Subexpression | Floor | Magnitude))
     return polynomial.atoms.union(*map(nested_atoms, inner))
 

@@ -1,4 +1,4 @@
-"""Decide whether a polynomial is `g * (x - mean) / root(statistic, eps) + b`, or an uncentred sibling."""
+"""Decide whether a polynomial is `g * (x - mean) / root(statistic, eps) + b`, with or without the mean."""
 
 import math
 from dataclasses import dataclass
@@ -62,14 +62,14 @@ def _is_external(polynomial: Polynomial) -> bool:
 
 
 def _is_deviation(atom: Any, exponent: float) -> bool:
-    """Whether a divisor holds the root of a statistic."""
+    """True if this power of an atom contains the square root of a statistic."""
     if not isinstance(atom, Subexpression | Floor) or not algebra.statistic_axes(atom.of):
         return False
     return exponent % 1 != 0 or any(_is_deviation(*power) for monomial, _ in atom.of for power in monomial)
 
 
 def _root(divisor: Subexpression, exponent: float) -> tuple[float, Polynomial, float, EpsilonPlace]:
-    """A divisor as `factor * root(square)`, with its epsilon and where that stands."""
+    """Split a divisor into `factor * root(square, eps)`. Returns factor, square, eps and the place of eps."""
     eps = divisor.of.constant_term
     rest = divisor.of - Polynomial.number(eps)
     atom, inner_exponent, factor = rest.as_atom()
@@ -92,7 +92,10 @@ def _root(divisor: Subexpression, exponent: float) -> tuple[float, Polynomial, f
 
 
 def _biased(square: Polynomial) -> tuple[Polynomial, float, Polynomial]:
-    """`square` without a factor n / (n - correction) of a run-time size n; the correction; and n."""
+    """Remove Bessel's factor n / (n - correction) for a dynamic size n.
+
+    Returns the rest, the correction and n.
+    """
     for atom in square.atoms:
         if isinstance(atom, Subexpression) and all(isinstance(inner, Count) for inner in atom.of.atoms):
             correction = -atom.of.constant_term
@@ -104,7 +107,10 @@ def _biased(square: Polynomial) -> tuple[Polynomial, float, Polynomial]:
 
 
 def _statistic(square: Polynomial, x: Polynomial, frame: Frame) -> tuple[Statistic, Axes, float]:
-    """Which statistic `square` is a positive multiple of, over which axes, and that multiple."""
+    """Identify `square` as a positive multiple of a statistic.
+
+    Returns its name, its axes and the multiple.
+    """
     for over in algebra.statistic_axes(square):
         mean_square = algebra.mean(x * x, over)
         candidates: dict[Statistic, Polynomial] = {

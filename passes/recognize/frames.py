@@ -15,7 +15,7 @@ Layout = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Frame:
-    """The input's axes, cut finely enough that the view which the statistics are taken of merges them too."""
+    """The axes of a norm's input, split so finely that both the input and its reshaped view merge them."""
 
     sizes: Shape
     input: Layout
@@ -41,14 +41,14 @@ class Frame:
         runs = gather([self.sizes[axis] for axis in order], shape)
         if runs is not None:
             return tuple(tuple(order[index] for index in run) for run in runs)
-        # A reshape keeps the number of elements. So if all sizes agree but one, that one has two names.
+        # A reshape keeps the number of elements, so if all sizes but one agree, that one is equal too.
         merged, sizes = [axes for axes in layout if axes], [dim for dim in shape if dim != 1]
         if len(merged) != len(sizes) or sum(map(ne, map(self.size, merged), sizes)) > 1:
             return None
         return tuple(() if dim == 1 else merged.pop(0) for dim in shape)
 
     def place(self, shape: Shape, beside: Layout) -> Layout | None:
-        """The layout of a tensor from outside, broadcast against a value with layout `beside`."""
+        """The layout of an external tensor of `shape`, broadcast against a value laid out as `beside`."""
         for template in (beside, self.input, self.view):
             if len(template) == len(beside) >= len(shape) and broadcast([template, beside]) == template:
                 pairs = list(zip(shape, template[len(template) - len(shape) :], strict=True))
@@ -57,7 +57,7 @@ class Frame:
         return None
 
     def norm_axes(self, over: Axes) -> tuple[tuple[int, ...], int | None] | None:
-        """The input's axes that statistics over `over` run along, and the number of groups if it has any."""
+        """The input's axes and the number of groups for statistics over the frame's axes `over`, or None."""
         axes, groups = [], None
         for axis, merged in enumerate(self.input):
             kept = tuple(part for part in merged if part not in over)
@@ -72,7 +72,10 @@ class Frame:
 
 
 def broadcast(layouts: list[Layout]) -> Layout | None:
-    """The layout of an elementwise result, unless different axes would meet or one axis would show twice."""
+    """The layout of an elementwise result.
+
+    None if different axes would be aligned, or one would occur twice.
+    """
     rank = max(map(len, layouts))
     columns = zip(*(((),) * (rank - len(layout)) + layout for layout in layouts), strict=True)
     choices = [set(column) - {()} or {()} for column in columns]

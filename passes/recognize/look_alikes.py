@@ -1,4 +1,4 @@
-"""Norms and look-alikes that the algebra cannot follow, found so that they too are reported."""
+"""Find norms and look-alikes that the algebra cannot follow, so that the report still lists them."""
 
 from operator import or_
 
@@ -15,7 +15,7 @@ _REACH = 6
 
 
 def sources(graph: Graph, value: Value) -> list[Value]:
-    """The value, and those nearby that it is computed from by arithmetic and rearranging, nearest first."""
+    """`value` and the nearby values that it comes from by arithmetic and layout changes, nearest first."""
     found = [value]
     for source, _ in zip(found, range(4 * _REACH), strict=False):
         if (producer := graph.producer(source)) and _passes_on(producer):
@@ -24,13 +24,16 @@ def sources(graph: Graph, value: Value) -> list[Value]:
 
 
 def takes_root(graph: Graph, value: Value) -> bool:
-    """Whether a root went into the value a few steps ago."""
+    """True if one of the last few operations that computed `value` takes a root."""
     producers = map(graph.producer, sources(graph, value)[:_REACH])
     return any(producer and _is_root(producer) for producer in producers)
 
 
 def quotient_by_root(graph: Graph, reduction: Node[ops.Reduce], of_sum: bool = False) -> Node | None:
-    """The node that scales what was reduced, or else a sum over it, by a root of the result."""
+    """The node that scales the input of `reduction` by a root of its result, if there is one.
+
+    With `of_sum`, the node scales another reduction of that input instead.
+    """
     related = {value for value in sources(graph, reduction.x) if not value.is_constant}
     rooted: Solver[bool] = Solver(graph, 3 * _REACH, join=or_)
     for value in reduction.outputs:
@@ -51,7 +54,7 @@ def quotient_by_root(graph: Graph, reduction: Node[ops.Reduce], of_sum: bool = F
 
 
 def other_norm(graph: Graph, node: Node[ops.Product]) -> Answer:
-    """x / f(x), where f is a length other than the Euclidean, or pools squares: no rule rewrites those."""
+    """Report x / f(x) as a norm that stays, where f is a non-Euclidean length or a pool of squares."""
     if len(node.operands) != 2 or node.y.is_constant:
         return None
     for x, factor in (node.operands, node.operands[::-1]):
@@ -62,7 +65,7 @@ def other_norm(graph: Graph, node: Node[ops.Product]) -> Answer:
 
 
 def _steps_between(graph: Graph, x: Value, value: Value) -> list[Node]:
-    """The nodes that compute a value from `x` alone, one after the other."""
+    """The chain of nodes that computes `value` from `x` alone, in order. Empty if there is none."""
     steps: list[Node] = []
     for node in () if value is x else upstream(graph, value, _data_inputs):
         if isinstance(node.op, ops.Linear | ops.Norm) or len(found := _data_inputs(node)) != 1:
@@ -74,7 +77,7 @@ def _steps_between(graph: Graph, x: Value, value: Value) -> list[Node]:
 
 
 def _data_inputs(node: Node) -> set[Value]:
-    """`expand_as` reads a second tensor only for its shape."""
+    """A node's run-time float inputs, except the tensor that `expand_as` reads only for its shape."""
     return {value for value in float_inputs(node) if value is node.x or not isinstance(node.op, ops.Expand)}
 
 
@@ -88,7 +91,7 @@ def _divisor_kind(steps: list[Node], quotient: Node) -> str | None:
     )
     if squares and any(isinstance(step.op, ops.Pool) for step in steps):
         return "local response norm"
-    # With a constant factor, the largest magnitude is the step of a quantizer.
+    # The largest magnitude times a constant is a quantization scale, and no norm.
     if len(reductions) != 1 or any(len(step.operands) > 1 and step.op in products for step in steps):
         return None
     of_magnitudes = first.op == ops.Function("abs") and ops.Product((2,)) not in products

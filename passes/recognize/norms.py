@@ -25,7 +25,7 @@ _MOST_CANDIDATES = 6
 
 
 def native_norm(graph: Graph, node: Node[ops.Norm | ops.BatchNorm | ops.Affine | ops.Opaque]) -> Answer:
-    """Mark a framework's operator that is a norm as one to report on."""
+    """Mark a framework's norm operator as a subject of the report."""
     seen: Node = node
     if isinstance(node.op, ops.BatchNorm):
         seen = norms.as_affine(cast("Node[ops.BatchNorm]", node))
@@ -45,7 +45,7 @@ def native_norm(graph: Graph, node: Node[ops.Norm | ops.BatchNorm | ops.Affine |
 
 
 def decomposed_norm(graph: Graph, node: Node[ops.Reduce]) -> Answer:
-    """The norm that a reduction takes a statistic for."""
+    """Find the decomposed norm whose statistic this reduction computes."""
     if node.y.is_constant or not node.x.is_float:
         return None
     if node.x.shape is None and (quotient := quotient_by_root(graph, node)):
@@ -71,7 +71,7 @@ def _look_alike(last: Node, difference: str) -> Decline:
 
 
 def _candidates(graph: Graph, reduced: Value) -> Iterator[Value]:
-    """What a reduction may be a statistic of, nearest first."""
+    """Yield the values that may be the input of a norm that reduces `reduced`, nearest first."""
     found = [reduced] if reduced.shape is not None else []
     for value, _ in zip(found, range(_MOST_CANDIDATES), strict=False):
         producer = graph.producer(value)
@@ -115,7 +115,10 @@ def _steps(walk: Walk, last: Node) -> list[Node]:
 
 
 def _enclose(walk: Walk, steps: list[Node], norm: Node) -> Plan | Decline:
-    """View the steps as the norm. A step that others read stays, unless it takes a statistic."""
+    """View `steps` as `norm`.
+
+    A step with outside readers stays, but outside readers of a statistic decline it.
+    """
     inside = dict.fromkeys(steps)
     for step in reversed(steps[:-1]):
         for value in step.outputs:
@@ -133,7 +136,7 @@ def _enclose(walk: Walk, steps: list[Node], norm: Node) -> Plan | Decline:
 
 
 def _build(walk: Walk, formula: Formula, last: Node) -> Node:
-    """The node that computes a formula: (norm * gain + bias) * scale + shift, with constant gain and bias."""
+    """Build the node (norm * gain + bias) * scale + shift for a formula, with constant gain and bias."""
     frame, x = walk.frame, walk.x
     if (geometry := frame.norm_axes(formula.over)) is None:
         raise LookAlike("its statistics run over part of an axis that does not hold channels")
@@ -159,7 +162,7 @@ def _build(walk: Walk, formula: Formula, last: Node) -> Node:
 
 
 def _separate(polynomial: Polynomial, frame: Frame) -> tuple[np.ndarray, Value | None]:
-    """A gain or bias as a constant, times at most one run-time tensor."""
+    """Split a norm's weight or bias into a constant array and at most one run-time factor."""
     parts = polynomial.split(lambda atom: atom.array is None)
     run_time = [(atom, exponent) for monomial in parts for atom, exponent in monomial]
     if len(parts) > 1 or len(run_time) > 1 or any(exponent != 1 for _, exponent in run_time):

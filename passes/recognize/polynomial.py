@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 Monomial = frozenset[tuple[Any, float]]
-"""Atoms with their exponents."""
+"""A product of atoms, as pairs of an atom and its exponent."""
 
 ONE: Monomial = frozenset()
-# Two roundings to float32, as in `sum * (1 / n)` twice over.
+# The tolerance allows two roundings to float32, as from computing `sum * (1 / n)` twice.
 _ROUNDING = 2.5e-7
 
 
@@ -71,20 +71,20 @@ class Polynomial:
         return self.terms.get(ONE, 0.0)
 
     def as_atom(self) -> tuple[Any, float, float]:
-        """The atom, its exponent and its coefficient if that is all there is, or else None and zeros."""
+        """The atom, exponent and coefficient if this is one power of one atom, else (None, 0, 0)."""
         if len(self) != 1 or len(monomial := next(iter(self.terms))) != 1:
             return None, 0, 0.0
         ((atom, exponent),) = monomial
         return atom, exponent, self.terms[monomial]
 
     def ratio(self, other: "Polynomial") -> float | None:
-        """The number `r` with `self == r * other`."""
+        """The nonzero number `r` with `self == r * other`, or None."""
         monomial, coefficient = next(iter(other), (ONE, 0.0))
         factor = self.terms.get(monomial, 0.0) / coefficient if coefficient else 0.0
         return factor if factor and self == other * factor else None
 
     def split(self, chosen: Callable[[Any], bool]) -> dict[Monomial, "Polynomial"]:
-        """The polynomial as a sum of monomials in the chosen atoms, each times a polynomial in the others."""
+        """Factor the polynomial: map each monomial in the `chosen` atoms to what it multiplies."""
         parts: dict[Monomial, list[tuple[Monomial, float]]] = {}
         for monomial, coefficient in self:
             factor = frozenset(power for power in monomial if chosen(power[0]))

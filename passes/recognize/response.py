@@ -12,8 +12,8 @@ def response_norm(graph: Graph, node: Node[ops.Product]) -> Answer:
     if node.op != ops.Product((1, 1)) or node.y.is_constant:
         return None
     for x, factor in (node.operands, node.operands[::-1]):
-        narrowing = _cast(graph.private_producer(factor))
-        quotient = graph.private_producer(narrowing.x if narrowing else factor)
+        downcast = _cast(graph.private_producer(factor))
+        quotient = graph.private_producer(downcast.x if downcast else factor)
         if not quotient or quotient.op != ops.Product((1, -1)) or len(x.shape or ()) < 3:
             continue
         lengths, divisor = quotient.operands
@@ -24,7 +24,7 @@ def response_norm(graph: Graph, node: Node[ops.Product]) -> Answer:
         kept = tuple(1 if index in axes else size for index, size in enumerate(x.dims))
         if axis is None or means[0].op.axes != (axis,) or lengths.shape != kept:
             continue
-        inside = [*steps, *means, quotient, *filter(None, [narrowing]), node]
+        inside = [*steps, *means, quotient, *filter(None, [downcast]), node]
         is_private = lengths not in graph.outputs and set(graph.readers(lengths)) <= set(inside)
         # A kernel takes its statistics in float32, whatever the type of x is.
         types = {x.dtype, "float32"} if x.dtype != "float64" else {x.dtype}
@@ -53,7 +53,7 @@ def _mean_and_eps(graph: Graph, divisor: Value, lengths: Value) -> tuple[list[No
 
 
 def _lengths(graph: Graph, lengths: Value, x: Value) -> tuple[list[Node], tuple[int, ...]] | None:
-    """The steps from x to its Euclidean lengths, however those are decomposed, and the axes they run over."""
+    """The nodes that compute `lengths` as the Euclidean lengths of `x`, and the reduced axes, or None."""
     steps, done, node = list[Node](), list[str](), graph.producer(lengths)
     axes: tuple[int, ...] = ()
     while node and "other" not in done and isinstance(node.op, ops.Reduce | ops.Product | ops.Function):
@@ -64,9 +64,9 @@ def _lengths(graph: Graph, lengths: Value, x: Value) -> tuple[list[Node], tuple[
             done.insert(0, "square")
         elif node.op != _ABS:
             done.insert(0, "root" if node.op == _ROOT else "other")
-        widening = _cast(graph.producer(node.x))
-        if node.x is x or (widening and widening.x is x and widening.y.dtype == "float32"):
-            steps[:0] = [widening] if widening and widening.x is x and graph.sole_reader(node.x) else []
+        upcast = _cast(graph.producer(node.x))
+        if node.x is x or (upcast and upcast.x is x and upcast.y.dtype == "float32"):
+            steps[:0] = [upcast] if upcast and upcast.x is x and graph.sole_reader(node.x) else []
             return (steps, axes) if done in _SPELLINGS else None
         node = graph.private_producer(node.x)
     return None

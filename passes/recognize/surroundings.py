@@ -1,4 +1,4 @@
-"""What belongs to a norm besides its core: reshapes and casts around it, and its gain and bias."""
+"""Extend a norm over the reshapes and casts around it, and over its weight and bias."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def is_plain_norm(node: Node) -> bool:
 
 
 def source_of(graph: Graph, norm: Node, steps: type[ops.Op]) -> list[tuple[Value, list[Node]]]:
-    """Each value that the norm's input comes from by such steps, with the steps that only the norm needs."""
+    """Each value that reaches the norm through ops of type `steps`, with the nodes only the norm needs."""
     found: list[tuple[Value, list[Node]]] = []
     private, shared = list[Node](), False
     for step in chain_before(graph, norm.x, steps):
@@ -31,7 +31,7 @@ def source_of(graph: Graph, norm: Node, steps: type[ops.Op]) -> list[tuple[Value
 
 
 def is_copy(node: Node) -> bool:
-    """An identity, such as a dropout in eval mode or a cast to the type that a value has already."""
+    """True for an identity, such as a dropout in eval mode or a cast that changes no dtype."""
     return isinstance(node.op, ops.Reshape) and node.x.shape == node.y.shape is not None
 
 
@@ -43,7 +43,7 @@ def copies_after(graph: Graph, norm: Node) -> list[Node]:
 
 
 def between_reshapes(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
-    """A norm of a reshaped tensor, reshaped back: that is how group norm is decomposed."""
+    """View a norm between a reshape and its inverse as one norm. That is how group norm is decomposed."""
     if not is_plain_norm(node) or node.op.groups or (own := norms.affine_of(node)) is None:
         return None
     back = graph.sole_reader(node.y)
@@ -71,7 +71,10 @@ def _renamed(node: Node, whole: Node) -> tuple:
 
 
 def between_casts(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
-    """A norm between an upcast and a downcast. Operators and kernels compute in float32 anyway."""
+    """View a norm between an upcast and a downcast as one norm.
+
+    Operators and kernels use float32 inside anyway.
+    """
     back = graph.sole_reader(node.y) if is_plain_norm(node) else None
     if back is None or not isinstance(back.op, ops.Cast) or not back.y.is_float:
         return None
@@ -86,13 +89,13 @@ def between_casts(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
 
 
 def gain_and_bias(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
-    """Constants that multiply a norm and are added to it."""
+    """View the constant scale and shift after a norm as its weight and bias."""
     copies = copies_after(graph, node)
     after = graph.sole_reader([node, *copies][-1].y) if is_plain_norm(node) else None
     if after is None or not isinstance(after.op, ops.Affine) or (own := norms.affine_of(node)) is None:
         return None
     narrow = BITS[str(node.y.dtype)] < BITS["float32"]
-    # A batch norm is folded, under its own name. So is a second gain, which would be rounded anew.
+    # A batch norm is left for the fold pass to report. So is a second weight, which would be rounded again.
     if after.subjects or (narrow and not own.is_identity):
         return None
     if rounds(own.shift, after.op.map.scale, after.op.map.shift, node.y.dtype):

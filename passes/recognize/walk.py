@@ -1,4 +1,4 @@
-"""Follow a value through the nodes that read it, and say what each computes in terms of it."""
+"""Follow a value through the nodes that read it, and express each result as a polynomial in that value."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from normfuse.passes.recognize.frames import Frame, Layout, broadcast
 from normfuse.passes.recognize.polynomial import Polynomial
 from normfuse.passes.rounding import rounds
 
-# Bounds that keep a walk's cost constant. The longest decompositions of a norm need half of each.
+# These limits keep a walk's cost constant. The longest decompositions of a norm need half of each.
 _MOST_NODES = 80
 _MOST_TERMS = 12
 _SIZE_TYPES = ("int64", "float32", "float64")
@@ -36,7 +36,7 @@ class Walk:
         self.terms = self._solver.facts
 
     def __iter__(self) -> Iterator[Node]:
-        """Each node that could be followed, in order."""
+        """Yield each node that the algebra can follow, in order, after recording the terms of its outputs."""
         for node, _ in self._solver:
             terms = self._follow(node) if node.y.is_float and node.y.shape is not None else None
             if terms and all(len(term.polynomial) <= _MOST_TERMS for term in terms):
@@ -111,7 +111,7 @@ class Walk:
         return Term(Polynomial.atom(External(value, placement, frozenset(order), array)), layout)
 
     def _size(self, value: Value, reach: int = 4) -> Polynomial | None:
-        """A number that is made of run-time sizes, such as the n - 1 of an unbiased variance."""
+        """The polynomial of a scalar made of dynamic sizes, such as an unbiased variance's n - 1."""
         if value.count is not None:
             return algebra.count(value.count)
         if value.is_constant or elements(value.shape) != 1:
@@ -152,6 +152,6 @@ class Walk:
 
 
 def _sum(addends: list[Polynomial], layout: Layout, dtype: str | None) -> list[Term] | None:
-    """None for a sum that rounds, which no polynomial says."""
+    """The term for a sum. None if it adds a large constant to round, which no polynomial expresses."""
     total, numbers = sum(addends, Polynomial()), np.array([addend.constant_term for addend in addends])
     return None if rounds(numbers, 1, total.constant_term - numbers, dtype) else [Term(total, layout)]
