@@ -13,7 +13,7 @@ from normfuse.formats.kernel_spec import decode, encode, from_version_1
 from normfuse.formats.variant import Variant
 
 VERSION = 3
-"""Rises when an older reader would misread a `Program`, or call its kernels in the wrong way."""
+"""The bundle version. Raise it if an older reader would misread a `Program`, or call its kernels wrongly."""
 
 _MANIFEST = "normfuse-bundle.json"
 
@@ -29,7 +29,7 @@ def write(programs: Mapping[Variant, Program], architecture: str, path: PathLike
 
 
 def read(path: str | PathLike[str]) -> tuple[dict[Variant, Program], int]:
-    """The programs, and their compute capability."""
+    """Read a bundle. Returns its programs and their compute capability."""
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
@@ -62,7 +62,10 @@ def _as_tuples(value: Any) -> Any:
 
 
 def _read_version_1(stated: str) -> Variant:
-    """It holds text such as `Variant(spec=KernelSpec(...), ...)`, which is parsed, never run."""
+    """Parse a variant of version 1, stored as text like `Variant(spec=KernelSpec(...), ...)`.
+
+    It is never run.
+    """
 
     def value(node: ast.expr) -> Any:
         if isinstance(node, ast.Call):
@@ -74,4 +77,4 @@ def _read_version_1(stated: str) -> Variant:
 
 
 _READERS: dict[int, Callable[[Any], Variant]] = {1: _read_version_1, 2: _read_variant, 3: _read_variant}
-"""Version 3 adds `cluster` and `most_per_multiprocessor` to programs. Their defaults suit the older ones."""
+"""Each version's variant reader. Version 3 only adds fields to programs, whose defaults suit older ones."""

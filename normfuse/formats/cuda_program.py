@@ -15,7 +15,7 @@ RECORD_BYTES = 16
 """The size of a partial statistic in the scratch memory."""
 
 MULTIPROCESSORS = 132
-"""Those of an H100. The choice between plans assumes about as many."""
+"""The number of multiprocessors in an H100. The choice between plans assumes about as many."""
 
 CLUSTER_CAPABILITY = 90
 """The first compute capability with thread block clusters."""
@@ -29,7 +29,7 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True)
 class Extent:
-    """ceil(batch * times * tiles / over), where tiles is ceil(positions * per / tile) and at least one.
+    """A count that depends on the call, such as a grid size: ceil(batch * times * tiles / over).
 
     There are only as many tiles as keep batch * times * tiles within `most`, and within
     `most_per_multiprocessor` for each multiprocessor of the GPU unless that is zero.
@@ -54,7 +54,7 @@ class Launch:
     blocks: Extent
     most_warps: int
     warps: Extent
-    """For a batch of one. More than `most_warps` are divided into equal turns."""
+    """The warps wanted for a batch of one. More than `most_warps` are divided into equal turns."""
     cluster: int = 1
     """How many neighbouring blocks run together and may use each other's shared memory."""
 
@@ -69,16 +69,16 @@ class LaunchPlan:
 
     launches: tuple[Launch, ...]
     records: Extent = field(default=Extent(times=0))
-    """How much scratch memory they share."""
+    """The number of scratch records that the launches share."""
     lanes: int = 1
-    """Elements an access. Above one, all pointers must be aligned to `VECTOR_BYTES`."""
+    """The elements in one memory access. Above one, all pointers must be aligned to `VECTOR_BYTES`."""
     whole_vectors: tuple[int, ...] = ()
-    """Which of the sizes must be multiples of `lanes`."""
+    """The indices of the sizes that must be multiples of `lanes`."""
     most_batch: int = UNLIMITED
     most_positions: int = UNLIMITED
     least_batch: int = 0
     most_rows: int = UNLIMITED
-    """Of batch * positions."""
+    """The limit on batch * positions."""
 
     def admits(self, sizes: Sequence[int], aligned: bool, has_clusters: bool = True) -> bool:
         return (
@@ -95,9 +95,9 @@ class LaunchPlan:
 class Program:
     source: str
     image: bytes
-    """A cubin, or PTX with a final zero."""
+    """A cubin, or null-terminated PTX."""
     plans: tuple[LaunchPlan, ...]
-    """The best first. The last admits every call."""
+    """The launch plans, best first. The last one admits every call."""
 
     def plan_for(self, sizes: Sequence[int], aligned: bool, has_clusters: bool = True) -> LaunchPlan:
         return next(plan for plan in self.plans if plan.admits(sizes, aligned, has_clusters))
@@ -115,5 +115,6 @@ class Program:
 
 def _revive(fields: dict[str, Any]) -> Any:
     fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-    kinds = {"times": Extent, "kernel": Launch, "launches": LaunchPlan}  # By their first fields.
+    # A record's class is known by its first field.
+    kinds = {"times": Extent, "kernel": Launch, "launches": LaunchPlan}
     return kinds.get(next(iter(fields)), dict)(**fields)

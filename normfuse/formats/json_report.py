@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from normfuse.verification.verdict import Comparison, RegionCheck, Verdict
 
 SCHEMA_VERSION = 1
-"""Rises when a field goes or changes its meaning, not when one is added."""
+"""The schema version. Raise it if a field is removed or changes its meaning, but not if one is added."""
 
 Document = dict[str, Any]
 
@@ -61,7 +61,7 @@ def of_verdict(verdict: Verdict) -> Document:
 
 
 def of_pair(found: Document, a: str, b: str, options: Document) -> Document:
-    """A verdict or a latency, with what it was found for."""
+    """Add the two models, the options and our version to the document of a verdict or a latency."""
     return {**found, "normfuse_version": __version__, "models": [a, b], "options": options}
 
 
@@ -139,5 +139,5 @@ def _comparison(comparison: Comparison) -> Document:
 
 
 def _figure(value: float) -> float | None:
-    """JSON has neither infinity nor NaN."""
+    """`value`, or None for infinity and NaN, which JSON lacks."""
     return float(value) if math.isfinite(value) else None

@@ -23,7 +23,7 @@ from normfuse.passes.spec import (
 )
 
 VERSION = 3
-"""It adds tables and `swapped_pairs` to version 2, which reads the same."""
+"""The spec version. Version 3 only adds tables and `swapped_pairs`, so one reader serves 2 and 3."""
 
 
 def encode(spec: KernelSpec) -> str:
@@ -65,7 +65,10 @@ def from_version_1(
     activation: str | None = None,
     **others: Any,
 ) -> KernelSpec:
-    """It had a flag for each neighbour. Its operands keep their names and their order."""
+    """Convert a spec of version 1, which had a flag for each neighbour.
+
+    Operands keep their names and order.
+    """
     before = "x" + " + pre_bias" * pre_bias + " + residual" * residual
     y = "norm" + " * scale" * scale + " + shift" * shift
     after = (f"{activation}({y})" if activation else y, *["before"] * gives_sum)
@@ -73,7 +76,7 @@ def from_version_1(
 
 
 def _has_sound_fields(spec: KernelSpec) -> bool:
-    """True if each plain field has its type, and a value that some norm has."""
+    """True if each scalar field has its declared type and a value that is valid for a norm."""
     plain = [(getattr(spec, each.name), each.type) for each in fields(spec) if each.type in (int, bool, str)]
     return (
         all(type(value) is kind for value, kind in plain)
@@ -88,7 +91,10 @@ def _has_sound_fields(spec: KernelSpec) -> bool:
 
 
 def _is_sound(spec: KernelSpec) -> bool:
-    """Operands' names go into generated source, and the glue's tables have fixed sizes."""
+    """True if a decoded spec is safe to build.
+
+    Operand names go into generated source, and the C glue's tables have fixed sizes.
+    """
     if not _has_sound_fields(spec):
         return False
     early, *late = (expression.operands(expression.parse(text)) for text in (spec.before, *spec.after))

@@ -9,7 +9,7 @@ from normfuse.passes.spec import KernelSpec
 
 DOMAIN = "normfuse"
 VERSION = 1
-"""Of the domain. Each spec states a version of its own."""
+"""The opset version of the domain. Each spec states a version of its own."""
 
 _NAMES = {
     "layer": "LayerNorm",
@@ -22,10 +22,10 @@ _NAMES = {
 
 
 def node_for(spec: KernelSpec, device: str, rank: int | None = None) -> tuple[str, dict[str, int | str]]:
-    """The node's operator type and attributes. Its inputs and outputs are the spec's, in order.
+    """The operator type and attributes of a spec's node. Its inputs and outputs are the spec's, in order.
 
-    Each spec has a type of its own, so a library that lacks a model's kernel cannot run another in its place.
-    So has each `rank`, which a node states if it has a function body.
+    Each spec has its own type, so a library that lacks a model's kernel cannot run another in its place. So
+    does each `rank`, which a node states if it has a function body.
     """
     attributes: dict[str, int | str] = {"spec": encode(spec), "device": device}
     attributes |= {} if rank is None else {"rank": rank}

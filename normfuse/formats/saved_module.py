@@ -45,14 +45,14 @@ _OLD_NAMES = {
     },
     "live.graphs": {"GraphCache": "modules.graphs:GraphCache"},
 }
-"""What earlier files name in `normfuse.frontends.torch`, by module, and where in `normfuse` that is today."""
+"""The names that older files use in `normfuse.frontends.torch`, by module, with their place in `normfuse`."""
 _OPTIONS = ("skip", "ready_for", "verify")
 _GATES = ("max_error", "min_cosine", "min_top1", "rtol", "atol")
-"""A record holds only those that were given."""
+"""The thresholds of verification. A record holds only those that the user gave."""
 
 
 def encode(options: Mapping[str, Any], peaks: list[Any]) -> dict[str, Any]:
-    """`peaks` are the ranges that have been measured for float16, as rows of strings and numbers."""
+    """The record to save. `peaks` are the ranges measured for float16, as rows of strings and numbers."""
     kept = {name: options[name] for name in _OPTIONS}
     kept |= {name: options[name] for name in _GATES if options[name] is not None}
     return {"version": VERSION, **kept, "dtype": options["dtype"], "peaks": peaks}

@@ -37,11 +37,14 @@ class Variant:
     spec: KernelSpec
     layout: Layout = "last"
     uniform: tuple[str, ...] = ()
-    """The spec's `tensors` that hold one element a line, as (N, C, 1, 1) or a mask of rows does."""
+    """The spec's `tensors` that hold one element for each line, such as (N, C, 1, 1) or a mask of rows."""
     transposes: bool = False
-    """`y` has the layout "last", for a CPU's layer norm. Old CUDA bundles have such kernels, unused."""
+    """True if a CPU layer norm reads channels-first and writes `y` channels-last.
+
+    GPUs never ask for that, although old CUDA bundles hold such kernels.
+    """
     dtypes: tuple[tuple[str, str], ...] = ()
-    """By name, the tensors that have another dtype than the spec gives them, as under a GPU's autocast."""
+    """The names and dtypes of the tensors whose dtype is not the spec's, as under CUDA autocast."""
 
     def dtype_of(self, tensor: str) -> str:
         return dict(self.dtypes).get(tensor, dtype_of(self.spec, tensor))

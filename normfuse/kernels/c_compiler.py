@@ -1,4 +1,4 @@
-"""Host glue in C, built into shared libraries by the machine's own compiler."""
+"""Builds C glue code into shared libraries with the machine's own compiler."""
 
 import hashlib
 import mmap
@@ -18,9 +18,9 @@ _FLAGS = ("-shared", "-fPIC", "-O2", "-fvisibility=hidden", "-pthread", "-s")
 _ROOM_TO_LINK = 64 << 20
 _SEGMENT = struct.Struct("=II6Q")
 _UNUSED, _LOADED, _TABLE = 0, 1, 6
-"""The kinds of segment `PT_NULL`, `PT_LOAD` and `PT_PHDR`. The last would name the table's old place."""
+"""The ELF segment types `PT_NULL`, `PT_LOAD` and `PT_PHDR`. The last locates the segment table itself."""
 _SEGMENT_TABLE_FIELD = 32
-"""Where the header of a 64-bit ELF file has `e_phoff`."""
+"""The offset of `e_phoff` in the header of a 64-bit ELF file."""
 
 
 def command() -> list[str]:
@@ -32,7 +32,7 @@ def is_installed() -> bool:
 
 
 def library(files: Mapping[str, bytes]) -> Path:
-    """The library of these sources, headers and objects, in the cache."""
+    """Build a shared library from these sources, headers and objects, and return its path in the cache."""
     key = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     return cached_file(key, ".so", lambda: _link(files))
 
@@ -63,9 +63,10 @@ def _link(files: Mapping[str, bytes]) -> bytes:
 
 
 def _with_segment_table_last(library: bytes) -> bytes:
-    """The loader reads that table first, so it refuses a half-written copy instead of crashing inside it.
+    """Move the ELF segment table to the end, so that the loader refuses a truncated copy instead of crashing.
 
-    The table starts a page, or the loader would look for it in memory that it has cleared for the data.
+    The table starts on a page boundary, or the loader would look for it in memory that it has zeroed for
+    data.
     """
     start, entry_size, entries = struct.unpack_from("=Q14xHH", library, _SEGMENT_TABLE_FIELD)
     end = start + entry_size * entries
@@ -74,7 +75,8 @@ def _with_segment_table_last(library: bytes) -> bytes:
     for kind, flags, offset, virtual, physical, stored, size, align in _SEGMENT.iter_unpack(
         library[start:end]
     ):
-        # `strip` fails on a segment that holds the file's header and not this table, so it holds neither.
+        # `strip` fails on a segment that holds the ELF header without this table, so the header is cut off
+        # too.
         skip = end if kind == _LOADED and offset == 0 else 0
         places = (offset + skip, virtual + skip, physical + skip)
         moved += _SEGMENT.pack(
@@ -84,14 +86,14 @@ def _with_segment_table_last(library: bytes) -> bytes:
 
 
 def is_whole(library: bytes) -> bool:
-    """True if an ELF file reaches to the end of its tables of segments and of sections, its last parts."""
+    """True if an ELF file is not truncated: its segment and section tables, which come last, are whole."""
     header = library[:64].ljust(64, b"\xff")
     segments, sections, *sizes = struct.unpack_from("=QQ6x4H", header, _SEGMENT_TABLE_FIELD)
     return max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]) <= len(library)
 
 
 def _folder_with_room() -> str:
-    """The compiler needs files, and the temporary folder may be full."""
+    """A writable folder with free space for the compiler's files, as the temporary one may be full."""
     folders = [os.environ.get("TMPDIR", ""), "/tmp", str(directory()), "/dev/shm"]
     writable = (folder for folder in folders if os.access(folder, os.W_OK))
     return max(writable, key=lambda folder: min(shutil.disk_usage(folder).free, _ROOM_TO_LINK), default=".")

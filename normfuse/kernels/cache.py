@@ -19,14 +19,14 @@ _unstored: dict[Path, bytes] = {}
 
 
 def cached(key: object, suffix: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. The repr of `key` holds all that it depends on, bar this package's source."""
+    """The cached result of `build`. `repr(key)` must cover all that it depends on, except our own source."""
     return _entry(_path(key, suffix), build)[:-_DIGEST_SIZE]
 
 
 def cached_file(key: object, suffix: str, build: Callable[[], bytes]) -> Path:
-    """The entry itself, for formats that ignore trailing bytes, as shared libraries do.
+    """The path of the cached result of `build`, for formats that ignore trailing bytes, such as ELF.
 
-    Use it at once and ask again next time, as the folder may be deleted.
+    Use the path at once and ask again next time, because the folder may be deleted.
     """
     path = _path(key, suffix)
     entry = _entry(path, build)
@@ -59,7 +59,7 @@ def _entry(path: Path, build: Callable[[], bytes]) -> bytes:
 
 @cache
 def _in_memory(entry: bytes) -> Path:
-    """A file on no disk. It is never closed, because `dlopen` takes one path for one library."""
+    """Write `entry` to a memory file. It stays open, because `dlopen` identifies a library by its path."""
     path = Path(f"/proc/self/fd/{os.memfd_create('normfuse')}")
     path.write_bytes(entry)
     return path
@@ -67,7 +67,10 @@ def _in_memory(entry: bytes) -> Path:
 
 @cache
 def _generator() -> str:
-    """Changes whenever the code that writes kernels does. Not with TVM, which a reader may not have."""
+    """A digest of the source that generates kernels.
+
+    TVM's version is left out, as TVM may not be installed.
+    """
     digest = hashlib.sha256()
     here = Path(__file__).parent
     meanings = (Path(module.__file__ or "") for module in (expression, spec))
@@ -82,7 +85,7 @@ def _digest(name: str, content: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
-    """None unless the entry is there and intact."""
+    """The entry at `path`, or None if it is missing or damaged."""
     try:
         entry = path.read_bytes()
     except OSError:

@@ -9,12 +9,14 @@ from normfuse import threads
 from normfuse.errors import KernelError
 
 building = threads.lock_that_forks_wait_for()
-"""Held while a kernel is built or loaded. A fork waits for it, or the child would inherit half an import, and
-locks that no thread is left to release."""
+"""The lock that is held while a kernel is built or loaded.
+
+A fork waits for it, or the child would inherit half an import, and locks that no thread is left to release.
+"""
 
 
 def check_system() -> None:
-    """Kernels are ELF objects that are built in memory files, and both are Linux's."""
+    """Raise a `KernelError` except on Linux, as kernels are ELF objects built in memory files."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         raise KernelError("Kernels need Linux, so use the portable target on this system.")
 

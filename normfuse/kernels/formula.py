@@ -17,9 +17,9 @@ from normfuse.passes.spec import EXCHANGES, KernelSpec
 
 Expr = Any
 Operands = Callable[[str], Expr]
-"""Gives the named operand's float32 value at the elements being computed."""
+"""A callback that gives the named operand's float32 value at the elements being computed."""
 
-# Minimax fits, lowest power first: 2^f on |f| <= 1/2, to 1e-7 relative, and log2 of the normal
+# These are minimax fits, lowest power first: 2^f on |f| <= 1/2, to 1e-7 relative, and log2 of the normal
 # distribution's tail beyond x >= 0, weighted so that GELU is off by at most 6e-8.
 EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423)
 _LOG2_TAIL = (
@@ -34,15 +34,15 @@ _LOG2_TAIL = (
     -1.02096351e-06,
 )
 _LOG2_E = math.log2(math.e)
-# Taylor series, each as far as float32 can tell on the range where it is used.
+# These Taylor series have as many terms as float32 can resolve on the range where each is used.
 _EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 8))
 _ERF = tuple((-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(6))
 _ATANH = tuple(1 / (2 * n + 1) for n in range(7))
 _SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
 _PI_PARTS = (3.140625, 2029 / 2**21, math.pi - 3.140625 - 2029 / 2**21)
-"""The first two have so few bits that their whole multiples are exact."""
+"""Pi in three parts for range reduction. The first two have so few bits that their multiples are exact."""
 ROUNDER = 1.5 * 2**23
-"""Adding this rounds a number to a whole one, and leaves that in the low bits."""
+"""Adding this constant rounds a float32 to an integer, and leaves that integer in the low bits."""
 
 
 def lanes(value: Expr) -> int:
@@ -80,7 +80,7 @@ class Arithmetic:
     """One spec's arithmetic. A device overrides the steps that it has instructions for."""
 
     VARIABLES = "global"
-    """The scope whose small buffers become registers."""
+    """The TVM storage scope whose small buffers become registers."""
 
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
@@ -94,19 +94,22 @@ class Arithmetic:
         return "uint16" if dtype == "bfloat16" else dtype
 
     def opaque(self, value: Expr) -> Expr:
-        """Through a variable. TVM's analysis inlines what is only bound, in exponential time."""
+        """Pass `value` through a variable.
+
+        TVM's analysis inlines plain bindings, which takes exponential time.
+        """
         variable = T.alloc_buffer((1,), str(value.ty.dtype), scope=self.VARIABLES)
         T.buffer_store(variable, value, [0])
         return T.Bind(variable[0])
 
-    def widen(self, stored: Expr, dtype: str) -> Expr:
+    def upcast(self, stored: Expr, dtype: str) -> Expr:
         """The float32 value of what was loaded from a buffer of `dtype`."""
         if dtype == "bfloat16":
             return bits_as(cast(stored, "uint32") << 16, "float32")
         return cast(stored, "float32")
 
-    def narrow(self, value: Expr) -> Expr:
-        """What to store in a buffer of the spec's dtype: the nearest value, ties to even."""
+    def downcast(self, value: Expr) -> Expr:
+        """Round a float32 value to the storage type of the spec's dtype, to nearest with ties to even."""
         if self.spec.dtype != "bfloat16":
             return cast(value, self.spec.dtype)
         value = T.Bind(value)
@@ -117,16 +120,16 @@ class Arithmetic:
         return cast((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, "uint16")
 
     def rounded(self, value: Expr) -> Expr:
-        return T.Bind(self.widen(self.narrow(value), self.spec.dtype))
+        return T.Bind(self.upcast(self.downcast(value), self.spec.dtype))
 
     def before(self, operand: Operands) -> Expr:
-        """What the norm reads."""
+        """Compute `before`, the norm's input."""
         x = T.Bind(operand("x"))
         each = T.Bind if self.spec.wide_sum else self.rounded
         return self._evaluate((self.spec.before,), {"x": x}, operand, each)[0]
 
-    def inverse_root(self, mean_square: Expr) -> Expr:
-        """The factor that normalizes, from the variance or, where nothing is centred, the mean of squares."""
+    def rstd(self, mean_square: Expr) -> Expr:
+        """The reciprocal standard deviation, from the variance or an uncentred norm's mean of squares."""
         spec = self.spec
         s = T.Bind(mean_square * constant(spec.channels, mean_square) if spec.kind == "l2" else mean_square)
         zero, one, eps = constant(0, s), constant(1, s), constant(spec.eps, s)
@@ -140,14 +143,17 @@ class Arithmetic:
         return T.Bind(T.Select(root <= zero, zero, one / root))
 
     def affine(self, normalized: Expr, operand: Operands) -> Expr:
-        """The spec's `norm`, from normalize(before)."""
+        """Apply the weight and bias to normalized values, which gives the spec's `norm`."""
         value = self.rounded(normalized) if self.spec.rounds_before_gain else normalized
         if self.spec.gain:
             value = value * operand("gain")
         return self.opaque(value + operand("bias") if self.spec.bias else value)
 
     def after(self, norm: Expr, before: Expr, operand: Operands, swapped: Expr = None) -> list[Expr]:
-        """The spec's own outputs, short of their last rounding. `swapped` is whichever exchange they read."""
+        """The outputs of the `after` expressions, not yet rounded.
+
+        `swapped` is the exchange that they read.
+        """
         results = {"norm": norm, "before": before} | dict.fromkeys(EXCHANGES, swapped)
         return self._evaluate(self.spec.after, results, operand, T.Bind)
 
@@ -175,7 +181,7 @@ class Arithmetic:
         plain = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "abs": T.abs, "sqrt": T.sqrt}
         return plain | {name: getattr(self, name) for name in own.split()}
 
-    # The functions of expressions. Each passes NaN on, which TVM's `min` and `max` do not.
+    # These implement the functions of expressions. Each propagates NaN, which TVM's `min` and `max` do not.
 
     def at_least(self, x: Expr, bound: Expr) -> Expr:
         return T.Select(x < bound, bound, x)
@@ -193,7 +199,7 @@ class Arithmetic:
         return self._gated(x, x * constant(-_LOG2_E, x))
 
     def gelu_tanh(self, x: Expr) -> Expr:
-        """(1 + tanh(u)) / 2 is the sigmoid of 2u."""
+        """The tanh approximation of GELU, using (1 + tanh(u)) / 2 = sigmoid(2u)."""
         k = -2 * math.sqrt(2 / math.pi) * _LOG2_E
         return self._gated(x, x * polynomial((k, k * 0.044715), T.Bind(x * x)))
 
@@ -215,13 +221,13 @@ class Arithmetic:
         return _with_sign(self.quotient(T.abs(less), less + constant(2, x)), x)
 
     def softplus(self, x: Expr) -> Expr:
-        """log(1 + u) is 2 atanh(u / (2 + u))."""
+        """Softplus, using log(1 + u) = 2 atanh(u / (2 + u))."""
         u = self.opaque(self.exp2(T.abs(x) * constant(-_LOG2_E, x)))
         ratio = self.opaque(self.quotient(u, u + constant(2, x)))
         return self.at_least(x, constant(0, x)) + (ratio + ratio) * polynomial(_ATANH, T.Bind(ratio * ratio))
 
     def sin(self, x: Expr) -> Expr:
-        """Beyond 10,000 or so, it is the sine of a number within a rounding of `x`."""
+        """The sine. Beyond about 10,000 it is the sine of a number within one rounding of `x`."""
         shifted = T.Bind(x * constant(1 / math.pi, x) + constant(ROUNDER, x))
         turns, rest = T.Bind(shifted - constant(ROUNDER, x)), x
         for part in _PI_PARTS:
@@ -237,13 +243,16 @@ class Arithmetic:
         return self.opaque(self.exp2(self.opaque(polynomial(_LOG2_TAIL, T.Bind(beyond)))))
 
     def quotient(self, x: Expr, divisor: Expr) -> Expr:
-        """For a divisor of 1 or more."""
+        """x / divisor, for a divisor of at least 1, which lets a device use a fast reciprocal."""
         return x / divisor
 
     def exp2(self, x: Expr) -> Expr:
-        """2^x, down to zero and up to infinity. TVM's own becomes one libm call a lane on a CPU."""
+        """2^x, saturating to zero and infinity.
+
+        On a CPU, TVM's own version makes a libm call for each lane.
+        """
         x = T.Bind(T.min(T.max(x, constant(-127, x)), constant(128, x)))
-        rounder = constant(ROUNDER + 127, x)  # With the bias of an exponent.
+        rounder = constant(ROUNDER + 127, x)  # The 127 is float32's exponent bias.
         shifted = T.Bind(x + rounder)
         power = bits_as(bits_as(shifted, "int32") << 23, "float32")
         return polynomial(EXP2, T.Bind(x - (shifted - rounder))) * power

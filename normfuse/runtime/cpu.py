@@ -16,7 +16,7 @@ from normfuse.formats.variant import DTYPES, Variant
 from normfuse.kernels.cpu import ELEMENTS_A_TASK, object_code, symbol_of
 from normfuse.kernels.cpu.processor import host_processor, last_cache_bytes
 
-# Part of torch's stable C interface. Looking it up through the extension module finds it in libtorch.
+# This is part of torch's stable C interface. Looking it up through the extension module finds it in libtorch.
 _parallel_for = ctypes.CDLL(torch_internals.extension_file).torch_parallel_for
 _libc = ctypes.CDLL(None)
 _HUGE_PAGE = 2 << 20
@@ -24,7 +24,7 @@ _HUGE_PAGE = 2 << 20
 
 @cache
 def _jit() -> llvm.LLJIT:
-    """With JITLink, which keeps an object's code and constants in one block.
+    """The JIT that loads kernels. It uses JITLink, which keeps an object's code and constants in one block.
 
     LLVM's older loader maps them apart, and aborts the process if they land over 2 GB from each other.
     """
@@ -50,7 +50,7 @@ def load(variant: Variant) -> LoadedKernel:
 
 
 def launcher(variant: Variant, sizes: Sequence[int], device: torch.device) -> Callable[..., None]:
-    """A function of the addresses of `variant.pointers` that runs the kernel."""
+    """A function that runs the kernel, given the addresses of `variant.pointers`."""
     spec = variant.spec
     elements = sizes[0] * sizes[1] * spec.channels
     cached = _launcher(variant, sizes, elements, streams=False)
@@ -106,6 +106,9 @@ def _is_resident(address: int) -> bool:
 
 
 def _ask_for_huge_pages(address: int, size: int) -> None:
-    """As NumPy does. Touching a large fresh output 4 kB at a time takes several times as long as the norm."""
+    """Request huge pages, as NumPy does.
+
+    Faulting in a large output by 4 kB pages takes longer than the norm.
+    """
     skipped = -address % mmap.PAGESIZE
     _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)

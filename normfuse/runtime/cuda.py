@@ -20,7 +20,7 @@ from normfuse.runtime.memory import allocator
 
 
 def launcher(variant: Variant, sizes: tuple[int, ...], device: torch.device) -> Callable[..., None]:
-    """A function of the addresses of `variant.pointers`."""
+    """A function that launches the kernel, given the addresses of `variant.pointers`."""
     program, driver, index = _program(variant, device), system_driver(), device.index
     shape = (*sizes[:2], torch.cuda.get_device_properties(device).multi_processor_count)
     has_clusters = _capability(device) >= CLUSTER_CAPABILITY
@@ -45,7 +45,8 @@ def launcher(variant: Variant, sizes: tuple[int, ...], device: torch.device) -> 
             check(status)
 
     def launch_with_scratch(*addresses: int) -> None:
-        scratch = new_scratch()  # Torch's allocator hands it out again only to later work on the same stream.
+        # Freeing this early is safe: torch reuses it only for later work on the same stream.
+        scratch = new_scratch()
         if status := run(pack(stream(index), *addresses, scratch.data_ptr())):
             check(status)
 

@@ -14,7 +14,7 @@ from normfuse.formats.cuda_program import VECTOR_BYTES
 from normfuse.kernels import c_compiler
 from normfuse.kernels.cuda import LAUNCH_HEADER
 
-_MOST_LAUNCHES, _MOST_SIZES = 3, 38  # As in cuda_launch.c.
+_MOST_LAUNCHES, _MOST_SIZES = 3, 38  # These must match cuda_launch.c.
 _CLUSTER_DIMENSION = 4
 
 
@@ -26,7 +26,7 @@ class Grid(NamedTuple):
 
 
 class _LaunchConfig(ctypes.Structure):
-    """As in launch.h."""
+    """The driver's `CUlaunchConfig`, as launch.h also declares it."""
 
     _fields_ = (
         ("grid_and_block", ctypes.c_uint * 6),
@@ -44,13 +44,14 @@ class Driver:
         self._libraries: dict[bytes, c_void_p] = {}
         self._launch = None
         sources = Path(__file__).with_name("cuda_launch.c"), LAUNCH_HEADER
-        with suppress(NormfuseError):  # No compiler works, which costs a few microseconds a call.
+        # Without a C compiler, launches go through Python, which costs a few microseconds each.
+        with suppress(NormfuseError):
             self._launch = ctypes.CDLL(
                 str(c_compiler.library({each.name: each.read_bytes() for each in sources}))
             ).launch
 
     def kernel(self, image: bytes, name: str) -> int:
-        """From a library, which unlike a module serves every device."""
+        """The handle of a kernel in `image`. That is loaded as a CUDA library, which serves every device."""
         library, kernel = c_void_p(), c_void_p()
         if image not in self._libraries:
             self.check(self._api.cuLibraryLoadData(byref(library), image, None, None, 0, None, None, 0))
@@ -66,7 +67,10 @@ class Driver:
         otherwise: Sequence[Grid],
         sizes: Sequence[int],
     ) -> Callable[[bytes], int]:
-        """A function of the packed stream, tensor addresses and scratch address, which gives a status."""
+        """A function that launches the kernels and returns a CUDA status.
+
+        It takes the stream, the tensor addresses and the scratch address, packed as bytes.
+        """
         if any(grid.blocks >= 2**31 for grid in (*if_aligned, *otherwise)):
             raise KernelError("The input needs more blocks than a GPU can launch.")
         api, context = self._api, self._context(device)
@@ -111,7 +115,7 @@ class Driver:
         sizes: Sequence[int],
         call: bytes,
     ) -> int:
-        """What cuda_launch.c does, for torch's runtime images and other machines that have no C compiler."""
+        """Launch as cuda_launch.c does, for machines with no C compiler, such as torch's runtime images."""
         stream, *addresses = memoryview(call).cast("Q")
         values = (ctypes.c_uint64 * (len(addresses) + len(sizes)))(*addresses, *sizes)
         first = ctypes.addressof(values)

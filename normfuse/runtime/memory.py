@@ -1,4 +1,4 @@
-"""New tensors, at the least cost a call."""
+"""Allocates output tensors with the least overhead per call."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from normfuse import torch_internals
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
-    """Uses what torch.compile's graphs allocate with, as that skips the dispatcher."""
+    """A function that allocates such a tensor as torch.compile's graphs do, skipping the dispatcher."""
     on_current_device = partial(
         getattr(torch_internals, f"empty_strided_{device.type}"), shape, strides, dtype
     )

@@ -1,4 +1,4 @@
-"""A graph's own dtype literals, after `.to()` has converted its weights."""
+"""Updates the dtype literals in a graph after `.to()` has converted its weights."""
 
 import torch
 from torch import fx
@@ -23,9 +23,10 @@ def convert(graph: fx.Graph, old: torch.dtype, new: torch.dtype) -> None:
 
 
 def _keep_wide_stretches(graph: fx.Graph, wide: torch.dtype, narrow: torch.dtype) -> None:
-    """In a float32 graph, `x.to(weight.dtype)` looks like `x.float()`, which guards against overflow.
+    """Insert downcasts in a graph whose weights have been converted from `wide` to `narrow`.
 
-    So every such value stays wide, until it meets a narrow one in an operator that does not promote.
+    In a float32 graph, `x.to(weight.dtype)` looks like `x.float()`, which guards against overflow. So every
+    such value stays wide until it meets a narrow one in an operator that does not promote.
     """
     widened: set[fx.Node] = set()
     for node in list(graph.nodes):

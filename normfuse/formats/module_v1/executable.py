@@ -74,7 +74,7 @@ class StoredValue:
 
 @dataclass(frozen=True)
 class StoredGlobal:
-    """Something in `torch` that pickle cannot name."""
+    """An attribute of `torch` that pickle cannot name, stored as its path."""
 
     path: str
 

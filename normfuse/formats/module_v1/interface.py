@@ -19,7 +19,7 @@ from normfuse.formats.templates import Branch, Fixed, Leaf, Template
 @dataclass(frozen=True)
 class TensorType:
     name: str
-    """How the caller would write it, such as "x" or "images[0]"."""
+    """The tensor as the caller would write it, such as "x" or "images[0]"."""
     dtype: torch.dtype
     example_shape: tuple[int, ...]
 
@@ -28,18 +28,18 @@ class TensorType:
 class Interface:
     signature: inspect.Signature
     arguments: tuple[Template, ...]
-    """One for each parameter of the signature."""
+    """A template for each parameter of the signature."""
     positional: int
     keywords: tuple[str, ...]
-    """With `positional`, how the example passed its arguments."""
+    """The arguments that the example passed by keyword. It passed the first `positional` by position."""
     tensors: tuple[TensorType, ...]
     conditions: tuple[str, ...]
     """Python expressions in the tensors' sizes, where `{0}[1]` is axis 1 of the first tensor."""
     result: Template
     changed: tuple[int, ...] = ()
-    """The tensors that a call overwrites."""
+    """The indices of the tensors that a call changes in place."""
     sets_autocast: bool = False
-    """The model chose the precision of some block itself, which the graph cannot defend against autocast."""
+    """True if the model turns autocast on or off itself, which the graph cannot reproduce under autocast."""
 
     def describe(self, condition: str) -> str:
         spelled = condition.format(*(f"{tensor.name}.shape" for tensor in self.tensors))
@@ -47,7 +47,7 @@ class Interface:
 
 
 def forward_function(interface: Interface, run: Callable[..., Any]) -> Callable[..., Any]:
-    """A method with the original's signature: it checks a call, and rebuilds `run(self, *tensors)`.
+    """Generate a method with the original's signature that checks a call, runs it and rebuilds the result.
 
     It is generated as straight-line code, which is cheap and which torch.compile can trace.
     """
@@ -193,7 +193,7 @@ def _children(value: Any, branch: Branch, path: str) -> list[Any]:
 
 
 def _check_separate(interface: Interface, *tensors: torch.Tensor) -> None:
-    """The graph reads all its inputs before it writes any."""
+    """Refuse a call in which an overwritten input aliases another: the graph reads before it writes."""
     if torch.compiler.is_compiling():
         return
     for index in interface.changed:

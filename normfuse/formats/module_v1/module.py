@@ -38,7 +38,7 @@ class OptimizedModule(nn.Module):
         return super().train(False)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Every conversion, such as `.to()` and `.half()`, comes through here."""
+        """Apply a conversion such as `.to()` or `.half()`, and recompile `forward` if the dtype changed."""
         dtype = self._dtype and fn(torch.empty(0, dtype=self._dtype)).dtype
         super()._apply(fn, recurse)
         if dtype != self._dtype:
@@ -69,7 +69,7 @@ def _restore(version: int, kind: type[OptimizedModule]) -> OptimizedModule:
 
 
 class Gate(OptimizedModule):
-    """Checks the arguments, and gives the tensors in them."""
+    """A module that checks a call's arguments, and returns the tensors in them."""
 
     convertible = True
 
@@ -82,7 +82,7 @@ class Gate(OptimizedModule):
 
 
 class Rebuild(nn.Module):
-    """Gives the results the structure that the original's had."""
+    """A module that gives flat results the structure that the original model returned."""
 
     def __init__(self, template: templates.Template) -> None:
         super().__init__()

@@ -21,10 +21,10 @@ from normfuse.passes import expression
 from normfuse.passes.spec import KernelSpec
 
 ELEMENTS_A_TASK = 16384
-"""Less work than this does not pay for waking a thread."""
+"""The fewest elements that are worth waking a thread for."""
 
 MAX_GROUP_NORM_CHANNELS = 16384
-"""A group or response norm keeps up to 88 bytes a channel on its thread's stack."""
+"""The most channels of a group or response norm, which keeps up to 88 bytes a channel on the stack."""
 
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "at_least", "at_most", "relu", "leaky_relu", "clip"}
 
@@ -35,9 +35,9 @@ def is_costly(*texts: str) -> bool:
 
 
 def overwritable_operands(spec: KernelSpec) -> int:
-    """So many of the first operands may each be the output of the same place, which spares memory traffic.
+    """How many leading operands may share memory with the output of the same index, to save memory traffic.
 
-    A costly `before` waits in `y`, and would take the place of an `x` that may have to be measured again.
+    A costly `before` is stored in `y`, where it would overwrite an `x` that the statistics may read again.
     """
     if spec.pads or is_costly(spec.before):
         return 0

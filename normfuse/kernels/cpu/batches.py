@@ -1,4 +1,4 @@
-"""Several short statistics at a time, a lane each, so that one vector square root serves them all."""
+"""Computes several short statistics at once, one in each lane, so that they share one vector square root."""
 
 from collections.abc import Callable
 
@@ -8,12 +8,12 @@ from normfuse.kernels.cpu.moments import CHAIN_LENGTH, Moments, Scaling, Scaling
 from normfuse.kernels.formula import Expr
 
 AddItem = Callable[[Sums, Expr], None]
-"""Adds up the elements of the row or the group with that number."""
+"""A callback that adds the elements of the row or group with the given index to the sums."""
 
 
 class Batch:
     def __init__(self, call: Call, size: int, elements: Expr, most_elements: int, add: AddItem) -> None:
-        """For up to `size` items, of so many `elements` each."""
+        """Allocate sums for up to `size` rows or groups of `elements` elements each."""
         self._call, self._elements, self._add = call, elements, add
         self._lanes = 1 << (size - 1).bit_length()
         self._dtype = "float32" if most_elements <= CHAIN_LENGTH**2 * UNROLL * call.width else "float64"
@@ -30,8 +30,8 @@ class Batch:
         with loop(0, count) as i:
             self.measure_one(i, lambda sums: self._add(sums, first + i), pivots and pivots.load(i))
 
-    def settle(self, first: Expr, count: Expr) -> None:
-        """Turns the sums into `scalings`."""
+    def finalize(self, first: Expr, count: Expr) -> None:
+        """Turn the sums into `scalings`, measuring again if a mean is far from zero."""
         formula = self._call.formula
 
         def moments(pivots: Expr) -> Moments:

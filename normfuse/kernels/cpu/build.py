@@ -1,4 +1,4 @@
-"""A variant through TVM's LLVM backend, to an object file."""
+"""Compiles a variant to an object file with TVM's LLVM backend."""
 
 import os
 from collections.abc import Callable
@@ -42,8 +42,8 @@ def build(variant: Variant, processor: Processor) -> bytes:
     # The schedules are already flat and vectorized. TVM's usual pipeline would only add the packed calling
     # convention, and with it a dependency on its runtime.
     module = tvm.tirx.transform.LowerIntrin()(tvm.IRModule(functions))
-    # LLVM writes objects only to files, and ends the process if that fails. So this one is on no disk, and
-    # a limit on the size of files is met here first. LLVM empties it again.
+    # LLVM writes objects only to files, and ends the process if that fails. So it writes to a memory file,
+    # and truncating that first raises an ordinary error under a file size limit. LLVM empties it again.
     with open(os.memfd_create("kernel"), "rb+") as file:
         file.truncate(_ROOM_FOR_AN_OBJECT)
         codegen_build(module, target).write_to_file(f"/proc/self/fd/{file.fileno()}", "o")

@@ -15,7 +15,7 @@ from normfuse.kernels.formula import Expr, splat
 from normfuse.passes.spec import NEXT
 
 Norm = Callable[[Expr, Span], Expr]
-"""Gives `norm` from `before`, in a span of a line."""
+"""A callback that computes `norm` from `before`, for one span of a line."""
 
 _CACHE_LINE = 64
 
@@ -38,10 +38,10 @@ class Call:
         reads_y = self.keeps_before or self.spec.then or self.spec.pads
         can_stream = processor != GENERIC and not reads_y
         self.streams = self.fields["streams"] > 0 if can_stream else None
-        """Whether the host wants the outputs to pass by the cache. None if they never do."""
+        """The run-time flag that asks for non-temporal stores. None if this kernel never uses them."""
 
     def then(self) -> "Call":
-        """The call of the spec's second norm."""
+        """This call as the spec's second norm, `spec.then`, sees it."""
 
         def renamed(names: Iterable[str]) -> dict[str, str]:
             return {name.removeprefix(NEXT): name for name in names if name.startswith(NEXT)} | {"x": "y"}
@@ -61,25 +61,28 @@ class Call:
 
     @property
     def keeps_before(self) -> bool:
-        """Whether `before` waits in `y` for its statistics. A cheap one is sooner computed again."""
+        """True if `before` is stored in `y` while its statistics are taken.
+
+        A cheap one is recomputed instead.
+        """
         spec = self.spec
         fits = not (spec.pads or self.variant.transposes or (spec.wide_sum and spec.dtype != "float32"))
         return fits and spec.kind != "affine" and is_costly(spec.before)
 
-    def widen_parameters(self) -> None:
-        """Convert them once, onto the stack, where every line would do it again."""
+    def upcast_parameters(self) -> None:
+        """Convert the parameters to float32 once, on the stack, instead of again in every line."""
         for name in self.spec.own_operands:
             if name in self.spec.parameters and self.dtypes[name] != "float32":
-                self.tensors[name], self.dtypes[name] = self._widened(name), "float32"
+                self.tensors[name], self.dtypes[name] = self._upcast(name), "float32"
 
-    def _widened(self, name: str) -> Array:
+    def _upcast(self, name: str) -> Array:
         wide = Array("float32", size=self.spec.channels + self.width)
         cover(0, self.spec.channels, self.width, lambda span: wide.store(span.at, self.load(name, span)), 1)
         return wide
 
     def load(self, name: str, span: Span) -> Expr:
         return T.Bind(
-            self.formula.widen(self.tensors[name].load(span.at, span.width, span.mask), self.dtypes[name])
+            self.formula.upcast(self.tensors[name].load(span.at, span.width, span.mask), self.dtypes[name])
         )
 
 
@@ -88,7 +91,7 @@ class Line:
         self.call, self.sample, self.number = call, sample, number
         names = (*call.spec.own_operands, *call.spec.own_outputs)
         self.starts = {name: T.Bind(self._start(name)) for name in names}
-        # Read here, once: LLVM cannot tell that the stores to the outputs leave them alone.
+        # Uniform operands are loaded once here, because LLVM cannot prove that the outputs do not alias them.
         self._uniform = {n: call.load(n, Span(self.starts[n], 1)) for n in names if n in call.uniform}
 
     def operand(self, name: str, span: Span) -> Expr:
@@ -97,14 +100,14 @@ class Line:
         return self.call.load(name, span.moved(self.starts[name]))
 
     def measured(self, span: Span) -> Expr:
-        """`before`, for a pass that takes statistics."""
+        """Compute `before` for the statistics pass, and store it in `y` if the call keeps it."""
         value = self._before(span)
         if self.call.keeps_before:
             self._store("y", span, value)
         return value
 
     def before(self, span: Span) -> Expr:
-        """`before`, once its statistics are known."""
+        """`before` for the output pass, loaded from `y` if the call kept it and otherwise recomputed."""
         return self.operand("y", span) if self.call.keeps_before else self._before(span)
 
     def affine(self, normalized: Expr, span: Span) -> Expr:
@@ -125,7 +128,7 @@ class Line:
         self.store_outputs(span, before=before, norm=value, swapped=swapped)
 
     def write_halves(self, span: Span, norm: Norm) -> None:
-        """Write a span of the first half of a row and its opposite, for a spec that exchanges the halves."""
+        """Write a span in a row's first half and its twin in the second, for a spec that swaps halves."""
         halves = (span, span.moved(self.call.spec.channels // 2))
         befores = [self.before(half) for half in halves]
         norms = list(map(norm, befores, halves))
@@ -133,7 +136,10 @@ class Line:
             self.store_outputs(half, before=before, norm=own, swapped=other)
 
     def prefetch(self, span: Span) -> None:
-        """What `before` reads. Only wide spans do so, which leaves little out."""
+        """Prefetch the operands of `before`.
+
+        Only unrolled spans do so, and they cover nearly all of a line.
+        """
         call = self.call
         for name in call.spec.before_operands:
             if name not in (*call.uniform, *call.spec.parameters) and span.width > call.width:
@@ -146,9 +152,11 @@ class Line:
     def _store(self, name: str, span: Span, value: Expr) -> None:
         call, at = self.call, self.starts[name] + span.at
         if call.streams is not None and span.width > call.width:
-            store_or_stream(call.tensors[name], at, call.formula.narrow(value), call.processor, call.streams)
+            store_or_stream(
+                call.tensors[name], at, call.formula.downcast(value), call.processor, call.streams
+            )
         else:
-            call.tensors[name].store(at, call.formula.narrow(value), span.mask)
+            call.tensors[name].store(at, call.formula.downcast(value), span.mask)
 
     def _start(self, name: str) -> Expr:
         call = self.call

@@ -25,7 +25,7 @@ Range = tuple[Expr, Expr]
 
 
 class Columns:
-    """Measures a rectangle of one sample, which has at most `capacity` columns.
+    """Computes the moments of each column in a rectangle of one sample, of at most `capacity` columns.
 
     The pivot is the mean of the first eighth of the lines, which is within three deviations of the mean of
     all, whatever the data. It takes at least 16 lines, so that chance seldom leads it that far.
@@ -45,14 +45,14 @@ class Columns:
         self._measure()
 
     def moments(self, at: Expr) -> Moments:
-        """Of a vector of columns, counted from the rectangle's first."""
+        """The moments of one vector of columns, starting `at` columns into the rectangle."""
         totals = [total.load(at, self._call.width) for total in self._totals]
         if not self._centred:
             return Moments.of(None, None, totals[0], self._count)
         return Moments.of(self._pivots.load(at, self._call.width), totals[0], totals[1], self._count)
 
     def _find_pivots(self, span: Span) -> None:
-        """About the first line, so that a constant is found exactly."""
+        """Average the first lines as distances from the very first, so that a constant column is exact."""
         place = span.moved(self._start)
         count = smaller(larger(quotient(self._count + 7, 8), CHAIN_LENGTH), self._count)
         first, total = Variable(zeros(span.width)), Variable(zeros(span.width))

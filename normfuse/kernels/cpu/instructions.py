@@ -1,4 +1,4 @@
-"""The steps of a kernel's arithmetic that one level of x86-64 has a better way to do, or lacks."""
+"""Overrides of a kernel's arithmetic for x86-64 levels that have better instructions, or lack some."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from normfuse.kernels.formula import (
 from normfuse.passes.spec import KernelSpec
 
 _TAIL_STEP, _TAIL_DEGREE = 0.39, 5
-"""So the normal distribution's tail is off by less than 1e-8."""
+"""The interval width and polynomial degree that keep the normal distribution's tail within 1e-8."""
 
 
 def arithmetic_for(spec: KernelSpec, processor: Processor) -> Arithmetic:
@@ -49,7 +49,10 @@ def _looked_up(table: Sequence[float], places: Expr) -> Expr:
 
 @cache
 def _tail_coefficients() -> list[list[float]]:
-    """By power, then by interval. The last interval reaches to infinity, and is zero."""
+    """Polynomial coefficients of the normal tail, by power and then by interval.
+
+    The last interval is zero.
+    """
     nodes = np.polynomial.chebyshev.chebpts1(_TAIL_DEGREE + 1) / 2
     centres = range(AVX512.lanes - 1)
     tails = [[math.erfc((i + node) * _TAIL_STEP / math.sqrt(2)) / 2 for i in centres] + [0] for node in nodes]
@@ -62,16 +65,16 @@ def _as_upper_halves(stored: Expr) -> Expr:
 
 
 class Avx512(Arithmetic):
-    """Shifts and conversions compete for two ports. So bfloat16 goes by shuffles of half words and masks."""
+    """Arithmetic for AVX-512. It converts bfloat16 by shuffles and masks, as shifts compete for two ports."""
 
-    def widen(self, stored: Expr, dtype: str) -> Expr:
+    def upcast(self, stored: Expr, dtype: str) -> Expr:
         if dtype != "bfloat16" or lanes(stored) < AVX512.lanes:
-            return super().widen(stored, dtype)
+            return super().upcast(stored, dtype)
         return _by_register(_as_upper_halves, stored)
 
-    def narrow(self, value: Expr) -> Expr:
+    def downcast(self, value: Expr) -> Expr:
         if self.spec.dtype != "bfloat16" or lanes(value) < AVX512.lanes:
-            return super().narrow(value)
+            return super().downcast(value)
         pairs = split(self._rounded_bits(value), min(lanes(value), 2 * AVX512.lanes))
         return joined([evens_and_odds(T.reinterpret(f"uint16x{2 * lanes(pair)}", pair))[1] for pair in pairs])
 
@@ -83,21 +86,22 @@ class Avx512(Arithmetic):
         )
 
     def _rounded_bits(self, value: Expr) -> Expr:
-        """Their upper half is the nearest bfloat16."""
+        """The bits of `value`, adjusted so that their upper half is the nearest bfloat16."""
         value = opaque(value)
         bits = opaque(bits_as(value, "uint32"))
-        if self.spec.wide_parameters:  # They can bring a NaN with low bits set, which would round to zero.
+        # Float32 parameters can bring a NaN with low bits set, which would round to zero.
+        if self.spec.wide_parameters:
             bits = T.Bind(T.Select(T.isnan(value), splat(T.uint32(0x7FC00000), lanes(value)), bits))
         is_odd = (bits & 0x10000) > splat(T.uint32(0), lanes(value))
         return T.Bind(T.Select(is_odd, bits + 0x8000, bits + 0x7FFF))
 
     def normal_tail(self, beyond: Expr) -> Expr:
-        """A short polynomial for each of 16 intervals. Each coefficient is looked up in a register."""
+        """The normal tail as a polynomial on each of 16 intervals, with coefficients held in registers."""
         if lanes(beyond) < AVX512.lanes:
             return super().normal_tail(beyond)
         place = opaque(T.min(beyond * constant(1 / _TAIL_STEP, beyond), constant(AVX512.lanes - 1, beyond)))
         rounder = constant(ROUNDER, place)
-        interval = opaque(place + rounder)  # Its number is in the low bits.
+        interval = opaque(place + rounder)  # This leaves the interval's index in the low bits.
         rest, value = opaque(place - (interval - rounder)), None
         for coefficients in _tail_coefficients()[::-1]:
             found = _by_register(partial(_looked_up, coefficients), bits_as(interval, "int32"))
@@ -107,14 +111,14 @@ class Avx512(Arithmetic):
     def exp2(self, x: Expr) -> Expr:
         if lanes(x) < AVX512.lanes:
             return super().exp2(x)
-        # Scaling saturates by itself. An infinite exponent even overrides the NaN that its fraction is.
+        # `scalef` saturates by itself, and an infinite exponent overrides the NaN in the fractional part.
         x = T.Bind(x)
         whole = T.Bind(T.nearbyint(x))
         return _by_register(_scaled, polynomial(EXP2, T.Bind(x - whole)), whole)
 
 
 class Sse2(Arithmetic):
-    """Has no instructions for float16, and LLVM would call a library for each lane."""
+    """Arithmetic for SSE2, which has no float16 instructions. LLVM would call a library for each lane."""
 
     _REBIAS = (127 - 15) << 23
     _SMALLEST_NORMAL = 2.0**-14
@@ -122,9 +126,9 @@ class Sse2(Arithmetic):
     def storage(self, dtype: str) -> str:
         return "uint16" if dtype == "float16" else super().storage(dtype)
 
-    def widen(self, stored: Expr, dtype: str) -> Expr:
+    def upcast(self, stored: Expr, dtype: str) -> Expr:
         if dtype != "float16":
-            return super().widen(stored, dtype)
+            return super().upcast(stored, dtype)
         bits = T.Bind(cast(stored, "int32"))
         magnitude = T.Bind(bits & 0x7FFF)
         normal = T.Bind((magnitude << 13) + self._REBIAS)
@@ -133,15 +137,15 @@ class Sse2(Arithmetic):
         unsigned = T.Select(magnitude < 0x7C00, finite, normal + self._REBIAS)
         return bits_as(unsigned | (bits ^ magnitude) << 16, "float32")
 
-    def narrow(self, value: Expr) -> Expr:
+    def downcast(self, value: Expr) -> Expr:
         if self.spec.dtype != "float16":
-            return super().narrow(value)
+            return super().downcast(value)
         value = T.Bind(value)
         size = T.Bind(T.abs(value))
         bits = T.Bind(bits_as(size, "int32"))
         infinity, nan = (splat(T.int32(code), lanes(value)) for code in (0x7C00, 0x7E00))
         normal = T.min((bits - self._REBIAS + 0xFFF + ((bits >> 13) & 1)) >> 13, infinity)
-        # Beside a half, float32 has the spacing of float16's subnormals, so the addition rounds to them.
+        # Just above 0.5, float32 has the spacing of float16's subnormals, so adding 0.5 rounds to them.
         subnormal = bits_as(size + constant(0.5, size), "int32") & 0x7FF
         unsigned = T.Select(size < constant(self._SMALLEST_NORMAL, size), subnormal, normal)
         sign = (bits_as(value, "int32") >> 16) & 0x8000

@@ -12,7 +12,10 @@ from tvm.script.ir_builder import tirx as T
 from normfuse.kernels.formula import Expr, lanes, splat, vector
 
 UNROLL = 4
-"""Vectors to a step of a loop. They fill the gaps in each other's chains of dependent instructions."""
+"""The number of vectors in one loop iteration.
+
+They hide the latency of each other's dependent instructions.
+"""
 
 
 class Variable:
@@ -33,7 +36,7 @@ class Variable:
 
 
 class Array:
-    """Elements at an address, or on the stack."""
+    """A flat buffer at `address`, or on the stack if there is no address."""
 
     def __init__(self, dtype: str, *, address: Expr = None, size: int = 1 << 60) -> None:
         self._dtype = dtype
@@ -47,7 +50,10 @@ class Array:
         return T.reinterpret("int64", T.address_of(self._buffer[at]))
 
     def load(self, at: Expr, width: int = 1, mask: Expr = None) -> Expr:
-        """The lanes that `mask` leaves out are not read, and hold anything."""
+        """Load `width` elements.
+
+        Lanes that `mask` leaves out are not read, and their values are undefined.
+        """
         if mask is None:
             return T.Bind(self._buffer[_indices(at, width)])
         return T.Bind(T.masked_load(vector(self._dtype, width), self._buffer, _indices(at, width), mask))
@@ -62,7 +68,7 @@ class Array:
         self.store(at, self.load(at, lanes(value)) + value)
 
     def prefetch(self, at: Expr) -> None:
-        """Harmless at any address."""
+        """Prefetch the cache line of an element. That is safe even outside the buffer."""
         read, keep, data = T.int32(0), T.int32(3), T.int32(1)
         T.evaluate(
             T.call_llvm_intrin("void", "llvm.prefetch", T.address_of(self._buffer[at]), read, keep, data)
@@ -101,7 +107,7 @@ def larger(a: Expr, b: Expr) -> Expr:
 
 
 def share(extent: Expr, part: Expr, parts: Expr, step: Expr) -> tuple[Expr, Expr]:
-    """The start and the stop of one of `parts` near-equal ranges, which start at multiples of `step`."""
+    """The start and stop of one of `parts` near-equal ranges, which start at multiples of `step`."""
     steps = quotient(extent, step)
     start, stop = (quotient(steps * i, parts) * step for i in (part, part + 1))
     return T.Bind(start), T.Bind(T.Select(part + 1 < parts, stop, index(extent)))
@@ -125,9 +131,12 @@ def loop(start: Expr, stop: Expr, step: int = 1) -> Iterator[Expr]:
 
 @contextmanager
 def pieces(start: Expr, stop: Expr, length: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """Cuts a range at the multiples of `length`. Gives each piece's number, and its start and stop within."""
+    """Loop over a range cut at multiples of `length`.
+
+    Yields each piece's index, and start and stop within it.
+    """
     done = Variable(index(start))
-    # A head, the whole pieces and a tail. So LLVM works out just once what depends on the pieces' length.
+    # The head, the whole pieces and the tail each take one turn, so LLVM hoists what depends on their length.
     with loop(0, 3):
         at = done.get()
         with when(at >= stop):
@@ -147,25 +156,28 @@ class Span:
     at: Expr
     width: int
     mask: Expr = None
-    """Which lanes count, in the last vector of a range that does not fill it."""
+    """The active lanes, if this is a partial vector at the end of a range."""
 
     def moved(self, distance: Expr) -> "Span":
         return Span(self.at + distance, self.width, self.mask)
 
     def cleared(self, value: Expr) -> Expr:
-        """With zeros in the lanes that do not count."""
+        """`value` with zeros in the inactive lanes."""
         if self.mask is None:
             return value
         return T.Bind(T.Select(self.mask, value, splat(T.cast(0, value.ty.dtype.with_lanes(1)), self.width)))
 
 
 def first_lanes(count: Expr, width: int) -> Expr:
-    """A mask. Like all of them it is never bound to a name: TVM's analysis fails on that."""
+    """A mask of the first `count` lanes.
+
+    Never bind a mask to a name, because TVM's analysis fails on that.
+    """
     return T.ramp(T.int32(0), T.int32(1), width) < splat(T.cast(index(count), "int32"), width)
 
 
 def cover(start: Expr, stop: Expr, width: int, body: Callable[[Span], None], unroll: int = UNROLL) -> None:
-    """Generate `body` for spans that hold each element of a range once: wide, then single, then masked."""
+    """Generate `body` over a range: for unrolled spans, then for single vectors, then for a masked tail."""
     extent, done = stop - start, 0
     for step in dict.fromkeys((unroll * width, width)):
         whole = quotient(extent, step) * step
@@ -199,7 +211,7 @@ def evens_and_odds(value: Expr) -> tuple[Expr, Expr]:
 
 
 def neighbour_sums(value: Expr, count: int) -> Expr:
-    """The sum of each of `count` equal runs of lanes. Each is added in the same order."""
+    """Reduce a vector to `count` lanes by summing equal runs of lanes, each in the same order."""
     while lanes(value) > count:
         value = T.Bind(tree_sum(evens_and_odds(value)))
     return value
@@ -215,7 +227,7 @@ def tree_sum(values: Sequence[Expr]) -> Expr:
 
 
 def transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
-    """The columns of a square of vectors: zipping its halves log2(n) times moves each lane to its place."""
+    """Transpose a square of vectors. Interleaving its halves log2(n) times moves each lane to its place."""
     count, half = len(rows), len(rows) // 2
     zips = [[first + i // 2 + i % 2 * count for i in range(count)] for first in (0, half)]
     for _ in range(count.bit_length() - 1):

@@ -36,17 +36,20 @@ CHAIN_LENGTH = 16
 """The most terms in a float32 sum. After an outlier, a longer one loses the small terms."""
 _LONG_PATCH = 8192
 _RECENTRINGS = 2
-"""The first finds the mean up to rounding, and the second makes a constant row exactly zero."""
+"""The most repeated passes. The first finds the mean up to rounding; the second makes a constant row zero."""
 
 
 def number(value: Expr, like: Expr) -> Expr:
-    """In the dtype and the width of `like`."""
+    """`value` as a vector with the dtype and width of `like`."""
     return splat(T.cast(index(value), like.ty.dtype.with_lanes(1)), lanes(like))
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Scalars or vectors. The mean is left as a sum, which holds more bits than one float32."""
+    """A mean and a variance, as scalars or vectors.
+
+    The mean is `pivot + offset`, kept apart for precision.
+    """
 
     pivot: Expr
     offset: Expr
@@ -54,7 +57,10 @@ class Moments:
 
     @staticmethod
     def of(pivot: Expr, distances: Expr, squares: Expr, count: Expr) -> "Moments":
-        """From sums over `count` elements. `distances` is None where nothing is centred."""
+        """The moments from sums over `count` elements.
+
+        `distances` is None for a norm that subtracts no mean.
+        """
         share = T.Bind(number(1, squares) / number(count, squares))
         pivot, square = zeros(lanes(squares)) if pivot is None else pivot, T.Bind(squares * share)
         if distances is None:
@@ -64,11 +70,11 @@ class Moments:
 
 
 def recentred(first: Moments, about: Callable[[Expr], Moments], count: Expr, mask: Expr = None) -> Moments:
-    """Measures again, `about` a nearer pivot, while the mean of `count` elements is far from its own.
+    """Recompute the moments `about` a nearer pivot, for as long as the mean is far from the current one.
 
-    Most data is near enough to zero. Lanes that are keep their pivot, and so their bits.
+    Most data is near enough to zero. A lane that is near enough keeps its pivot, and so its exact result.
     """
-    # In variances. The rounding errors of many short sums cancel, which leaves a long patch more room.
+    # This is the largest squared distance, in variances. A long sum tolerates more, as its errors cancel.
     reach = T.Bind(T.Select(index(count) < _LONG_PATCH, T.float32(0.25), T.float32(4)))
     pivot, offset, variance = map(Variable, (first.pivot, first.offset, first.variance))
     with loop(0, _RECENTRINGS):
@@ -86,7 +92,7 @@ def recentred(first: Moments, about: Callable[[Expr], Moments], count: Expr, mas
 
 
 class Sums:
-    """The sums of d and of d^2, lane by lane. Where nothing is centred, only the second."""
+    """Per-lane sums of d and d^2, where d is the distance from the pivot. Uncentred norms need only d^2."""
 
     def __init__(self, formula: Arithmetic, width: int, dtype: str, pivot: Expr = None) -> None:
         self._formula, self._width, self._dtype, self._pivot = formula, width, dtype, pivot
@@ -111,7 +117,7 @@ class Sums:
         stop: Expr,
         meanwhile: Callable[[Span], None] = lambda span: None,
     ) -> None:
-        """`meanwhile` is other work on the same spans, which then shares the loop."""
+        """Add the elements of a range. `meanwhile` generates other work on each span, in the same loop."""
 
         def read_and_work(span: Span) -> Expr:
             value = read(span)
@@ -129,13 +135,13 @@ class Sums:
             self.add_chain(read_and_work, end, stop)
 
     def add_chain(self, read: Callable[[Span], Expr], start: Expr, stop: Expr) -> None:
-        """For a range that is no longer than a chain."""
+        """Add the elements of a range of at most `CHAIN_LENGTH` vectors."""
         chain = Sums(self._formula, self._width, "float32", self._pivot)
         cover(start, stop, self._width, lambda span: chain.add(read(span), span), unroll=1)
         self._take(chain)
 
     def packed(self) -> Expr:
-        """All the totals as one vector, for `unpacked`."""
+        """Pack all totals into one vector, for `unpacked` to finish."""
         return neighbour_sums(joined(self.totals), self._width)
 
     def _take(self, chains: "Sums") -> None:
@@ -144,7 +150,7 @@ class Sums:
 
 
 def unpacked(packed: Expr, count: int, formula: Arithmetic) -> tuple[Expr, Expr]:
-    """The sums of d and of d^2, a lane for each of `count` results of `Sums.packed` that stand in a row."""
+    """The sums of d and d^2, with one lane for each of `count` concatenated results of `Sums.packed`."""
     if formula.centred:
         return evens_and_odds(neighbour_sums(packed, 2 * count))
     return None, neighbour_sums(packed, count)
@@ -152,7 +158,7 @@ def unpacked(packed: Expr, count: int, formula: Arithmetic) -> tuple[Expr, Expr]
 
 @dataclass(frozen=True)
 class Summary:
-    """A mean and a variance in float64, for merging with others. Scalars or vectors."""
+    """A mean and a variance in float64, as scalars or vectors, for merging with those of other parts."""
 
     mean: Expr
     variance: Expr
@@ -200,7 +206,7 @@ class Scaling:
     @staticmethod
     def of(moments: Moments, formula: Arithmetic) -> "Scaling":
         variance, zero = cast(moments.variance, "float32"), zeros(lanes(moments.variance))
-        factor = formula.inverse_root(T.Select(variance < zero, zero, variance))
+        factor = formula.rstd(T.Select(variance < zero, zero, variance))
         if not formula.centred:
             return Scaling(None, factor, None)
         return Scaling(moments.pivot, factor, T.Bind((zero - cast(moments.offset, "float32")) * factor))
@@ -212,7 +218,7 @@ class Scaling:
         return T.Bind(value if self.addend is None else value + splat(self.addend, width))
 
     def with_affine(self, line: Line, span: Span) -> "Scaling":
-        """This and then the gain and the bias, as one. That spares each element a step."""
+        """This scaling with the norm's weight and bias folded in, which saves an operation per element."""
         factor, addend = self.factor, self.addend
         if line.call.spec.gain:
             gain = line.operand("gain", span)
@@ -223,7 +229,7 @@ class Scaling:
 
 
 class Scalings:
-    """An array of `Scaling`, on the stack. It has room for a last vector, so nothing here is masked."""
+    """An array of `Scaling` on the stack. It is padded by one vector, so no access needs a mask."""
 
     def __init__(self, call: Call, size: int) -> None:
         self._arrays = [Array("float32", size=size + call.width) for _ in range(3)]
@@ -236,6 +242,6 @@ class Scalings:
                 self._arrays[i].store(at, splat(value, width or lanes(value)))
 
     def load(self, at: Expr, width: int = 1) -> Scaling:
-        """With the parts of the last that was stored."""
+        """Load a scaling. It has the same fields set as the one that was stored last."""
         pairs = zip(self._arrays, self._stored, strict=True)
         return Scaling(*(array.load(at, width) if is_stored else None for array, is_stored in pairs))

@@ -1,7 +1,7 @@
-"""Writing into planes with borders.
+"""Writes a kernel's output into padded planes.
 
-Whoever writes an element also writes the places in the border that repeat it, so no unit waits for another.
-A border of zeros is written with the edge that it adjoins.
+The unit that writes an element also writes its copies in the border, so no unit waits for another. A border
+of zeros is written together with the edge next to it.
 """
 
 from collections.abc import Callable
@@ -44,12 +44,12 @@ class Border:
         self.pitch = T.Bind(self.width + (self._left + self._right))
 
     def corner_of(self, plane: Expr) -> Expr:
-        """Where the plane's first element lies in `y`."""
+        """The index in `y` of the plane's first element inside the border."""
         rows = plane * (self.height + (self._top + self._bottom)) + self._top
         return T.Bind(rows * self.pitch + self._left)
 
     def write(self, corner: Expr, row: Expr, first: Expr, last: Expr) -> None:
-        """All that repeats these columns of a row, which have just been written."""
+        """Write the border elements that repeat columns `first` to `last` of the row just written."""
         here, top, bottom = T.Bind(corner + row * self.pitch), self._top, self._bottom
         self._write_sides(here, here, first, last)
         if not (top or bottom):
@@ -72,11 +72,11 @@ class Border:
 
     def _repeated(self, span: Span) -> Expr:
         if self._mode == "zeros":
-            return self._call.formula.narrow(zeros(span.width))
+            return self._call.formula.downcast(zeros(span.width))
         return self._y.load(span.at, span.width, span.mask)
 
     def _write_sides(self, source: Expr, target: Expr, first: Expr, last: Expr) -> None:
-        """Of the row at `target`, as far as they repeat these columns of the row at `source`."""
+        """Write the side borders of the row at `target` that repeat these columns of the row at `source`."""
         y, end = self._y, self.width - 1
         if self._mode == "reflect":
             for count, edge, outward in ((self._left, 0, -1), (self._right, end, 1)):

@@ -13,9 +13,9 @@ from numpy._core._multiarray_umath import __cpu_features__
 from normfuse.errors import NormfuseError
 
 LEVEL_VARIABLE = "NORMFUSE_CPU_LEVEL"
-"""Names the one level to build and run, so that machines of several kinds give the same bits."""
+"""The environment variable that pins one instruction set, so that different machines give the same bits."""
 LAST_CACHE_SIZE_FILE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
-"""In kB. The C library would give the sum over all the dies of a socket."""
+"""The file with the size of the L3 cache in kB. The C library would add up all the dies of a socket."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Processor:
     name: str
     """LLVM's name for a family, so that code built on one member runs on all."""
     lanes: int
-    """How many float32 a kernel handles at a time."""
+    """The number of float32 values in one vector."""
     features: tuple[str, ...] = ()
-    """What code for it needs, in the words of C's `__builtin_cpu_supports`."""
+    """The features that the code needs, as C's `__builtin_cpu_supports` names them."""
     system: str = f"{platform.machine()} {sys.platform}"
 
 
@@ -37,7 +37,7 @@ GENERIC = Processor("generic", 8)
 
 
 def supported_processors() -> tuple[Processor, ...]:
-    """Those whose code runs on this machine, best first."""
+    """The instruction sets that this machine can run, best first."""
     if __cpu_features__.get("AVX512_SKX"):
         return AVX512, AVX2, SSE2
     if all(map(__cpu_features__.get, ("AVX2", "FMA3", "F16C"))):
@@ -50,7 +50,7 @@ def host_processor() -> Processor:
 
 
 def library_processors() -> tuple[Processor, ...]:
-    """Those that an operator library holds code for, best first."""
+    """The instruction sets that an operator library holds code for, best first."""
     return _chosen((AVX512, AVX2, SSE2) if SSE2 in supported_processors() else (GENERIC,))
 
 

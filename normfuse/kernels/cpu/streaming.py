@@ -1,4 +1,4 @@
-"""Stores that pass by the cache. For an output that does not fit it, they save reading each line first."""
+"""Non-temporal stores, which bypass the cache. They save reading each cache line of a large output first."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from normfuse.kernels.cpu.loops import Array, split, when
 from normfuse.kernels.cpu.processor import Processor
 from normfuse.kernels.formula import Expr
 
-# TVM cannot mark a store so, and LLVM has no intrinsic for one.
+# TVM cannot mark a store as non-temporal, and LLVM has no intrinsic for it, so this is written in LLVM IR.
 _FUNCTION = """
 define linkonce_odr i32 @normfuse_stream(i64 %address, <{lanes} x i32> %value) alwaysinline {{
   %pointer = inttoptr i64 %address to ptr
@@ -26,12 +26,15 @@ def streaming(processor: Processor, is_wanted: Expr) -> Iterator[None]:
     source = _FUNCTION.format(lanes=processor.lanes, bytes=4 * processor.lanes)
     with T.attr(0, "pragma_import_llvm", source):
         yield
-        with when(is_wanted):  # Only then do other threads see such stores in order.
+        with when(is_wanted):  # Other threads see non-temporal stores in order only after a fence.
             T.evaluate(T.call_llvm_intrin("void", "llvm.x86.sse.sfence"))
 
 
 def store_or_stream(array: Array, at: Expr, value: Expr, processor: Processor, is_wanted: Expr) -> None:
-    """`value` fills whole registers. It can stream only from an address that is aligned to one."""
+    """Store `value`, which fills whole registers.
+
+    It bypasses the cache if wanted and if the address is aligned.
+    """
     value, size = T.Bind(value), 4 * processor.lanes
     address, count = T.Bind(array.address_of(at)), size * 8 // value.ty.dtype.bits
     with T.If(T.And(is_wanted, (address & (size - 1)) < 1)):

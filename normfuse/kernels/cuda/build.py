@@ -18,12 +18,12 @@ from normfuse.kernels.cuda import nvrtc
 
 @cache
 def program_for(variant: Variant, architecture: str) -> Program:
-    """With a cubin for "sm_NN", or PTX for "compute_NN"."""
+    """A variant's program, with a cubin for the architecture "sm_NN" or PTX for "compute_NN"."""
     return _build(variant, architecture)
 
 
 def programs_for(variants: Collection[Variant], architecture: str) -> dict[Variant, Program]:
-    """`program_for` each variant, with NVRTC on every core. TVM goes first, as it changes the environment."""
+    """Build many variants, with NVRTC on every core. TVM runs first, because it changes the environment."""
     sources = {_schedule(variant, architecture).source for variant in variants}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(partial(_image, architecture=architecture), sources))
@@ -36,7 +36,7 @@ def _build(variant: Variant, architecture: str) -> Program:
 
 
 def _schedule(variant: Variant, architecture: str) -> Program:
-    """The program's source and plans, which all architectures share, with no image yet."""
+    """A variant's source and launch plans, which all architectures share, with no compiled image yet."""
     if find_spec("tvm") is None:
         raise NormfuseError(
             f"No loaded bundle has this norm's kernel for {architecture} and TVM is missing, "
@@ -53,14 +53,15 @@ def _generate(variant: Variant) -> Program:
 
 
 def _image(source: str, architecture: str) -> bytes:
-    """Cached by source, since candidate schedules often differ only in how they launch the same one."""
+    """Compile `source`. The cache key is the source, which candidate schedules often share."""
     return cached((source, architecture, nvrtc.version()), ".image", lambda: _compile(source, architecture))
 
 
 def _compile(source: str, architecture: str) -> bytes:
     image, spilling = nvrtc.compile_source(source, architecture)
     if spilling:
-        # The assembler spills to fit one more block on a multiprocessor, unless the bounds ask for one.
+        # The assembler spills to fit one more block on a multiprocessor, unless `__launch_bounds__` asks for
+        # just one.
         for kernel in spilling:
             source = source.replace(f") {kernel}(", f", 1) {kernel}(")
         image, _ = nvrtc.compile_source(source, architecture)
@@ -68,5 +69,5 @@ def _compile(source: str, architecture: str) -> bytes:
 
 
 def with_clusters(ptx: bytes) -> bytes:
-    """PTX for sm_90 and later, from that for sm_80, which has the cluster instructions as comments."""
+    """Turn PTX for sm_80, which holds the cluster instructions as comments, into PTX for sm_90 and later."""
     return re.sub(rb"\.target \w+", b".target sm_90", ptx, count=1).replace(b"// sm_90: ", b"")

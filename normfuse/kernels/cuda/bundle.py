@@ -24,11 +24,11 @@ _loaded: dict[tuple[Variant, int], Program] = {}
 
 
 _MOST_MIXED = 4
-"""Each operand that may or may not be uniform doubles the number of variants."""
+"""The most broadcast operands for which a bundle holds every mix of uniform and not, as each doubles it."""
 
 
 def variants_for(specs: Iterable[KernelSpec]) -> Iterator[Variant]:
-    """Each variant that a call may turn out to need, whatever its strides and whichever schedule wins."""
+    """Yield every variant that a call of `specs` may need, whatever its strides and its schedule."""
     for spec in chain.from_iterable(map(candidates, specs)):
         spec = replace(spec, pads=(), pad_mode="zeros")
         yield Variant(spec, "last")
@@ -38,7 +38,7 @@ def variants_for(specs: Iterable[KernelSpec]) -> Iterator[Variant]:
 
 
 def specs_in(program: "ExportedProgram") -> Iterator[KernelSpec]:
-    """Those of an optimized torch program's kernels."""
+    """Yield the spec of each kernel call in an optimized torch program."""
     for module in program.graph_module.modules():
         for node in module.graph.nodes if hasattr(module, "graph") else ():
             if getattr(node.target, "namespace", None) == "normfuse" and isinstance(node.args[0], str):
@@ -65,7 +65,10 @@ def is_loaded() -> bool:
 
 
 def find(variant: Variant, capability: int) -> Program | None:
-    """A cubin runs on its own compute capability, and on later ones of the same major version."""
+    """A loaded program for this variant.
+
+    A cubin also runs on later capabilities of the same major version.
+    """
     for built_for in range(capability, capability // 10 * 10 - 1, -1):
         if program := _loaded.get((variant, built_for)):
             return program

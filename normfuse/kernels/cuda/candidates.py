@@ -12,15 +12,15 @@ WIDEST_ROW = 16384
 @dataclass(frozen=True)
 class Candidate:
     vectors_a_thread: int
-    """How much of a row each thread holds."""
+    """How many vectors of a row each thread holds."""
     one_pass: bool
     """Whether a group that fits in a block's or a cluster's registers is read only once."""
     most_cluster_bytes: int = UNLIMITED
-    """A larger channels-last tensor takes two launches rather than clusters."""
+    """The largest channels-last tensor that uses clusters. A larger one takes two launches."""
     least_slab_bytes: int = 32
-    """How much of each position a block reads in one pass over a channels-last tensor."""
+    """The fewest contiguous bytes that a one-pass block reads at each position of a channels-last tensor."""
     activates_once: bool = False
-    """The first of two passes stores the activation that precedes the norm, so that the second reads it."""
+    """True if the first of two passes stores the activation before the norm for the second to read."""
 
 
 SCHEDULES = (
@@ -28,7 +28,10 @@ SCHEDULES = (
     Candidate(2, one_pass=True, least_slab_bytes=64, activates_once=True),
     Candidate(8, one_pass=False),
 )
-"""The default, one pass wherever it fits, and two passes always. Saved models name them by position."""
+"""The candidates: the default, one pass wherever it fits, and always two passes.
+
+Saved models name them by index.
+"""
 
 
 def candidates(spec: KernelSpec) -> list[KernelSpec]:
@@ -36,5 +39,8 @@ def candidates(spec: KernelSpec) -> list[KernelSpec]:
 
 
 def schedule_of(spec: KernelSpec) -> Candidate:
-    """Any schedule computes the same, so the default stands in for one that this version does not know."""
+    """The candidate that a spec names.
+
+    All compute the same, so the default stands in for an unknown index.
+    """
     return SCHEDULES[spec.schedule if spec.schedule in range(len(SCHEDULES)) else 0]

@@ -10,10 +10,10 @@ from typing import Any
 from normfuse.errors import NormfuseError
 
 OLDEST = 80
-"""The compute capability that first converts to bfloat16."""
+"""The oldest supported compute capability, which is the first with conversions to bfloat16."""
 
 PTX_VERSION, OLDEST_DRIVER = "8.0", 12
-"""CUDA 12.0 has that version, and the first driver that loads libraries."""
+"""The PTX version of CUDA 12.0, and that release's driver, which is the first to have the library API."""
 
 
 def version() -> tuple[int, int]:
@@ -29,7 +29,10 @@ def check_architecture(architecture: str) -> None:
 
 
 def compile_source(source: str, architecture: str) -> tuple[bytes, list[str]]:
-    """A cubin for "sm_NN" or PTX for "compute_NN", and the names of the kernels that spill registers."""
+    """Compile to a cubin for "sm_NN" or to PTX for "compute_NN".
+
+    Also returns the kernels that spill registers.
+    """
     nvrtc, header = _bindings(), files(__package__).joinpath("intrinsics.h").read_bytes()
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 1, [header], [b"intrinsics.h"])
@@ -53,10 +56,10 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, list[str]]:
 
 
 def _for_old_drivers(ptx: bytes) -> bytes:
-    """The PTX in `PTX_VERSION` if the assembler accepts it so, and otherwise in the version that it came in.
+    """Relabel PTX as `PTX_VERSION` if it still assembles, and otherwise return it unchanged.
 
-    NVRTC declares its own version whatever it uses, and an older driver refuses that. Its note of which bytes
-    of a load are read is only a hint, and needs version 8.3.
+    NVRTC declares its own version whatever features it uses, and an older driver refuses that. Its
+    `used_bytes_mask` pragma needs version 8.3 and is only a hint, so it is removed.
     """
     older = re.sub(rb"\.version \S+", b".version " + PTX_VERSION.encode(), ptx, count=1)
     older = re.sub(rb'\.pragma "used_bytes_mask [^"]*";', b"", older)
@@ -96,7 +99,7 @@ def _bindings() -> ModuleType:
 
 @contextmanager
 def _installed(tool: str) -> Iterator[None]:
-    """Bindings import without their library, which loads on the first call."""
+    """Report a missing CUDA library. The bindings import without it, and fail only on their first call."""
     try:
         yield
     except (ImportError, RuntimeError) as error:

@@ -28,7 +28,10 @@ def kernel_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def library_for(model: ir.Model) -> Path | None:
-    """The library for the model's normfuse nodes, in the cache, or None if it has none."""
+    """Build the library for a model's normfuse nodes, and return its path in the cache.
+
+    None if it has none.
+    """
     return library_of(nodes) if (nodes := kernel_nodes(model)) else None
 
 
@@ -66,9 +69,9 @@ def _preference(variant: Variant) -> tuple[object, ...]:
 
 
 def _variants(spec: KernelSpec, node: ir.Node, device: str) -> Iterator[Variant]:
-    """The variants that suit the node's shapes, as far as they are known, and one that takes any shape.
+    """Yield the variants that suit the node's known shapes, and one that takes any shape.
 
-    Another model's node of the same type may meet that one, where two libraries are registered together.
+    The general one serves another model's node of the same type, if two libraries are registered together.
     """
     shape = node.outputs[0].shape
     is_planar = spec.axis == 1
@@ -79,7 +82,7 @@ def _variants(spec: KernelSpec, node: ir.Node, device: str) -> Iterator[Variant]
             return
 
     def is_uniform(name: str) -> bool | None:
-        """Whether the operand has one element a line. None if that may change from run to run."""
+        """True if the operand has one element for each line, or None if that may change from run to run."""
         operand = node.inputs[spec.operands.index(name)]
         if shape is None or operand is None or operand.shape is None:
             return None
@@ -90,7 +93,7 @@ def _variants(spec: KernelSpec, node: ir.Node, device: str) -> Iterator[Variant]
         return None if pairs else True
 
     known = {name: is_uniform(name) for name in spec.tensors}
-    # An unknown size along rows is almost never 1, and only the CPU has kernels for that.
+    # An unknown size along a row is almost never 1, and only the CPU has kernels for that case.
     guesses = (False, True) if is_planar else (False,)
     if is_planar or device == "cpu":
         for guess in guesses:

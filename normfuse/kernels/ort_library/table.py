@@ -11,7 +11,7 @@ _TYPES = {"float32": "FLOAT", "float16": "FLOAT16", "bfloat16": "BFLOAT16"}
 
 
 def table_source(operators: Mapping[str, Sequence[Variant]], device: str) -> str:
-    """`operators` gives each operator type's variants, best first."""
+    """The C source of the table. `operators` gives each operator type's variants, best first."""
     kernels = (variant.symbol for variants in operators.values() for variant in variants)
     return "\n".join(
         [

@@ -25,14 +25,14 @@ KERNEL_OPERATORS = {"norm": "Tensor", "norm_and_sum": "(Tensor, Tensor)", "norms
 """The operators that run a kernel, each with what it returns."""
 
 _MAX_SHAPES = 4096
-_MAX_PLANS_A_SHAPE = 8
+_MAX_PLANS_PER_SHAPE = 8
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _WATCHERS = ("Python", "PreDispatch", "Tracer", "Functionalize", "FuncTorchDynamicLayerFrontMode")
 
 
 class _CallPlan(NamedTuple):
     fits: Callable[..., bool]
-    """Whether operands are like those it was made for, in the same state of autocast and tracing."""
+    """A test of whether operands, autocast and tracing state match those that the plan was made for."""
     with_grad: KernelFunction
     without_grad: KernelFunction
 
@@ -56,7 +56,7 @@ def _not_plain_keys() -> list[Any]:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor is just its memory, and nothing records what happens to it."""
+    """True for an ordinary strided tensor with storage, which no tracer, transform or mode is watching."""
     keys = torch_internals.dispatch_keys(tensor) | torch_internals.thread_dispatch_keys()
     return (
         not any(map(keys.has, _not_plain_keys()))
@@ -89,7 +89,7 @@ def _function_for(text: str, spec: KernelSpec, operands: Sequence[Tensor]) -> Ke
         plan = _plan(spec, operands)
         if len(_plans) >= _MAX_SHAPES:
             _plans.clear()
-        _plans[key] = [plan, *_plans.get(key, ())][:_MAX_PLANS_A_SHAPE]
+        _plans[key] = [plan, *_plans.get(key, ())][:_MAX_PLANS_PER_SHAPE]
     return plan.with_grad if is_grad_enabled() else plan.without_grad
 
 
@@ -100,7 +100,7 @@ def _plan(spec: KernelSpec, operands: Sequence[Tensor]) -> _CallPlan:
     except KernelError as error:
         _warn(error)
         fastest = fallback
-    # The check that guards torch.compile's graphs: one native call for all the operands.
+    # These are torch.compile's tensor guards, which check all operands in one native call.
     guards = torch_internals.TensorGuards(*operands, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return _CallPlan(guards.check, fallback if any(t.requires_grad for t in operands) else fastest, fastest)
 
@@ -113,7 +113,10 @@ def _conv_relu(*arguments: Any) -> Tensor:
 
 
 def _with_shortcut(dispatch: Callable[..., KernelOutputs]) -> Callable[..., KernelOutputs]:
-    """The dispatcher's way back into Python takes longer than a small norm, so skip it if nobody watches."""
+    """Wrap an operator call to skip the dispatcher when nothing observes it.
+
+    Dispatch outlasts a small norm.
+    """
 
     def call(spec: str, operands: Sequence[Tensor]) -> KernelOutputs:
         if (

@@ -13,7 +13,11 @@ SCHEMA = (
 
 
 def in_cudnn(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, *settings: Any) -> Tensor:
-    """Raises a `RuntimeError` where cuDNN has no engine. `settings` are those of `torch.conv2d`."""
+    """Call cuDNN's fused convolution.
+
+    It raises a `RuntimeError` if cuDNN has no engine for these arguments. `settings` are the remaining
+    arguments of `torch.conv2d`.
+    """
     if residual is None:
         return torch.cudnn_convolution_relu(x, weight, bias, *settings)
     return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *settings)
@@ -25,7 +29,7 @@ def in_steps(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, *
 
 
 def conv_relu(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, *settings: Any) -> Tensor:
-    """For plain tensors that need no gradients. cuDNN may refuse other sizes than those of the trial."""
+    """Run the fused call on plain tensors with no gradients, or separate operators if cuDNN refuses."""
     if x.is_cuda and torch.backends.cudnn.enabled and not torch.is_autocast_enabled("cuda"):
         with suppress(RuntimeError):
             return in_cudnn(x, weight, bias, residual, *settings)

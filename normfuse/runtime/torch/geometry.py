@@ -42,7 +42,7 @@ class Geometry:
     """The values of `variant.sizes`."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """Of the block that the kernel reads, and of the outputs after the first."""
+    """The strides of the block that the kernel reads, and of every output after the first."""
     y_shape: tuple[int, ...]
     y_strides: tuple[int, ...]
     repacked: Mapping[str, tuple[Sizes, Sizes]]
@@ -50,7 +50,10 @@ class Geometry:
 
 
 def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None:
-    """None if there is nothing to compute, the operands do not fit the spec, or no kernel fits them."""
+    """Map `operands` onto a kernel's block.
+
+    None if they are empty, do not fit the spec, or suit no kernel.
+    """
     named = dict(zip(spec.operands, operands, strict=True))
     full = {name: tensor for name, tensor in named.items() if name not in spec.parameters}
     vectors = {name: tensor for name, tensor in named.items() if name not in full}
@@ -101,9 +104,9 @@ def geometry_of(spec: KernelSpec, operands: Sequence[Tensor]) -> Geometry | None
 
 
 def _transposing_sizes(spec: KernelSpec, x: Tensor) -> tuple[int, int] | None:
-    """The batch and the positions, if this is a layer norm of a feature map whose channels were moved last.
+    """The batch size and number of positions, if this is a layer norm of a permuted channels-first tensor.
 
-    Its result is contiguous, and turning it in the kernel saves a copy that takes longer than the norm.
+    Its result is contiguous, and transposing in the kernel saves a copy that takes longer than the norm.
     """
     if not x.is_cpu or (spec.kind, spec.axis) != ("layer", -1) or len(spec.outputs) > 1 or spec.needs_rows:
         return None
@@ -125,13 +128,17 @@ def _fits(spec: KernelSpec, shape: torch.Size, addends: Sequence[Tensor]) -> boo
 
 
 def _output_strides(spec: KernelSpec, shape: torch.Size, addends: Sequence[Tensor]) -> tuple[int, ...] | None:
-    """Those that torch would give, since a later view may rely on them. None if no kernel writes them."""
+    """The output strides that torch would give, which a later view may rely on.
+
+    None if no kernel writes them.
+    """
     x = addends[0]
     if spec.needs_rows:
         return torch.empty(shape, device="meta").stride()
     if len(addends) > 1 and (x.shape != shape or 0 in x.stride()):
         if not all(addend.is_contiguous() for addend in addends):
-            return None  # The sum takes some of its order from each.
+            # Torch derives the sum's axis order from all addends, which is not modelled here.
+            return None
         x = x.new_empty(shape, device="meta")
     of_sum = torch.empty_like(x, device="meta").stride()
     innermost = innermost_axis(spec, x)
@@ -147,7 +154,7 @@ def _dense_strides(shape: torch.Size, innermost: int) -> Sizes:
 
 
 def _is_by_sample(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> bool:
-    """A response norm follows its input's layout, in which samples and channels may lie anywhere."""
+    """False for a response norm whose input, and so output, is neither channels-first nor channels-last."""
     if spec.kind != "response":
         return True
     like = torch.empty_strided(shape, strides, device="meta")
@@ -159,7 +166,7 @@ def _same_layout(shape: torch.Size, strides: Sequence[int], others: Sequence[int
 
 
 def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tuple[Layout, list[BlockAxes]]:
-    """The layout of a dense tensor, and each way to split its axes for it."""
+    """The kernel layout of a dense tensor, and each way to group its axes into that layout's block."""
     channel = [1] if spec.axis == 1 else list(range(len(shape) + spec.axis, len(shape)))
     others = [axis for axis in range(len(shape)) if axis not in channel and shape[axis] > 1]
     others.sort(key=lambda axis: -strides[axis])
@@ -177,10 +184,10 @@ def _blocks(spec: KernelSpec, shape: torch.Size, strides: Sequence[int]) -> tupl
 def _read(
     tensor: Tensor, block: BlockAxes, strides: Sizes, takes_uniform: bool
 ) -> tuple[BlockStrides, Tensor | None]:
-    """How a kernel walks a broadcast operand, and a meta tensor like the copy that it needs for that, if any.
+    """The strides by which a kernel reads a broadcast operand, and a meta tensor for any copy that it needs.
 
-    A copy has the block's layout, and is no larger than the operand. The passes leave out a neighbour that
-    would need one of the full shape, but a stored kernel may have it, and so may a bundle.
+    The copy has the block's layout, and is expanded to the full shape only as a last resort. The passes do
+    not fuse a neighbour that needs that, but a saved kernel or a bundle may.
     """
     order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
     own = [size if stride else 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]

@@ -1,4 +1,4 @@
-"""A kernel call, with all that depends only on the operands' types, shapes and strides worked out once."""
+"""Prepares a kernel call once for given dtypes, shapes and strides, so that each call does little work."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ KernelOutputs = Tensor | Sequence[Tensor]
 KernelFunction = Callable[[Sequence[Tensor]], KernelOutputs]
 
 _DEVICES = {"cpu": "normfuse.runtime.cpu", "cuda": "normfuse.runtime.cuda"}
-"""Each has `launcher(variant, sizes, device)`: a function of the tensors' addresses."""
+"""The module for each device. Its `launcher(variant, sizes, device)` gives a function of tensor addresses."""
 
 _address = Tensor.data_ptr
 _AUTOCAST_ALIKE = {"add", "sub", "mul", "relu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh"}
@@ -34,12 +34,12 @@ def gives_sum(spec: KernelSpec) -> bool:
 
 
 def packed(spec: KernelSpec, outputs: list[Tensor]) -> KernelOutputs:
-    """As the spec's operator returns them."""
+    """`outputs` in the form that the spec's operator returns: a tensor, a pair or a list."""
     return outputs[0] if len(outputs) == 1 else tuple(outputs) if gives_sum(spec) else outputs
 
 
 def kernel_call(spec: KernelSpec, operands: Sequence[Tensor]) -> KernelFunction | None:
-    """A function of operands like these, or None where only the standard operators will do.
+    """A function that runs the kernel on operands like these, or None if standard operators have to.
 
     Raises a `KernelError` if there should be a kernel, and it cannot be built or loaded.
     """
@@ -60,7 +60,7 @@ def kernel_call(spec: KernelSpec, operands: Sequence[Tensor]) -> KernelFunction 
 
 
 def _then_padding(spec: KernelSpec, operands: Sequence[Tensor]) -> KernelFunction | None:
-    """Where no kernel can write the padding, torch pads what one has written."""
+    """A call that runs the kernel without its padding, and has torch pad the result."""
     unpadded = kernel_call(replace(spec, pads=(), pad_mode="zeros"), operands)
 
     def run(operands: Sequence[Tensor]) -> KernelOutputs:
@@ -71,13 +71,17 @@ def _then_padding(spec: KernelSpec, operands: Sequence[Tensor]) -> KernelFunctio
 
 
 def _typed(spec: KernelSpec, operands: Sequence[Tensor]) -> Variant | None:
-    """With the call's dtypes: the module may have been cast since it was optimized, or run under autocast."""
+    """The variant for the dtypes of this call, or None if there is none.
+
+    They may differ from the spec's, since the module may have been cast after it was optimized, or run under
+    autocast.
+    """
     x, found = operands[0], {name: t.dtype for name, t in zip(spec.operands, operands, strict=True)}
     if x.is_cuda and torch.is_autocast_enabled("cuda") and (spec.then or {*spec.functions} - _AUTOCAST_ALIKE):
         return None
     before = reduce(torch.promote_types, (found[name] for name in spec.before_operands))
     norm = torch.float32 if (widens := autocast_widens(spec, x)) else before
-    # A rotation ends in the type of its input, also where its tables are wider.
+    # A rotary embedding ends in the dtype of its input, even if its tables are float32.
     known = found | {"before": before} | dict.fromkeys(("norm", *EXCHANGES, *spec.tables), norm)
     for name, text in zip(spec.own_outputs, spec.after, strict=True):
         found[name] = reduce(
@@ -105,7 +109,8 @@ def _name(dtype: torch.dtype) -> str:
 
 def _bind(geometry: Geometry, launch: Callable[..., None], device: torch.device) -> KernelFunction:
     variant, spec = geometry.variant, geometry.variant.spec
-    # Several outputs share the layout of `x`, where torch's layer norm gives a contiguous one.
+    # A kernel with several outputs gives all the layout of `x`, but torch's layer norm gives a contiguous
+    # one.
     compacted = [
         i for i in range(len(spec.after)) if (spec.kind, spec.axis) == ("layer", -1) and spec.normalizes(i)
     ]

@@ -28,7 +28,7 @@ _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "edge": "replicate"}
 
 
 def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The outputs, laid out as a kernel lays them out."""
+    """Compute a spec's outputs with standard operators, in the memory layout that a kernel gives them."""
     named = dict(zip(spec.own_operands, operands, strict=False))
     early = [named[name] for name in spec.before_operands if name not in spec.parameters]
 
@@ -70,7 +70,7 @@ def padded(spec: KernelSpec, y: Tensor) -> Tensor:
 
 
 def autocast_widens(spec: KernelSpec, x: Tensor) -> bool:
-    """Whether the norm gives float32 whatever it reads, as torch's own do under a GPU's autocast.
+    """True if the norm gives float32 whatever its input is, as torch's own norms do under CUDA autocast.
 
     Batch and instance norm do not, and neither does a norm whose source casts by itself.
     """
@@ -83,9 +83,9 @@ def autocast_widens(spec: KernelSpec, x: Tensor) -> bool:
 
 
 def innermost_axis(spec: KernelSpec, x: Tensor) -> int | None:
-    """The axis that y has innermost in memory, with the others in order, or None where y simply follows x.
+    """The axis that the output has innermost in memory, or None if it keeps the layout of `x`.
 
-    That is as in torch's own operator, except that a group norm keeps its channels innermost on any device.
+    This matches torch's own operator, except that a group norm keeps its channels innermost on any device.
     """
     if spec.kind == "group" and spec.axis == 1 and not x.is_contiguous() and has_channels_innermost(x):
         return 1
@@ -109,7 +109,7 @@ def laid_out(y: Tensor, innermost: int) -> Tensor:
 
 
 def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    """The norm with its gain and bias as one operator, where torch has it."""
+    """Compute the norm with its weight and bias as one torch operator. None if torch has no such operator."""
     if spec.eps_place != "inside" or any(p is not None and p.dtype != x.dtype for p in (gain, bias)):
         return None
     if spec.rounds_before_gain and x.dtype.itemsize < 4:
@@ -158,7 +158,8 @@ def _primitive(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | 
 def _normalize(spec: KernelSpec, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     if spec.kind in ("layer", "group"):
         x = x - x.mean(axes, keepdim=True)
-        x = x - x.mean(axes, keepdim=True)  # Removes the first mean's rounding: a constant row gives zeros.
+        # This removes the first mean's rounding error, so a constant row gives zeros.
+        x = x - x.mean(axes, keepdim=True)
     squares = x * x
     s = squares.sum(axes, keepdim=True) if spec.kind == "l2" else squares.mean(axes, keepdim=True)
     if spec.eps_place == "inside":

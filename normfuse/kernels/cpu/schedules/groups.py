@@ -1,4 +1,4 @@
-"""Group norm, and so instance norm."""
+"""CPU schedules for group norm, which includes instance norm."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ class ContiguousGroups(SlabSchedule):
 
     def __init__(self, call: Call) -> None:
         self.channels = call.spec.channels // call.spec.groups
-        # Groups of up to so many elements take less time than their square root, and go in batches.
+        # Groups up to this size take less time than their square root, so they are batched.
         self.short = CHAIN_LENGTH * call.width
         elements = T.Bind(self.channels * call.positions)
         super().__init__(call, call.batch * call.spec.groups, elements, elements, 64, summaries=1)
@@ -74,7 +74,7 @@ class ContiguousGroups(SlabSchedule):
         with loop(begin, end, call.width) as first:
             count = smaller(end - first, call.width)
             batch.measure(first, count)
-            batch.settle(first, count)
+            batch.finalize(first, count)
             with loop(0, count) as i, lines(first + i) as line:
                 norm = self.norm_of(line, batch.scalings.load(i))
                 cover(0, call.positions, call.width, partial(line.write, norm=norm), unroll=1)
@@ -84,7 +84,8 @@ class ContiguousGroups(SlabSchedule):
 
         def about(pivot: Expr) -> Moments:
             sums = Sums(self.formula, call.width, "float64", pivot)
-            if self.spec.before_operands == ("x",):  # Then its lines are as one.
+            # With `x` as the only operand, the group's channels are one contiguous range.
+            if self.spec.before_operands == ("x",):
                 sums.add_range(Line(call, sample, group * self.channels).measured, start, stop)
             else:
                 with pieces(start, stop, call.positions) as (channel, first, last):
@@ -100,7 +101,7 @@ class ContiguousGroups(SlabSchedule):
             line = Line(call, sample, group * self.channels + channel)
 
             def prefetch(span: Span) -> None:
-                """The next group, where the arithmetic leaves the caches idle."""
+                """Prefetch the next group, if the arithmetic is slow enough to leave the memory idle."""
                 if call.is_costly:
                     line.prefetch(span.moved(T.Select(self.parts > 1, index(0), self.extent)))
 
@@ -149,18 +150,18 @@ class InterleavedGroups(SlabSchedule):
         return Summary(mean, T.Bind(average(spread)))
 
     def scalings(self, summaries_of: SummariesOf) -> Scalings:
-        """Of each channel."""
+        """The scaling of each channel, from the statistics of its group."""
         call, of_groups = self.call, Scalings(self.call, self.groups)
 
-        def settle(span: Span) -> None:
+        def finalize(span: Span) -> None:
             of_groups.store(span.at, Scaling.of(self.merged(summaries_of, span).moments(), self.formula))
 
-        cover(0, self.groups, call.width, settle, 1)
+        cover(0, self.groups, call.width, finalize, 1)
         if self.channels == 1:
             return of_groups
         of_channels = Scalings(call, self.spec.channels)
         with loop(0, self.groups) as group, loop(0, self.channels, call.width) as at:
-            # What runs over into the next group is overwritten in its turn.
+            # Lanes that spill into the next group are overwritten when that group's turn comes.
             of_channels.store(group * self.channels + at, of_groups.load(group), call.width)
         return of_channels
 

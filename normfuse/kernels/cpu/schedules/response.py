@@ -1,4 +1,4 @@
-"""Global response norm."""
+"""CPU schedules for global response norm."""
 
 from collections.abc import Callable
 
@@ -34,7 +34,7 @@ from normfuse.kernels.formula import Expr, cast, splat
 
 
 def _responses(call: Call, mean_squares: Callable[[Span], Expr]) -> Scalings:
-    """Each channel's length over the mean of all their lengths."""
+    """The factor of each channel: its L2 norm divided by the mean of all channels' L2 norms."""
     channels, width = call.spec.channels, call.width
     lengths, total = Array("float64", size=channels + width), Variable(zeros(width, "float64"))
 
@@ -56,7 +56,7 @@ def _responses(call: Call, mean_squares: Callable[[Span], Expr]) -> Scalings:
 
 
 class InterleavedResponse(InterleavedGroups):
-    """Channels last. It is measured as an instance norm is."""
+    """Channels-last response norm, whose statistics are taken like those of an instance norm."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call, groups=call.spec.channels)
@@ -82,7 +82,8 @@ class ContiguousResponse(SlabSchedule):
 
     def summarize(self, slab: Expr, start: Expr, stop: Expr, summaries: Summaries) -> None:
         call = self.call
-        # Planes may be shorter than a wide span. So a costly `before` first goes over several as one line.
+        # A plane may be shorter than an unrolled span, so a costly `before` first runs over several as one
+        # line.
         is_apart = call.keeps_before and self.spec.before_operands == ("x",)
         together = larger(quotient(self.ELEMENTS_AT_ONCE, call.positions), 1)
         with loop(0, quotient(stop - start + together - 1, together)) as step:

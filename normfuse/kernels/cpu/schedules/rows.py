@@ -1,4 +1,4 @@
-"""Channels last, with statistics for each line."""
+"""The CPU schedule for channels-last norms with one statistic for each row."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,18 +14,18 @@ from normfuse.kernels.cpu.processor import AVX512
 from normfuse.kernels.cpu.schedules.schedule import Schedule, write
 from normfuse.kernels.formula import Expr
 
-# Sized for a first-level cache of 32 kB.
+# These sizes are chosen for an L1 cache of 32 kB.
 _BATCH_BYTES = 6144
-"""Of inputs. Two such batches fit beside the outputs and the parameters."""
+"""The input bytes in one batch of rows. Two batches fit in L1 beside the outputs and the parameters."""
 _LONG_ROW_BYTES, _LONG_PARAMETER_BYTES = 16384, 12288
-"""From either on, a row pushes the parameters out."""
+"""A row is long if its inputs or its parameters reach these sizes. It then evicts the parameters from L1."""
 
 _LONG_ROWS_A_BATCH, _CHUNK = 4, 1024
-_MOST_WIDENED_CHANNELS = 8192
+_MAX_UPCAST_CHANNELS = 8192
 
 
 class Rows(Schedule):
-    """A unit is a line."""
+    """Normalizes each row on its own. One unit of work is one row."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -33,9 +33,9 @@ class Rows(Schedule):
 
     def run(self, begin: Expr, end: Expr) -> None:
         calls = [self.call, *([self.call.then()] if self.spec.then else [])]
-        if self.spec.channels <= _MOST_WIDENED_CHANNELS:
+        if self.spec.channels <= _MAX_UPCAST_CHANNELS:
             for call in calls:
-                call.widen_parameters()
+                call.upcast_parameters()
         with pieces(begin, end, self.call.positions) as (sample, start, stop):
             norms = [SampleRows(call, sample) for call in calls]
             if norms[0].can_overlap:
@@ -48,7 +48,10 @@ class Rows(Schedule):
 
 
 class SampleRows:
-    """One norm of a sample's rows, in batches. Short rows share a square root, long ones the parameters."""
+    """Normalizes one sample's rows in batches.
+
+    Short rows share a square root, and long ones their parameters.
+    """
 
     def __init__(self, call: Call, sample: Expr) -> None:
         spec, channels = call.spec, call.spec.channels
@@ -60,34 +63,35 @@ class SampleRows:
         self._is_long = is_long and not spec.swaps
         fitting = min(max((_BATCH_BYTES - 1) // row_bytes, 1), call.width)
         self.size = _LONG_ROWS_A_BATCH if self._is_long else fitting
-        # Only AVX-512 has the registers for it, and only a kernel that waits for memory gains.
+        # Only AVX-512 has enough registers to overlap the passes, and only a memory-bound kernel gains by it.
         is_light = row_bytes <= _BATCH_BYTES and not (is_long or spec.needs_rows or call.is_costly)
         self.can_overlap = is_light and call.processor == AVX512
         self._batch = Batch(call, self.size, channels, channels, self._add)
 
     def run_overlapped(self, start: Expr, stop: Expr) -> None:
-        """Measures a row of the next batch in the loop that writes one, so reads and writes flow together."""
+        """Write each row in the loop that sums a row of the next batch, so reads and writes overlap."""
         batch, size = self._batch, self.size
         batch.measure(start, smaller(stop - start, size))
         with loop(start, stop, size) as first:
             count = smaller(stop - first, size)
-            batch.settle(first, count)
+            batch.finalize(first, count)
             with loop(0, count) as i:
                 line, norm = self._line_and_norm(first, i)
-                # Past the end there is nothing to measure, and the row itself is the quickest to read.
+                # The last rows have no row ahead of them, so they sum themselves again, which is the cheapest
+                # read.
                 ahead = first + i + T.Select(first + i + size < stop, index(size), index(0))
                 batch.measure_one(i, lambda sums: self._add(sums, ahead, partial(line.write, norm=norm)))
 
     def run_batch(self, first: Expr, count: Expr, ahead: int) -> None:
-        """And prefetch the inputs so many rows `ahead`."""
+        """Normalize `count` rows from `first` on, and prefetch the inputs `ahead` rows further on."""
         call, channels = self._call, self._channels
         self._batch.measure(first, count)
-        self._batch.settle(first, count)
+        self._batch.finalize(first, count)
         with loop(0, channels, _CHUNK if self._is_long else channels) as at, loop(0, count) as i:
             line, norm = self._line_and_norm(first, i)
 
             def prefetch(span: Span) -> None:
-                # The processor's own prefetcher serves long rows as well, unless they come from memory.
+                # The hardware prefetcher handles long rows just as well, unless they come from main memory.
                 if ahead and (call.is_costly or not self._is_long):
                     line.prefetch(span.moved(ahead * channels))
                 elif ahead and call.streams is not None:

@@ -1,4 +1,4 @@
-"""What all schedules share, and the one that has no statistics to take."""
+"""The base class of CPU schedules, and the schedule for kernels with no statistics."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class Schedule(ABC):
 def write(
     line: Line, start: Expr, stop: Expr, norm: Norm, meanwhile: Callable[[Span], None] = lambda span: None
 ) -> None:
-    """Store the outputs of a part of a line, or of all of it where its halves are exchanged."""
+    """Store the outputs for a range of a line. A spec that swaps halves always writes the whole line."""
 
     def body(span: Span) -> None:
         meanwhile(span)
@@ -46,7 +46,7 @@ def write(
 
 
 class Lines(Schedule):
-    """No statistics, in either layout. A unit is a line."""
+    """The schedule for an affine kernel, in either layout. One unit of work is one line."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)

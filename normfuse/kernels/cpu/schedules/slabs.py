@@ -1,4 +1,4 @@
-"""The plan of every norm whose statistics run over all positions."""
+"""The base schedule for norms whose statistics run over all positions: group and response norm."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -30,14 +30,14 @@ from normfuse.kernels.cpu.schedules.schedule import Schedule
 from normfuse.kernels.formula import Expr
 
 SummariesOf = Callable[[Expr], Summaries]
-"""Gives those of a slab's part."""
+"""A callback that gives the summaries of one part of a slab."""
 
 
 class SlabSchedule(Schedule):
-    """A slab must be measured before any of it is written. A unit is one, or a part where they are few.
+    """A slab is the data that shares its statistics. A unit is a slab, or a part of one if slabs are few.
 
-    The first stage summarizes the parts, and the second writes them. But a thread that has all the parts of a
-    slab writes it at once, while it is still in its cache.
+    The first stage computes each part's statistics, and the second writes the parts. But a thread that has
+    all the parts of a slab writes it at once, while it is still in the cache.
     """
 
     ENOUGH_UNITS = 32
@@ -47,13 +47,13 @@ class SlabSchedule(Schedule):
     def __init__(
         self, call: Call, slabs: Expr, elements: Expr, extent: Expr, step: int, summaries: int
     ) -> None:
-        """Parts cut a slab's `extent` at multiples of `step`, and each has so many `summaries`."""
+        """Parts cut a slab's `extent` at multiples of `step`, and each part has `summaries` statistics."""
         super().__init__(call)
         self.extent, self.step, self.summaries = extent, step, summaries
         wanted = quotient(slabs + (self.ENOUGH_UNITS - 1), slabs)
         worthwhile = quotient(elements, self.PART_ELEMENTS // (2 if call.keeps_before else 1))
         most = smaller(smaller(wanted, worthwhile), quotient(extent, max(step, self.SHORTEST_PART)))
-        # A power of two, as thread pools mostly are.
+        # The number of parts is a power of two, as the size of a thread pool usually is.
         self.parts = index(1)
         for power in range(1, self.ENOUGH_UNITS.bit_length()):
             self.parts = opaque(T.Select(most >= 2**power, index(2**power), self.parts))
@@ -84,14 +84,17 @@ class SlabSchedule(Schedule):
                 self.write(slab, self.range_of(first)[0], self.range_of(stop - 1)[1], summaries_of)
 
     def slot(self, part: Expr) -> Expr:
-        """Whose summaries the part uses."""
+        """The index of the summaries in which `part` stores its statistics."""
         return part
 
     def range_of(self, part: Expr) -> tuple[Expr, Expr]:
         return share(self.extent, part, self.parts, self.step)
 
     def merged(self, summaries_of: SummariesOf, span: Span) -> Summary:
-        """Over the parts. It is taken about the first one's mean, so that a constant stays exact."""
+        """Merge the parts' statistics.
+
+        Sums are taken around the first part's mean, so a constant stays exact.
+        """
         first = summaries_of(0).load(span)
         mean, variance = Variable(first.mean), Variable(first.variance)
 
@@ -109,7 +112,7 @@ class SlabSchedule(Schedule):
         return Summary(mean.get(), variance.get())
 
     def norm_of(self, line: Line, scaling: Scaling) -> Norm:
-        """For a line that is one channel."""
+        """The `Norm` callback for a line that holds one channel, and so has a single weight and bias."""
         if self.spec.rounds_before_gain:
             return lambda value, span: line.affine(scaling.apply(value), span)
         whole = scaling.with_affine(line, Span(0, 1))

@@ -1,4 +1,4 @@
-"""Channels first, with statistics for each position."""
+"""The CPU schedule for channels-first norms with one statistic for each position."""
 
 from tvm.script.ir_builder import tirx as T
 
@@ -23,7 +23,7 @@ from normfuse.kernels.formula import Expr
 
 
 class Tiles(Schedule):
-    """A unit is all the channels at some positions."""
+    """Normalizes across channels. One unit of work is all channels of a tile of positions."""
 
     LENGTH = 192
     STEP = 32
@@ -32,7 +32,7 @@ class Tiles(Schedule):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         tiles = larger(quotient(call.positions, self.LENGTH), 1)
-        # An even number of units, so that two threads get the same share.
+        # An even number of units gives two threads equal shares.
         self.tiles = opaque(
             tiles + T.Select(call.positions < 4 * self.STEP, index(0), call.batch * tiles & 1)
         )
@@ -55,7 +55,7 @@ class Tiles(Schedule):
                 self._write_blocks(sample, start, stop, scalings)
 
     def _write_blocks(self, sample: Expr, start: Expr, stop: Expr, scalings: Scalings) -> None:
-        """Down a few lines at a time, with their scalings in registers."""
+        """Write a few channels at a time, so that each vector of scalings stays in registers."""
         call = self.call
         with loop(0, call.lines, self.LINES_AT_ONCE) as first:
 
@@ -77,7 +77,7 @@ class Tiles(Schedule):
             write(line, start, stop, norm)
 
     def _write_transposed(self, sample: Expr, start: Expr, stop: Expr, scalings: Scalings) -> None:
-        """In squares of as many positions as channels, turned in registers. The last step back to fit."""
+        """Write channels-last, transposing square tiles in registers. Edge tiles overlap their neighbours."""
         call, width = self.call, self.call.width
         with loop(start, stop, width) as position, loop(0, call.lines, width) as channel:
             span, first = Span(smaller(position, stop - width), width), smaller(channel, call.lines - width)
@@ -87,4 +87,4 @@ class Tiles(Schedule):
                 rows += line.outputs(span, before=before, norm=line.affine(scaling.apply(before), span))
             corner = (sample * call.positions + span.at) * call.lines + first
             for i, column in enumerate(transposed(rows)):
-                call.tensors["y"].store(corner + i * call.lines, self.formula.narrow(column))
+                call.tensors["y"].store(corner + i * call.lines, self.formula.downcast(column))

@@ -15,7 +15,7 @@ from normfuse.kernels.cuda.schedules.kernel import TARGET, Module
 
 
 def generate(variant: Variant) -> tuple[str, tuple[LaunchPlan, ...]]:
-    """The source and its plans: with the widest vectors that can fit, then with none, for any call at all."""
+    """A variant's CUDA source and launch plans: vectorized first, then scalar ones that admit any call."""
     module = Module(variant)
     large = [name for name in variant.pointers if name not in variant.spec.parameters]
     widest = VECTOR_BYTES // max(DTYPES[variant.dtype_of(name)] for name in large)
@@ -29,20 +29,20 @@ def _plans(module: Module, lanes: int, widest: int) -> list[LaunchPlan]:
     variant, spec = module.variant, module.variant.spec
     if variant.layout == "last" and spec.kind not in ("group", "response") and spec.channels <= WIDEST_ROW:
         return rows.plans(module, lanes)
-    narrow, broad = tilings.choose(module, lanes)
+    one_pass_tiling, two_pass_tiling = tilings.choose(module, lanes)
     plans = []
     if spec.kind not in ("affine", "response"):
-        # Registers hold few scalars, so a call that is unfit for vectors reads its data twice.
-        plans += one_pass.plans(module, narrow) if lanes == widest else []
-        if narrow.fixed_length and any(plan.launches[0].cluster == 1 for plan in plans):
+        # Registers hold too few scalars for one pass, so a call that cannot use vectors reads its data twice.
+        plans += one_pass.plans(module, one_pass_tiling) if lanes == widest else []
+        if one_pass_tiling.fixed_length and any(plan.launches[0].cluster == 1 for plan in plans):
             return plans
-        plans += two_passes.one_launch_plans(module, broad, is_fallback=lanes != widest)
-    return plans + two_passes.split_plans(module, broad)
+        plans += two_passes.one_launch_plans(module, two_pass_tiling, is_fallback=lanes != widest)
+    return plans + two_passes.split_plans(module, two_pass_tiling)
 
 
 @contextmanager
 def _source_only() -> Iterator[None]:
-    """Wherever a driver loads, TVM would compile the source itself, without our header."""
+    """Make TVM emit source only. With a CUDA driver present it would compile it too, without our header."""
     switch = "TVM_COMPILE_FORCE_FALLBACK"
     was_set = switch in os.environ
     os.environ.setdefault(switch, "1")

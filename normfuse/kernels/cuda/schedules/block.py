@@ -1,4 +1,4 @@
-"""A block on its run: where each thread stands, and how the threads' sums become each group's normalizer."""
+"""A thread block at work on one run: its threads' positions, and the reduction of their sums per group."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,9 +20,9 @@ from normfuse.kernels.cuda.schedules.statistics import (
     Accumulator,
     PivotSums,
     barrier,
-    pool,
-    pool_stored,
     power_of_two,
+    reduce_stored,
+    reduce_sums,
 )
 from normfuse.kernels.cuda.schedules.tiles import Column
 from normfuse.kernels.cuda.schedules.tilings import Tiling
@@ -31,17 +31,17 @@ from normfuse.kernels.formula import Expr
 
 @dataclass(frozen=True)
 class Partials:
-    """Stored sums that are yet to be pooled: `count` for each group of the run."""
+    """Stored partial sums that are still to be reduced: `count` of them for each group of the run."""
 
     load: Callable[[Expr, Expr], PivotSums]
-    """Takes the group, and the number of the sums within it."""
+    """Loads one partial sum, given the group and the index within that group."""
     count: Expr
     most: int = UNLIMITED
-    """A bound on `count`."""
+    """A compile-time upper bound on `count`."""
 
 
 class Records:
-    """An array of four floats each in shared memory."""
+    """An array of float4 records in shared memory."""
 
     def __init__(self, count: int) -> None:
         self.buffer = T.alloc_buffer((count,), "float32x4", scope="shared")
@@ -54,7 +54,10 @@ class Records:
 
 
 class Block:
-    """Its size is chosen at the launch, up to `most_threads`. Threads beyond the last whole row are idle."""
+    """A thread block, as rows of `tiling.width` threads.
+
+    Its size is chosen at launch, up to `most_threads`, and threads beyond the last whole row are idle.
+    """
 
     def __init__(self, k: KernelBody, tiling: Tiling, most_threads: int) -> None:
         self.k, self.tiling, self.most_threads = k, tiling, most_threads
@@ -78,42 +81,57 @@ class Block:
         """Put the threads' sums where the whole block can read them."""
         if not self._is_one_column:
             return self._share_by_thread(totals)
-        return self._share_by_warp(pool(self.k.formula, totals[0].sums, self._lane, WARP))
+        return self._share_by_warp(reduce_sums(self.k.formula, totals[0].sums, self._lane, WARP))
 
     def spread(self, partials: Partials) -> Partials:
-        """Let all warps pool a lone group's sums, of which there may be a thousand."""
+        """Reduce a single group's partial sums with all warps first, since there may be a thousand."""
         if not self._is_one_column:
             return partials
         indices = (self.k.thread, partials.count, self.threads)
         return self._share_by_warp(
-            pool_stored(self.k, lambda i: partials.load(0, i), indices, self._lane, WARP)
+            reduce_stored(self.k, lambda i: partials.load(0, i), indices, self._lane, WARP)
         )
 
     @contextmanager
     def each_group(self, partials: Partials) -> Iterator[tuple[Expr, PivotSums, Expr, int]]:
-        """A team of threads pools each group. Gives the group, its total, the member and the team size."""
+        """Loop over the groups, each of which is reduced by a few neighbouring threads.
+
+        Yields the group, its total, this thread's index among those threads, and their number.
+        """
         groups = self.tiling.groups
-        team = max(1, min(WARP, power_of_two(partials.most), self.most_threads // power_of_two(groups)))
-        (own, member), teams = divide(self.k.thread, team), T.Bind(T.truncdiv(self.threads, team))
-        # A warp goes round as one, since shuffles need all its threads. One with no group does nothing.
-        warps_first = T.Bind(T.truncdiv(self.k.thread, WARP) * (WARP // team))
+        threads_per_group = max(
+            1, min(WARP, power_of_two(partials.most), self.most_threads // power_of_two(groups))
+        )
+        (own, thread_in_group), groups_per_step = (
+            divide(self.k.thread, threads_per_group),
+            T.Bind(T.truncdiv(self.threads, threads_per_group)),
+        )
+        # All threads of a warp loop together, since shuffles need them all. A warp with no group skips the
+        # loop.
+        warps_first = T.Bind(T.truncdiv(self.k.thread, WARP) * (WARP // threads_per_group))
         done = T.alloc_buffer((1,), "int32", scope="local")
         T.buffer_store(done, 0, [0])
         with T.While(done[0] + warps_first < groups):
             wanted = T.Bind(done[0] + own)
             group = T.Bind(T.min(wanted, groups - 1))
-            indices = (member, partials.count, team if partials.most > team else None)
-            total = pool_stored(self.k, lambda i: partials.load(group, i), indices, member, team)
+            indices = (
+                thread_in_group,
+                partials.count,
+                threads_per_group if partials.most > threads_per_group else None,
+            )
+            total = reduce_stored(
+                self.k, lambda i: partials.load(group, i), indices, thread_in_group, threads_per_group
+            )
             with when(wanted == group):
-                yield group, total, member, team
-            T.buffer_store(done, done[0] + teams, [0])
+                yield group, total, thread_in_group, threads_per_group
+            T.buffer_store(done, done[0] + groups_per_step, [0])
 
     def normalizer_table(self) -> Records:
         return Records(self.tiling.groups)
 
     def tabulate(self, partials: Partials, table: Records) -> None:
         """Write each group's normalizer, for `look_up` to read."""
-        with self.each_group(partials) as (group, total, member, _), when(member == 0):
+        with self.each_group(partials) as (group, total, thread_in_group, _), when(thread_in_group == 0):
             self.enter(table, group, total)
 
     def enter(self, table: Records, group: Expr, total: PivotSums) -> None:
@@ -121,7 +139,7 @@ class Block:
         table.store(group, [each.high, each.low, each.factor, T.float32(0)])
 
     def look_up(self, table: Records) -> list[Normalizer]:
-        """The normalizer of each of this thread's pieces."""
+        """Wait for `table` to be written, and read the normalizer of each of this thread's pieces."""
         barrier()
         fields = [table.load(group) for group in self.own_groups()]
         if not self.k.formula.centred:

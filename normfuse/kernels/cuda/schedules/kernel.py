@@ -18,7 +18,7 @@ from normfuse.kernels.formula import Arithmetic, Expr, Operands, vector
 from normfuse.passes.spec import NEXT
 
 Words = Sequence[Expr]
-"""A vector as it lies in memory: float32 values, pairs of 16-bit ones, or a single 16-bit one."""
+"""A vector as it is stored: float32 values, packed pairs of 16-bit values, or a single 16-bit value."""
 
 TARGET = tvm.target.Target(
     {"kind": "cuda", "arch": "sm_80"}
@@ -31,12 +31,12 @@ _KERNEL_ATTRIBUTES = {
 
 
 def divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """`divmod` of what is not negative, without the sign corrections of TVM's own."""
+    """`divmod` for non-negative operands, without the sign corrections that TVM's own makes."""
     quotient = T.Bind(T.truncdiv(a, b))
     return quotient, T.Bind(a - quotient * b)
 
 
-def wide(index: Expr) -> Expr:
+def as_int64(index: Expr) -> Expr:
     return T.cast(index, "int64")
 
 
@@ -58,10 +58,10 @@ def _pack(dtype: str, low: Expr, high: Expr) -> Expr:
 class GpuFormula(Arithmetic):
     VARIABLES = "local"
 
-    def widen(self, stored: Expr, dtype: str) -> Expr:
+    def upcast(self, stored: Expr, dtype: str) -> Expr:
         return stored if dtype == "float32" else T.call_pure_extern("float32", f"unpack_{dtype}", stored)
 
-    def narrow(self, value: Expr) -> Expr:
+    def downcast(self, value: Expr) -> Expr:
         return value if self.spec.dtype == "float32" else _pack(self.spec.dtype, value, T.float32(0))
 
     def exp2(self, x: Expr) -> Expr:
@@ -79,14 +79,17 @@ class Place:
     line: Expr
     index: Expr
     offset: Expr
-    """From the start of a dense tensor."""
+    """The distance from the start of a dense tensor."""
     fetched: Mapping[str, "Words"] = field(default_factory=dict)
-    """The operands that have already been loaded from here."""
+    """The operands that have already been loaded at this place, by name."""
 
 
 @dataclass(frozen=True)
 class Normalizer:
-    """The mean is `high + low`: one float32 would lose the data's last bits under a large mean."""
+    """Computes (value - mean) * factor.
+
+    The mean is `high + low`, because one float32 would lose the data's last bits under a large mean.
+    """
 
     high: Expr
     low: Expr
@@ -109,7 +112,7 @@ class FoldedNormalizer:
 
 
 Normalizers = Sequence[Normalizer | FoldedNormalizer]
-"""They share a vector's lanes evenly. An affine map has none."""
+"""One normalizer for each equal share of a vector's lanes. An affine kernel has none."""
 
 
 class Tensor:
@@ -118,7 +121,8 @@ class Tensor:
     def __init__(self, name: str, dtype: str, lanes: int, formula: GpuFormula) -> None:
         self.dtype, self.formula = dtype, formula
         size = lanes * DTYPES[dtype]
-        self.accesses = max(1, size // VECTOR_BYTES)  # Two for float32 parameters of 16-bit data.
+        # Float32 parameters of 16-bit data take two accesses.
+        self.accesses = max(1, size // VECTOR_BYTES)
         self.words = size // self.accesses // 4
         self.word_type = "float32" if dtype == "float32" else "uint32" if self.words else "uint16"
         self.registers = self.accesses * max(1, self.words)
@@ -126,7 +130,10 @@ class Tensor:
         self._pointer = T.arg(name, T.handle(self._storage, "global"))
 
     def declare(self) -> None:
-        """A step of its own, as TVM wants all arguments before any statement."""
+        """Declare the buffer.
+
+        This is a separate step because TVM wants all arguments before any statement.
+        """
         self.buffer = T.decl_buffer((T.int64(2**62),), self._storage, data=self._pointer)
 
     def load(self, offset: Expr) -> list[Expr]:
@@ -142,7 +149,7 @@ class Tensor:
     def unpack(self, words: Words) -> list[Expr]:
         if self.dtype != "float32" and self.words:
             words = [half for word in words for half in (word, word >> 16)]
-        return [self.formula.widen(word, self.dtype) for word in words]
+        return [self.formula.upcast(word, self.dtype) for word in words]
 
     def pack(self, values: Sequence[Expr]) -> Words:
         if not self.words:
@@ -161,7 +168,7 @@ def join(values: Sequence[Expr]) -> Expr:
 
 
 class KernelBody:
-    """The body being built. Lists of values hold one expression a lane."""
+    """Builds the body of one kernel. A list of values holds one expression for each lane."""
 
     block: Expr
     thread: Expr
@@ -186,11 +193,11 @@ class KernelBody:
         return elements >> (self.lanes.bit_length() - 1)
 
     def hold_parameters(self, place: Place, names: Sequence[str]) -> None:
-        """Convert these operands once, for a thread that stays on the channels of `place`."""
+        """Load and convert these operands once, for a thread that stays on the channels of `place`."""
         self._held |= {name: self._load(name, place) for name in names}
 
     def following(self) -> "KernelBody":
-        """The body as the spec's `then` sees it."""
+        """This body as the spec's second norm, `spec.then`, sees it."""
         then, body = self.spec.then, copy(self)
         assert then is not None
         body.spec, body.formula = then, GpuFormula(then)
@@ -199,11 +206,11 @@ class KernelBody:
         return body
 
     def read(self, place: Place) -> list[Expr]:
-        """The values that the norm reads."""
+        """Compute `before`, the norm's input, at `place`."""
         return [self.formula.before(operand) for operand in self._operands(place)]
 
     def write(self, place: Place, values: Sequence[Expr], normalizers: Normalizers, skip: str = "") -> None:
-        """Finish what was read, and store each output but `skip`."""
+        """Normalize `values`, apply the `after` expressions, and store each output except `skip`."""
         outputs = zip(self.spec.own_outputs, self.outputs(place, values, normalizers), strict=True)
         first, *others = outputs
         for name, output in (*others, first):
@@ -211,7 +218,7 @@ class KernelBody:
                 self.tensors[name].store(place.offset, output)
 
     def folded(self, place: Place, normalizers: Normalizers) -> Normalizers:
-        """One normalizer a lane with the gain and bias of `place` in it, where many elements share those."""
+        """Fold the weight and bias at `place` into one normalizer per lane, if many elements share them."""
         if self.spec.kind != "group" or self.spec.rounds_before_gain:
             return normalizers
         folded = []
@@ -295,7 +302,7 @@ class Module:
         self.functions: dict[str, tvm.tirx.PrimFunc] = {}
 
     def launch(self, body: Callable[[KernelBody], None], lanes: int, blocks: Extent, threads: int) -> Launch:
-        """Add a kernel, for blocks of at most so many threads."""
+        """Add a kernel whose blocks have at most `threads` threads, and return its launch."""
         name = f"{body.__name__}_x{lanes}_{len(self.functions)}"
         with IRBuilder() as builder, T.prim_func(s_tir=True):
             T.func_attr({"global_symbol": name, **_KERNEL_ATTRIBUTES})
@@ -304,7 +311,7 @@ class Module:
                 T.launch_thread("blockIdx.x", 2**31 - 1) as block,
                 T.launch_thread("threadIdx.x", threads) as thread,
             ):
-                kernel.block, kernel.thread = wide(block), thread
+                kernel.block, kernel.thread = as_int64(block), thread
                 body(kernel)
         self.functions[name] = builder.get()
         return Launch(name, blocks, threads // WARP, Extent(threads // WARP))

@@ -1,7 +1,7 @@
 """One launch that reads its data once: a block, or a cluster of blocks, holds a run in registers.
 
-Each block of a cluster sends its groups' sums to all the others' shared memory. After one barrier they all
-pool the same sums in the same order, and so normalize alike.
+Each block of a cluster writes its groups' sums to the shared memory of all the others. After one barrier they
+all reduce the same sums in the same order, and so get the same statistics.
 """
 
 from collections.abc import Iterator
@@ -27,9 +27,9 @@ from normfuse.kernels.formula import Expr
 
 _MOST_SLOTS = 8
 _DATA_REGISTERS = 64
-"""Of the 128 registers that each of 512 threads can have, the rest go to addresses and coefficients."""
+"""The registers for data. Each of 512 threads can have 128, and the rest hold addresses and coefficients."""
 _LARGEST_BLOCK, _FEW_DATA_REGISTERS = 640, 48
-"""So many threads have 96 registers each. They hold a U-Net's 80 KB group where there are no clusters."""
+"""A block of 640 threads has 96 registers each, enough to hold a U-Net's 80 KB group without clusters."""
 _CLUSTERS = (1, 2, 4, MOST_CLUSTER)
 _SMALL_BLOCK = 256
 """Several blocks of this size share a multiprocessor, so that one loads while another computes."""
@@ -69,8 +69,8 @@ def _hold(block: Block, slots: int, in_flight: int) -> None:
     size, rank, run = T.int32(1), T.int32(0), T.cast(k.block, "int32")
     if tiling.is_splittable:
         size, rank = intrinsic("cluster_size"), intrinsic("cluster_rank")
-        # This divides by a size of 1, 2, 4 or 8.
-        # The assembler derives %clusterid in float32, which a huge grid outgrows.
+        # This divides by a cluster size of 1, 2, 4 or 8. %clusterid is not used, because the assembler
+        # derives it in float32, which is inexact for a huge grid.
         run = T.Bind(run >> ((size >> 1) - (size >> 3)))
         with when(size > 1):
             _call("cluster_arrive_relaxed")
@@ -84,7 +84,7 @@ def _hold(block: Block, slots: int, in_flight: int) -> None:
             column.hold_parameters(k.spec.before_operands)
         kept += [slot.keep(totals, is_first=slot is tile[0]) for slot in tile[start : start + in_flight]]
 
-    # These loads are under way while the sums are pooled.
+    # These loads are in flight while the sums are reduced.
     column.fetch(tile, after_operands(k.spec))
     partials = block.share(totals)
     normalizers = (
@@ -101,15 +101,15 @@ def _across_cluster(block: Block, partials: Partials, size: Expr, rank: Expr) ->
     inbox = Records(groups * MOST_CLUSTER)
     with when(size > 1):
         _call("cluster_wait")  # A block's shared memory exists only once it has started.
-    with block.each_group(partials) as (group, total, member, team):
-        with when(T.And(size == 1, member == 0)):
+    with block.each_group(partials) as (group, total, thread_in_group, threads_per_group):
+        with when(T.And(size == 1, thread_in_group == 0)):
             block.enter(table, group, total)
-        for first in range(0, MOST_CLUSTER, team):
-            with when(T.And(size > 1, first + member < size)):
+        for first in range(0, MOST_CLUSTER, threads_per_group):
+            with when(T.And(size > 1, first + thread_in_group < size)):
                 place = T.address_of(inbox.buffer[group * MOST_CLUSTER + rank])
-                _call("cluster_store", place, first + member, *total.fields)
+                _call("cluster_store", place, first + thread_in_group, *total.fields)
     with when(size > 1):
-        # Nothing reaches into another block after this barrier, so each may end when it likes.
+        # No block accesses another after this barrier, so each may exit on its own.
         _call("cluster_arrive")
         _call("cluster_wait")
         block.tabulate(
@@ -124,7 +124,7 @@ def _call(name: str, *arguments: Expr) -> None:
 
 
 class _Shapes:
-    """The sizes of blocks and clusters, by the number of runs and their length."""
+    """Chooses the sizes of blocks and clusters from the number of runs and their length."""
 
     def __init__(self, module: Module, tiling: Tiling, most_threads: int, slots: int) -> None:
         self.module, self.tiling, self.slots, self.largest = module, tiling, slots, most_threads
@@ -132,7 +132,7 @@ class _Shapes:
         self.small = self.large if tiling.width > WARP else min(_SMALL_BLOCK, most_threads)
 
     def all(self) -> Iterator[LaunchPlan]:
-        """The best first. A cluster is as small as holds the run and leaves few multiprocessors idle."""
+        """Yield the plans, best first: the smallest cluster that holds a run and keeps the GPU busy."""
         clusters, slots = _CLUSTERS if self.tiling.is_splittable else (1,), self.slots
         for cluster in clusters:
             yield from self._plan(cluster, self.small, slots, slots, least_blocks=4 * MULTIPROCESSORS)
@@ -146,9 +146,12 @@ class _Shapes:
     def _plan(
         self, cluster: int, threads: int, most_slots: int, slots: int, least_blocks: int = 0
     ) -> Iterator[LaunchPlan]:
-        """Blocks grow to `threads` with `slots` vectors each. Beyond that, each takes up to `most_slots`."""
+        """Yield a plan, if one fits, whose blocks grow up to `threads` threads with `slots` vectors each.
+
+        For longer runs, each thread holds up to `most_slots`.
+        """
         module, tiling, spec = self.module, self.tiling, self.module.variant.spec
-        unit = ceil_div(tiling.width, WARP)  # The fewest warps that hold a row of threads.
+        unit = ceil_div(tiling.width, WARP)  # This many warps hold one row of threads.
         most_warps = threads // WARP // unit * unit
         most_positions = tiling.most_positions(most_warps * WARP // tiling.width * most_slots * cluster)
         if not most_positions:
@@ -163,7 +166,7 @@ class _Shapes:
             tiling.lanes,
             Launch("", blocks, most_warps, warps, cluster),
             most_positions=most_positions,
-            # Where each position makes runs, there are taken to be plenty.
+            # If the number of runs grows with the positions, there are assumed to be enough of them.
             least_batch=0 if tiling.runs.per else ceil_div(least_blocks, blocks.times),
             most_rows=most_rows,
         )

@@ -1,4 +1,4 @@
-"""Sums of values and of their squares, and how threads pool them.
+"""Sums of values and of their squares, and their reduction across threads.
 
 Sums are taken around a pivot near the mean, so that a large mean costs the variance no bits. They are added
 in a fixed order and with no atomics, so every run gives the same result.
@@ -16,7 +16,7 @@ from normfuse.kernels.cuda.schedules.kernel import GpuFormula, KernelBody, Norma
 from normfuse.kernels.formula import Expr
 
 Indices = tuple[Expr, Expr, Expr | None]
-"""The first, the end and the step. With no step there is at most one."""
+"""The start, stop and step of a range. A step of None means that the range has at most one index."""
 
 
 def power_of_two(least: int) -> int:
@@ -27,7 +27,7 @@ def barrier() -> None:
     T.evaluate(T.tvm_storage_sync("shared"))
 
 
-def exchange(value: Expr, lane_xor: Expr) -> Expr:
+def shuffle_xor(value: Expr, lane_xor: Expr) -> Expr:
     return T.Bind(T.tvm_warp_shuffle_xor(T.uint32(0xFFFFFFFF), value, lane_xor, WARP, WARP))
 
 
@@ -36,16 +36,19 @@ def tree_sum(values: Sequence[Expr]) -> Expr:
     return T.Bind(tree_sum(values[:half]) + tree_sum(values[half:])) if half else values[0]
 
 
-def lane_sums(values: Sequence[Expr], team: int) -> list[Expr]:
-    """The totals over `team` neighbouring threads of a warp, the same to the bit in each."""
-    for step in range(team.bit_length() - 1):
-        values = [T.Bind(value + exchange(value, 1 << step)) for value in values]
+def warp_allreduce(values: Sequence[Expr], subwarp_size: int) -> list[Expr]:
+    """All-reduce `values` over `subwarp_size` neighbouring threads of a warp. Each gets the same bits."""
+    for step in range(subwarp_size.bit_length() - 1):
+        values = [T.Bind(value + shuffle_xor(value, 1 << step)) for value in values]
     return list(values)
 
 
 @dataclass(frozen=True)
 class PivotSums:
-    """The sums of (value - pivot) and of its square, over `count` values. Uncentred, the pivot is zero."""
+    """The sums of (value - pivot) and of its square over `count` values.
+
+    An uncentred norm's pivot is zero.
+    """
 
     count: Expr
     pivot: Expr
@@ -67,9 +70,9 @@ class PivotSums:
     def normalizer(self, formula: GpuFormula) -> Normalizer:
         mean_square, zero = T.Bind(self.second / self.count), T.float32(0)
         if not formula.centred:
-            return Normalizer(zero, zero, formula.inverse_root(mean_square))
+            return Normalizer(zero, zero, formula.rstd(mean_square))
         low = T.Bind(self.first / self.count)
-        return Normalizer(self.pivot, low, formula.inverse_root(mean_square - low * low))
+        return Normalizer(self.pivot, low, formula.rstd(mean_square - low * low))
 
 
 class Accumulator:
@@ -85,9 +88,10 @@ class Accumulator:
         return PivotSums(*(T.Bind(self._state[i]) for i in range(4)))
 
     def add(self, values: Sequence[Expr], *, moves_pivot: bool) -> None:
-        """`moves_pivot` must be set for the first values, and again every few vectors.
+        """Add `values` to the sums. Set `moves_pivot` for the first values, and again every few vectors.
 
-        The pivot is then a mean of a fair share of the values, which bounds what an outlier can cancel.
+        The pivot is then the mean of a fair share of the values, which limits the cancellation from an
+        outlier.
         """
         sums = self.sums
         if self._formula.centred:
@@ -113,41 +117,44 @@ class Accumulator:
             T.buffer_store(self._state, value, [i])
 
 
-def pool(
+def reduce_sums(
     formula: GpuFormula,
     own: PivotSums,
-    member: Expr,
-    team: int,
+    lane: Expr,
+    subwarp_size: int,
     add_rest: Callable[[Accumulator], None] | None = None,
 ) -> PivotSums:
-    """The total over `team` neighbouring threads, which all call this. The first is empty only if all are.
+    """Reduce sums over `subwarp_size` neighbouring threads, which must all call this.
 
-    The mean of their `own` sums is the common pivot, so what `add_rest` merges simply adds.
+    The first thread's sums may be empty only if all are. The mean of the `own` sums becomes the common pivot,
+    so the further sums that `add_rest` merges can simply be added.
     """
     if formula.centred:
-        sample = own.around(exchange(own.pivot, member)) if team > 1 else own
-        count, first = lane_sums([sample.count, sample.first], team)
+        sample = own.around(shuffle_xor(own.pivot, lane)) if subwarp_size > 1 else own
+        count, first = warp_allreduce([sample.count, sample.first], subwarp_size)
         own = own.around(PivotSums(count, sample.pivot, first, None).rough_mean(formula))
     if add_rest:
         add_rest(total := Accumulator(formula, own))
         own = total.sums
-    count, second, *first = lane_sums([own.count, own.second, *[own.first] * formula.centred], team)
+    count, second, *first = warp_allreduce(
+        [own.count, own.second, *[own.first] * formula.centred], subwarp_size
+    )
     return PivotSums(count, own.pivot, first[0] if first else own.first, second)
 
 
-def pool_stored(
-    k: KernelBody, load: Callable[[Expr], PivotSums], indices: Indices, member: Expr, team: int
+def reduce_stored(
+    k: KernelBody, load: Callable[[Expr], PivotSums], indices: Indices, lane: Expr, subwarp_size: int
 ) -> PivotSums:
-    """The total of stored sums, of which each of `team` neighbouring threads loads its own `indices`."""
+    """Reduce stored sums, of which each of `subwarp_size` neighbouring threads loads its own `indices`."""
     first, end, step = indices
     own = Accumulator(k.formula)
     with when(first < end):
         own.assign(load(first))
 
     def add_rest(total: Accumulator) -> None:
-        # Left to itself the compiler unrolls until registers spill, which scalar kernels have few of.
+        # The compiler would unroll until registers spill, and scalar kernels have few to spare.
         unrolling = {"pragma_unroll": 4 if k.lanes > 1 else 1}
         with T.serial(T.truncdiv(end - 1 - first, step), annotations=unrolling) as turn:
             total.merge(load(T.Bind((turn + 1) * step + first)))
 
-    return pool(k.formula, own.sums, member, team, None if step is None else add_rest)
+    return reduce_sums(k.formula, own.sums, lane, subwarp_size, None if step is None else add_rest)

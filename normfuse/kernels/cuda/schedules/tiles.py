@@ -1,4 +1,4 @@
-"""The vectors that a thread has in flight: how it loads them, sums them, keeps them and finishes them."""
+"""The vectors that a thread has in flight: how it loads, sums, holds and writes them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,7 +17,10 @@ from normfuse.passes.spec import KernelSpec, stem
 _ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
 _SIGNS = 0x80008000
 _MOST_PREDICATED = 4
-"""More slots load in nested branches, or the assembler would put off those that it has no predicate for."""
+"""The most slots that load under predicates.
+
+More use nested branches, or the assembler would delay the loads that it has no predicate register for.
+"""
 
 
 def is_rounded(variant: Variant) -> bool:
@@ -34,16 +37,16 @@ def after_operands(spec: KernelSpec) -> list[str]:
 
 
 def streamed(variant: Variant, tiling: Tiling, names: Sequence[str]) -> list[str]:
-    """Those of the operands that a thread loads ahead, into registers for each item."""
+    """The operands among `names` that a thread loads ahead into registers, anew for each item."""
     if not tiling.keeps_channels:
         return list(names)
-    # A `shift` before the norm is as a rule the same at all positions, so it is found in the L1 cache.
+    # A `shift` before the norm is usually the same at all positions, so it comes from the L1 cache.
     cached = [name for name in variant.spec.before_operands if stem(name) == "shift"]
     return [name for name in names if name not in (*variant.spec.parameters, *cached)]
 
 
 def registers(variant: Variant, tiling: Tiling, names: Sequence[str]) -> int:
-    """How many one item takes, with the streamed ones of these operands."""
+    """The number of registers that one item takes for the streamed operands among `names`."""
     return sum(
         1 if is_uniform(variant, name) else max(1, tiling.lanes * DTYPES[variant.dtype_of(name)] // 4)
         for name in streamed(variant, tiling, names)
@@ -51,7 +54,7 @@ def registers(variant: Variant, tiling: Tiling, names: Sequence[str]) -> int:
 
 
 class Column:
-    """A thread's way down its run, in steps of `step` items up to `end`."""
+    """The items of a run that one thread handles, `step` apart and up to `end`."""
 
     def __init__(self, k: KernelBody, tiling: Tiling, placer: Placer, step: Expr, end: Expr) -> None:
         self.k, self.tiling, self.placer, self.step, self.end = k, tiling, placer, step, end
@@ -91,25 +94,25 @@ class Column:
         self.k.hold_parameters(self._top, [name for name in names if name in self._top.fetched])
 
     def folded(self, normalizers: Normalizers) -> Normalizers:
-        """Prepare the last phase, with all that does not change down the column worked out once."""
+        """Load the parameters for the output pass, and fold them in if the thread keeps its channels."""
         self.hold_parameters(after_operands(self.k.spec))
         return self.k.folded(self._top, normalizers) if self.tiling.keeps_channels else normalizers
 
 
 class Slot:
-    """One vector. Past the end of the run it is not `valid`, and nothing may be done with it."""
+    """One vector of a thread's tile. Past the end of the run it is not `valid`, and must not be used."""
 
     def __init__(self, k: KernelBody, place: Place, valid: Expr) -> None:
         self.k, self.place, self.valid = k, place, valid
 
     def read(self) -> list[Expr]:
-        """The values that the norm reads."""
+        """Compute `before`, the norm's input, as float32 values."""
         return (
             self.k.tensors["x"].unpack(self.read_words()) if self._is_packed_sum else self.k.read(self.place)
         )
 
     def read_words(self) -> Words:
-        """The same, in the type of `x`."""
+        """Compute `before`, the norm's input, as packed words in the dtype of `x`."""
         k = self.k
         if k.spec.before == "x":
             return k.words("x", self.place)
@@ -125,7 +128,10 @@ class Slot:
         ]
 
     def keep(self, totals: Sequence[Accumulator], *, is_first: bool) -> Callable[[], Sequence[Expr]]:
-        """Add the norm's values to the totals, and hold them in as few registers as lose nothing."""
+        """Add the norm's input to `totals`, and keep it in the fewest registers that hold it exactly.
+
+        Returns a function that reads it back.
+        """
         x, packs = self.k.tensors["x"], is_rounded(self.k.variant)
         kept = _variables(x.registers, x.word_type) if packs else _variables(self.k.lanes, "float32")
 
@@ -169,7 +175,7 @@ def _is_arithmetic(part: expression.Expression) -> bool:
 
 
 def _packed_functions(dtype: str) -> dict[str, Callable[..., Expr]]:
-    """Each rounds once, to the same bits as float32 arithmetic that is then rounded."""
+    """Add, subtract and multiply on packed 16-bit pairs, with the same bits as rounded float32 arithmetic."""
 
     def fma(a: Expr, b: Expr, c: Expr) -> Expr:
         return T.call_pure_extern("uint32", f"fma_{dtype}x2", a, b, c)

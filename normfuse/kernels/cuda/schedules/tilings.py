@@ -1,7 +1,7 @@
-"""How each layout is cut into runs, for the schedules that do not work on rows.
+"""How each layout is cut into runs, for all schedules except that of `rows.py`.
 
 A run holds all the data of one or more statistics, and is a sequence of items that are each `width` vectors
-wide. A block's threads stand `width` abreast, and each walks down its own column of the run.
+wide. A block's threads form rows of `width`, and each thread steps down its own column of the run.
 
 | Tiling    | A run                                         | An item    |
 |-----------|-----------------------------------------------|------------|
@@ -20,7 +20,7 @@ from tvm.script.ir_builder import tirx as T
 
 from normfuse.formats.cuda_program import RECORD_BYTES, UNLIMITED, WARP, Extent, ceil_div
 from normfuse.formats.variant import DTYPES
-from normfuse.kernels.cuda.schedules.kernel import KernelBody, Module, Place, divide, wide
+from normfuse.kernels.cuda.schedules.kernel import KernelBody, Module, Place, as_int64, divide
 from normfuse.kernels.formula import Expr
 from normfuse.passes.spec import KernelSpec
 
@@ -28,10 +28,10 @@ MOST_CLUSTER = 8
 """The largest cluster that CUDA calls portable."""
 
 _MOST_SHARED_BYTES = 47 << 10
-"""A kernel may declare 48 KB, of which aligning its arrays takes a little."""
+"""The shared memory for arrays. A kernel may declare 48 KB, of which alignment takes a little."""
 _CACHE_LINE_BYTES = 128
 _MOST_SPLIT_GROUPS = 16
-"""Each block of a second launch pools the sums of its slab's groups from all blocks of the first."""
+"""The most groups in a two-pass slab, as each block of the second launch reduces all their sums."""
 
 Placer = Callable[[Expr], Place]
 
@@ -47,17 +47,17 @@ class Tiling(ABC):
     is_splittable = True
     """Whether several blocks may share a run."""
     fixed_length = 0
-    """The items of a run, if that does not depend on the call."""
+    """The number of items in a run, or 0 if that depends on the call."""
     runs: Extent
     length_ratio: tuple[int, int]
-    """Otherwise, the items for each position, as a numerator and a denominator that is a power of two."""
+    """A run's items per position if its length is not fixed, as a numerator and a power of two."""
 
     def __init__(self, spec: KernelSpec, lanes: int) -> None:
         self.spec, self.lanes, self.group_size = spec, lanes, spec.channels // spec.groups
 
     @abstractmethod
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
-        """Where a column's vectors lie, counted from the run's item `start` on."""
+        """A function from an item's index, counted from `start`, to the place of this column's vector."""
 
     def has_column(self, k: KernelBody, run: Expr, across: Expr) -> Expr:
         return T.bool(True)
@@ -69,25 +69,28 @@ class Tiling(ABC):
         return T.Bind((k.positions * times) >> (over.bit_length() - 1))
 
     def tiles(self, items: int, times: int = 1) -> Extent:
-        """`times` the number of tiles of so many items that cover a run."""
+        """`times` the number of tiles of `items` items each that cover a run."""
         if self.fixed_length:
             return Extent(times * ceil_div(self.fixed_length, items))
         return Extent(times, per=self.length_ratio[0], tile=items * self.length_ratio[1])
 
     def most_positions(self, items: int) -> int:
-        """The most with which a run has no more than so many items."""
+        """The most positions for which a run has at most `items` items."""
         if self.fixed_length:
             return UNLIMITED if self.fixed_length <= items else 0
         return items * self.length_ratio[1] // self.length_ratio[0]
 
     @property
     def groups(self) -> int:
-        """The statistics of a run."""
+        """The number of statistics in a run."""
         return self.width * self.pieces // self.group_pieces
 
     @property
     def pitch(self) -> int:
-        """Records between two rows of threads in shared memory. It is odd, to avoid bank conflicts."""
+        """The records from one row of threads to the next in shared memory.
+
+        It is odd, to avoid bank conflicts.
+        """
         return self.width * self.pieces | 1
 
     def most_threads(self, cluster: int = 1) -> int:
@@ -100,7 +103,7 @@ class Tiling(ABC):
 
 
 class Planes(Tiling):
-    """An affine map has one group a sample."""
+    """A run is one group of a channels-first tensor. An affine kernel treats each sample as one group."""
 
     def __init__(self, spec: KernelSpec, lanes: int) -> None:
         super().__init__(spec, lanes)
@@ -108,18 +111,18 @@ class Planes(Tiling):
 
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
         plane = T.Bind(k.in_vectors(k.positions))
-        batch, group = map(wide, divide(run, self.spec.groups))
+        batch, group = map(as_int64, divide(run, self.spec.groups))
         planes_before, into_plane = divide(start, plane)
         # A block takes fewer than 2^30 vectors, so capping planes there lets it divide in 32 bits.
         capped, left = (T.Bind(T.cast(T.min(plane - done, 2**30), "int32")) for done in (0, into_plane))
-        first = T.Bind(wide(run) * self.group_size * plane + start)
+        first = T.Bind(as_int64(run) * self.group_size * plane + start)
 
         def place(i: Expr) -> Place:
             crossed = T.Bind(
-                wide(T.truncdiv(T.cast(i + (capped - left), "uint32"), T.cast(capped, "uint32")))
+                as_int64(T.truncdiv(T.cast(i + (capped - left), "uint32"), T.cast(capped, "uint32")))
             )
             line = T.Bind(group * self.group_size + planes_before + crossed)
-            return Place(batch, line, into_plane + wide(i) - crossed * plane, first + wide(i))
+            return Place(batch, line, into_plane + as_int64(i) - crossed * plane, first + as_int64(i))
 
         return place
 
@@ -138,9 +141,9 @@ class Slabs(Tiling):
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
         vectors = self.spec.channels // self.lanes
         batch, slab = divide(run, self.runs.times)
-        index = T.Bind(wide(slab * self.width + across))
-        first = T.Bind((wide(batch) * k.positions + start) * vectors + index)
-        return lambda i: Place(wide(batch), start + wide(i), index, first + wide(i) * vectors)
+        index = T.Bind(as_int64(slab * self.width + across))
+        first = T.Bind((as_int64(batch) * k.positions + start) * vectors + index)
+        return lambda i: Place(as_int64(batch), start + as_int64(i), index, first + as_int64(i) * vectors)
 
 
 class Strips(Tiling):
@@ -150,11 +153,11 @@ class Strips(Tiling):
 
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
         vectors = self.group_size // self.lanes
-        batch, group = map(wide, divide(run, self.spec.groups))
+        batch, group = map(as_int64, divide(run, self.spec.groups))
         lines_before, into_line = divide(start, vectors)
 
         def place(i: Expr) -> Place:
-            crossed, within = map(wide, divide(i + T.cast(into_line, "int32"), vectors))
+            crossed, within = map(as_int64, divide(i + T.cast(into_line, "int32"), vectors))
             line, index = T.Bind(lines_before + crossed), T.Bind(group * vectors + within)
             return Place(
                 batch, line, index, (batch * k.positions + line) * (vectors * self.spec.groups) + index
@@ -176,15 +179,15 @@ class Pixels(Tiling):
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
         plane, (batch, index) = k.in_vectors(k.positions), self._locate(k, run, across)
         first = T.Bind(batch * self.spec.channels * plane + index)
-        return lambda i: Place(batch, wide(i), index, first + wide(i) * plane)
+        return lambda i: Place(batch, as_int64(i), index, first + as_int64(i) * plane)
 
     def has_column(self, k: KernelBody, run: Expr, across: Expr) -> Expr:
         return self._locate(k, run, across)[1] < k.in_vectors(k.positions)
 
     def _locate(self, k: KernelBody, run: Expr, across: Expr) -> tuple[Expr, Expr]:
         tiles = T.Bind(T.cast(T.truncdiv(k.in_vectors(k.positions) + (self.width - 1), self.width), "int32"))
-        batch, tile = map(wide, divide(run, tiles))
-        return batch, T.Bind(tile * self.width + wide(across))
+        batch, tile = map(as_int64, divide(run, tiles))
+        return batch, T.Bind(tile * self.width + as_int64(across))
 
 
 class WideRows(Tiling):
@@ -195,13 +198,13 @@ class WideRows(Tiling):
         self.fixed_length = spec.channels // lanes
 
     def placer(self, k: KernelBody, run: Expr, across: Expr, start: Expr) -> Placer:
-        batch, line = divide(wide(run), k.positions)
-        first = T.Bind(wide(run) * self.fixed_length + start)
-        return lambda i: Place(batch, line, start + wide(i), first + wide(i))
+        batch, line = divide(as_int64(run), k.positions)
+        first = T.Bind(as_int64(run) * self.fixed_length + start)
+        return lambda i: Place(batch, line, start + as_int64(i), first + as_int64(i))
 
 
 def choose(module: Module, lanes: int) -> tuple[Tiling, Tiling]:
-    """A tiling for one pass, whose runs must be small, and one for two, whose accesses should be long."""
+    """Choose a tiling with small runs for one pass, and one with long accesses for two passes."""
     spec = module.variant.spec
     if module.variant.layout == "last":
         if spec.kind in ("group", "response"):

@@ -1,7 +1,7 @@
 """Data that does not fit in registers is read twice: once for its sums, and once to normalize it.
 
 A long run is cut into chunks, for two launches. `gather` leaves each chunk's sums in the scratch memory, and
-each block of `apply` pools those of its run. So no block waits for another, and no counter has to be cleared.
+each block of `apply` reduces those of its run. So no block waits for another, and no counter needs clearing.
 The second pass goes backward, so that it starts on what the first has left in the L2 cache.
 """
 
@@ -26,11 +26,11 @@ from normfuse.kernels.cuda.schedules.kernel import (
     KernelBody,
     Module,
     Normalizers,
+    as_int64,
     divide,
     intrinsic,
     join,
     when,
-    wide,
 )
 from normfuse.kernels.cuda.schedules.statistics import PivotSums
 from normfuse.kernels.cuda.schedules.tiles import (
@@ -47,12 +47,12 @@ from normfuse.passes import expression
 
 _IN_FLIGHT, _MOST_REGISTERS_IN_FLIGHT = 4, 48
 _LONGEST_WHOLE = 48 * 1024
-"""Runs of up to so many elements, on all multiprocessors, are still in the L2 cache for their second pass."""
+"""The most elements of a run that is still in the L2 cache for its second pass, on a busy GPU."""
 _SMALL_BLOCK = 128
 
 
 def one_launch_plans(module: Module, tiling: Tiling, *, is_fallback: bool) -> list[LaunchPlan]:
-    """A block reads its run twice. This serves where `one_pass` has no vectors, or no clusters for a row."""
+    """Plans in which one block reads its run twice, for calls that `one_pass` cannot vectorize or hold."""
     most_positions = (
         tiling.most_positions(_LONGEST_WHOLE // tiling.lanes) if tiling.is_splittable else UNLIMITED
     )
@@ -72,7 +72,7 @@ def one_launch_plans(module: Module, tiling: Tiling, *, is_fallback: bool) -> li
 
 
 def split_plans(module: Module, tiling: Tiling) -> list[LaunchPlan]:
-    """The last of them admits every size."""
+    """Plans that split each run into chunks across several launches. The last plan admits every size."""
     spec, large = module.variant.spec, tiling.most_threads()
     is_short = tiling.fixed_length and tiling.most_positions(_LONGEST_WHOLE // tiling.lanes)
     if not tiling.is_splittable or (is_short and spec.kind != "affine"):
@@ -82,7 +82,7 @@ def split_plans(module: Module, tiling: Tiling) -> list[LaunchPlan]:
     def gather(k: KernelBody) -> None:
         block, chunk = Block(k, tiling, large), Chunk.of(k, tiling)
         partials = chunk.sweep(block, stash).gather()
-        with block.each_group(partials) as (group, total, member, _), when(member == 0):
+        with block.each_group(partials) as (group, total, thread_in_group, _), when(thread_in_group == 0):
             k.scratch.store(chunk.record(group, chunk.index), total.fields)
 
     def respond(k: KernelBody) -> None:
@@ -108,7 +108,7 @@ def split_plans(module: Module, tiling: Tiling) -> list[LaunchPlan]:
     ]
     if tiling.fixed_length:
         return [_split_plan(module, tiling, kernels, large)]
-    # Large blocks leave fewer sums to pool, and small ones divide little data better.
+    # Large blocks leave fewer sums to reduce, and small ones spread little data over more multiprocessors.
     small = min(large, max(_SMALL_BLOCK, ceil_div(4 * tiling.width, WARP) * WARP))
     tile = large * _IN_FLIGHT * tiling.lanes
     return [
@@ -131,9 +131,9 @@ def _split_plan(
     if tiling.fixed_length:
         blocks = Extent(min(tiles.times, 512), per=1)
     else:
-        # A block of slabs pools many groups, so there are only as many as can run at once.
-        pools_slabs = tiling.keeps_channels and module.variant.spec.kind == "group"
-        threads_per_multiprocessor = 1024 if pools_slabs else 4096
+        # A channels-last block reduces many groups, so only as many blocks are launched as can run at once.
+        reduces_slabs = tiling.keeps_channels and module.variant.spec.kind == "group"
+        threads_per_multiprocessor = 1024 if reduces_slabs else 4096
         blocks = replace(tiles, most_per_multiprocessor=threads_per_multiprocessor // threads)
     groups = tiling.groups if len(kernels) > 1 else 0
     records = replace(
@@ -144,7 +144,7 @@ def _split_plan(
 
 
 def _stash(module: Module) -> str:
-    """The output in which the first pass leaves the norm's values for the second, if that saves work."""
+    """The output in which the first pass stores the norm's input for the second, or "" for none."""
     variant, spec = module.variant, module.variant.spec
     if spec.kind == "affine" or not is_rounded(variant):
         return ""
@@ -201,7 +201,7 @@ class _Sweep:
         each = registers(k.variant, block.tiling, names)
         slots = max(1, min(_IN_FLIGHT, _MOST_REGISTERS_IN_FLIGHT // each))
         step = T.Bind(block.height * slots)
-        # TVM cannot see through a register, which saves it seconds of simplifying what depends on it.
+        # TVM's analysis cannot see through a register, which saves it seconds of simplifying the indices.
         first = T.alloc_buffer((1,), "int32", scope="local")
         T.buffer_store(first, T.truncdiv(column.end - 1, step) * step if backward else 0, [0])
         with T.While(first[0] >= 0 if backward else first[0] < column.end):
@@ -235,12 +235,14 @@ class Chunk:
         )
 
     def record(self, group: Expr, index: Expr) -> Expr:
-        """Where in the scratch memory chunk number `index` leaves a group's sums."""
-        return (wide(self.run) * self.tiling.groups + wide(group)) * wide(self.count) + wide(index)
+        """The index of the scratch record in which chunk number `index` stores a group's sums."""
+        return (as_int64(self.run) * self.tiling.groups + as_int64(group)) * as_int64(self.count) + as_int64(
+            index
+        )
 
     def sweep(self, block: Block, stash: str) -> _Sweep:
-        length, count = self.tiling.length(block.k), wide(self.count)
-        unit = ceil_div(8, self.tiling.width)  # So many items make up a cache line of vectors.
+        length, count = self.tiling.length(block.k), as_int64(self.count)
+        unit = ceil_div(8, self.tiling.width)  # This many items fill a cache line.
         share = T.Bind(T.truncdiv(length + unit * count - 1, unit * count) * unit)
-        start = T.Bind(T.min(wide(self.index) * share, length))
+        start = T.Bind(T.min(as_int64(self.index) * share, length))
         return _Sweep(block, self.run, start, T.min(share, length - start), stash)
