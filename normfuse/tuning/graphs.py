@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from normfuse import timing
+from normfuse import threads, timing
 from normfuse.errors import KernelError
 from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage
@@ -54,7 +54,8 @@ def layout_trial(plain: WholeGraph, laid_out: WholeGraph) -> KernelTrial | None:
 
 def loss_of(graph: WholeGraph) -> KernelTrial | None:
     """The failed trial of a graph that is slower than its original in every race, and else None."""
-    if graph.original is None:
+    # While a server's other threads are at work, noise could cost it its folds until the next reload.
+    if graph.original is None or threads.others_are_running():
         return None
     try:
         with stage("Timing the result against the original"):

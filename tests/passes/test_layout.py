@@ -1,5 +1,7 @@
 """The channels-last layout, and the strides that the user sees. No check runs, so the rules must be right."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -234,3 +236,10 @@ def test_under_inductor_a_kernel_stays_if_it_wins(monkeypatch, tmp_path, ratio, 
     with torch.profiler.profile() as profile:
         compiled(x)
     assert any("normfuse::" in event.name for event in profile.events()) == stays
+
+
+def test_no_fold_is_given_up_on_times_from_a_busy_process(speedup, monkeypatch):
+    speedup.value = 0.5
+    monkeypatch.setattr(tuning.graphs, "threads", SimpleNamespace(others_are_running=lambda: True))
+    model = randomized(nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)))
+    assert normfuse.optimize(model, torch.randn(2, 3, 6, 5), verify=False).report.counts["folded"] == 1
