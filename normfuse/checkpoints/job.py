@@ -71,7 +71,7 @@ class CheckpointJob:
     def _measure(self, example: Any, samples: Any) -> list[LayerPlan]:
         model, options = self._source.load(), self._options
         self._calls = calls = calls_for(model, example, samples, options)
-        self._kinds = {name: norms_in(layer) for name, layer in model.named_modules()}
+        self._kinds = {name: norms_in(layer) for name, layer in model.named_modules() if name}
         if options.verify:
             self._reference = Reference(CastView(model, torch.float32).run, calls.checked)
         with stage("Measuring ranges"), running("The model does not run on these inputs in a narrow type"):

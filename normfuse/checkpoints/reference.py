@@ -25,7 +25,7 @@ from normfuse.verification.torch.calls import leaves_by_path
 
 _EXACT = 1e-4
 """The error that rescaling alone may cause, where it has to round a gain that is stored as an offset."""
-_MOST_ELEMENTS = 1 << 20
+_MOST_ELEMENTS = 1 << 19
 """Of a larger output, such as the logits of a long text, only some rows are compared."""
 
 Run = Callable[[Use], Any]

@@ -97,7 +97,9 @@ _BY_NAME: dict[str, Lifting] = {
     **each_of("cumsum", _of(ops.Accumulate)),
     **each_of("eq ne lt le gt ge", _of(ops.Compare, "self other")),
     **each_of("argmax argmin argsort sign isnan isinf isfinite", _of(ops.Compare)),
-    **each_of("matmul mm bmm mv dot outer tensordot", _product("self other mat2 vec vec2 tensor")),
+    **each_of(
+        "matmul mm bmm _grouped_mm mv dot outer tensordot", _product("self other mat2 vec vec2 tensor")
+    ),
     **each_of("addmm baddbmm", _product("mat1 mat2 batch1 batch2", addend="self")),
     **each_of("linear conv{}d conv_transpose{}d convolution", _product("input weight", addend="bias")),
     **each_of("einsum", _einsum),

@@ -21,8 +21,9 @@ Use = Callable[[nn.Module], Any]
 """One call of a model, or a function that makes several."""
 
 FLOATS = (torch.float32, *NARROW)
-CHUNK = 1 << 21
+CHUNK = 1 << 18
 """So many elements of a weight are converted at a time."""
+_FEWEST_ROWS = 128
 _PICKS = ("embedding", "index", "index_select", "select", "slice")
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "conv", "matmul", "mm", "scaled_dot_product_attention")
 
@@ -74,10 +75,18 @@ class CastView(torch_internals.TorchDispatchMode):
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """In parts, as a head can be most of a model."""
-        parts = self.sources.get(id(weight), weight).split(max(CHUNK // max(weight.shape[1], 1), 1))
-        wide = x.float()
-        y = torch.cat([F.linear(wide, part.to(x.dtype).float()) for part in parts], -1)
-        return (y if bias is None else y.add_(self._real(bias))).to(x.dtype)
+        source, wide, y = (
+            self.sources.get(id(weight), weight),
+            x.float(),
+            x.new_empty(*x.shape[:-1], len(weight)),
+        )
+        biases = None if bias is None else self._real(bias).float().expand(len(weight))
+        for start in range(0, len(weight), step := max(CHUNK // max(weight.shape[1], 1), _FEWEST_ROWS)):
+            rows = slice(start, start + step)
+            y[..., rows] = F.linear(
+                wide, source[rows].to(x.dtype).float(), None if biases is None else biases[rows]
+            )
+        return y
 
 
 def written(op: Any, args: Any, kwargs: Any) -> Iterator[Tensor]:
