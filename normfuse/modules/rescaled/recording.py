@@ -9,6 +9,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,12 @@ from normfuse.frontends.torch.aliasing import counterpart
 from normfuse.frontends.torch.read import read
 from normfuse.modules.rescaled import epsilons
 from normfuse.modules.rescaled.adapter import RESULT, Adapter
-from normfuse.modules.rescaled.stand_ins import FLOATS, CastView, Use, tensors_in, written
+from normfuse.modules.rescaled.stand_ins import CHUNK, FLOATS, CastView, Use, tensors_in, written
 from normfuse.passes.precision.in_weights import ObservedModel
 from normfuse.passes.precision.ranges import TensorRange
 from normfuse.passes.rounding import LARGEST
 
-_MOST_ROWS = 64
+_MOST_ROWS, _MOST_COLUMNS = 64, 2048
 _LARGEST_READ = 1 << 14
 """The passes look into constants up to this size, such as bounds and exponents."""
 _BOUND = 1e30
@@ -50,7 +51,7 @@ class Recorder(CastView):
         """The arguments and results of each layer that was called."""
         self.seen_by = defaultdict[str, set[fx.Node]](set)
         """The values that the code of each layer has had in hand."""
-        self._graph, self._root = fx.Graph(), nn.Module()
+        self._graph, self._constants = fx.Graph(), dict[str, Tensor]()
         self._tensors = dict((*self.module.named_parameters(), *self.module.named_buffers()))
         self._names = {id(tensor): name for name, tensor in self._tensors.items()}
         self._nodes = WeakIdKeyDictionary()
@@ -94,7 +95,8 @@ class Recorder(CastView):
             if not node.users and node not in needed:
                 self._graph.erase_node(node)
         self._graph.output(tuple(self._pinned))
-        graph = read(fx.GraphModule(self._root, self._graph))
+        # A GraphModule would compile its graph to Python, which takes more memory than a small model.
+        graph = read(SimpleNamespace(graph=self._graph, **self._constants))  # type: ignore[arg-type]
         values, pinned, attributes = graph.values, dict(self._pinned), {}
         for node in graph.original:
             hidden = (each for each in node.host.all_input_nodes if values[each] not in node.inputs)
@@ -184,7 +186,7 @@ class Recorder(CastView):
         else:
             node = self._graph.create_node("get_attr", target := f"stored_{len(self._graph.nodes)}")
             held = source.new_zeros(()) if source.numel() > _LARGEST_READ else source.clone()
-            self._root.register_buffer(target, held.to(_described(tensor).dtype).expand(tensor.shape))
+            self._constants[target] = held.to(_described(tensor).dtype).expand(tensor.shape)
         node.meta["val"] = _described(tensor)
         if name is not None:
             self.stored[name] = node
@@ -246,10 +248,17 @@ def _described(value: Any) -> Any:
 
 
 def _range_of(tensor: Tensor) -> TensorRange:
-    """From its extremes and some of its rows, which needs no float32 copy."""
-    ends = np.array([float(end) for end in tensor.aminmax()] if tensor.numel() else [0.0])
-    if not -LARGEST["float16"] <= ends[0] <= ends[-1] < _BOUND:
-        return TensorRange.of(torch.where(tensor.abs() < _BOUND, tensor, 0).float().cpu().numpy())
-    rows = tensor.reshape(-1, tensor.shape[-1]) if tensor.dim() and tensor.numel() else tensor.reshape(1, -1)
-    some = rows[:: len(rows) // _MOST_ROWS | 1].to("cpu", torch.float32, copy=True)
-    return TensorRange.of(some.numpy()).reaching(TensorRange.of(ends))
+    """From its extremes and some of its numbers, which needs no float32 copy."""
+    if not tensor.numel():
+        return TensorRange.of(np.zeros(0))
+    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    ends, lowest = [float(end) for end in rows.aminmax()], -LARGEST["float16"]
+    if not lowest <= ends[0] <= ends[1] < _BOUND:
+        parts = map(_without_bounds, rows.reshape(-1).split(CHUNK))
+        ends = [float(end) for x in parts for end in (*x.aminmax(), x.where(x >= lowest, 0).min())]
+    some = _without_bounds(rows[:: len(rows) // _MOST_ROWS | 1, :: rows.shape[1] // _MOST_COLUMNS | 1])
+    return TensorRange.of(some.cpu().numpy()).reaching(TensorRange.of(np.array(ends)))
+
+
+def _without_bounds(tensor: Tensor) -> Tensor:
+    return tensor.where(tensor.abs() < _BOUND, 0).float()
