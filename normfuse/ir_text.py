@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from normfuse import paths
 from normfuse.errors import NormfuseError
 from normfuse.passes.compiler import STAGES, observing
 from normfuse.passes.ir.graph import Graph, Node
@@ -14,6 +15,8 @@ def ir_text(model: Any, example_inputs: Any = None, *, after: str = STAGES[-1], 
     """The IR after one of `STAGES`, with the options of `optimize`. Each subgraph gets a heading."""
     if after not in STAGES:
         raise NormfuseError(f"There is no pass {after!r}, so choose one of {', '.join(STAGES)}.")
+    if paths.is_checkpoint(model):
+        raise NormfuseError("No pass runs on a checkpoint, so leave out --ir, or export the model.")
     texts: dict[str, str] = {}
 
     def record(label: str, stage: str, graph: Graph, nodes: Sequence[Node]) -> None:

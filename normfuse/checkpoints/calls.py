@@ -1,7 +1,8 @@
 """The calls that a checkpoint's model is measured and checked on: the user's inputs, or generated ones."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from normfuse.frontends.torch import trees
 from normfuse.frontends.torch.accepting import as_call
 from normfuse.modules.rescaled.stand_ins import Use
 from normfuse.options import Options
+from normfuse.trust import is_trusted
 from normfuse.verification.inputs.samples import each_example
 from normfuse.verification.running.runner import with_texts_encoded
 
@@ -31,25 +33,29 @@ class CheckpointCalls:
     """By what to call them."""
     probes: list[Use]
     """These only look for higher peaks."""
-    are_generated: bool
+    given: int
+    """How many of the checked ones are the user's."""
+
+    @property
+    def has_generated(self) -> bool:
+        return self.given < len(self.checked)
 
 
 def calls_for(model: Any, example: Any, samples: Any, options: Options, seed: int = 0) -> CheckpointCalls:
     example, samples = with_texts_encoded(example, samples, [model], options.tokenizer)
-    given = {
-        origin: each if callable(each) else partial(_call, each)
-        for origin, each in _numbered(each_example(example, samples))
-    }
+    given, random = dict(_numbered(each_example(example, samples))), np.random.default_rng(seed)
+    generated, probes = list[Any](), list[Any]()
     if options.gates.only_inputs and not given:
         raise NormfuseError("--only-inputs judges on your own inputs, so give some with --inputs.")
-    random = np.random.default_rng(seed)
-    tokens = (
-        [] if options.gates.only_inputs else [partial(_call, each) for each in _token_inputs(model, random)]
-    )
-    if given:
-        return CheckpointCalls(given, list(tokens), False)
-    generated = tokens or [partial(_call, _float_inputs(model, options, random))]
-    return CheckpointCalls({f"generated input {n}": use for n, use in enumerate(generated, 1)}, [], True)
+    if not options.gates.only_inputs:
+        probes = list(_token_inputs(model, random))
+        if not any(isinstance(each, Mapping) and "pixel_values" in each for each in given.values()):
+            generated = list(_picture_inputs(model, random))
+    if not given:
+        generated, probes = [*probes, *generated] or [_float_inputs(model, options, random)], []
+    checked = given | {f"generated input {number}": each for number, each in enumerate(generated, 1)}
+    uses = {origin: each if callable(each) else partial(_call, each) for origin, each in checked.items()}
+    return CheckpointCalls(uses, [partial(_call, each) for each in probes], len(given))
 
 
 def _numbered(examples: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -72,7 +78,12 @@ def _call(inputs: Any, model: Any) -> Any:
         return _there_and_back(model, given[0])
     if "use_cache" in inspect.signature(model.forward).parameters:
         kwargs.setdefault("use_cache", False)  # A cache is the model's own, and may hold scaled values.
-    return model(*args, **kwargs)
+    result = model(*args, **kwargs)
+    if not (isinstance(result, Mapping) and "logits" in result):
+        return result
+    # So may the features of a picture, which some models return beside their logits.
+    tensors = {name: each for name, each in result.items() if isinstance(each, Tensor)}
+    return {name: each for name, each in tensors.items() if not name.endswith("hidden_states")}
 
 
 def _is_autoencoder(model: Any) -> bool:
@@ -107,6 +118,22 @@ def _token_inputs(model: Any, random: np.random.Generator) -> Iterator[dict[str,
         if special:
             ids[::2, 0], ids[:, -1] = special[0], np.resize(special, len(ids))
         yield {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+
+
+def _picture_inputs(model: Any, random: np.random.Generator) -> Iterator[dict[str, Tensor]]:
+    """A chat model's vision tower writes to the stream too, and no text reaches it."""
+    if not hasattr(model.config, "vision_config"):
+        return
+    from transformers import AutoProcessor
+
+    picture = torch.from_numpy(random.integers(256, size=(3, 8, 8), dtype=np.uint8))
+    picture = picture.repeat_interleave(_LARGEST_SIDE // 8, 1).repeat_interleave(_LARGEST_SIDE // 8, 2)
+    message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
+    # Without a processor that takes a chat, those layers count as unused.
+    with suppress(OSError, ValueError, TypeError, AttributeError, ImportError):
+        processor = AutoProcessor.from_pretrained(model.name_or_path, trust_remote_code=is_trusted())
+        text = processor.apply_chat_template([message], tokenize=False)
+        yield dict(processor(text=text, images=picture, return_tensors="pt"))
 
 
 def _float_inputs(model: Any, options: Options, random: np.random.Generator) -> Any:

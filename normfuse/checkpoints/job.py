@@ -48,7 +48,7 @@ class CheckpointJob:
                 f"The model's class does not load {count}, first {dropped[0]}, so those are left out."
             )
         findings = self._plan.findings if options.dtype else replace(self._plan.findings, wide=())
-        examples = 0 if self._calls.are_generated else len(self._calls.checked)
+        examples = self._calls.given
         self.narrowing = Narrowing(options.dtype or "float16", options.dtype is not None, examples, findings)
 
     def deliver(self, _: Any = None) -> Any:
@@ -91,7 +91,7 @@ class CheckpointJob:
                 ),
             )
         if verdict:
-            return plan, _doubted(verdict) if self._calls.are_generated and dtype == "float16" else verdict
+            return plan, _doubted(verdict) if self._calls.has_generated and dtype == "float16" else verdict
         if verdict is None and not plan.obstacle:
             return plan, None
         steps = ["export the model to ONNX or .pt2 and convert that"]
@@ -153,13 +153,11 @@ def compare(a: Any, b: Any, example: Any, samples: Any, options: Options, seed: 
         if refusal.__cause__ is None:
             raise
         return Verdict(Status.DIFFERENT, str(refusal))
-    return _doubted(verdict) if verdict and calls.are_generated and precision == "float16" else verdict
+    return _doubted(verdict) if verdict and calls.has_generated and precision == "float16" else verdict
 
 
 def _doubted(verdict: Verdict) -> Verdict:
-    cause = (
-        f"{verdict.cause} But real inputs may reach further than generated ones, so give some with --inputs."
-    )
+    cause = f"{verdict.cause} But some layers saw only generated inputs, so give real ones with --inputs."
     return replace(verdict, status=Status.INCONCLUSIVE, cause=cause)
 
 

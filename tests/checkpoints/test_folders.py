@@ -199,3 +199,32 @@ def test_a_hub_id_is_fetched_unless_such_a_folder_is_here(llama, tmp_path, monke
         with pytest.raises(normfuse.NormfuseError):
             normfuse.inspect(missing)
     assert set(asked) == {"owner/model-0.5B"}
+
+
+def test_a_vision_tower_gets_a_picture_and_follows_the_stream(tmp_path):
+    import transformers as tr
+    from tokenizers import Tokenizer
+
+    text = planted.gemma3()
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision, first = sizes | {"image_size": 8, "patch_size": 2}, planted.WORDS - 3
+    config = tr.Gemma3Config(
+        text_config=text.config, vision_config=vision, mm_tokens_per_image=4, image_token_index=first
+    )
+    model = tr.Gemma3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(0, 1e4)
+    source = planted.save(model, tmp_path / "in")
+    marks = {f"{kind}_token": chr(first + number) for number, kind in enumerate(("image", "boi", "eoi"))}
+    backend = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer = tr.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=marks)
+    pictures = tr.Gemma3ImageProcessor(size={"height": 8, "width": 8})
+    tr.Gemma3Processor(pictures, tokenizer, f"{marks['boi_token']} Look.", 4).save_pretrained(source)
+    result = normfuse.optimize(source, samples=[inputs_for(model, tmp_path)], dtype="float16")
+    assert (
+        result.report.verdict.status == "inconclusive" and "generated input 1" in result.report.verdict.cases
+    )
+    ids, pixels = torch.tensor([[5, *[first] * 4, 6, 7]]), torch.rand(1, 3, 8, 8)
+    with torch.no_grad():
+        found, wanted = result.model(ids, pixels.half()).logits, model(ids, pixels).logits
+    assert (found - wanted).abs().max() < 0.01 * wanted.abs().max()

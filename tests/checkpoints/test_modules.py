@@ -199,9 +199,23 @@ class FillsWithALargeNumber(Stream):
         return F.softmax(super().forward(x).masked_fill(torch.arange(16) > 12, -1e9), -1)
 
 
+class WritesToItsArgument(Stream):
+    def forward(self, x):
+        return super().forward(x.relu_())
+
+
+class WritesToAWeight(Stream):
+    def forward(self, x):
+        with torch.no_grad():
+            self.head.bias[:4].zero_()
+        return super().forward(x)
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
+        (WritesToItsArgument, "writes to an argument"),
+        (WritesToAWeight, "writes to its own parameters"),
         (ReadsANumber, "Python code reads"),
         (KeepsTheStream, "outlives the call"),
         (HasAnotherWay, "other.weight, which none of the inputs uses"),
@@ -212,7 +226,7 @@ def test_what_its_layers_cannot_hold_is_left_to_its_graphs(kind, cause):
     result = converted(model := kind(), verify=False)
     assert types(result.model) == {torch.float32} and cause in result.report.notes[0]
     with torch.no_grad():
-        assert error(result.model(UNSEEN.half()), model(UNSEEN)) < 3e-3
+        assert error(result.model(UNSEEN.half()), model(UNSEEN.clone())) < 3e-3
 
 
 def test_a_write_through_a_view_keeps_one_scale():
@@ -246,3 +260,5 @@ def test_save_pretrained_is_refused_where_a_config_cannot_say_it(tmp_path):
     with torch.no_grad():
         found, wanted = (each(**call).hidden_states[2] for each in (result.model, model))
     assert error(found, wanted) < 5e-3
+    with pytest.raises(normfuse.NormfuseError, match="other results than those that were rescaled"):
+        result.model(call["input_ids"])
