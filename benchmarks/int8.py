@@ -1,179 +1,145 @@
-"""Accuracy after int8 quantization, with and without normfuse before it: python -m benchmarks.int8 [NAME ...]
+"""The error and the time of transformers in int8, with normfuse and its peers: python -m benchmarks.int8
 
-The models have trained weights, from the Hugging Face hub. The data comes with Python and scikit-learn.
+The error is the KL divergence for a language model, and otherwise 1 - cosine for each token. It is measured
+on inputs that no tool saw. The time is a ratio to the original under `quantize_dynamic` with its defaults.
 """
 
 import argparse
 import logging
+import statistics
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
+import onnx
 import onnxruntime as ort
-import torch
-from huggingface_hub import hf_hub_download
-from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
-from tokenizers import Tokenizer
+from onnxruntime.quantization import quantize_dynamic
+from scipy.special import log_softmax
 
 import normfuse
-from benchmarks.zoo import FirstOutput
+from benchmarks.int8_models import HELD_OUT, MODELS, TUNED_ON, Case, case
+from normfuse import timing
 
 
-@dataclass(frozen=True)
-class Task:
-    path: Path
-    feeds: list[dict[str, np.ndarray]]
-    metric: str
-    score: Callable[[np.ndarray, np.ndarray], float]
-    """Of the first outputs, given those of the float32 original."""
-    opset: int | None = None
-    quantizers: tuple[str, ...] = ("dynamic",)
+def defaults(model: Case, path: Path) -> None:
+    quantize_dynamic(model.path, path)
 
 
-class Calibration(CalibrationDataReader):
-    def __init__(self, feeds):
-        self._feeds = iter(feeds[:8])
-
-    def get_next(self):
-        return next(self._feeds, None)
+def per_channel(model: Case, path: Path) -> None:
+    quantize_dynamic(model.path, path, per_channel=True)
 
 
-def quantize(source, path, quantizer, feeds):
-    if quantizer == "dynamic":
-        quantize_dynamic(source, path, per_channel=True)
-    else:
-        quantize_static(source, path, Calibration(feeds), per_channel=quantizer == "static")
+def without_down(model: Case, path: Path) -> None:
+    """Per channel too, with each layer in float that has more inputs than outputs."""
+    graph = onnx.load(model.path).graph
+    shapes, names = {tensor.name: tensor.dims for tensor in graph.initializer}, []
+    for node in graph.node:
+        if node.op_type in ("MatMul", "Gemm") and (shape := shapes.get(node.input[1])):
+            is_transposed = any(each.name == "transB" and each.i for each in node.attribute)
+            if shape[is_transposed] > shape[not is_transposed]:
+                names.append(node.name + "_MatMul" * (node.op_type == "Gemm"))
+    quantize_dynamic(model.path, path, per_channel=True, nodes_to_exclude=names)
 
 
-def cosine(found, expected):
-    found, expected = (array.reshape(len(array), -1) for array in (found, expected))
-    return np.mean(
-        (found * expected).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
-    )
+def smooth_quant(model: Case, path: Path) -> None:
+    """NNCF's static quantization, which applies SmoothQuant to a transformer."""
+    import nncf
+
+    original = onnx.load(model.path)
+    if original.opset_import[0].version < 13:  # Steps for each channel need that.
+        original = onnx.version_converter.convert_version(original, 13)
+    settings = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(model.given)}
+    onnx.save(nncf.quantize(original, nncf.Dataset(model.given), **settings), path)
 
 
-def scaler_mlp(folder):
-    from skl2onnx import to_onnx
-    from sklearn.datasets import load_breast_cancer
-    from sklearn.neural_network import MLPClassifier
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
-    features, labels = load_breast_cancer(return_X_y=True)
-    features = features.astype(np.float32)
-    pipeline = make_pipeline(StandardScaler(), MLPClassifier((64,), max_iter=100, random_state=0))
-    model = to_onnx(pipeline.fit(features, labels), features[:1], options={"zipmap": False}, target_opset=17)
-    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
-    return Task(path, [{"X": features}], "accuracy", lambda found, _: np.mean(found == labels))
+def ready_for(model: Case, path: Path) -> None:
+    _optimize(model, path, ready_for="int8")
+    quantize_dynamic(path, path)
 
 
-def passages(repository, count, length):
-    """The first tokens of topics of Python's language reference, each as a batch of one."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    tokenizer.no_padding()
-    encoded = (tokenizer.encode(" ".join(topics[name].split())).ids for name in sorted(topics))
-    return [np.array([ids[:length]]) for ids in encoded if len(ids) >= length][:count]
+def dtype(model: Case, path: Path) -> None:
+    _optimize(model, path, dtype="int8", verify=False)
 
 
-def export(model, feed, folder):
-    """With nothing folded by the exporter."""
-    example, path = tuple(map(torch.from_numpy, feed.values())), folder / "model.onnx"
-    options = {"opset_version": 17, "dynamo": False, "do_constant_folding": isinstance(model, FirstOutput)}
-    torch.onnx.export(model.eval(), example, path, input_names=list(feed), **options)
-    return path
+def _optimize(model: Case, path: Path, **options) -> None:
+    start, used = time.perf_counter(), time.process_time()
+    result = normfuse.optimize(model.path, samples=model.given, **options)
+    result.save(path, reports=[path.with_suffix(".json")])
+    seconds = f"{time.perf_counter() - start:.0f} s, and {time.process_time() - used:.0f} s of a core"
+    print(f"{path.stem}: {seconds}; {result.report.verdict and result.report.verdict.status}", flush=True)
 
 
-def distilgpt2(folder):
-    from transformers import AutoModelForCausalLM
-
-    name = "distilbert/distilgpt2"
-    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False, attn_implementation="eager")
-    feeds = [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in passages(name, 12, 64)]
-    following = torch.from_numpy(np.concatenate([feed["input_ids"][:, 1:] for feed in feeds]))
-
-    def perplexity(logits, _):
-        predicted = torch.from_numpy(logits[:, :-1]).flatten(0, 1)
-        return torch.nn.functional.cross_entropy(predicted, following.flatten()).exp().item()
-
-    return Task(export(FirstOutput(model, *feeds[0]), feeds[0], folder), feeds, "perplexity", perplexity)
+TOOLS: dict[str, Callable[[Case, Path], None]] = {
+    tool.__name__: tool for tool in (defaults, ready_for, per_channel, without_down, smooth_quant, dtype)
+}
 
 
-def minilm(folder):
-    name = "Xenova/all-MiniLM-L6-v2"
-    feeds = [
-        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        for ids in passages(name, 32, 48)
-    ]
-    path = Path(hf_hub_download(name, "onnx/model.onnx"))
-    return Task(path, feeds, "cosine of embeddings", lambda a, b: cosine(a.mean(1), b.mean(1)), opset=17)
+def error(expected: np.ndarray, found: np.ndarray, *, is_language_model: bool) -> float:
+    if is_language_model:
+        p, q = log_softmax(expected, axis=-1), log_softmax(found, axis=-1)
+        return float((np.exp(p) * (p - q)).sum(axis=-1).mean())
+    lengths = np.linalg.norm(expected, axis=-1) * np.linalg.norm(found, axis=-1)
+    return float(1 - ((expected * found).sum(axis=-1) / lengths).mean())
 
 
-def resnet18(folder):
-    import timm
-    from sklearn.datasets import load_sample_images
-    from torchvision.transforms import v2
-
-    torch.manual_seed(0)
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    settings = model.pretrained_cfg
-    steps = v2.ToImage(), v2.RandomResizedCrop(224), v2.ToDtype(torch.float32, scale=True)
-    crop = v2.Compose([*steps, v2.Normalize(settings["mean"], settings["std"])])
-    feeds = [{"x": crop(photo)[None].numpy()} for photo in load_sample_images().images * 12]
-
-    def error(found, expected):
-        return np.linalg.norm(found - expected) / np.linalg.norm(expected - expected.mean(1, keepdims=True))
-
-    return Task(
-        export(model, feeds[0], folder),
-        feeds,
-        "relative error of logits",
-        error,
-        quantizers=("static", "static, per tensor"),
-    )
+def runner(path: Path) -> Callable[[dict], np.ndarray]:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = ort.InferenceSession(path, options)
+    return lambda feed: session.run(None, feed)[0]
 
 
-TASKS = {task.__name__: task for task in (scaler_mlp, distilgpt2, minilm, resnet18)}
+def measure(model: Case, paths: dict[str, Path]) -> dict[str, tuple[float, float]]:
+    """The error and the relative time of each tool's model."""
+    expected, baseline = list(map(runner(model.path), model.unseen)), runner(paths["defaults"])
+    figures = {}
+    for tool, path in paths.items():
+        run = baseline if tool == "defaults" else runner(path)
+        pairs = zip(expected, map(run, model.unseen), strict=True)
+        mean = statistics.mean(error(*pair, is_language_model=model.is_language_model) for pair in pairs)
+        if run is baseline:
+            figures[tool] = mean, 1.0
+            continue
+        times = timing.compare(*(partial(each, model.unseen[0]) for each in (baseline, run)), seconds=0.5)
+        figures[tool] = mean, 1 / times.speedup
+    return figures
 
 
-def outputs(path, feeds):
-    session = ort.InferenceSession(path)
-    return np.concatenate([session.run(None, feed)[0] for feed in feeds])
+def show(name: str, figures: dict[str, tuple[float, float]]) -> None:
+    cells = (f"{error:.3g}, {ratio:.2f}x" for error, ratio in figures.values())
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def measure(task, quantizer, folder):
-    """The score in float32, and in int8 of the original, of the default result, and of the one made ready."""
-    expected = outputs(task.path, task.feeds)
-    yield f"{task.score(expected, expected):.4g}"
-    optimized, quantized = folder / "optimized.onnx", folder / "int8.onnx"
-    for options in (None, {}, {"ready_for": "int8"}):
-        if options is not None:
-            result = normfuse.optimize(task.path, opset=task.opset, verify=False, **options)
-            result.save(optimized)
-        source = task.path if options is None else optimized
-        quantize(source, quantized, quantizer, task.feeds)
-        yield f"{task.score(outputs(quantized, task.feeds), expected):.4g}"
-    reasons = [remark.reason for remark in result.report.remarks]
-    yield f"{reasons.count('ready-for')} of {len(reasons)}"
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(TASKS), help=f"any of {', '.join(TASKS)}")
-    names = parser.parse_args().names
+    parser.add_argument("names", nargs="*", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--keep", type=Path, help="a folder for the int8 models; those in it are used again")
+    parser.add_argument("--only-make", action="store_true", help="make the models, and measure nothing")
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print("| model | quantizer | metric | float32 | int8 | after normfuse | with `--ready-for` | declined |")
-    print("|---|---|---|--:|--:|--:|--:|--:|")
-    for name in names:
+    tools, found = list(dict.fromkeys(["defaults", *arguments.tools])), {}
+    print(f"| Model | {' | '.join(tools)} |")
+    for name in arguments.names:
         with tempfile.TemporaryDirectory() as scratch:
-            task = TASKS[name](Path(scratch))
-            for quantizer in task.quantizers:
-                cells = name, quantizer, task.metric, *measure(task, quantizer, Path(scratch))
-                print(f"| {' | '.join(cells)} |", flush=True)
+            model, folder = case(name), arguments.keep or Path(scratch)
+            folder.mkdir(parents=True, exist_ok=True)
+            paths = {tool: folder / f"{name}.{tool}.onnx" for tool in tools}
+            for tool, path in paths.items():
+                if not path.exists():
+                    TOOLS[tool](model, path)
+            if not arguments.only_make:
+                found[name] = measure(model, paths)
+                show(name, found[name])
+    for title, group in (("tuned on", TUNED_ON), ("held out", HELD_OUT)):
+        if rows := [found[name] for name in group if name in found]:
+            means = {tool: tuple(np.exp(np.log([row[tool] for row in rows]).mean(axis=0))) for tool in tools}
+            show(f"geometric mean, {title}", means)
 
 
 if __name__ == "__main__":

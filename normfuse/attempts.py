@@ -17,6 +17,7 @@ from normfuse.passes.ir.graph import Graph
 from normfuse.passes.precision.findings import NarrowOperator
 from normfuse.passes.precision.laws import WIDE
 from normfuse.passes.precision.narrow import CONVERT, RESCALE
+from normfuse.passes.precision.outliers import INT8_PASSES, Recipe
 from normfuse.passes.target import Target
 from normfuse.passes.trials import KernelTrial
 from normfuse.report.progress import stage
@@ -36,8 +37,8 @@ def settle(
     job: Rewritable, options: Options, pair: Pair, samples: Any = None, *, tries_kernels: bool
 ) -> tuple[Attempt, Verdict | None]:
     """Rewrite, tune and check."""
-    compare = partial(_compare, pair, options, samples)
-    attempt, verdict, _ = _Attempts(job, options).first_sound(compare, tries_kernels=tries_kernels)
+    compare = partial(compare_with_original, pair, options, samples)
+    attempt, verdict, _ = Attempts(job, options).first_sound(compare, tries_kernels=tries_kernels)
     return attempt, verdict
 
 
@@ -51,9 +52,9 @@ def settle_narrow(
     tries_kernels: bool,
 ) -> tuple[Attempt, Verdict | None]:
     """Check the exact rewrites in float32 and measure their result. Then rewrite for the narrow type."""
-    compare = partial(_compare, pair, options, samples)
+    compare = partial(compare_with_original, pair, options, samples)
     narrower = narrowing.Narrower(options.dtype or WIDE, options.shapes, peaks)
-    portable = _Attempts(job, options, narrower, is_portable=True)
+    portable = Attempts(job, options, narrower, is_portable=True)
     exact, first, dropped = portable.first_sound(compare, tries_kernels=False)
     given, dtype = list(samples or ()), options.dtype
 
@@ -96,7 +97,7 @@ def settle_narrow(
 
 
 def _needed_in_float32(
-    attempts: "_Attempts", pair: Pair, overrun: verification.Overrun, trials: int, *, is_new: bool
+    attempts: "Attempts", pair: Pair, overrun: verification.Overrun, trials: int, *, is_new: bool
 ) -> list[NarrowOperator]:
     """Further operators that have to stay float32. A model whose ranges are new may need none."""
     assert attempts.narrower is not None
@@ -125,7 +126,7 @@ def _leaves_work(choices: Sequence[NarrowOperator], kept: Collection[NarrowOpera
 
 
 @dataclass(frozen=True)
-class _Attempts:
+class Attempts:
     """The attempts at one job, which differ only in the rewrites that they do without."""
 
     job: Rewritable
@@ -135,6 +136,7 @@ class _Attempts:
     dropped: Collection[str] = ()
     baseline: Attempt | None = None
     """The converted model with standard operators, which kernels are then timed and checked against."""
+    recipe: Recipe | None = None
 
     def first_sound(
         self, compare: Callable[[Any], Verdict], *, tries_kernels: bool
@@ -151,11 +153,10 @@ class _Attempts:
 
     def make(self, dropped: Collection[str] = (), trials: Mapping[str, KernelTrial] | None = None) -> Attempt:
         options, narrower = self.options, self.narrower
-        names, labels = {*PASSES, RESCALE, CONVERT}, dict[str, None]()
+        names, labels = {*PASSES, *INT8_PASSES, RESCALE, CONVERT}, dict[str, Compiled]()
 
         def compile_(graph: Graph, target: Target, label: str, *, skip: Collection[str] = ()) -> Compiled:
             names.update(node.name for node in graph.original)
-            labels[label] = None
             compiled = compile_graph(
                 graph,
                 target.portable if self.is_portable else target,
@@ -165,7 +166,9 @@ class _Attempts:
                 ready_for=options.dtype or options.ready_for,
                 trials=trials,
                 precision=narrower.precision(label) if narrower else None,
+                recipe=self.recipe,
             )
+            labels[label] = compiled
             if narrower:
                 narrower.note(label, graph, compiled)
             return compiled
@@ -182,13 +185,16 @@ class _Attempts:
                 replace(each, before=converted.get(each.before, each.before)) for each in attempt.changes
             ],
             labels=tuple(labels),
+            int8_steps=[step for each in labels.values() for step in each.int8_steps],
             unchecked=[key for each in narrower.narrowed.values() for key in each.rescaled]
             if narrower
-            else (),
+            else [key for each in labels.values() for key in each.unchecked],
         )
 
 
-def _compare(pair: Pair, options: Options, samples: Any, model: Any, dtype: str | None = None) -> Verdict:
+def compare_with_original(
+    pair: Pair, options: Options, samples: Any, model: Any, dtype: str | None = None
+) -> Verdict:
     """Holds a model, which may be converted to `dtype`, against the original."""
     if (arguments := pair(model)) is None:
         return Verdict(Status.INCONCLUSIVE, "The exported graph does not run on made-up inputs.")

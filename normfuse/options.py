@@ -11,7 +11,7 @@ from normfuse.verification import Gates
 
 TARGETS = ("portable", "cpu", "cuda")
 LATER_STEPS = ("float16", "int8", "float32")
-DTYPES = ("float16", "bfloat16")
+DTYPES = ("float16", "bfloat16", "int8")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class Options:
             raise NormfuseError(
                 "--avoid is for a runtime with standard operators alone, so use --target portable."
             )
+        if self.dtype == "int8" and self.target not in (None, "portable"):
+            raise NormfuseError(
+                "The quantizer takes standard operators, so leave out --target, and optimize the result."
+            )
         if self.dtype and self.ready_for not in (None, self.dtype):
             raise NormfuseError(
                 f"--ready-for keeps the types and --dtype {self.dtype} changes them, so give only one."
@@ -61,7 +65,11 @@ class Options:
     @property
     def narrows(self) -> bool:
         """Whether the model is rescaled or converted."""
-        return self.dtype is not None or self.ready_for == "float16"
+        return not self.is_for_int8 and (self.dtype is not None or self.ready_for == "float16")
+
+    @property
+    def is_for_int8(self) -> bool:
+        return "int8" in (self.dtype, self.ready_for)
 
     @cached_property
     def globs(self) -> list[str]:

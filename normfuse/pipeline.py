@@ -149,11 +149,12 @@ def optimize(
         opset: convert an ONNX model to this opset first.
         avoid: the names of ONNX norm operators to write as primitive ones, for a runtime that lacks them.
         freeze_initializers: treat the weights that an ONNX model also lists as inputs as constants.
-        ready_for: a later step by another tool. "int8" declines the rewrites that would make it less
-            accurate. "float16" also rescales, exactly, so that no value overflows. The types stay.
+        ready_for: a later step by another tool. "int8" makes the exact rewrites that help it, and declines
+            those that harm it. "float16" rescales, exactly, so that no value overflows. The types stay.
             "float32" says that no such step follows, so a scaler of widely differing features folds too.
         dtype: "float16" to rescale and then convert, or "bfloat16" to convert. The ranges are measured on
-            the example and the samples, or else on generated inputs.
+            the example and the samples, or else on generated inputs. "int8" makes an ONNX model ready, and
+            has ONNX Runtime quantize it.
         skip: globs of passes ("bake", "fold", "merge", "rescale", "fuse", "layout") or layers to leave alone.
         verify: check the result, and do without any rewrite that fails.
         shapes: by input name, the shapes of the inputs that are generated for that check.
@@ -277,7 +278,15 @@ def _compile(
     coverage = job.finish(verdict) if isinstance(job, LiveJob) else list
     job.release()
     remarks, notes = tuple(attempt.remarks), tuple(attempt.notes)
-    report = Report(remarks, job.target, notes, verdict, coverage=coverage, narrowing=attempt.narrowing)
+    report = Report(
+        remarks,
+        job.target,
+        notes,
+        verdict,
+        coverage=coverage,
+        narrowing=attempt.narrowing,
+        quantization=attempt.quantization,
+    )
     return Result(report, job, attempt.model, (), options)
 
 
@@ -344,6 +353,10 @@ class _Optimizer:
     def settle(
         self, job: Narrowable, pair: Pair, samples: Any, *, tries_kernels: bool
     ) -> tuple[Attempt, Verdict | None]:
+        if self.options.is_for_int8:
+            from normfuse.quantizing.settling import settle_int8
+
+            return settle_int8(job, self.options, pair, samples, tries_kernels=tries_kernels)
         if self.narrows:
             return settle_narrow(
                 job, self.options, pair, samples, peaks=self.peaks, tries_kernels=tries_kernels
@@ -383,6 +396,10 @@ def _open(model: Any, inputs: Any, samples: Any, optimizer: _Optimizer) -> Job:
     if not paths.is_path(model) and not paths.comes_from(model, "torch"):
         raise NormfuseError(
             f"A {type(model).__name__} is no model, so pass a torch or ONNX model, or a path."
+        )
+    if options.dtype == "int8":
+        raise NormfuseError(
+            "Only an ONNX model can be quantized, so export it first, or use --ready-for int8."
         )
     if options.opset is not None:
         raise NormfuseError("Only an ONNX model has an opset, so leave that option out.")

@@ -20,6 +20,7 @@ from normfuse.passes.legalize import legalize
 from normfuse.passes.merge import merge_branches
 from normfuse.passes.notes import sentences
 from normfuse.passes.precision.narrow import CONVERT, RESCALE, Narrowed, Precision, narrow
+from normfuse.passes.precision.outliers import ROTATE, Int8Step, Recipe, Remedy, spread_outliers
 from normfuse.passes.recognize import activations, affines, look_alikes, norms, response, surroundings
 from normfuse.passes.regions import Region, changed_regions
 from normfuse.passes.remarks import Remark
@@ -28,7 +29,19 @@ from normfuse.passes.trials import Trials, site_of
 from normfuse.passes.unbiased import correct_outside
 
 PASSES = ("bake", "fold", "merge", "fuse", "layout")
-STAGES = ("read", "bake", "recognize", "fold", "merge", RESCALE, CONVERT, "fuse", "legalize", "layout")
+STAGES = (
+    "read",
+    "bake",
+    "recognize",
+    "fold",
+    "merge",
+    ROTATE,
+    RESCALE,
+    CONVERT,
+    "fuse",
+    "legalize",
+    "layout",
+)
 """The stages after which the graph can be inspected.
 
 Fold and merge run together, as do rescale and convert.
@@ -59,6 +72,9 @@ class Compiled:
     offers_layout: bool = False
     """True if the layout pass could change the graph. It does so only after a successful timing trial."""
     narrowed: Narrowed | None = None
+    int8_steps: Sequence[Int8Step] = ()
+    unchecked: Sequence[str] = ()
+    """The keys of the rewrites that only the check of the whole model covers."""
 
 
 def compile_graph(
@@ -71,10 +87,12 @@ def compile_graph(
     ready_for: str | None = None,
     trials: Trials | None = None,
     precision: Precision | None = None,
+    recipe: Recipe | None = None,
 ) -> Compiled:
     """Run all passes, without the rewrites whose keys are `dropped`. `label` tells a model's graphs apart.
 
     `ready_for` names a later step that no rewrite may harm.
+    A `recipe` says how to spread outliers for int8.
     `trials` holds what is known of kernels and whole passes, by their sites.
     With a `precision`, the regions of a conversion or a kernel target start from the converted graph.
     """
@@ -96,6 +114,8 @@ def compile_graph(
         _fold_and_merge(committer, target.portable if precision else target)
         ended("fold")
         ended("merge")
+        int8_steps = spread_outliers(committer, target.portable, recipe) if recipe else []
+        ended(ROTATE)
         if precision:
             # Ranges are measured on standard operators, which run anywhere.
             _fuse(committer, target.portable, label, {}, skip)
@@ -113,6 +133,12 @@ def compile_graph(
     nodes = graph.expanded() if committer.made_by else list(before)
     ended("fuse", nodes)
     regions += changed_regions(before, nodes, committer.made_by)
+    # A rotated stream spans the model, and probing it would take as long as many checks of the whole.
+    streams = {step.key for step in int8_steps if step.remedy is Remedy.ROTATE}
+    unchecked = [
+        key for region in regions if streams.intersection(region.rewrites) for key in region.rewrites
+    ]
+    regions = [region for region in regions if streams.isdisjoint(region.rewrites)]
     narrowed = narrowed and narrowed.among(nodes)
     nodes = legalize(nodes, graph.as_read, target)
     ended("legalize", nodes)
@@ -127,7 +153,9 @@ def compile_graph(
         if trial.speedup:
             notes.append(f"Convolutions and norms run channels-last, at {trial.speedup:.2f}x the speed.")
     ended("layout", nodes)
-    return Compiled(nodes, committer.remarks(), regions, notes, offers_layout, narrowed)
+    return Compiled(
+        nodes, committer.remarks(), regions, notes, offers_layout, narrowed, int8_steps, unchecked
+    )
 
 
 def _recognize(committer: Committer, target: Target) -> None:

@@ -9,6 +9,7 @@ EXPECTED = {
     "export_pipeline.py": ["2 norms: 2 folded", "Against the module: equivalent"],
     "deploy_with_kernels.py": ["1 norm: 1 fused", "Equivalent", "shape (2, 50, 384)"],
     "half_precision.py": ["A plain cast would overflow", ".half() is wrong", "normfuse is close"],
+    "int8_transformer.py": ["Ready for int8: the error goes from", "rotated 1 residual stream", "Equivalent"],
     "verification_gate.py": [
         "runtime.onnx ships",
         "float16.onnx ships",

@@ -35,6 +35,7 @@ class LaterStep(StrEnum):
 class NarrowType(StrEnum):
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    INT8 = "int8"
 
 
 Model = Annotated[
@@ -56,7 +57,7 @@ ReadyFor = Annotated[
     LaterStep | None, Option(help="Keep the types, and leave the model fit for this later step.")
 ]
 Dtype = Annotated[
-    NarrowType | None, Option(help="Convert to this type. For float16, rescale first so that it fits.")
+    NarrowType | None, Option(help="Convert to this type, after the exact rewrites that help it.")
 ]
 Skip = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Passes or layers to leave alone. Repeatable.")
@@ -82,7 +83,7 @@ MaxErrors = Annotated[
     Option(
         "--max-error",
         metavar="[OUTPUT=]X",
-        help="The error that a lossy model may have, such as 0.02 or 2%. Default: 1%. Repeatable.",
+        help="The error allowed, such as 0.02 or 2%. Default: 1%, or 10% to make int8. Repeatable.",
     ),
 ]
 MinCosine = Annotated[float | None, Option(min=0, max=1, help="The least cosine similarity that passes.")]

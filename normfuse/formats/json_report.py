@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from normfuse import __version__
 from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
+from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.remarks import Remark
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def of_report(report: Report) -> Document:
         "remarks": [_remark(remark) for remark in report.remarks],
         "notes": list(report.notes),
         "narrowing": report.narrowing and _narrowing(report.narrowing),
+        "quantization": report.quantization and _quantization(report.quantization),
         "verdict": None if report.verdict is None else of_verdict(report.verdict),
     }
 
@@ -108,6 +110,25 @@ def _narrowing(narrowing: Narrowing) -> Document:
             for each in found.wide
         ],
         "peaks": [{"name": each.name, "before": each.before, "after": each.after} for each in found.peaks],
+    }
+
+
+def _quantization(quantization: Quantization) -> Document:
+    errors = quantization.errors
+    return {
+        "quantized": quantization.is_quantized,
+        "rewrites": [{"kind": step.remedy.value, "layer": step.name} for step in quantization.steps],
+        "measured": errors
+        and {
+            "error_before": _figure(errors.before),
+            "error_after": _figure(errors.after),
+            "error_with_excluded": _figure(errors.with_excluded),
+            "chosen_on_inputs": errors.chosen_on,
+            "unseen_inputs": errors.unseen,
+            "layers": errors.layers,
+            "nodes_to_exclude": list(errors.excluded),
+            "noisiest": [{"name": layer.name, "noise": layer.noise} for layer in errors.noisiest],
+        },
     }
 
 

@@ -8,6 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 from normfuse.passes.compiler import Compiled
 from normfuse.passes.ir.graph import Graph
 from normfuse.passes.precision.findings import Narrowing
+from normfuse.passes.precision.outliers import Int8Step
+from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.regions import Region
 from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
@@ -57,6 +59,8 @@ class Attempt:
     """The keys of the exact rewrites that no region stands for."""
     labels: tuple[str, ...] = ()
     """Those of the graphs that were compiled."""
+    int8_steps: Sequence[Int8Step] = ()
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from normfuse import __version__
 from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
-from normfuse.report import ranges, wording
+from normfuse.passes.precision.quantization import Quantization
+from normfuse.report import int8, ranges, wording
 from normfuse.report.markup import Markup, element
 from normfuse.report.plot import Point, errors_against_noise, errors_by_layer, peaks_by_depth
 from normfuse.verification.verdict import Comparison, Verdict
@@ -38,7 +39,12 @@ _PEAKS_CAPTION = (
 
 
 def render(report: Report) -> str:
-    sections = *_norms(report), *_ranges(report.narrowing), *_verification(report.verdict)
+    sections = (
+        *_norms(report),
+        *_ranges(report.narrowing),
+        *_int8(report.quantization),
+        *_verification(report.verdict),
+    )
     return _page(_title(report), *_overview(report), *sections)
 
 
@@ -109,6 +115,19 @@ def _ranges(narrowing: Narrowing | None) -> Iterator[Markup]:
         title = [f"{count} in float32 ", element("code", reason), element("small", reason.detail)]
         cells = [(element("code", operator.name), operator.operator) for operator in operators]
         yield _folded(title, _table(("Layer", "Operator"), cells), len(cells))
+
+
+def _int8(quantization: Quantization | None) -> Iterator[Markup]:
+    if quantization is None:
+        return
+    yield element("h2", int8.headline(quantization))
+    yield _bullets(int8.sentences(quantization))
+    if (
+        rows := [(element("code", name),) for name in quantization.errors.excluded]
+        if quantization.errors
+        else []
+    ):
+        yield _folded([wording.counted(len(rows), "excluded layer")], _table(("Layer",), rows), len(rows))
 
 
 def _verification(verdict: Verdict | None) -> Iterator[Markup]:

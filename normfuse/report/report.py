@@ -12,6 +12,7 @@ from normfuse.formats import json_report
 from normfuse.frontends.job import Coverage
 from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
+from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.remarks import Outcome, Remark
 from normfuse.report import page, terminal, wording
 from normfuse.verification.verdict import Verdict
@@ -34,6 +35,8 @@ class Report:
     """Call it to learn which calls of the model have run optimized so far, and why the others have not."""
     narrowing: Narrowing | None = None
     """What was rescaled for float16, and what stays float32."""
+    quantization: Quantization | None = None
+    """What was rewritten for int8, and the errors under the quantizer."""
 
     def __post_init__(self) -> None:
         remarks = (replace(each, detail=for_the_caller(each.detail)) for each in self.remarks)

@@ -14,8 +14,9 @@ from rich.text import Text
 
 from normfuse.option_names import for_the_caller
 from normfuse.passes.precision.findings import Narrowing
+from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.remarks import Outcome
-from normfuse.report import ranges, wording
+from normfuse.report import int8, ranges, wording
 from normfuse.report.wording import Group, printable
 from normfuse.verification.verdict import Comparison, Status, Verdict, severity
 
@@ -126,6 +127,8 @@ def _totals(report: Report, most_notes: int, most_regions: int) -> Iterator[Text
     yield from _capped(report.notes, most_notes, "notes")
     if report.narrowing is not None:
         yield from _narrowing(report.narrowing, most_regions)
+    if report.quantization is not None:
+        yield from _int8(report.quantization, most_regions)
     if report.verdict is None:
         yield line((wording.NOT_CHECKED, "yellow"))
     else:
@@ -143,6 +146,13 @@ def _narrowing(narrowing: Narrowing, most: int) -> Iterator[Text]:
         yield line(
             "  ", (f"[{reason}] ", "yellow"), f"float32 in {count}: {reason.detail}", (f" ({names})", "dim")
         )
+
+
+def _int8(quantization: Quantization, most: int) -> Iterator[Text]:
+    yield line((int8.headline(quantization), "bold"))
+    yield from (line("  ", sentence) for sentence in int8.sentences(quantization))
+    excluded = quantization.errors.excluded if quantization.errors else ()
+    yield from _capped([f"  {name}" for name in excluded], most, "layers, which --report lists")
 
 
 def _capped(items: Sequence[str], most: int, plural: str) -> Iterator[Text]:

@@ -384,6 +384,13 @@ class MatMul(Opaque):
     factors: int = 2
     has_sums: bool = True
     """True if the op sums over an axis, which an outer or an elementwise product does not."""
+    is_plain: bool = False
+    """True if the op is `a @ b`, and nothing more."""
+
+
+@dataclass(frozen=True)
+class Rotate(Opaque):
+    """Each block of the last axis times a constant matrix. Writers keep it from quantizers."""
 
 
 @dataclass(frozen=True)
@@ -425,6 +432,9 @@ class Body(Opaque):
 @dataclass(frozen=True)
 class Gather(Opaque):
     """A lookup of slices of the first input by indices. If that input is constant, it is an embedding."""
+
+    axis: int | None = None
+    """Set if one tensor of indices takes the place of this axis."""
 
 
 @dataclass(frozen=True)

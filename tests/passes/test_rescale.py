@@ -310,7 +310,7 @@ def test_a_response_norm_keeps_its_kernel(exported):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"dtype": "int8"}, "cannot be converted"), ({"dtype": "float16", "ready_for": "int8"}, "only one")],
+    [({"dtype": "int4"}, "cannot be converted"), ({"dtype": "float16", "ready_for": "int8"}, "only one")],
 )
 def test_bad_options(options, words):
     with pytest.raises(normfuse.NormfuseError, match=words):

@@ -15,7 +15,7 @@ from normfuse.frontends.onnx.read_shapes import contradicts
 from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
-from normfuse.passes.ir.shapes import static
+from normfuse.passes.ir.shapes import divide, static
 from normfuse.passes.precision.rewriting import in_type
 from normfuse.passes.rounding import rounded
 
@@ -112,6 +112,8 @@ class OnnxWriter:
             return self._add(node, "Transpose", node.inputs, {"perm": list(op.order)})
         if isinstance(op, ops.Reshape):
             return self._add(node, "Identity", node.inputs)
+        if isinstance(op, ops.Rotate):
+            return self._rotation(node)
         if isinstance(op, ops.Correction):
             return self._correction(node, op)
         if isinstance(op, ops.Function):
@@ -131,6 +133,22 @@ class OnnxWriter:
                 node, "Mul", [right, constant(node.name, np.array(abs(factor)), node.y.dtype)]
             )
         return self._add(node, "Add" if factor > 0 else "Sub", [left, right])
+
+    def _rotation(self, node: Node) -> Sequence[ir.Value]:
+        """The matrix is a Constant node, since ONNX Runtime's quantizer takes initializers for weights."""
+        matrix, (*outer, width) = node.operands[1], node.y.dims
+        array = matrix.array().astype(np.float32)
+        (stored,) = self._add(node, "Constant", [], {"value": ir.tensor(array)})
+        self._fresh[stored] = matrix.name
+        if width == len(array):
+            return self._add(node, "MatMul", [node.x, stored])
+
+        def reshaped(x: Value | ir.Value, *sizes: Any) -> Sequence[ir.Value]:
+            shape = constant(f"{node.name}.shape", np.array([*[0] * len(outer), *sizes]), "int64")
+            return self._add(node, "Reshape", [x, shape])
+
+        blocks = reshaped(node.x, divide(width, len(array)), len(array))
+        return reshaped(self._add(node, "MatMul", [*blocks, stored])[0], width)
 
     def _bounded(self, node: Node, function: str, bounds: Sequence[float]) -> Sequence[ir.Value]:
         x: Value | ir.Value = node.x
@@ -210,7 +228,7 @@ class OnnxWriter:
         outputs: int = 1,
     ) -> Sequence[ir.Value]:
         hosts = [self._get(value) if isinstance(value, Value) else value for value in inputs]
-        while hosts[-1] is None:
+        while hosts and hosts[-1] is None:
             hosts.pop()
         made = ir.node(operator, hosts, attributes, domain=domain, num_outputs=outputs)
         if node.host is not None:

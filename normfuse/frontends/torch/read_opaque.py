@@ -52,7 +52,8 @@ def _product(factors: str, addend: str = "") -> Lifting:
     def lift(call: AtenNode) -> Lifted:
         data = _arguments(call, factors)
         is_outer = call.operator == "aten::outer" or (not addend and call.x.dims[-1:] == (1,))
-        op = ops.MatMul(factors=len(data), has_sums=not is_outer)
+        is_plain = call.operator in ("aten::matmul", "aten::mm", "aten::bmm")
+        op = ops.MatMul(factors=len(data), has_sums=not is_outer, is_plain=is_plain)
         return data_first(op, [*data, *_arguments(call, addend)], call_inputs(call))
 
     return lift
@@ -77,7 +78,8 @@ _BY_NAME: dict[str, Lifting] = {
         tril triu diagonal channel_shuffle unfold im2col to _to_copy""",
         _same_type,
     ),
-    **each_of("embedding index index_select", lambda _: ops.Gather()),
+    **each_of("embedding", lambda _: ops.Gather(axis=0)),
+    **each_of("index index_select", lambda _: ops.Gather()),
     **each_of("cat concat concatenate", _of(ops.Select, "tensors")),
     **each_of("where", _of(ops.Select, "self other")),
     **each_of("masked_fill pad constant_pad_nd", _of(ops.Select, "self value")),

@@ -16,6 +16,7 @@ from normfuse.frontends.torch import functional, packing
 from normfuse.frontends.torch.strides import CHANNELS_LAST, READ_MEMORY
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, ancestry
+from normfuse.passes.ir.shapes import divide
 from normfuse.passes.precision.rewriting import in_type
 from normfuse.passes.rounding import rounded
 from normfuse.runtime.torch import operator_call
@@ -206,6 +207,12 @@ class _FxWriter:
             return self._call(aten.addcmul.default, *node.inputs)
         if isinstance(op, ops.Cast):
             return self._call(aten._to_copy.default, node.x, dtype=getattr(torch, str(node.y.dtype)))
+        if isinstance(op, ops.Rotate):
+            # Quantizers take a `matmul` or a `linear` with a constant for a layer, also after an export.
+            size = node.operands[1].dims[0]
+            blocks = self._call(aten.unflatten.int, node.x, -1, [divide(node.y.dims[-1], size), size])
+            product = self._call(aten.einsum.default, "...i,ij->...j", [blocks, self._get(node.operands[1])])
+            return self._call(aten.flatten.using_ints, product, -2)
         if isinstance(op, ops.Transpose):
             return self._call(aten.permute.default, node.x, list(op.order))
         if isinstance(op, ops.Reshape):

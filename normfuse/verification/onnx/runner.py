@@ -217,7 +217,7 @@ class OnnxRunner(Runner):
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             path = Path(folder, "model.onnx")
             try:
-                _save_with_data(model, path)
+                save_with_data(model, path)
             except OSError as error:
                 raise NormfuseError(
                     f"Cannot write a copy of the model to check it: {str(error.strerror).lower()}, "
@@ -233,7 +233,7 @@ class OnnxRunner(Runner):
         return {name: np.asarray(leaf) for name, leaf in named_leaves("", outputs)}
 
 
-def _save_with_data(model: ir.Model, path: Path) -> None:
+def save_with_data(model: ir.Model, path: Path) -> None:
     """One weight at a time. Serializing them all would hold two more copies."""
     light = model.clone()
     with path.with_name("data").open("wb") as data:

@@ -1,0 +1,84 @@
+"""Changing the basis in which a layer reads or writes its channels."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from normfuse.passes.ir import ops
+from normfuse.passes.ir.graph import Node, Value
+from normfuse.passes.ir.shapes import elements, static
+from normfuse.passes.precision.laws import WIDE
+from normfuse.passes.precision.matrices import lazily_times
+
+Array = np.ndarray | None
+"""None stands for the identity."""
+
+
+def is_dense(node: Node) -> bool:
+    """Whether a node is a linear layer over the last axis, with constant float32 weights."""
+    is_plain = node.op in (ops.Dense(inputs_first=True), ops.Dense(inputs_first=False))
+    return is_plain and _has_weights(node)
+
+
+def written_axis(node: Node) -> int | None:
+    """The axis of a layer's output channels, if each of them may be any mix of the others."""
+    op = node.op
+    if isinstance(op, ops.Conv) and op.groups == 1 and _has_weights(node):
+        return len(node.y.dims) - len(op.strides) - 1
+    return len(node.y.dims) - 1 if is_dense(node) else None
+
+
+def channels(layer: Node) -> tuple[int, int]:
+    """How many it reads, and how many it writes."""
+    first, second, *_ = static(layer.operands[1].shape) or ()
+    return (first, second) if _inputs_first(layer) else (second, first)
+
+
+def input_peaks(layer: Node) -> np.ndarray:
+    """The largest weight of each input channel of a dense layer."""
+    load = layer.operands[1].load
+    assert load is not None
+    return np.abs(load()).max(axis=int(_inputs_first(layer)))
+
+
+def reading(layer: Node, x: Value, matrix: Array, scale: Array = None, shift: Array = None) -> Node:
+    """The dense layer for an input `x`, where its own input is `(x @ matrix.T) * scale + shift`."""
+    weight, axis = layer.operands[1], int(not _inputs_first(layer))
+    changed = replace(layer.with_operands(x=x, weight=lazily_times(weight, axis, scale, matrix)), parts=())
+    if shift is None or not shift.any():
+        return changed
+    bias = _full_bias(layer)
+    shifted = replace(bias, load=lambda: bias.array() + np.tensordot(shift, weight.array(), (0, axis)))
+    return changed.with_operands(bias=shifted)
+
+
+def writing(layer: Node, y: Value, matrix: Array, scale: Array = None, shift: Array = None) -> Node:
+    """The layer for an output `y`, which is `(its own output * scale + shift) @ matrix`."""
+    weight = lazily_times(layer.operands[1], int(_inputs_first(layer)), scale, matrix)
+    changed = replace(layer.with_operands(weight=weight), outputs=(y,), parts=())
+    offset = np.zeros(()) if shift is None else shift
+    if not layer.bias and not offset.any():
+        return changed
+    bias = lazily_times(_full_bias(layer), -1, scale)
+    shifted = replace(bias, load=lambda: bias.array() + offset)
+    return changed.with_operands(bias=lazily_times(shifted, -1, matrix))
+
+
+def _full_bias(layer: Node) -> Value:
+    """A new constant for the bias, which has a number for each output channel even if there is none."""
+    bias = layer.bias
+    shape = np.broadcast_shapes((bias and static(bias.shape)) or (), channels(layer)[1:])
+    name = bias.name if bias else f"{layer.name}.bias"
+    return Value(name, WIDE, shape, lambda: np.zeros(shape) + (bias.array() if bias else 0))
+
+
+def _inputs_first(layer: Node) -> bool:
+    return layer.op.transposed if isinstance(layer.op, ops.Conv) else layer.op.inputs_first
+
+
+def _has_weights(layer: Node) -> bool:
+    if layer.y.is_constant or not layer.x.shape or not layer.y.shape or layer.x.dtype != WIDE:
+        return False
+    return all(
+        each.is_constant and each.dtype == WIDE and elements(each.shape) for each in layer.operands[1:]
+    )

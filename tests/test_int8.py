@@ -1,0 +1,133 @@
+"""`--ready-for int8` and `--dtype int8`, under ONNX Runtime's own quantizer."""
+
+import json
+import logging
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnxruntime.quantization import quantize_dynamic
+from torch import nn
+
+import normfuse
+from normfuse.errors import NormfuseError
+from normfuse.passes.precision.outliers import Remedy
+from tests.passes.hosts import Net, export, run_onnx
+from tests.passes.test_rotation import WIDTH, Blocks
+
+SAMPLES = [{"input0": tokens} for tokens in np.random.default_rng(0).integers(50, size=(9, 1, 32))]
+GIVEN, UNSEEN = SAMPLES[:-1], SAMPLES[-1]
+
+
+def transformer(plant):
+    """With its weights stored as the quantizer takes them, where the exporter leaves a transpose."""
+    torch.manual_seed(0)
+    parts = {"table": nn.Embedding(50, WIDTH), "blocks": Blocks(), "last": nn.LayerNorm(WIDTH)}
+    model = Net(lambda m, x: m.head(m.last(m.blocks(m.table(x)))), head=nn.Linear(WIDTH, 50), **parts).eval()
+    with torch.no_grad():
+        plant(model)
+    exported = export(model, (torch.from_numpy(UNSEEN["input0"]),))
+    return normfuse.optimize(exported, ready_for="int8", skip=("rotate", "hadamard"), verify=False).model
+
+
+def loud_channels(model):
+    """Each norm makes two channels huge, and the layers that read them take that back."""
+    blocks = model.blocks
+    readers = [*zip(blocks.gates, blocks.ups, strict=True), [model.head]]
+    for norm, layers in zip([*blocks.norms, model.last], readers, strict=True):
+        norm.weight[:2] *= 60
+        for layer in layers:
+            layer.weight[:, :2] /= 60
+
+
+def hidden_giant(model):
+    """One huge channel of the stream, which the gains hide and a rotation would smear over all."""
+    model.blocks.downs[1].bias[0] = 300
+    model.blocks.downs[1].bias[1] = -300
+    model.last.weight[:2] = 0
+
+
+@pytest.fixture(scope="module")
+def model():
+    return transformer(loud_channels)
+
+
+def error(found, original):
+    (a,), (b,) = run_onnx(original, UNSEEN), run_onnx(found, UNSEEN)
+    return np.sqrt(np.mean((a - b) ** 2)) / a.std()
+
+
+def quantized(model, tmp_path, **options):
+    onnx.save(model, path := tmp_path / "model.onnx")
+    quantize_dynamic(path, path, **options)
+    return onnx.load(path)
+
+
+def count(model, operator):
+    return sum(node.op_type == operator for node in model.graph.node)
+
+
+def test_the_plain_quantizer_gets_the_gain_that_the_report_gives(model, tmp_path):
+    result = normfuse.optimize(model, samples=GIVEN, ready_for="int8")
+    before, after = (error(quantized(each, tmp_path), model) for each in (model, result.model))
+    errors = result.report.quantization.errors
+    assert result.report.verdict and error(result.model, model) < 1e-5
+    assert after < before / 5
+    assert (errors.before, errors.after) == pytest.approx((before, after), rel=0.3)
+    assert (errors.chosen_on, errors.unseen) == (6, 2)
+    assert "did not see" in str(result.report) and "FP8 and int4" in result.report.to_html()
+
+
+def test_a_rewrite_that_harms_is_not_kept(tmp_path):
+    model = transformer(hidden_giant)
+    blind, measured = (normfuse.optimize(model, samples=each, ready_for="int8") for each in (None, GIVEN))
+    errors = [error(quantized(each, tmp_path), model) for each in (model, measured.model, blind.model)]
+    assert Remedy.ROTATE not in [step.remedy for step in measured.report.quantization.steps]
+    assert errors[1] < 1.1 * errors[0] < errors[2]
+
+
+def test_without_inputs_nothing_is_measured_and_inserted_matrices_stay_float(model, tmp_path):
+    result = normfuse.optimize(model, ready_for="int8")
+    assert result.report.quantization.errors is None and "not measured" in str(result.report)
+    int8 = quantized(result.model, tmp_path)
+    assert (count(int8, "MatMulInteger"), count(int8, "MatMul")) == (7, 2)
+
+
+def test_the_list_to_exclude_is_what_the_quantizer_takes(model, tmp_path):
+    result = normfuse.optimize(model, samples=GIVEN, ready_for="int8", max_error=0.006)
+    names = json.loads(result.report.to_json())["quantization"]["measured"]["nodes_to_exclude"]
+    int8 = quantized(result.model, tmp_path, nodes_to_exclude=names)
+    assert count(int8, "MatMulInteger") == 7 - sum("Gather" not in name for name in names) < 7
+    assert error(int8, model) < 0.006
+
+
+def test_dtype_leaves_more_layers_in_float_for_a_smaller_budget(model, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    loose, tight = (normfuse.optimize(model, samples=GIVEN, dtype="int8", max_error=x) for x in (None, 0.006))
+    assert loose.report.verdict and tight.report.verdict and not logging.root.handlers
+    assert 0 < count(tight.model, "MatMulInteger") < count(loose.model, "MatMulInteger") == 7
+    assert error(tight.model, model) < 0.006
+
+
+def test_dtype_without_inputs_is_not_called_equivalent(model):
+    result = normfuse.optimize(model, dtype="int8")
+    assert count(result.model, "MatMulInteger") == 7 and result.report.verdict.status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"samples": GIVEN, "max_error": 1e-5}, "No layer can be int8"),
+        ({"max_error": 0.05}, "only on real data"),
+        ({"target": "cpu"}, "standard operators"),
+    ],
+)
+def test_dtype_refuses_what_it_cannot_deliver(model, options, message):
+    with pytest.raises(NormfuseError, match=message):
+        normfuse.optimize(model, dtype="int8", **options)
+
+
+def test_a_torch_model_is_not_quantized():
+    with pytest.raises(NormfuseError, match="export it first"):
+        normfuse.optimize(nn.Linear(4, 4).eval(), torch.randn(1, 4), dtype="int8")
