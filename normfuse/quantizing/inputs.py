@@ -21,7 +21,7 @@ _MOST_INPUTS = 16
 _LARGE_OUTPUT = 64
 
 
-class Reference:
+class ExpectedOutputs:
     """Some inputs, with the original's outputs for them."""
 
     def __init__(self, original: ir.Model, inputs: Sequence[Inputs]) -> None:

@@ -18,7 +18,7 @@ from normfuse.passes.precision.findings import NarrowOperator
 from normfuse.passes.precision.outliers import Int8Step, Recipe, Remedy
 from normfuse.passes.precision.quantization import Int8Errors, NoisyLayer
 from normfuse.quantizing import inputs
-from normfuse.quantizing.inputs import Reference, worst_error
+from normfuse.quantizing.inputs import ExpectedOutputs, worst_error
 from normfuse.quantizing.quantizer import QuantizedLayer, Quantizer, layers_of
 from normfuse.verification import Gates, Status, Verdict, hold_to_budget
 from normfuse.verification.inputs.signature import Inputs
@@ -41,8 +41,8 @@ class Int8Search:
     def __init__(self, original: ir.Model, example: Any, samples: Any, *, per_channel: bool) -> None:
         self._original, self._given, self._per_channel = original, (example, samples), per_channel
         seen, unseen = inputs.split_for_search(original, example, samples)
-        self._seen = Reference(original, seen)
-        self._unseen = Reference(original, unseen) if unseen else self._seen
+        self._seen = ExpectedOutputs(original, seen)
+        self._unseen = ExpectedOutputs(original, unseen) if unseen else self._seen
         with Quantizer(original.clone(), per_channel=per_channel) as quantizer:
             quantized, self._layers_before = quantizer.quantized(), len(quantizer.layers)
         self._typical_before = self._seen.typical_error(quantized)
