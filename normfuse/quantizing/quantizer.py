@@ -16,7 +16,6 @@ from normfuse.frontends.onnx import files
 from normfuse.frontends.onnx.editing import FreeNames
 from normfuse.frontends.onnx.tensors import all_tensors
 from normfuse.frontends.onnx.validation import MAX_FILE_BYTES
-from normfuse.verification.onnx.runner import save_with_data
 
 _WEIGHT_POSITIONS = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Attention": 1, "LSTM": 1, "Gather": 0}
 
@@ -77,7 +76,7 @@ class Quantizer:
         self._is_large = sum(tensor.nbytes for tensor in all_tensors(model)) > MAX_FILE_BYTES // 2
         self._folder = tempfile.TemporaryDirectory(prefix="normfuse-", ignore_cleanup_errors=True)
         self.path = Path(self._folder.name, "model.onnx")
-        save_with_data(model, self.path)
+        files.write_with_data(model, self.path, "data")
 
     def __enter__(self) -> "Quantizer":
         return self

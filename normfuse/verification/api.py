@@ -251,10 +251,12 @@ def _with_weights_and_layers(whole: Verdict, check: OutputCheck) -> Verdict:
 
 
 def _with_weights(whole: Verdict, pair: ModelPair, *, same_steps: bool) -> Verdict:
-    if pair.precision is None or pair.gates.judges_only_outputs or whole.status is Status.DIFFERENT:
+    if pair.gates.judges_only_outputs or whole.status is Status.DIFFERENT:
         return whole
-    rounding = rounding_error(FLOAT_FORMATS.get(pair.precision, FLOAT_FORMATS["bfloat16"]))
+    rounding = rounding_error(FLOAT_FORMATS.get(pair.precision or "", FLOAT_FORMATS["bfloat16"]))
     allowed = pair.gates.largest_max_error or 0.0
+    # A lossy pair in one number format has changed its weights on purpose, as simulated quantization does.
+    same_steps &= pair.precision is not None
     found = check_weights(
         pair.first.weights(), pair.second.weights(), rounding, allowed, same_steps=same_steps
     )

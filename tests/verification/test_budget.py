@@ -4,6 +4,7 @@ import copy
 import io
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -175,3 +176,22 @@ def test_rows_of_a_batch_that_are_mixed_up(shape, count):
 def test_a_budget_does_not_loosen_the_check_of_exact_rewrites():
     verdict = normfuse.optimize(fold_pair()[0], max_error=0.5).report.verdict
     assert verdict and verdict.outputs[0].tolerance < 1e-3
+
+
+@pytest.mark.parametrize("fill", [-1e4, -65504, -np.inf])
+def test_each_type_may_mask_a_score_with_its_own_number(fill):
+    def build(fill, bias=0.0):
+        text = """g (float[N,16] x) => (float[N,400] logits) {
+            s = MatMul(x, w) t = Add(s, bias) logits = Where(allowed, t, fill) }"""
+        bias = np.float32(bias) * (np.arange(400) == 1).astype(np.float32)
+        return model(text, w=normal(16, 400) / 4, bias=bias, allowed=np.arange(400) % 4 > 0, fill=fill)
+
+    def narrow(bias):
+        proto = half(build(np.float32(-1e4), bias))
+        (stored,) = (each for each in proto.graph.initializer if each.name == "fill")
+        stored.CopyFrom(onnx.numpy_helper.from_array(np.array(fill, np.float16), "fill"))
+        return proto
+
+    original, x = build(np.float32(-1e9)), normal(8, 16)
+    assert verify(original, narrow(0), x)
+    assert "an element is off" in verify(original, narrow(0.05), x, only_inputs=True).cause

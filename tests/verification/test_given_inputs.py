@@ -191,3 +191,10 @@ def test_python_gets_its_own_names():
     )
     with on_command_line():
         assert str(NormfuseError(message)) == message
+
+
+def test_a_tokenizer_that_does_not_exist(folder):
+    (folder / "one.txt").write_text("a text")
+    ids = model("g (int64[N,L] input_ids) => (int64[N,L] y) { y = Neg(input_ids) }")
+    with pytest.raises(NormfuseError, match="does not exist, so check the path"):
+        verify(ids, ids, folder / "one.txt", tokenizer=folder / "missing.json")

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 import normfuse
@@ -115,3 +115,30 @@ def test_an_epsilon_may_be_rescaled_or_raised_to_fit(ours, theirs, passes):
     modules = nn.LayerNorm(16, ours).eval(), nn.LayerNorm(16, theirs).half().eval()
     for verdict in (verify(a, half(b)), verify(*modules, torch.from_numpy(normal(4, 16)))):
         assert bool(verdict) == passes and ("The epsilon" in verdict.cause) != passes
+
+
+@pytest.mark.parametrize("gates", [{"max_error": 0.02}, {"min_cosine": 0.99}], ids=str)
+def test_a_stated_limit_does_not_turn_off_the_check_of_float32_weights(gates):
+    assert "The weight 'table'" in verify(embedder(), embedder(FAULTS["a row scaled"]), IDS, **gates).cause
+    simulated_int8 = (np.round(each / each.max() * 127) * each.max() / 127 for each in (TABLE, W))
+    assert verify(embedder(), embedder(*simulated_int8), IDS, **gates)
+
+
+@pytest.mark.parametrize("kind", [QuantType.QInt8, QuantType.QUInt8], ids=str)
+def test_a_scale_for_each_channel_is_no_fault(tmp_path, kind):
+    text = "g (float[N,256] x) => (float[N,40] y) { y = MatMul(x, w) }"
+    layer = model(text, w=normal(256, 40) / 16)
+    quantize_dynamic(layer, tmp_path / "int8.onnx", per_channel=True, reduce_range=True, weight_type=kind)
+    verdict = verify(layer, tmp_path / "int8.onnx", normal(8, 256), max_error=0.05)
+    assert verdict and verdict.unpaired == ("w",)
+
+
+def test_wrong_rows_of_two_tables_do_not_excuse_each_other():
+    def build(first, second):
+        text = """g (int64[N,L] ids) => (float[N,L,16] y) {
+            a = Gather(first, ids) b = Gather(second, ids) y = Add(a, b) }"""
+        return model(text, first=first, second=second)
+
+    tables = TABLE, normal(512, 16, seed=1)
+    wrong = (changed(table, 102, lambda x: x * 1.24) for table in tables)
+    assert "The weight 'first'" in verify(build(*tables), half(build(*wrong)), IDS).cause

@@ -63,18 +63,23 @@ def save(model: ir.Model, path: str | os.PathLike[str], library: Path | None = N
     external = model.graph.meta.get(_CAME_WITH_DATA) or any(isinstance(t, ir.ExternalTensor) for t in tensors)
     with all_or_nothing(path) as staged:
         if external or sum(tensor.nbytes for tensor in tensors) > _ROOM_FOR_WEIGHTS:
-            location = data_name(path)
-            with staged.with_name(location).open("wb") as data:
-                with _replaced(model, lambda tensor: _move_out(tensor, data, location)):
-                    staged.write_bytes(serialize(model).SerializeToString())
-                if not data.tell():
-                    staged.with_name(location).unlink()
+            write_with_data(model, staged, data_name(path))
         else:
             staged.write_bytes(serialize(model).SerializeToString())
         if library is not None:
             shutil.copyfile(library, library_path(staged))
         load(staged)
         return sorted(path.with_name(file.name) for file in staged.parent.iterdir())
+
+
+def write_with_data(model: ir.Model, path: Path, location: str) -> None:
+    """Write the model, with its large weights in the file `location` beside it, one weight at a time."""
+    with path.with_name(location).open("wb") as data:
+        with _replaced(model, lambda tensor: _move_out(tensor, data, location)):
+            path.write_bytes(serialize(model).SerializeToString())
+        is_empty = not data.tell()
+    if is_empty:
+        path.with_name(location).unlink()
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

@@ -133,6 +133,8 @@ def _tokenizer_beside(models: Sequence[Any]) -> str | Path:
 def _load_tokenizer(name: str) -> Any:
     """A `tokenizers.Tokenizer`. Only transformers knows the older formats, and it takes seconds to import."""
     file = Path(name) if Path(name).is_file() else Path(name, "tokenizer.json")
+    if not Path(name).exists() and (name.endswith(".json") or name.startswith(("/", "."))):
+        raise NormfuseError(f"The tokenizer {name} does not exist, so check the path.")
     try:
         if file.is_file():
             from tokenizers import Tokenizer

@@ -55,6 +55,12 @@ def hold_to_budget(
 def comparable(name: str, expected: np.ndarray, found: np.ndarray | None) -> Comparison:
     """Any error passes, but a NaN, another shape or a missing output does not."""
     with np.errstate(all="ignore"):
+        if (
+            found is not None
+            and found.dtype == expected.dtype
+            and (masked := is_masked(expected, found)) is not None
+        ):
+            found = np.where(masked, expected, found)
         result = Expected(name, expected, local=False).judge(found, MARGIN, Tolerance(0, math.inf))
     if not math.isfinite(result.error):
         return result

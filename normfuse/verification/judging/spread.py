@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normfuse.verification.arrays import sampled
+from normfuse.verification.arrays import is_float, sampled
 
 _NAMES_OF_LOGITS = re.compile("logit|score|prob")
 _NAMES_OF_OTHERS = re.compile("hidden|state|embed|feat|pool|box|present|past|mel|audio|wav|sample")
@@ -47,6 +47,8 @@ def class_axis(name: str, shape: tuple[int, ...]) -> int | None:
 
 def is_masked(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
     """Where both models mask an element, each with its own type's lowest number. None if nowhere."""
+    if not (is_float(a) and is_float(b)) or a.shape != b.shape:
+        return None
     masked = (a <= _MASKED) & (b <= _MASKED)
     if not masked.any() or masked.all() or np.abs(a[~masked]).max() > -_MASKED / 4:
         return None  # Nothing is masked, or the values are simply large.

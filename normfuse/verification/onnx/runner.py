@@ -21,9 +21,8 @@ from normfuse.errors import NormfuseError
 from normfuse.frontends.onnx import files
 from normfuse.frontends.onnx.companions import library_path
 from normfuse.frontends.onnx.kernel_bodies import is_body
-from normfuse.frontends.onnx.protos import serialize
 from normfuse.frontends.onnx.read import layer_name
-from normfuse.frontends.onnx.tensors import all_tensors, replace_tensors
+from normfuse.frontends.onnx.tensors import all_tensors
 from normfuse.trust import is_trusted
 from normfuse.verification.arrays import NARROW, Arrays, digest, named_leaves
 from normfuse.verification.inputs.signature import (
@@ -47,8 +46,6 @@ from normfuse.verification.running.runner import NamedWeight, Run, Runner, by_na
 from normfuse.verification.running.thresholds import Thresholds
 
 _LARGEST_IN_MEMORY = 16 << 20
-# Shape inference reads axes and sizes only from tensors that are inside the model file.
-_SMALLEST_EXTERNAL = 1024
 
 
 class OnnxRunner(Runner):
@@ -180,11 +177,12 @@ class OnnxRunner(Runner):
     def thresholds(self, inputs: Inputs) -> Thresholds:
         return thresholds_in(self.flow, inputs)
 
-    def weights(self) -> list[NamedWeight]:
+    def weights(self) -> Iterator[NamedWeight]:
         steps = self.flow.in_order(self.flow.upstream(self.flow.outputs))
-        return [
-            NamedWeight(step.label, step.compute([], False)[0]) for step in steps if step.op == "constant"
-        ]
+        embeddings = {step.inputs[0] for step in steps if step.op == "gather"}
+        for step in steps:
+            if step.op == "constant":
+                yield NamedWeight(step.label, step.compute([], False)[0], step.outputs[0] in embeddings)
 
     def epsilons(self) -> dict[str, float]:
         found = ((node, node.attributes.get("epsilon")) for node in self._model.graph.all_nodes())
@@ -217,7 +215,7 @@ class OnnxRunner(Runner):
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             path = Path(folder, "model.onnx")
             try:
-                save_with_data(model, path)
+                files.write_with_data(model, path, "data")
             except OSError as error:
                 raise NormfuseError(
                     f"Cannot write a copy of the model to check it: {str(error.strerror).lower()}, "
@@ -231,27 +229,6 @@ class OnnxRunner(Runner):
             for value, each in zip(self._model.graph.outputs, results, strict=True)
         }
         return {name: np.asarray(leaf) for name, leaf in named_leaves("", outputs)}
-
-
-def save_with_data(model: ir.Model, path: Path) -> None:
-    """One weight at a time. Serializing them all would hold two more copies."""
-    light = model.clone()
-    with path.with_name("data").open("wb") as data:
-
-        def move_out(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            if tensor.dtype is ir.DataType.STRING:
-                return tensor
-            shape = ir.Shape(tensor.shape.numpy())
-            if tensor.nbytes < _SMALLEST_EXTERNAL:
-                return ir.LazyTensor(lambda: tensor, tensor.dtype, shape, name=tensor.name)
-            data.write(bytes(-data.tell() % 64))
-            offset, length = data.tell(), data.write(tensor.tobytes())
-            return ir.ExternalTensor(
-                "data", offset, length, tensor.dtype, shape=shape, name=tensor.name or ""
-            )
-
-        replace_tensors(light, move_out)
-    path.write_bytes(serialize(light).SerializeToString())
 
 
 def _unzipped(result: Any) -> Any:

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
 
-from normfuse.verification.arrays import for_arithmetic, is_float
+from normfuse.verification.arrays import digest, for_arithmetic, is_float
 from normfuse.verification.inputs.cases import Case
 from normfuse.verification.inputs.signature import Inputs, InputSpec, Signature, misfit, sizes_in
 from normfuse.verification.inputs.variations import lengthened, resized
 from normfuse.verification.outputs.check import OutputCheck
+from normfuse.verification.running.runner import Runner
 from normfuse.verification.running.thresholds import Kind, Sighting, Threshold, Thresholds
 from normfuse.verification.verdict import Status, Verdict
 
@@ -89,12 +91,31 @@ class _Crossing:
                 other = both[not in_first].get(threshold)
                 if other is None or sighting.count > other.count:
                     yield _Suspect(threshold, sighting, in_first, is_alone=other is None)
-                elif in_first and sighting.count == other.count and self._may_hide_code(threshold):
+                elif in_first and sighting.count == other.count and self._may_hide_difference(threshold):
                     yield _Suspect(threshold, sighting, in_first, is_alone=False)
 
-    def _may_hide_code(self, threshold: Threshold) -> bool:
-        """Python code that was not run is in no graph, so it may differ even behind the same test."""
+    def _may_hide_difference(self, threshold: Threshold) -> bool:
+        """True if the models may differ behind a threshold that both have: in Python code, or in a table."""
+        if threshold.kind is Kind.TABLE:
+            return threshold.number in self._changed_table_lengths
         return threshold.kind in (Kind.SIZE, Kind.VALUE) and not self._pair.declares_inputs
+
+    @cached_property
+    def _changed_table_lengths(self) -> set[int]:
+        """The lengths of the first model's tables whose contents the second lacks, such as a stored mask.
+
+        The float tables of a lossy pair always differ, and are compared with their rounded originals instead.
+        """
+        tables = (each for each in self._survey(self._inputs, True) if each.kind is Kind.TABLE)
+        lengths = {int(table.number) for table in tables if table.number <= _LONGEST_AXIS}
+
+        def stored(runner: Runner) -> dict[Hashable, set[int]]:
+            arrays = (weight.array for weight in runner.weights()) if lengths else ()
+            exact = (each for each in arrays if not (self._pair.is_lossy and is_float(each)))
+            return {digest(each): found for each in exact if (found := lengths.intersection(each.shape))}
+
+        ours, theirs = stored(self._pair.first), stored(self._pair.second)
+        return {length for key in ours.keys() - theirs.keys() for length in ours[key]}
 
     def _may_matter(self, suspect: _Suspect) -> bool:
         """False for a number that Python code does not branch on, or where only the first model's refuses."""
@@ -180,7 +201,9 @@ class _Crossing:
 
     def _cross_table(self, suspect: _Suspect) -> str | None:
         """Beyond the end of the first model's table lies nothing that it serves."""
-        if suspect.in_first or not suspect.is_alone:
+        if not suspect.is_alone:
+            return self._cross_length(suspect) if self._may_hide_difference(suspect.threshold) else None
+        if suspect.in_first:
             return None
         rows = int(suspect.threshold.number)
         for name in self._movable_inputs(suspect):
@@ -196,7 +219,7 @@ class _Crossing:
         if bound < size or not self._second_takes_other_sizes:
             return None
         # Just past a window, only one token sees less, which a narrow type's rounding would hide.
-        targets = [bound + 1] if is_table else [2 * bound, 1.25 * bound, bound + 1]
+        targets = [bound + suspect.is_alone] if is_table else [2 * bound, 1.25 * bound, bound + 1]
         for dim, now in self._sizes.items():
             doubled = self._size_when_doubled(dim, threshold, suspect.in_first)
             # A run that fails on the way may have gone past the end of the table.

@@ -14,6 +14,7 @@ from normfuse.verification.inputs.cases import Case
 from normfuse.verification.inputs.signature import Inputs
 from normfuse.verification.judging.budget import Loss, comparable, within_limits
 from normfuse.verification.judging.noise import NoiseTest, Outputs, largest
+from normfuse.verification.judging.spread import is_masked
 from normfuse.verification.judging.tolerance import EMPTY
 from normfuse.verification.outputs.padding import differ_at, left_padding, without_positions
 from normfuse.verification.outputs.pair import ModelPair
@@ -141,7 +142,11 @@ class Findings:
             for name, array in first.outputs.items()
             if is_float(array) and self._explained.get(name, 0) / 2 < results[name].error < math.inf
         }
-        found = self._compare(case, replace(first, outputs=doubtful), second) if doubtful else []
+        masks = {name: is_masked(array, second.outputs[name]) for name, array in doubtful.items()}
+        sides = (
+            _edited(side, partial(_cleared, masks)) for side in (replace(first, outputs=doubtful), second)
+        )
+        found = self._compare(case, *sides) if doubtful else []
         for each in found:
             self._explained[each.name] = largest([each.tolerance, self._explained.get(each.name, 0)])
         words = f"an element is off by {{:.3g}}, and {self._pair.precision} rounding explains only {{:.3g}}"
@@ -207,6 +212,15 @@ class Findings:
 
 def _edited(side: Outputs, edit: Callable[[Arrays], Arrays]) -> Outputs:
     return Outputs(edit(side.outputs), lambda perturbation: edit(side.rerun(perturbation)))
+
+
+def _cleared(masks: dict[str, np.ndarray | None], outputs: Arrays) -> Arrays:
+    """The outputs with zeros for the masked scores, whose size would otherwise set the tolerance."""
+    return outputs | {
+        name: np.where(mask, np.zeros((), outputs[name].dtype), outputs[name])
+        for name, mask in masks.items()
+        if mask is not None and name in outputs and outputs[name].shape == mask.shape
+    }
 
 
 def _over_cases(results: list[Comparison], variations: Container[str]) -> Comparison:

@@ -6,7 +6,7 @@ a change counts as a fault only if no other weight changed that could make up fo
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,8 +45,8 @@ class _Match:
 
 
 def check_weights(
-    first: Sequence[NamedWeight],
-    second: Sequence[NamedWeight],
+    first: Iterable[NamedWeight],
+    second: Iterable[NamedWeight],
     rounding: float,
     allowed: float,
     *,
@@ -95,7 +95,7 @@ def _is_power_of_two(number: float) -> bool:
 class _Candidates:
     """The second model's weights by shape. A matrix is also listed transposed."""
 
-    def __init__(self, weights: Sequence[NamedWeight], rounding: float) -> None:
+    def __init__(self, weights: Iterable[NamedWeight], rounding: float) -> None:
         self._rounding = rounding
         self._by_shape: dict[tuple[int, ...], list[_Match]] = defaultdict(list)
         self._samples: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
@@ -189,6 +189,18 @@ def _wrong_elements(original: np.ndarray, match: _Match, rounding: float) -> Ite
         yield wrong
 
 
+def _is_quantized_per_channel(array: np.ndarray) -> bool:
+    """True if every channel along some axis reaches an end of the integers' range, by a scale of its own."""
+    if is_float(array) or np.squeeze(array).ndim < 2:
+        return False
+    for axis in np.flatnonzero(np.array(array.shape) > 1):
+        others = tuple(set(range(array.ndim)) - {axis})
+        low, high = array.min(others).astype(int), array.max(others).astype(int)
+        if np.all((low <= low.min() + 1) | (high >= high.max() - 1) | (low == high)):
+            return True
+    return False
+
+
 def _fault(
     weight: NamedWeight,
     match: _Match,
@@ -199,6 +211,8 @@ def _fault(
 ) -> str | None:
     """`other_sizes` are the lengths of the axes of all other weights that changed."""
     original = weight.array
+    if _is_quantized_per_channel(match.array):
+        return None
     wrong = np.concatenate(list(_wrong_elements(original, match, rounding)))
     if not wrong.any() and is_float(match.array):  # It is scaled as a whole.
         match = _Match(match.weight, match.array)
@@ -210,6 +224,8 @@ def _fault(
         return None
     # A fold scales some rows of a matrix, and changes a weight that has as many.
     axes = partly if partly and original.ndim == 2 else range(original.ndim)
+    if weight.is_embedding and original.ndim == 2 and partly:
+        axes = [axis for axis in partly if axis]  # No other weight can make up for the row of one token.
     if any(original.shape[axis] in other_sizes for axis in axes if original.shape[axis] > 1):
         return None
     a = original[wrong].astype(np.float64)

@@ -28,6 +28,8 @@ Graphs = dict[str, tuple[Dataflow, Inputs]]
 class NamedWeight(NamedTuple):
     name: str
     array: np.ndarray
+    is_embedding: bool = False
+    """True if the model looks up single rows of it."""
 
 
 class Runner(ABC):
@@ -83,7 +85,7 @@ class Runner(ABC):
         """Those that a run meets, as far as it gets."""
 
     @abstractmethod
-    def weights(self) -> list[NamedWeight]:
+    def weights(self) -> Iterator[NamedWeight]:
         """All stored tensors, without a copy where the host allows it."""
 
     @abstractmethod

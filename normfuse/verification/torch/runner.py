@@ -234,11 +234,13 @@ class TorchRunner(Runner):
             return modes[-1], True
         return modes[-1], False
 
-    def weights(self) -> list[NamedWeight]:
-        stored = (*self._module.named_parameters(), *self._module.named_buffers())
-        return [
-            NamedWeight(name, to_array(tensor)) for name, tensor in stored if storage_of(tensor) is not None
-        ]
+    def weights(self) -> Iterator[NamedWeight]:
+        embeddings = {
+            layer.weight for layer in self._module.modules() if isinstance(layer, torch.nn.Embedding)
+        }
+        for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):
+            if storage_of(tensor) is not None:
+                yield NamedWeight(name, to_array(tensor), tensor in embeddings)
 
     def epsilons(self) -> dict[str, float]:
         return {
