@@ -1,4 +1,7 @@
-"""Checks that two models compute the same. The host runs both; no algebra is shared with the passes."""
+"""Checks that two models compute the same.
+
+Their frameworks run them, and no algebra of the passes is used.
+"""
 
 from normfuse.verification.api import check_regions, compare_outputs, conclude, verify
 from normfuse.verification.inputs.samples import load_inputs

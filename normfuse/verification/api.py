@@ -102,7 +102,10 @@ def compare_outputs(
     gates: Gates | None = None,
     dtype: str | None = None,
 ) -> Verdict:
-    """The whole model only. `b` is what `optimize` made of `a`: exact, or else converted to `dtype`."""
+    """Compare only the outputs of `a` and of `b`, which `optimize` made of it.
+
+    `b` is an exact rewrite, unless `dtype` names the type that it was converted to.
+    """
     with open_pair(a, b) as (first, second):
         second.follow(first)
         pair = ModelPair(first, second, gates or Gates(), is_rewrite=dtype is None, precision=dtype)
@@ -143,7 +146,7 @@ def check_regions(
 
 
 def conclude(whole: Verdict, regions: Sequence[RegionCheck], *, is_complete: bool = True) -> Verdict:
-    """The verdict from the outputs and the regions.
+    """Combine the verdict on the outputs with the checks of the regions.
 
     A region that differs fails the model. If the list `is_complete`, so that the models differ nowhere else,
     regions that all agree pass a model whose outputs could not be judged.
@@ -172,7 +175,7 @@ def conclude(whole: Verdict, regions: Sequence[RegionCheck], *, is_complete: boo
 
 
 def _completed(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
-    """The verdict on the outputs, after all else that can be compared."""
+    """Extend the verdict on the outputs by the thresholds, the regions or weights, and the models' state."""
     pair, doubt = check.pair, None
     if check.inputs is None:
         return whole
@@ -215,7 +218,7 @@ def _with_regions(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
 
 
 def _output_pairs(check: OutputCheck, ours: Graphs, theirs: Graphs) -> list[tuple[str, str]]:
-    """The values of the two graphs that are returned under the same path."""
+    """Pair the values that the two graphs return under the same output path."""
     if not list(ours) == list(theirs) == [""]:
         return []
     assert check.inputs is not None
@@ -227,7 +230,10 @@ def _output_pairs(check: OutputCheck, ours: Graphs, theirs: Graphs) -> list[tupl
 
 
 def _with_weights_and_layers(whole: Verdict, check: OutputCheck) -> Verdict:
-    """Of a lossy pair. Probes would only find what it loses by design, so its weights are compared."""
+    """Add a lossy pair's weight check, layer errors and first overflow to the verdict.
+
+    Its regions are not probed, since they differ by design.
+    """
     if not whole.cases:
         return whole
     try:
@@ -270,7 +276,7 @@ def _with_weights(whole: Verdict, pair: ModelPair, *, same_steps: bool) -> Verdi
 
 
 def _steps(graphs: Graphs) -> Counter[str]:
-    """The operators that are not there only to hold a weight or to change a type."""
+    """Count the operators by name, leaving out constants, identities and casts."""
     ops = (step.op for flow, _ in graphs.values() for step in flow.upstream(flow.outputs))
     return Counter(op for op in ops if op not in {"constant", "identity", *CASTS})
 
@@ -291,7 +297,7 @@ def _noting(verdict: Verdict, *notes: str) -> Verdict:
 
 
 def _borrowed_example(module: Runner, declaring: Runner, shapes: Shapes | None, seed: int) -> Inputs:
-    """For a module, inputs made from what the other model declares."""
+    """Generate inputs for a module from the signature that the other model declares."""
     candidates, generated = declaring.candidates(None, shapes, seed)
     try:
         with declaring.loaded() as run:

@@ -22,7 +22,7 @@ def is_float(value: Any) -> bool:
 
 
 def is_data(value: Any) -> bool:
-    """A short, flat list of floats may be settings, such as a resize's scales, which have to stay."""
+    """True for a float array, except a short flat one, which may hold settings such as a resize's scales."""
     return is_float(value) and (value.ndim > 1 or value.size > _LONGEST_SETTINGS)
 
 
@@ -39,12 +39,12 @@ def limits(dtype: np.dtype) -> Any:
 
 
 def for_arithmetic(array: np.ndarray) -> np.ndarray:
-    """The same numbers, in a type that NumPy computes with quickly and accurately."""
+    """Widen float16 and bfloat16 to float32, in which NumPy is fast and accurate."""
     return array.astype(np.float32) if is_narrow(array) else array
 
 
 def converted(value: Any, dtype: np.dtype | None) -> Any:
-    """Floats in another float type. Anything else stays as it is."""
+    """Cast a float array to another float type. Any other value or type leaves `value` as it is."""
     if not is_float(value) or dtype is None or dtype not in FLOATS:
         return value
     with np.errstate(over="ignore"):
@@ -52,7 +52,7 @@ def converted(value: Any, dtype: np.dtype | None) -> Any:
 
 
 def digest(value: Any) -> Hashable:
-    """Equal only for values that are equal bit for bit."""
+    """A hashable key that is equal only for values that are equal bit for bit."""
     if isinstance(value, list | tuple):
         return tuple(map(digest, value))
     if not isinstance(value, np.ndarray):
@@ -62,7 +62,7 @@ def digest(value: Any) -> Hashable:
 
 
 def sampled(array: np.ndarray, count: int) -> np.ndarray:
-    """Some elements in float64, from the same positions in every array of this size."""
+    """Up to `count` elements in float64, taken from the same positions in every array of this size."""
     return array.flat[_positions(array.size, count)].astype(np.float64)
 
 
@@ -72,7 +72,7 @@ def _positions(size: int, count: int) -> np.ndarray:
 
 
 def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """What lies in nested dicts, lists and tuples, under names such as "features/0"."""
+    """Yield the leaves of nested dicts, lists and tuples, with paths such as "features/0"."""
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from named_leaves(f"{name}/{key}" if name else str(key), item)

@@ -1,4 +1,4 @@
-"""Failures that are the machine's or our own, such as lack of memory. They say nothing about the models."""
+"""Failures of the machine or of normfuse, such as lack of memory, which say nothing about the models."""
 
 import re
 
@@ -16,7 +16,7 @@ def is_obstacle(error: Exception) -> bool:
 
 
 def unfinished(error: Exception) -> Verdict:
-    """The verdict of a check that `error` ended. Raises it again unless it is an obstacle."""
+    """The inconclusive verdict for a lack of memory or a failed kernel. Any other error is raised again."""
     if not is_obstacle(error):
         raise error
     if isinstance(error, KernelError):

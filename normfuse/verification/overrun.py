@@ -22,9 +22,9 @@ _MOST_EXAMPLES = 3
 @dataclass
 class Overrun:
     failing: Inputs
-    """As a verdict gives it."""
+    """The failing input of a verdict."""
     samples: Sequence[Any]
-    """The first few are tried too, since a variant may suit one input by luck."""
+    """The user's samples. The first few are tried too, since a variant may suit one input by luck."""
     gates: Gates
     precision: str
     _runs: list[tuple[Inputs, Arrays]] = field(default_factory=list)
@@ -52,7 +52,10 @@ class Overrun:
         return worst
 
     def _inputs(self, runner: Runner, example_inputs: Any) -> list[Inputs]:
-        """A torch model takes calls of the form that it has accepted last, so all have to be of one form."""
+        """The failing input, and the first few samples that have the same input names.
+
+        A torch runner repeats the form of the call that it accepted last, so all must have one form.
+        """
 
         def accepted(example: Any) -> Inputs:
             return runner.accept(next(runner.split(example)))

@@ -62,12 +62,12 @@ class Comparison:
 
 
 def percent(fraction: float) -> str:
-    """To three digits, so that an error just above a budget does not print as equal to it."""
+    """Format a fraction as a percentage with three digits, which tells an error from a budget near it."""
     return f"{float(f'{100 * fraction:.3g}'):g}%"
 
 
 def severity(comparison: Comparison) -> tuple[int, float]:
-    """Sorts comparisons by how close they came to failing."""
+    """A sort key that ranks a comparison by how close it came to failing."""
     rank = [Status.EQUIVALENT, Status.INCONCLUSIVE, Status.DIFFERENT].index(comparison.status)
     if comparison.relative_error > 0 and comparison.budget > 0:
         return rank, comparison.relative_error / comparison.budget
@@ -84,7 +84,7 @@ class LayerError:
     error: float
     """The norm of the difference over the norm of the first model's value."""
     added: float
-    """How much that exceeds the error of the layer's inputs."""
+    """How much `error` exceeds the error of the layer's inputs."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class RegionCheck:
     comparison: Comparison | None = None
     """The output that came closest to failing. None if the region could not be run."""
     detail: str = ""
-    """Why it is not equivalent."""
+    """Why the region is not equivalent."""
 
 
 @dataclass(frozen=True)
@@ -122,11 +122,11 @@ class Verdict:
     precision: str | None = None
     """For a lossy pair, the number format that only one model has, such as "float16" or "int8"."""
     layers: tuple[LayerError, ...] = ()
-    """For a lossy pair, in the order of execution."""
+    """For a lossy pair, the error of each layer in the order of execution."""
     out_of_range: str | None = None
     """For a lossy pair, the first value that overflows or underflows, in words."""
     regions_can_decide: bool = field(default=False, repr=False, compare=False)
-    """Both models load, and the verdict is inconclusive only because their outputs showed nothing."""
+    """True if both models load, and the verdict is inconclusive only because the outputs showed nothing."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cause", for_the_caller(self.cause))

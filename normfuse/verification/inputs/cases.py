@@ -24,7 +24,7 @@ from normfuse.verification.inputs.signature import (
 _SIZES = ((16, 64), (128, 224), (4000, 256), (1, 8))
 _MOST_ELEMENTS = 1 << 24
 SMALLEST_VOCABULARY = 256
-# Where tokenizers keep them: first as in Llama and T5, from 100 as in BERT, or last as in GPT-2 and CLIP.
+# Special tokens come first in Llama and T5, from 100 on in BERT, and last in GPT-2 and CLIP.
 SPECIAL_TOKENS = (0, 1, 2, 101, 102, -1, 3, 103, 100, -2, -256)
 
 
@@ -33,11 +33,14 @@ class Case:
     label: str
     inputs: Inputs
     is_extra: bool = False
-    """It may show a difference, but if it cannot be judged that casts no doubt on the other cases."""
+    """True if the check made this case up.
+
+    It can show a difference, but never makes a verdict inconclusive.
+    """
 
 
 class CannotGuess(NormfuseError):
-    """The signature does not say enough."""
+    """The signature says too little to generate inputs that the model takes."""
 
 
 def example_case(inputs: Inputs, origin: str = "example") -> Case:
@@ -51,13 +54,13 @@ def case_label(origin: str, inputs: Inputs) -> str:
 
 
 def is_empty(inputs: Inputs) -> bool:
-    """Whether there are no rows. An empty key-value cache beside other inputs is fine."""
+    """True if all input arrays are empty. An empty key-value cache beside other inputs is fine."""
     arrays = [value for value in inputs.values() if isinstance(value, np.ndarray) and value.ndim]
     return bool(arrays) and not any(array.size for array in arrays)
 
 
 def guesses(signature: Signature, seed: int) -> list[Case]:
-    """Inputs to try in turn, until the model takes one."""
+    """Generate inputs of several sizes, to try in turn until the model takes one."""
     for spec in signature:
         if spec.dtype is None or spec.dtype.kind in "OUS":
             raise CannotGuess(f"Values for the input {spec.name!r} cannot be guessed, so give --inputs.")
@@ -74,7 +77,7 @@ def guesses(signature: Signature, seed: int) -> list[Case]:
 
 
 def advice(signature: Signature) -> str:
-    """What to do when no guess fitted."""
+    """The next step for a user whose model took none of the generated inputs, as a clause."""
     _, others = symbols(signature)
     for spec in signature:
         if others.intersection(spec.shape or ()) and spec.dtype in FLOATS:
@@ -120,7 +123,7 @@ def _values(spec: InputSpec, shape: tuple[int, ...], length: int, random: np.ran
 
 
 def _token_ids(vocabulary: int, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    """Special, common and rare tokens. Tokenizers number the common ones first."""
+    """Random ids that mix special, common and rare tokens. Tokenizers number the common ones first."""
     count = math.prod(shape)
     common = (vocabulary ** random.random(count)).astype(int) - 1
     ids = np.where(random.random(count) < 0.5, common, random.integers(0, vocabulary, count))
@@ -130,7 +133,7 @@ def _token_ids(vocabulary: int, shape: tuple[int, ...], random: np.random.Genera
 
 
 def with_padding(mask: np.ndarray) -> np.ndarray:
-    """A mask of one value cannot show whether a model reads it, so the end of its last row is inverted."""
+    """Invert the end of a constant mask's last row, so that a model that ignores the mask shows it."""
     if mask.ndim < 2 or not mask.size or not (mask == mask.flat[0]).all():
         return mask
     padded = mask.copy()

@@ -13,12 +13,12 @@ from normfuse.verification.inputs.variations import is_two_valued, lengthened, r
 _LOUDER, _LONGER = 8, (8, 2)
 _MOST_ELEMENTS = 1 << 18
 _MOST_WORK = 2e10
-"""Tokens times weights. A vocabulary that needs more is run only in its most unusual rows."""
+"""A limit on tokens times weights. Beyond it, only the most unusual tokens of a vocabulary are run."""
 _FEWEST_TOKENS, _MOST_RUNS = 128, 8
 
 
 def extremes(signature: Signature, first: Inputs, weights: Iterable[np.ndarray]) -> Iterator[list[Inputs]]:
-    """Inputs made from a first one: from each list, the first that the model takes."""
+    """Yield lists of extreme inputs made from `first`. The caller runs the first that fits from each list."""
     sizes, (_, lengths) = sizes_in(signature, first), symbols(signature)
     plans = [{dim: sizes[dim] * factor for dim in lengths} for factor in _LONGER if lengths]
     plans = [plan for plan in plans if element_count(signature, sizes | plan) <= _MOST_ELEMENTS]
@@ -56,7 +56,7 @@ def _through_vocabulary(
 
 
 def _by_strangeness(table: np.ndarray) -> np.ndarray:
-    """The rows in order: those with an outlying element, the longest and the shortest, in turn."""
+    """Order an embedding's rows by taking in turn the largest peak, the largest norm and the smallest."""
     lengths = np.linalg.norm(table, axis=1)
     peaks = np.abs(table).max(axis=1)
     ranked = np.stack([np.argsort(-peaks), np.argsort(-lengths), np.argsort(lengths)], axis=1).ravel()
@@ -64,7 +64,10 @@ def _by_strangeness(table: np.ndarray) -> np.ndarray:
 
 
 def _text(order: np.ndarray, like: np.ndarray, run: int) -> np.ndarray:
-    """The next tokens in `order`. Special tokens draw the largest values, so they start and end each row."""
+    """Token ids shaped as `like`, filled with the part of `order` that belongs to this run.
+
+    Each row starts and ends with a special token, since those draw the largest activations.
+    """
     rows = like.reshape(-1, like.shape[-1]).copy()
     body = rows[:, 1:-1] if rows.shape[1] > 4 else rows
     body[...] = order.take(np.arange(body.size) + run * body.size, mode="wrap").reshape(body.shape)

@@ -17,14 +17,17 @@ from normfuse.verification.arrays import BFLOAT16
 
 @dataclass(frozen=True)
 class Sample:
-    """An example with what to call it."""
+    """One example input, and the name that messages call it by."""
 
     origin: str
     inputs: Any
 
 
 def files_in(path: str | PathLike[str]) -> list[Path]:
-    """The sample itself, or those in a folder, by name. A test data set is a folder, and one sample."""
+    """The sample files in a folder, sorted by name, or `path` itself if it is one sample.
+
+    An ONNX test data set is a folder that counts as one sample.
+    """
     if not Path(path).is_dir() or _tensor_files(Path(path)):
         return [Path(path)]
     entries = sorted(Path(path).glob("[!.]*"))
@@ -42,7 +45,10 @@ def _tensor_files(folder: Path) -> list[Path]:
 
 
 def _load_data_set(files: list[Path]) -> Any:
-    """By name if several tensors have one. Older sets have none, or a name that the model does not use."""
+    """Load an ONNX test data set: as a dict if it has several named tensors, and otherwise as a tuple.
+
+    Older sets have no names, or one that the model does not use.
+    """
     import onnx
 
     names, arrays = [], []
@@ -50,14 +56,14 @@ def _load_data_set(files: list[Path]) -> Any:
         try:
             tensor = onnx.load_tensor(file)
             arrays.append(onnx.numpy_helper.to_array(tensor, str(file.parent)))
-        except Exception as error:  # Protobuf, NumPy and ONNX each have their own.
+        except Exception as error:  # Protobuf, NumPy and ONNX each raise their own types.
             raise NormfuseError(f"{file} holds no ONNX tensor, so write it with onnx.save_tensor.") from error
         names.append(tensor.name)
     return dict(zip(names, arrays, strict=True)) if len(set(names)) > 1 and all(names) else tuple(arrays)
 
 
 def load_inputs(path: str | PathLike[str]) -> Any:
-    """Arrays by name, or a tuple if they were saved without names."""
+    """Load one sample as a dict of arrays, or as a tuple if they were saved without names."""
     path, *others = files_in(path)
     if others:
         raise NormfuseError(f"The folder {path.parent} holds several samples, so name one file here.")
@@ -82,7 +88,7 @@ def load_inputs(path: str | PathLike[str]) -> Any:
 
 
 def each_example(example_inputs: Any, samples: Iterable[Any] | None) -> Iterator[tuple[str, Any]]:
-    """The example and then the samples, each with what to call it. Files are read when their turn comes."""
+    """Yield a label and the inputs for the example, and then for each sample. Files are read lazily."""
     if example_inputs is not None:
         yield from _expanded("example", example_inputs)
     for number, sample in enumerate(each_sample(samples), 1):
@@ -90,7 +96,10 @@ def each_example(example_inputs: Any, samples: Iterable[Any] | None) -> Iterator
 
 
 def example_and_others(example_inputs: Any, samples: Iterable[Any] | None) -> tuple[Any, list[Any] | None]:
-    """For a check that may run again after a rewrite has failed. Files stay on disk."""
+    """Split the given inputs into the first and a list of the others, which can be read repeatedly.
+
+    A check runs again after a rewrite has failed. Files stay paths, and are not loaded here.
+    """
     if callable(example_inputs) and samples is not None:
         raise NormfuseError("A function cannot be combined with `samples`, so let it run the model on them.")
     given = [*([] if example_inputs is None else [example_inputs]), *each_sample(samples)]
@@ -130,7 +139,7 @@ def _expanded(label: str, example: Any) -> Iterator[tuple[str, Any]]:
 def save_inputs(inputs: Mapping[str, Any] | None, path: str | PathLike[str]) -> None:
     if inputs is None:
         raise NormfuseError("No input made the outputs differ, so there is none to save.")
-    # Not `np.savez`, which keeps the names "file" and "allow_pickle" to itself.
+    # `np.savez` would take an input named "file" or "allow_pickle" for its own argument.
     with all_or_nothing(Path(path)) as staged, zipfile.ZipFile(staged, "w") as archive:
         for name, value in inputs.items():
             array = np.asarray(value)

@@ -20,11 +20,11 @@ Dim = int | str
 class InputSpec:
     name: str
     dtype: np.dtype | None
-    """None for what is not a tensor."""
+    """The element type, or None if the input is not a tensor."""
     shape: tuple[Dim, ...] | None
-    """Equal strings are equal run-time sizes. None is an unknown rank."""
+    """A string names a dynamic size, and equal strings are equal sizes. None means an unknown rank."""
     table_size: int | None = None
-    """The rows of the smallest table that the input indexes."""
+    """The number of rows of the smallest embedding table that the input indexes."""
     moments: tuple[np.ndarray, np.ndarray] | None = field(default=None, compare=False)
     """The mean and deviation that the model's scaler expects."""
 
@@ -33,7 +33,7 @@ Signature = tuple[InputSpec, ...]
 
 
 def with_cache_lengths(signature: Signature) -> Signature:
-    """A decoder's attention mask spans the cached tokens and the new ones, whatever its axis is called."""
+    """Declare a decoder's attention mask as long as the cached and the new tokens together."""
     shapes = {spec.name.lower(): spec.shape for spec in signature if spec.shape and len(spec.shape) > 1}
     caches = (
         shape for name, shape in shapes.items() if re.search("past|cache", name) and "encoder" not in name
@@ -54,7 +54,10 @@ def with_cache_lengths(signature: Signature) -> Signature:
 
 
 def as_declared(value: Any, dtype: np.dtype | None) -> Any:
-    """NumPy saves float64 and int64 by default. Numbers take the declared type of their kind if they fit."""
+    """Cast floats to the declared float type, and integers to the declared integer type, if they fit.
+
+    Users' files often hold NumPy's defaults, float64 and int64.
+    """
     if not isinstance(value, np.ndarray) or dtype is None or value.dtype == dtype:
         return value
     if is_float(value):
@@ -65,7 +68,7 @@ def as_declared(value: Any, dtype: np.dtype | None) -> Any:
 
 
 def converted_inputs(signature: Signature, inputs: Inputs) -> Inputs:
-    """In the signature's float types, matched by name or else by position."""
+    """Cast the float inputs to the signature's types, matching them by name or else by position."""
     dtypes = {spec.name: spec.dtype for spec in signature}
     if dtypes.keys() != inputs.keys():
         dtypes = dict(zip(inputs, dtypes.values(), strict=False))
@@ -113,7 +116,7 @@ def with_shapes(signature: Signature, shapes: Shapes | None) -> Signature:
 
 
 def symbols(signature: Signature) -> tuple[set[str], set[str]]:
-    """The symbols that count the batch, and the others."""
+    """The names of the dynamic batch sizes, and the names of all other dynamic sizes."""
     shapes = [spec.shape for spec in signature if spec.shape]
     others = {dim for shape in shapes for dim in shape[1:] if isinstance(dim, str)}
     leading = {shape[0] for shape in shapes if isinstance(shape[0], str)}
@@ -127,7 +130,7 @@ def sizes_in(signature: Signature, inputs: Inputs) -> dict[str, int]:
 
 
 def size_of(dim: Dim, sizes: Mapping[str, int]) -> int:
-    """Exporters write a mask's length as "past + sequence" or "past + 1"."""
+    """The value of a dimension, which may be a sum such as "past + sequence" or "past + 1"."""
     if isinstance(dim, int):
         return dim
     terms = re.split(r"\s*\+\s*", dim)

@@ -41,7 +41,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise NormfuseError(f"Line {line} of {path} is not UTF-8, so save the file as UTF-8.") from error
-    # Not `splitlines`, which also breaks a text at a form feed or a line separator.
+    # `splitlines` would also break a text at a form feed or a Unicode line separator.
     lines = (line.strip(" \t\ufeff\x1a\0") for line in re.split("\r*\n|\r", text))
     if not (texts := [(number, line) for number, line in enumerate(lines, 1) if line.strip()]):
         raise NormfuseError(f"{path} holds no text, so write one on each line.")
@@ -52,7 +52,7 @@ class TextEncoder:
     """Turns a text into all the inputs of one model."""
 
     def __init__(self, signature: Signature, tokenizer: TokenizerName, models: Sequence[Any]) -> None:
-        """Without `tokenizer`, it is the one that lies beside the first of `models` that has one."""
+        """If `tokenizer` is None, use the one that belongs to the first of `models` that has one."""
         self._signature = signature
         self._roles = {spec.name: _role(spec, is_alone=len(signature) == 1) for spec in signature}
         if not {"ids", "string"} & set(self._roles.values()):
@@ -64,7 +64,7 @@ class TextEncoder:
             self._tokenizer.no_padding()
 
     def samples(self, path: Path) -> Iterator[tuple[str, Inputs]]:
-        """Each with what to call it."""
+        """Yield a label and the model's inputs for each line of a text file."""
         for number, text in read_lines(path):
             origin = f"line {number} of {path.name}"
             ids = [] if self._tokenizer is None else self._tokenizer.encode(text).ids
@@ -94,7 +94,7 @@ class TextEncoder:
         return np.broadcast_to(row, shape).astype(spec.dtype)
 
     def _shape(self, spec: InputSpec, length: int) -> list[int]:
-        """One row, and a cache with no tokens in it."""
+        """The input's shape for a batch of one text of `length` tokens, with an empty cache."""
         batches, others = symbols(self._signature)
         if spec.shape is None:
             return [1, length]
@@ -106,7 +106,7 @@ class TextEncoder:
 
 
 def _role(spec: InputSpec, *, is_alone: bool) -> str:
-    """What a text gives this input, by its type and name."""
+    """Tell from an input's type and name which part of an encoded text it takes, such as "ids" or "mask"."""
     kind = "" if spec.dtype is None else spec.dtype.kind
     if kind in ("O", "U"):
         return "string"
@@ -119,7 +119,10 @@ def _role(spec: InputSpec, *, is_alone: bool) -> str:
 
 
 def _tokenizer_beside(models: Sequence[Any]) -> str | Path:
-    """On the Hub, ONNX files lie one folder below their tokenizer. A module knows where it came from."""
+    """Find a tokenizer in a model file's folder or the one above, or by a module's `name_or_path`.
+
+    On the Hugging Face Hub, ONNX files lie one folder below their tokenizer.
+    """
     for model in models:
         if isinstance(model, str | PathLike):
             for folder in Path(model).absolute().parents[:2]:
@@ -131,7 +134,10 @@ def _tokenizer_beside(models: Sequence[Any]) -> str | Path:
 
 
 def _load_tokenizer(name: str) -> Any:
-    """A `tokenizers.Tokenizer`. Only transformers knows the older formats, and it takes seconds to import."""
+    """Load a `tokenizers.Tokenizer`.
+
+    Transformers takes seconds to import, so it is used only without a tokenizer.json.
+    """
     file = Path(name) if Path(name).is_file() else Path(name, "tokenizer.json")
     if not Path(name).exists() and (name.endswith(".json") or name.startswith(("/", "."))):
         raise NormfuseError(f"The tokenizer {name} does not exist, so check the path.")

@@ -35,7 +35,7 @@ def variations(
     has_labels: bool,
     second: Inputs | None = None,
 ) -> Iterator[list[Case]]:
-    """Further inputs: from each list, the first that the model takes.
+    """Yield lists of inputs made from `first`. The caller runs the first that fits from each list.
 
     A batch takes its rows from the `second` sample too, as rows that look alike hide being mixed up.
     """
@@ -69,7 +69,7 @@ def variations(
 
 
 def _stacked(signature: Signature, first: Inputs, second: Inputs) -> Inputs:
-    """One batch of both, or only the first if they have other shapes."""
+    """Concatenate two samples along the batch axis, or return the first if their shapes differ."""
     batches, _ = symbols(signature)
     if any(name not in second or np.shape(array) != np.shape(second[name]) for name, array in first.items()):
         return first
@@ -78,13 +78,13 @@ def _stacked(signature: Signature, first: Inputs, second: Inputs) -> Inputs:
 
 
 def _with_flipped_masks(case: Case, masks: list[str]) -> Case:
-    """Left padding for right padding. Fused attention operators often take a mask for a length."""
+    """Turn right padding into left, which fused attention gets wrong if it reads a mask as a length."""
     flipped = {name: np.flip(case.inputs[name], -1).copy() for name in masks}
     return Case(f"{case.label} padded on the other side", case.inputs | flipped, is_extra=True)
 
 
 def with_two_rows(signature: Signature, candidates: list[Inputs]) -> Iterator[Inputs]:
-    """Each candidate at small sizes, then with a batch of two, and then as it is.
+    """Yield each candidate at small sizes, then with a batch of two, and then as it is.
 
     Two rows are the least that shows rows being mixed up. Sizes stay the same modulo 16, for strides' sake.
     """
@@ -103,7 +103,7 @@ def resized(signature: Signature, inputs: Inputs, changes: dict[str, int]) -> Ca
 
 
 def lengthened(signature: Signature, inputs: Inputs, changes: dict[str, int]) -> Case:
-    """Like `resized`, but a sequence is as long as it looks: no padding, and positions that count on."""
+    """Resize the inputs as `resized` does, but with no padding and with positions that count up."""
     longer = resized(signature, inputs, changes).inputs
     for name, array in longer.items():
         if name == "attention_mask" and array.ndim == 2:
@@ -116,7 +116,7 @@ def lengthened(signature: Signature, inputs: Inputs, changes: dict[str, int]) ->
 
 
 def _vary(signature: Signature, example: Inputs, sizes: Mapping[str, int], seed: int) -> Case:
-    """Other values and sizes, made from the example's own so that they stay as valid as it is."""
+    """Resize and shuffle the example's own values, so that the result is as valid an input as it is."""
     random = np.random.default_rng(seed)
     inputs = dict(example)
     for spec in signature:
@@ -155,5 +155,5 @@ def _shuffle(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 
 def is_two_valued(numbers: np.ndarray) -> bool:
-    """Whether it looks like a mask."""
+    """True if the array has more than two elements and at most two distinct values, as a mask does."""
     return numbers.size > 2 and bool(np.all((numbers == numbers.min()) | (numbers == numbers.max())))

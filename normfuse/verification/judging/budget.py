@@ -53,7 +53,7 @@ def hold_to_budget(
 
 
 def comparable(name: str, expected: np.ndarray, found: np.ndarray | None) -> Comparison:
-    """Any error passes, but a NaN, another shape or a missing output does not."""
+    """Check that `found` is there, has the right shape and type, and adds no NaN. Any finite error passes."""
     with np.errstate(all="ignore"):
         if (
             found is not None
@@ -69,7 +69,7 @@ def comparable(name: str, expected: np.ndarray, found: np.ndarray | None) -> Com
 
 
 def within_limits(outputs: Sequence[Comparison], gates: Gates) -> str:
-    """What a lossy pair that passed has met, as a sentence."""
+    """One sentence that names the limits which a passing lossy pair has met."""
     met = []
     if budgeted := [each for each in outputs if not math.isnan(each.budget)]:
         worst = max(budgeted, key=lambda each: each.relative_error / (each.budget or 1))
@@ -91,7 +91,7 @@ class _Case:
 
 
 class Loss:
-    """What one output has lost, over any number of inputs."""
+    """Accumulates the error of one output over any number of inputs."""
 
     def __init__(self, name: str, gates: Gates, precision: str | None) -> None:
         self._name, self._gates = name, gates
@@ -99,13 +99,13 @@ class Loss:
         self._measured: list[tuple[_Case, Deviation]] = []
         self._small: list[tuple[_Case, np.ndarray, np.ndarray]] = []
         self._labels = {False: np.zeros(2, int), True: np.zeros(2, int)}
-        """How many labels differ and how many there are, in real inputs and in variations."""
+        """For real inputs (False) and variations (True): how many labels differ, and how many there are."""
         self._similarity = _Similarity()
 
     def add(
         self, expected: np.ndarray, found: np.ndarray | None, case: str, *, is_variation: bool = False
     ) -> float:
-        """Returns the error on this input by itself."""
+        """Record the output on one input, and return its error on that input alone."""
         if found is None or expected.shape != found.shape or not expected.size:
             return 0.0
         if is_float(expected) != is_float(found):
@@ -123,7 +123,10 @@ class Loss:
         return deviation.error
 
     def judged(self, comparison: Comparison) -> Comparison:
-        """`comparison` is the worst input by other tests. It gains the figures, and may fail by them."""
+        """Add the accumulated figures to `comparison`, and fail it if they miss a limit.
+
+        `comparison` is the worst result of the tests that look at one input at a time.
+        """
         measured = self._deviations()
         differing, labels = self._labels[False].tolist()
         errors = [deviation.error for case, deviation in measured if not case.is_variation]
@@ -174,7 +177,7 @@ class Loss:
         return measured
 
     def _overruns(self, measured: list[tuple[_Case, Deviation]]) -> list[tuple[str, str]]:
-        """Each with the input that shows it."""
+        """How the real inputs miss the budget, if they do: the label of the input, and a description."""
         budget, (differing, labels) = percent(self.budget), self._labels[False].tolist()
         if differing > max(self.budget * labels, self.budget > 0 and labels > 1):
             share = percent(differing / labels)
@@ -208,13 +211,13 @@ class Loss:
 
 
 def _similarity_gates(gates: Gates) -> list[tuple[str, str, float]]:
-    """For each that was given: the field of a `Comparison`, its name in words, and the least that passes."""
+    """For each given gate: its field in a `Comparison`, its name in words, and its minimum."""
     known = ("cosine", "cosine similarity", gates.min_cosine), ("top1", "top-1 agreement", gates.min_top1)
     return [(figure, words, gate) for figure, words, gate in known if gate is not None]
 
 
 def unmasked(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Without the elements that both models mask."""
+    """Both arrays without the elements that both models mask."""
     return (a, b) if (masked := is_masked(a, b)) is None else (a[~masked], b[~masked])
 
 
@@ -224,7 +227,7 @@ class _Similarity:
     def __init__(self) -> None:
         self._cosines: list[float] = []
         self._numbers: list[tuple[float, float]] = []
-        """Results of one element, whose cosine is only a sign. Together they make one vector."""
+        """The results of an output with one element. The cosine is taken over all of them as one vector."""
         self._signal = self._noise = 0.0
         self._agreeing = self._rows = 0
 

@@ -1,4 +1,4 @@
-"""What the user says is good enough."""
+"""The limits that a user sets on how far two models may differ."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -14,13 +14,13 @@ MaxError = float | Mapping[str, float] | None
 
 OTHER_OUTPUTS = "*"
 _DEFAULT_MAX_ERROR = 0.01
-# It has three bits fewer than float16, so hardly any model stays within 1% in it.
+# Bfloat16 has three bits fewer than float16, so hardly any model stays within 1% in it.
 _DEFAULT_FOR_BFLOAT16 = 0.05
 
 
 @dataclass(frozen=True)
 class Gates:
-    """The options of these names, which `normfuse.verification.verify` documents."""
+    """The limits of a check. `normfuse.verification.verify` documents each field."""
 
     max_error: MaxError = None
     min_cosine: float | None = None
@@ -62,7 +62,7 @@ class Gates:
         return max(self._max_errors.values(), default=None)
 
     def stated_budget(self, output: str) -> float | None:
-        """A module's outputs have paths such as "output/logits", of which the end will do."""
+        """The user's budget for an output, if any. A module's "output/logits" may be named as "logits"."""
         names = (output, output.removeprefix("output/"), OTHER_OUTPUTS)
         return next((self._max_errors[name] for name in names if name in self._max_errors), None)
 
@@ -83,7 +83,7 @@ class Gates:
         return replace(self, max_error=self.largest_max_error, only_inputs=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """As plain data."""
+        """The gates as plain data, for a report or a saved module."""
         by_name = {name: float(each) for name, each in self._max_errors.items()}
         return vars(self) | {
             "max_error": by_name if isinstance(self.max_error, Mapping) else by_name.get(OTHER_OUTPUTS)

@@ -1,4 +1,4 @@
-"""Two models on one input, with as many further runs as it takes to tell rounding from a difference."""
+"""Comparing two models on one input, with perturbed runs that tell rounding from a real difference."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -30,7 +30,7 @@ _LAST_RUNS_AS_WRITTEN = 4
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a model gave, and the means to run it again in float64."""
+    """A model's outputs on one input, and a function that runs it again under a perturbation."""
 
     outputs: Arrays
     rerun: Callable[[Perturbation], Arrays]
@@ -45,16 +45,19 @@ class NoiseTest:
     has_long_sums: bool = True
     """Whether the second model may hold a linear layer."""
     has_large_weights: bool = False
-    """Of a region, which then first gets a quick run as a whole model does."""
+    """True for a region with large weights, which first gets a cheap run without float64."""
     local: bool = False
     tolerance: Tolerance | None = None
     conversion: np.dtype | None = None
-    """The narrower type that one of the models was converted to."""
+    """The lower-precision type that one of the models was converted to, if any."""
     usual_tolerances: Mapping[str, float] = field(default_factory=dict)
-    """A region's on ordinary values, by output."""
+    """A region's tolerances on ordinary values, by output."""
 
     def compare(self, *, measure: bool) -> list[Comparison]:
-        """Noise costs runs, so unless `measure` is set it is measured only where the answer depends on it."""
+        """Judge each output.
+
+        Measuring noise costs runs, so without `measure` that is done only for an output in doubt.
+        """
         with np.errstate(all="ignore"):
             expectations = self._expectations()
             results = [] if measure else [self._judge(expected) for expected in expectations]
@@ -95,7 +98,10 @@ class NoiseTest:
         return [self._judge(expected) for expected in expectations]
 
     def _rounded_to(self, name: str) -> np.dtype | None:
-        """A narrow model may cast its result to float32. ONNX Runtime may then skip a rounding."""
+        """The low-precision type that an output was rounded to, even if it was then cast to float32.
+
+        ONNX Runtime may skip that rounding in one model and not in the other.
+        """
         found = self.second.outputs.get(name)
         if self.conversion is not None or self.local or not self.holds_narrow_values:
             return self.conversion
@@ -104,7 +110,10 @@ class NoiseTest:
         return next((dtype for dtype in NARROW if np.array_equal(converted(found, dtype), found)), None)
 
     def _perturbation(self, strength: float, run: int) -> Perturbation:
-        """Float64 costs several times the time and memory, so a whole float32 model first goes without."""
+        """The perturbation of the given run.
+
+        A whole float32 model starts without float64, which costs several times the time and memory.
+        """
         if run == _RUN_THAT_MOVES_RESULTS:
             return Perturbation(strength, run, widens=False, conversion=self.conversion, moves_results=True)
         if run >= len(_IS_STRONG) + self.local:
@@ -118,7 +127,7 @@ class NoiseTest:
         return replace(expected.judge(candidate, self._margin, self.tolerance), case=self.case)
 
     def _allow_own_rounding(self, expected: Expected, result: Comparison) -> Comparison:
-        """A near miss passes if it is the second model's own rounding, which a correct rewrite can raise.
+        """Pass a near miss that is the second model's own rounding, which a correct rewrite can raise.
 
         A shift that one layer adds and another takes off leaves the rounding of their weights behind, however
         small the input is. A long sum that starts from a folded bias rounds at that bias's size every time.
@@ -148,7 +157,10 @@ class NoiseTest:
 
     @cached_property
     def _second_in_float64(self) -> list[Arrays]:
-        """As it is, and then perturbed. Moving a region's inputs would excuse an unstable formula."""
+        """The second model's outputs in float64: first unperturbed, and then from perturbed runs.
+
+        A region's inputs are not perturbed, since that would excuse an unstable formula.
+        """
         runs = range(_RUNS_OF_THE_SECOND)
         try:
             return [
@@ -167,5 +179,5 @@ class NoiseTest:
 
 
 def largest(figures: Iterable[float]) -> float:
-    """Of those that were measured."""
+    """The largest figure that is not NaN, or NaN if there is none."""
     return max((figure for figure in figures if not math.isnan(figure)), default=math.nan)

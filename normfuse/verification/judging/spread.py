@@ -29,9 +29,9 @@ class Deviation:
     """How far the second model's output is from the first's, on one input."""
 
     error: float
-    """The root mean square of the difference, over that of the first's distance from its centre."""
+    """The root mean square of the difference, divided by the spread of the first model's output."""
     changed_decisions: int = 0
-    """The rows of logits whose best class changed, though the original was not nearly tied."""
+    """How many rows of logits changed their best class, though the original was not nearly tied."""
 
 
 def class_axis(name: str, shape: tuple[int, ...]) -> int | None:
@@ -46,7 +46,7 @@ def class_axis(name: str, shape: tuple[int, ...]) -> int | None:
 
 
 def is_masked(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
-    """Where both models mask an element, each with its own type's lowest number. None if nowhere."""
+    """Where both arrays hold a masked score, which is any very negative number. None if there is none."""
     if not (is_float(a) and is_float(b)) or a.shape != b.shape:
         return None
     masked = (a <= _MASKED) & (b <= _MASKED)
@@ -56,7 +56,7 @@ def is_masked(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
 
 
 def deviations(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]], budget: float) -> list[Deviation]:
-    """One for each pair of an expected and a found array, all against the spread of the expected together."""
+    """The deviation of each (expected, found) pair, against the spread of all expected arrays together."""
     with np.errstate(all="ignore"):
         axes = [class_axis(name, a.shape) for a, _ in pairs]
         rows = [_as_rows(a, b, axis) for (a, b), axis in zip(pairs, axes, strict=True)]
@@ -82,7 +82,10 @@ def deviations(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]], budget
 
 
 def _as_rows(a: np.ndarray, b: np.ndarray, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """In float64. What is masked or not finite takes its row's mean, and so adds no error and no spread."""
+    """Both arrays as float64 matrices with the classes along each row, or as one row without `axis`.
+
+    Masked and non-finite elements become their row's mean, so that they add no error and no spread.
+    """
     a, b = (
         x.reshape(1, -1) if axis is None else np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis])
         for x in (a.astype(np.float64), b.astype(np.float64))

@@ -1,4 +1,4 @@
-"""What one output is compared with: a reference, and a tolerance that comes from its rounding noise."""
+"""The reference for one output, and a tolerance that comes from its rounding noise."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ from normfuse.verification.arrays import NARROW, for_arithmetic, is_float, limit
 from normfuse.verification.running.rounding import rounding_error
 from normfuse.verification.verdict import Comparison, Status
 
-# Tolerance over noise. A narrow type sums in float32, so it needs no room for the order of a sum.
+# The tolerance is this many times the noise. Half types sum in float32, so a sum's order needs no room.
 MARGIN, NARROW_MARGIN = 16, 4
 # A tolerance above this share of the output would let a wrong model pass.
 _LOOSEST = {MARGIN: 0.05, NARROW_MARGIN: 0.5}
@@ -22,7 +22,7 @@ LONE_NAN = "the second model gives NaN or infinity where the first gives a numbe
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The user's own: |b - a| <= atol + rtol * |a|."""
+    """A tolerance that the user gave: |b - a| <= atol + rtol * |a|."""
 
     rtol: float
     atol: float
@@ -45,7 +45,7 @@ class Expected:
         self.shape_is_stable = True
         self.overflows = False
         self.is_on_the_edge = False
-        """Rounding alone turns a number of the first model into NaN, as in the root of a variance near 0."""
+        """True if rounding alone can make the first model give NaN, as the root of a variance near 0 does."""
 
     def learn(self, sample: np.ndarray | None, strength: float) -> None:
         if sample is None or sample.shape != self.original.shape:
@@ -110,7 +110,7 @@ class Expected:
         return caveat if caveat is not None and result.status is Status.EQUIVALENT else result
 
     def _judge_non_finite(self, candidate: np.ndarray) -> Comparison | None:
-        """None if the NaNs and infinities leave the answer to the other elements."""
+        """The result that the NaNs and infinities decide, or None if it depends on the other elements."""
         own_finite, finite = np.isfinite(for_arithmetic(self.original)), np.isfinite(candidate)
         if np.any(own_finite & np.isfinite(self.reference) & ~finite) and not (self.local and self.overflows):
             if self.is_on_the_edge and not self.local:
@@ -136,7 +136,7 @@ class Expected:
         if self.noise is not None:
             noise = np.maximum(noise, self.noise)
         pooled = _pooled(noise) if self.local else noise.max()
-        # Hosts may flush float32's subnormal numbers to zero. Those of narrow types are computed wider.
+        # Frameworks may flush float32's subnormal numbers to zero. Those of narrow types are computed wider.
         smallest = limits(dtype).smallest_subnormal if dtype in NARROW else limits(dtype).tiny
         return np.maximum(pooled, float(smallest))
 

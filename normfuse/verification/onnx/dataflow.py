@@ -1,4 +1,4 @@
-"""An ONNX model as a dataflow, with the values of its subgraphs within reach."""
+"""An ONNX model as a dataflow that also lists the steps of its subgraphs."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,7 +19,7 @@ from normfuse.verification.running.rounding import rounding_error
 
 
 class OnnxDataflow(Dataflow):
-    """If, Loop and Scan are single steps. Their bodies' steps are listed too, as in the first iteration."""
+    """If, Loop and Scan are single steps. The steps of their bodies are listed too, for one iteration."""
 
     def __init__(self, model: ir.Model, library: Path | None = None) -> None:
         # A kernel node stays one step, which runs in the library and not as its function body.
@@ -105,7 +105,7 @@ class OnnxDataflow(Dataflow):
         return step
 
     def _read(self, values: list[ir.Value]) -> Iterator[Step]:
-        """A weight is read just before its first use."""
+        """Yield a step for each weight among `values` that has none yet, so that it loads just before use."""
         for value in values:
             producer = value.producer()
             tensor = value.const_value if producer is None else _constant(producer)
@@ -146,7 +146,7 @@ def _first_slice(axis: int | None) -> Callable[[list[Any], bool], list[Any]]:
 
 
 def _array(tensor: ir.TensorProtocol) -> np.ndarray:
-    """ONNX Runtime takes strings as objects, and would turn bytes into "b'cat'"."""
+    """A tensor as an array. Strings are decoded, since ONNX Runtime would turn bytes into "b'cat'"."""
     if tensor.dtype is not ir.DataType.STRING:
         return tensor.numpy()
     return np.char.decode(tensor.numpy().astype(bytes), errors="replace").astype(object)

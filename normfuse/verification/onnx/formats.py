@@ -1,4 +1,4 @@
-"""The narrow number formats that an ONNX model computes with."""
+"""The low-precision number formats that an ONNX model computes with."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ def read_formats(model: ir.Model) -> frozenset[str]:
 
 
 def live_nodes(model: ir.Model) -> set[ir.Node]:
-    """Those whose values reach an output."""
+    """The nodes whose values reach an output, other than through their shapes."""
     live: set[ir.Node] = set()
     pending: list[ir.Value | None] = list(model.graph.outputs)
     while pending:

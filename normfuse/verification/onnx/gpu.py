@@ -16,14 +16,14 @@ CPU_BUILD = "this build of ONNX Runtime has no CUDA provider"
 FATAL_ONLY = 4
 
 AS_DEPLOYED = {"arena_extend_strategy": "kSameAsRequested"}
-"""The provider's defaults, except that its arena does not double each time that it grows."""
+"""The CUDA provider's default options, except that its arena does not double each time that it grows."""
 FOR_THE_CHECK = AS_DEPLOYED | {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
-"""A few runs do not repay a search among cuDNN's algorithms, which takes the workspace of the greediest."""
+"""The options for a check: no TF32, and no search of cuDNN's algorithms, which costs time and memory."""
 
 
 @cache
 def obstacle() -> str | None:
-    """Why it cannot, as a clause."""
+    """Why ONNX Runtime cannot run on a GPU here, as a clause. None if it can."""
     if PROVIDER not in ort.get_available_providers():
         return OVERWRITTEN if list(distributions(name="onnxruntime-gpu")) else CPU_BUILD
     text = '<ir_version: 8, opset_import: ["": 17]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'

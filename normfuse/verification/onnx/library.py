@@ -18,7 +18,7 @@ _WAY_OUT = "so optimize the original again, and keep the library with the model"
 def register_shipped(
     options: ort.SessionOptions, path: Path, operators: Iterable[str], build: Callable[[], Path]
 ) -> None:
-    """Loads the file only if it is byte for byte what `build` makes, or if the user trusts it."""
+    """Load the library at `path`, but only if it equals what `build` makes or the user trusts it."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -35,7 +35,7 @@ def register_shipped(
             f"{path} is not the library that normfuse builds for it on this machine, "
             "so give --trust if its code may be run, or optimize the original again"
         )
-    # Under a name of its own, because the loader keeps serving whatever a path held first.
+    # The copy is named by its hash, because the loader keeps serving whatever a path held first.
     copy = cached_file(hashlib.sha256(content).digest(), ".so", lambda: content)
     try:
         options.register_custom_ops_library(str(copy))

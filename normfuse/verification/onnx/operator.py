@@ -35,20 +35,23 @@ FLOAT32_ONLY = frozenset(
         "RNN",
     }
 )
-# Those that ONNX Runtime lacks in float64, and where the reference follows the specification at every opset.
+# ONNX Runtime lacks these in float64, and `onnx.reference` follows their specification at every opset.
 _FROM_REFERENCE = frozenset({"InstanceNormalization", "GlobalAveragePool"})
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 _PLAIN_ATTRIBUTES = (int, float, str, bytes)
 _WORTH_THREADS = 1 << 22
-"""Elements in a node's operands, from which its session gets a thread for each core."""
+"""A node whose operands have at least this many elements gets a thread for each core."""
 
 Evaluate = Callable[[dict[str, Any]], Sequence[Any]]
 
 
 class Operators:
-    """The single-node sessions of one model. Weights are operands, so nodes that look alike share one."""
+    """The cache of one model's single-node sessions.
+
+    Weights are fed, so nodes of one form share a session.
+    """
 
     def __init__(self, model: ir.Model, library: Path | None) -> None:
         self.model = model
@@ -188,7 +191,7 @@ class Operator:
 
 
 def _mean_variance(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-    """As the specification has it. ONNX Runtime leaves out the epsilon."""
+    """MeanVarianceNormalization as the specification has it. ONNX Runtime leaves out the epsilon."""
     return (x - x.mean(tuple(axes), keepdims=True)) / (x.std(tuple(axes), keepdims=True) + 1e-9)
 
 
@@ -201,7 +204,7 @@ def _type_of(operand: Any, value: ir.Value) -> ir.TypeProtocol | None:
 
 
 def _is_not_in_numpy(dtype: ir.DataType) -> bool:
-    """The runtime takes no int4 or float8 array from Python."""
+    """True for the float8 and sub-byte types, whose arrays ONNX Runtime does not take from Python."""
     return dtype.name.startswith(("FLOAT8", "FLOAT4", "INT4", "UINT4", "INT2", "UINT2"))
 
 

@@ -123,7 +123,10 @@ class OnnxRunner(Runner):
         return inputs
 
     def _arrays(self, example_inputs: Any) -> Inputs:
-        """Further arrays, such as labels, are left out if every input is there."""
+        """The example as arrays by input name.
+
+        Extra arrays, such as labels, are dropped if no input is missing.
+        """
         names = [spec.name for spec in self.signature]
         if not isinstance(example_inputs, Mapping):
             values = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
@@ -155,7 +158,7 @@ class OnnxRunner(Runner):
             sessions.clear()
 
     def loaded_strictly(self) -> AbstractContextManager[Run]:
-        """Node by node, because the CPU provider keeps float16 values in float32 between nodes."""
+        """Run node by node, because the CPU provider keeps float16 values in float32 between nodes."""
 
         def run(inputs: Inputs) -> Arrays:
             # Single nodes take inputs that the whole model's declarations refuse.
@@ -232,7 +235,7 @@ class OnnxRunner(Runner):
 
 
 def _unzipped(result: Any) -> Any:
-    """A classifier's ZipMap gives one dict of float32 scores for each row."""
+    """Turn the output of a classifier's ZipMap, one dict for each row, into arrays of classes and scores."""
     if not (isinstance(result, list) and result and isinstance(result[0], dict)):
         return result
     scores = np.array([list(row.values()) for row in result], np.float32)

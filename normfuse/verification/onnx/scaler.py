@@ -22,14 +22,17 @@ _STANDARD = InputStatistics(np.zeros(()), np.ones(()))
 
 
 def expected_moments(value: ir.Value) -> InputStatistics | None:
-    """Both broadcast against the input. None if no scaler reads it."""
+    """The mean and deviation that an input's scaler expects, or None if it has no scaler.
+
+    Both arrays broadcast against the input.
+    """
     with np.errstate(all="ignore"):
         found = _before_readers(value, ())
     return found if found is not None and all(np.isfinite(each).all() for each in found) else None
 
 
 def _before_readers(value: ir.Value, chain: tuple[str, ...]) -> InputStatistics | None:
-    """What `value` should be for the end of the scaler to be standard normal."""
+    """The mean and deviation of `value` for which the scaler's output is standard normal."""
     found = columns = None
     for node, position in value.uses() if len(chain) < _LONGEST_CHAIN else ():
         try:
@@ -83,7 +86,7 @@ def _before(node: ir.Node, position: int, chain: tuple[str, ...]) -> InputStatis
 def _with_columns(
     known: InputStatistics | None, node: ir.Node, chain: tuple[str, ...]
 ) -> InputStatistics | None:
-    """A column transformer picks some columns for each of its scalers."""
+    """Add to `known` the statistics of the columns that `node` picks for one of several scalers."""
     indices = _constant(node.inputs[1])
     if indices is None or (node.op_type == "Gather" and not _is_last_axis(node)):
         return known

@@ -29,7 +29,7 @@ class Kernels:
     """What a session needs for the normfuse nodes of some models. One library serves them all."""
 
     def __init__(self, *models: ir.Model, on_gpu: bool = False, shipped: Path | None = None) -> None:
-        """`shipped` is where a model's own library should lie. Without it, one is built."""
+        """`shipped` is the path of a model's own operator library. If it is None, a library is built."""
         self._nodes = [node for model in models for node in kernel_nodes(model)]
         self._library: Path | None = None
         self._shipped = shipped
@@ -38,7 +38,7 @@ class Kernels:
         self.on_gpu = on_gpu or any(node.attributes.get_string("device") == "cuda" for node in self._nodes)
 
     def register(self, options: ort.SessionOptions, *, deployed: bool = True) -> list[Any]:
-        """Returns the providers to run on."""
+        """Register the operator library in `options`, and return the providers to run on."""
         if self.on_gpu and (obstacle := gpu.obstacle()):
             raise NoDevice(f"its kernels need a GPU, and {obstacle}")
         if self._nodes and self._shipped is not None:
@@ -91,7 +91,7 @@ class Session:
             return [_from_value(value) for value in self._session.run_with_ort_values(None, values)]
 
     def on_the_gpu(self, feeds: dict[str, Any]) -> Callable[[], None]:
-        """A run whose inputs and outputs stay there, so that timing it times no copies."""
+        """A function that runs the model with its inputs and outputs on the GPU, so that no copy is timed."""
         binding = self._session.io_binding()
         values = {name: _to_value(array) for name, array in feeds.items()}
         with _host_errors():
@@ -109,7 +109,7 @@ class Session:
 
 @contextmanager
 def _host_errors() -> Iterator[None]:
-    """ONNX Runtime's exceptions have no common base."""
+    """Turn ONNX Runtime's exceptions, which have no common base, into `CannotRun` or `KernelError`."""
     try:
         yield
     except Exception as error:

@@ -24,7 +24,7 @@ _KEEPS_VALUES = frozenset(
 
 
 def read_signature(model: ir.Model) -> Signature:
-    """An input that has an initializer keeps that value."""
+    """The model's inputs, except those with an initializer, which keep that value."""
     return with_cache_lengths(tuple(_spec(each) for each in model.graph.inputs if each.const_value is None))
 
 
@@ -49,7 +49,7 @@ def _dim(value: ir.Value, axis: int) -> Dim:
 
 
 def _size_from_weights(value: ir.Value, axis: int, rank: int) -> int | None:
-    """Exporters also leave dimensions open that the first layer fixes."""
+    """The size that the first layer's weight requires of an axis that the exporter left dynamic."""
     for node, position in value.uses():
         weight = _constant_shape(node.inputs[1]) if position == 0 and len(node.inputs) > 1 else ()
         if node.op_type == "Conv" and axis == 1 and len(weight) > 2:

@@ -21,7 +21,7 @@ Wanted = Mapping[str, np.dtype | None]
 
 
 def placeholder(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """Zeros that take no memory."""
+    """An array of zeros that takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
@@ -53,7 +53,7 @@ def observing(model: ir.Model, wanted: Wanted) -> Iterator[Run]:
 
 
 def with_ports(model: ir.Model, regions: Sequence[Region], attempts: Iterable[Inputs]) -> list[Inputs]:
-    """The first attempt that runs, with the regions' inputs added. Failing that, the attempts as they are."""
+    """The first attempt that runs, with the values of the regions' inputs added, or else all attempts."""
     floats, attempts = {dtype.name: dtype for dtype in FLOATS}, list(attempts)
     ports = [port for region in regions for port in region.inputs]
     wanted = {p.name: floats.get(p.dtype or "") if len(p.shape or ()) > 1 else None for p in ports}

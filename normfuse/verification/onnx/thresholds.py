@@ -18,7 +18,7 @@ _HOLD_TABLES = frozenset(
 
 
 def thresholds_in(flow: OnnxDataflow, feeds: Values) -> Thresholds:
-    """As far as the run gets, with both branches of each If and the first iteration of each loop."""
+    """Collect the thresholds of one run, with both branches of each If and each loop's first iteration."""
     found = Thresholds()
     origins: dict[str, Origins] = defaultdict(frozenset, {name: frozenset([name]) for name in feeds})
 
@@ -67,5 +67,5 @@ def _rows_gathered_from(table: np.ndarray, indices: np.ndarray, result: np.ndarr
 
 
 def _tokens_in(operand: np.ndarray) -> int:
-    """The length of the sequence in token ids, in hidden states, or in those split into heads."""
+    """The sequence length of token ids, of hidden states, or of hidden states that are split into heads."""
     return operand.shape[-2] if operand.ndim > 2 else max(operand.shape[-1:], default=1)

@@ -32,16 +32,16 @@ class OutputCheck:
     def __init__(self, pair: ModelPair) -> None:
         self.pair, self.findings = pair, Findings(pair)
         self.examples: list[Inputs] = []
-        """The first few inputs that both models ran on, but for variations of the user's."""
+        """The first few inputs that both models ran on, except variations of the user's."""
         self.elements = 0
-        """In the first of them and its outputs."""
+        """The number of elements in the first of `examples` and in its outputs."""
         self.longest_axis = 0
-        """Of all inputs that both ran on, but for variations."""
+        """The longest axis of any input that both models ran on, except variations."""
         self._inputs: Inputs | None = None
 
     @property
     def inputs(self) -> Inputs | None:
-        """After `run`: those on which to compare the layers."""
+        """The inputs on which to compare the layers after `run`: those that failed or lost most, if any."""
         return self.findings.failing or self.findings.most_lossy or self._inputs
 
     def run(
@@ -92,7 +92,7 @@ class OutputCheck:
         return self.verdict()
 
     def compare_further(self, case: Case, *, second_must_run: bool) -> bool:
-        """After `run`. A case outside the first model's domain is left out, and gives False."""
+        """Compare one more case after `run`. Returns False if the first model refuses it or gives NaN."""
         pair = self.pair
         try:
             with pair.loaded(pair.first) as run:
@@ -128,7 +128,11 @@ class OutputCheck:
                 raise _naming(origin, refusal) from refusal
 
     def _if_identical(self, examples: Examples) -> Verdict | None:
-        """Equal graphs need no run, but what else a file holds may still keep it from loading."""
+        """The verdict for identical graphs and weights, which need no run.
+
+        None for any other pair. Both models are still loaded, since other contents of a file may keep it from
+        loading.
+        """
         first, second = self.pair.first, self.pair.second
         if not (names := first.identical_outputs(second)):
             return None
@@ -140,7 +144,7 @@ class OutputCheck:
         return Verdict(Status.EQUIVALENT, "The graphs and their weights are identical.", tuple(outputs))
 
     def _without_running(self, cause: str, *, can_run: bool = True) -> Verdict:
-        """With no input to run on, it can still show that only the first model loads."""
+        """The verdict when there is no input to run on: inconclusive, unless only the first model loads."""
         if load_failure(self.pair.first) is not None:
             return Verdict(Status.INCONCLUSIVE, cause)
         failure = load_failure(self.pair.second)
@@ -149,7 +153,7 @@ class OutputCheck:
         return Verdict(Status.INCONCLUSIVE, cause, regions_can_decide=can_run and failure is None)
 
     def _run_first(self, candidates: list[Case], generated: bool, seed: int, second: Inputs | None) -> Runs:
-        """The first case that the first model takes and its variations, each with the outputs."""
+        """Run the first model on the first candidate that it takes, and on the variations of that."""
         pair = self.pair
         with pair.loaded(pair.first) as run:
             case, outputs = first_run(pair.first, run, candidates, generated)
@@ -199,7 +203,10 @@ class OutputCheck:
         return runs
 
     def _compare(self, runs: Runs, *, is_given: bool) -> None:
-        """The second model has to take the user's inputs, and all that both models declare."""
+        """Run the second model on the same cases, and record the results.
+
+        It must take the user's inputs, and any input that both models declare.
+        """
         pair = self.pair
         both: list[tuple[Case, Arrays, Arrays]] = []
         with pair.loaded(pair.second) as run:

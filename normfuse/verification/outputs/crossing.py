@@ -1,4 +1,4 @@
-"""Running both models beyond their thresholds."""
+"""Running both models on inputs that lie beyond their thresholds."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -29,7 +29,7 @@ class _Suspect:
     sighting: Sighting
     in_first: bool
     is_alone: bool
-    """The other model lacks it altogether. One that only has it less often may have merged equal steps."""
+    """True if the other model lacks the threshold. One that has it less often may have merged equal steps."""
 
 
 def cross_thresholds(whole: Verdict, check: OutputCheck) -> tuple[Verdict, str | None]:
@@ -39,7 +39,10 @@ def cross_thresholds(whole: Verdict, check: OutputCheck) -> tuple[Verdict, str |
 
 
 class _Crossing:
-    """Each `_cross_*` method returns the inputs that it would take to cross a threshold that it could not."""
+    """Tries to cross each suspect threshold.
+
+    A `_cross_*` method that fails returns the input it needs, in words.
+    """
 
     def __init__(self, check: OutputCheck, *, outputs_tell: bool) -> None:
         self._check, self._pair, self._outputs_tell = check, check.pair, outputs_tell
@@ -118,7 +121,7 @@ class _Crossing:
         return {length for key in ours.keys() - theirs.keys() for length in ours[key]}
 
     def _may_matter(self, suspect: _Suspect) -> bool:
-        """False for a number that Python code does not branch on, or where only the first model's refuses."""
+        """False if Python code does not branch on the number, or the first model's branch only raises."""
         if not suspect.sighting.is_in_python:
             return True
         if suspect.in_first:
@@ -127,7 +130,7 @@ class _Crossing:
         return len(self._pair.second.paths_around(inputs, suspect.threshold.number)) > 1
 
     def _seen(self, inputs: Inputs, in_first: bool) -> Thresholds:
-        """With the first model's names for the inputs."""
+        """The thresholds that one model meets on `inputs`, with the first model's names for the inputs."""
         if in_first:
             return self._pair.first.thresholds(inputs)
         translated = self._pair.second_inputs(inputs)
@@ -140,13 +143,13 @@ class _Crossing:
         return found
 
     def _survey(self, inputs: Inputs, in_first: bool) -> Thresholds:
-        """Like `_seen`, once for inputs of these shapes."""
+        """The result of `_seen`, cached by the shapes of the inputs."""
         if (key := (in_first, *map(np.shape, inputs.values()))) not in self._surveys:
             self._surveys[key] = self._seen(inputs, in_first)
         return self._surveys[key]
 
     def _size_in(self, inputs: Inputs, threshold: Threshold, in_first: bool) -> int:
-        """How far a run on them goes. 0 if it does not meet the threshold."""
+        """The size that a run on `inputs` reaches at the threshold, or 0 if it does not meet it."""
         found = self._survey(inputs, in_first).get(threshold)
         return found.size if found else 0
 
@@ -160,7 +163,7 @@ class _Crossing:
         return self._outputs_tell and (length <= self._sizes[dim] or is_small)
 
     def _unless_exceeded(self, suspect: _Suspect) -> str | None:
-        """What is needed, unless another of the user's samples is beyond the threshold."""
+        """Describe the sample that would cross the threshold, or return None if the user gave one."""
         bound = suspect.threshold.number
         if self._check.longest_axis > bound:
             return None
@@ -200,7 +203,10 @@ class _Crossing:
         return Case(label, self._inputs | {name: values}, is_extra=True)
 
     def _cross_table(self, suspect: _Suspect) -> str | None:
-        """Beyond the end of the first model's table lies nothing that it serves."""
+        """Run past the end of the second model's table, or to the end of a shared one whose contents differ.
+
+        What lies past the end of the first model's table is outside its domain.
+        """
         if not suspect.is_alone:
             return self._cross_length(suspect) if self._may_hide_difference(suspect.threshold) else None
         if suspect.in_first:
@@ -213,7 +219,7 @@ class _Crossing:
         return None if self._has_failed else self._cross_length(suspect)
 
     def _cross_length(self, suspect: _Suspect) -> str | None:
-        """For a table or a window, along each free dimension that takes a run closer to it."""
+        """Cross a table's end or a window, along each dynamic dimension that takes a run closer to it."""
         threshold, size = suspect.threshold, suspect.sighting.size
         bound, is_table, needed = threshold.number, threshold.kind is Kind.TABLE, None
         if bound < size or not self._second_takes_other_sizes:
@@ -237,12 +243,15 @@ class _Crossing:
         return needed
 
     def _second_must_take(self, case: Case) -> bool:
-        """The export of a module need only take the sizes that it declares."""
+        """True if it is a fault for the second model to refuse the case.
+
+        The export of a module need only take the sizes that it declares.
+        """
         pair = self._pair
         return pair.is_second_free or not misfit(pair.second.signature, pair.second_inputs(case.inputs))
 
     def _first_ends_before(self, dim: str, bound: float) -> bool:
-        """True if the first model has a table along this dimension that is no longer."""
+        """True if the first model has a table along this dimension with at most `bound` rows."""
         return any(
             self._size_when_doubled(dim, threshold, True) > sighting.size
             for threshold, sighting in self._survey(self._inputs, True).items()
@@ -250,7 +259,7 @@ class _Crossing:
         )
 
     def _cross_size(self, suspect: _Suspect) -> str | None:
-        """Each free dimension changes in turn. An axis that none of them moves never reaches the bound."""
+        """Cross a slice's bound or a test of a size, by changing each dynamic dimension in turn."""
         threshold, size, sizes = suspect.threshold, suspect.sighting.size, self._sizes
         bound, is_test = threshold.number, threshold.kind is Kind.SIZE
         alike = [dim for dim in sizes if sizes[dim] == size]
@@ -277,7 +286,7 @@ class _Crossing:
 
     @property
     def _second_takes_other_sizes(self) -> bool:
-        """An export with fixed sizes cannot differ at others."""
+        """False if the second model declares only fixed sizes, and so cannot differ at others."""
         second = self._pair.second
         dims = (dim for spec in second.signature for dim in spec.shape or ("any",))
         return not second.declares_inputs or any(isinstance(dim, str) for dim in dims)

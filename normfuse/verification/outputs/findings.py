@@ -43,13 +43,13 @@ class Findings:
         self.has_given_inputs = False
         self._cases: list[str] = []
         self._variations: set[str] = set()
-        """The cases that the check made up."""
+        """The labels of the cases that the check made up."""
         self._found: dict[str, list[Comparison]] = defaultdict(list)
         self._losses: dict[str, Loss] = {}
         self._most_loss = 0.0
-        """On any one input, as a multiple of the budget."""
+        """The largest error on any one input, as a multiple of the budget."""
         self._explained: dict[str, float] = {}
-        """By output, the largest tolerance that a narrow type's rounding has been seen to earn."""
+        """By output, the largest error that rounding to the lower precision has been seen to explain."""
         self._random: set[str] = set()
         self._first_run: tuple[Inputs, Arrays] | None = None
         self._inputs_vary = self._outputs_vary = False
@@ -59,7 +59,7 @@ class Findings:
         return self._failing.get(False, self._failing.get(True))
 
     def note_repeated_run(self, inputs: Inputs, once: Arrays, again: Arrays) -> None:
-        """Of the first model, before any case."""
+        """Record two runs of the first model on one input, before any case, to find random outputs."""
         self._first_run = inputs, once
         self._pair.gates.check_names(once)
         self._random = {name for name, array in once.items() if not _repeats(array, again.get(name))}
@@ -117,7 +117,10 @@ class Findings:
         return test.compare(measure=not (self._cases or pair.is_lossy))
 
     def _compare_lossy(self, case: Case, first: Outputs, second: Outputs) -> list[Comparison]:
-        """The budget is applied in `verdict`, over all cases."""
+        """Compare a lossy pair on one case, and record its errors.
+
+        `verdict` applies the budget to all cases.
+        """
         pair, results, most = self._pair, dict[str, Comparison](), 0.0
         for name, array in first.outputs.items():
             loss = self._losses.setdefault(name, Loss(name, pair.gates, pair.precision))
@@ -136,7 +139,10 @@ class Findings:
     def _unexplained(
         self, case: Case, first: Outputs, second: Outputs, results: dict[str, Comparison]
     ) -> dict[str, Comparison]:
-        """A fault in a few elements stays within the budget, but not within what the type's rounding does."""
+        """The outputs in which an element is further off than rounding to the lower precision explains.
+
+        A fault in a few elements would stay within the budget.
+        """
         doubtful = {
             name: array
             for name, array in first.outputs.items()
@@ -157,7 +163,7 @@ class Findings:
         }
 
     def verdict(self, inputs: Inputs | None) -> Verdict:
-        """`inputs` are shown as failing where no single case failed, as under a gate on all rows."""
+        """Sum up all cases. `inputs` become the failing input if the models differ."""
         pair = self._pair
         outputs = [_over_cases(results, self._variations) for results in self._found.values()]
         outputs = [
@@ -203,7 +209,10 @@ class Findings:
         return f", so {self._better_inputs}"
 
     def _are_constant(self) -> bool:
-        """Where the inputs could not be varied, only outputs that hold one number throughout count."""
+        """True if the outputs never changed with the inputs.
+
+        If the inputs could not be varied, each output must hold one number throughout.
+        """
         if self._inputs_vary:
             return not self._outputs_vary
         assert self._first_run is not None
@@ -224,7 +233,10 @@ def _cleared(masks: dict[str, np.ndarray | None], outputs: Arrays) -> Arrays:
 
 
 def _over_cases(results: list[Comparison], variations: Container[str]) -> Comparison:
-    """The worst. A pass shows the largest of each figure, because noise is not measured on every case."""
+    """One output's worst result.
+
+    A pass takes the largest of each figure, since not every case measures noise.
+    """
     results = [result for result in results if result.detail != EMPTY] or results
     # A failure on one of the user's own inputs says more than a larger one on a variation.
     real = [each for each in results if each.status is Status.DIFFERENT and each.case not in variations]

@@ -21,7 +21,7 @@ Sampled = dict[str, tuple[tuple[int, ...], np.ndarray]]
 
 
 def layer_errors(first: tuple[Dataflow, Values], second: tuple[Dataflow, Values]) -> Iterator[LayerError]:
-    """A value is paired with that of the same name and operator, or else with the closest."""
+    """Yield the error of each layer, against the value of the same name and operator or else the closest."""
     (flow, _), (other_flow, _) = first, second
     ours, theirs = _sample(*first), _sample(*second)
     by_shape = defaultdict(list)
@@ -44,7 +44,7 @@ def layer_errors(first: tuple[Dataflow, Values], second: tuple[Dataflow, Values]
 
 
 def _sample(flow: Dataflow, feeds: Values) -> Sampled:
-    """The float tensors that are computed from the inputs."""
+    """Run a graph, and keep the shape and a sample of each float tensor that depends on the inputs."""
     live, found = set(feeds), {}
     for name, value in flow.observe(feeds, flow.outputs):
         if name in flow.producers and not live.isdisjoint(flow.producers[name].inputs):

@@ -1,4 +1,4 @@
-"""Tokens that lie before the first real one. Causal attention lets them attend to nothing.
+"""Leaving left padding out of a comparison, since causal attention lets those tokens attend to nothing.
 
 PyTorch gives such a token zeros, and an exported graph the mean of all values. Neither is wrong.
 """
@@ -12,7 +12,10 @@ _VISIBLE = 0.05
 
 
 def left_padding(inputs: Inputs) -> np.ndarray | None:
-    """By row and position. Only this name says for certain that 0 is padding: other masks may be inverted."""
+    """A boolean (row, position) array of the left padding in "attention_mask", or None if it has none.
+
+    Masks of other names may be inverted, so they are not read.
+    """
     mask = inputs.get("attention_mask")
     if not isinstance(mask, np.ndarray) or mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
         return None
@@ -21,7 +24,7 @@ def left_padding(inputs: Inputs) -> np.ndarray | None:
 
 
 def without_positions(positions: np.ndarray, outputs: Arrays) -> Arrays:
-    """With zeros there, in hidden states, logits and caches. A NaN stays, as it would spread."""
+    """Zero these positions in hidden states, logits and caches. A NaN stays, since it would spread."""
 
     def cleared(array: np.ndarray) -> np.ndarray:
         if (where := _along_tokens(positions, array)) is None:
@@ -32,7 +35,7 @@ def without_positions(positions: np.ndarray, outputs: Arrays) -> Arrays:
 
 
 def differ_at(positions: np.ndarray, first: Arrays, second: Arrays) -> bool:
-    """By more than any type's rounding."""
+    """True if the outputs differ at these positions by more than any type's rounding."""
     for name in first.keys() & second.keys():
         where = _along_tokens(positions, array := first[name])
         if where is not None and second[name].shape == array.shape:

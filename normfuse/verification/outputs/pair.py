@@ -1,4 +1,4 @@
-"""Two models side by side: by what they are judged, and how one's inputs and outputs map to the other's."""
+"""Two models side by side: the limits that judge them, and how their inputs and outputs correspond."""
 
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ class ModelPair:
     second: Runner
     gates: Gates = field(default_factory=Gates)
     is_rewrite: bool = False
-    """The second is what `optimize` made of the first: it is exact, and has to load wherever that does."""
+    """True if `optimize` made the second model by exact rewrites, so it must load wherever the first does."""
     precision: str | None = None
     """The number format by which a lossy pair is judged. By default, one that only one of the models has."""
 
@@ -40,16 +40,19 @@ class ModelPair:
 
     @property
     def declares_inputs(self) -> bool:
-        """Whether both do, in the same terms."""
+        """True if both models declare their inputs, in the same framework."""
         return self.shares_a_host and self.first.declares_inputs and self.second.declares_inputs
 
     @property
     def is_second_free(self) -> bool:
-        """Whether it has declared no sizes of its own, so that it has to take what the first takes."""
+        """True if the second model must take every size that the first takes. A module's export need not."""
         return not self.second.declares_inputs or self.declares_inputs
 
     def common_signature(self, example: Inputs) -> Signature:
-        """The first model's. A module's is only a guess, so its axes are free where the second's are."""
+        """The signature along which inputs are varied: the first model's.
+
+        A module declares none, so its axes are taken to be dynamic where the second model's are.
+        """
         signature = self.first.signature
         if self.second.is_bound_to_example:
             return with_shapes(signature, {name: each.shape for name, each in example.items()})
@@ -71,7 +74,10 @@ class ModelPair:
         return tuple(map(declared, signature))
 
     def settle_precision(self, inputs: Inputs) -> None:
-        """A format that reaches no output loses nothing, and must not turn the regions off."""
+        """Decide `precision` from the formats that reach an output on these inputs.
+
+        An unused format loses nothing, and must not turn off the check of the regions.
+        """
         if not self._finds_precision:
             return
         if self.first.formats:
@@ -84,7 +90,7 @@ class ModelPair:
         self.precision = _lossy_format(self.first, self.second)
 
     def excuses(self, failure: CannotRun) -> bool:
-        """Whether that failure of the second model says nothing against it."""
+        """True if this failure of the second model is due to the machine or the runtime."""
         return isinstance(failure, NoDevice if self.is_rewrite else Unsupported)
 
     def loaded(self, runner: Runner) -> AbstractContextManager[Run]:
@@ -103,7 +109,10 @@ class ModelPair:
         return self.second.translate(self.first, inputs)
 
     def run_second(self, run: Run, inputs: Inputs) -> Arrays:
-        """A converted module does not say which float type it takes, so the first run finds out."""
+        """Run the second model.
+
+        A converted module does not declare its input type, so the first run finds it.
+        """
         try:
             outputs = run(self.second_inputs(inputs))
         except CannotRun:

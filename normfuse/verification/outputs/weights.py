@@ -1,4 +1,4 @@
-"""Each weight of a lossy model against its rounded original, also where no input reads it.
+"""Comparing each weight of a lossy model with its rounded original, also where no input reads it.
 
 Weights are paired by their contents, as converters rename them. A rewrite may change a weight on purpose, so
 a change counts as a fault only if no other weight changed that could make up for it.
@@ -29,14 +29,14 @@ _LARGEST_RAISED_EPSILON = 1.3e-4
 @dataclass(frozen=True)
 class WeightCheck:
     fault: str | None
-    """The first weight that is wrong, in a sentence."""
+    """A sentence about the first weight that is wrong, or None."""
     unpaired: list[str]
     """The original's weights that were rewritten, so that only the outputs speak for them."""
 
 
 @dataclass(frozen=True)
 class _Match:
-    """A weight of the second model, as `scale * original + offset`."""
+    """A weight of the second model that is thought to be `scale * original + offset`."""
 
     weight: NamedWeight
     array: np.ndarray
@@ -52,9 +52,10 @@ def check_weights(
     *,
     same_steps: bool,
 ) -> WeightCheck:
-    """`rounding` is the relative error of the narrow type, and `allowed` one that the user accepts.
+    """Compare the float weights of the first model with their counterparts in the second.
 
-    With `same_steps`, the two models have the same operators, so that none can make up for a changed weight.
+    `rounding` is the relative error of the lower precision, and `allowed` is one that the user accepts. With
+    `same_steps`, both models have the same operators, so that none can make up for a changed weight.
     """
     ours = [each for each in first if each.array.size >= _SMALLEST and is_float(each.array)]
     candidates = _Candidates(second, rounding)
@@ -78,7 +79,10 @@ def check_weights(
 
 
 def changed_epsilon(first: Mapping[str, float], second: Mapping[str, float]) -> str | None:
-    """The first epsilon that no conversion would change so, in a sentence. Nothing else may have changed."""
+    """A sentence about the first epsilon that changed in a way that no conversion needs, or None.
+
+    The caller has established that operators and weights are the same.
+    """
     for name, ours in first.items():
         theirs = second.get(name, ours)
         # Rescaling multiplies it by a power of two, and a converter raises it to what float16 can hold.
@@ -109,7 +113,10 @@ class _Candidates:
         return [each for each in alike if each.weight.name == weight.name and is_float(each.array)][:1]
 
     def resembling(self, weight: NamedWeight) -> list[_Match]:
-        """Those in which most numbers are the weight's, up to one scale, with its namesake first."""
+        """The candidates that share many numbers with `weight`, up to a scale.
+
+        One of the same name is first.
+        """
         shape = weight.array.shape
         if not (alike := self._by_shape[shape]):
             return []
@@ -139,7 +146,7 @@ class _Candidates:
 
 
 def _directions(samples: np.ndarray) -> np.ndarray:
-    """As unit vectors, and again without their means, for a quantizer's zero point."""
+    """The samples as unit vectors: once as they are, and once centred, to cancel a quantizer's zero point."""
     finite = np.where(np.isfinite(samples), samples, 0)
     both = np.array([finite, finite - finite.mean(-1, keepdims=True)])
     return np.nan_to_num(both / np.linalg.norm(both, axis=-1, keepdims=True))
@@ -148,7 +155,7 @@ def _directions(samples: np.ndarray) -> np.ndarray:
 def _likely_maps(
     a: np.ndarray, samples: np.ndarray, is_quantized: np.ndarray, rounding: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Scales and offsets from `a` to each of the samples: none, a power of two, and whatever fits best."""
+    """Three guesses of the scale and offset from `a` to each sample: identity, power of two, best fit."""
     ratios, centred = samples / a, a - a.mean()
     powers = np.exp2(np.round(np.log2(ratios)))
     # The median of the ratios that are a power of two. NaN sorts last.
@@ -162,14 +169,17 @@ def _likely_maps(
 
 
 def _is_only_rounded(original: np.ndarray, match: _Match, rounding: float) -> bool:
-    """Rescaling by a power of two is exact, and what it leaves undone would show in the outputs."""
+    """True if the match is the original, rounded or quantized, and at most scaled by a power of two.
+
+    Such a scale is exact, and would show in the outputs if nothing undid it.
+    """
     if is_float(match.array) and abs(math.frexp(match.scale)[0]) != 0.5:
         return False
     return not any(each.any() for each in _wrong_elements(original, match, rounding))
 
 
 def _wrong_elements(original: np.ndarray, match: _Match, rounding: float) -> Iterator[np.ndarray]:
-    """A few rows at a time, which stay in the processor's cache."""
+    """Yield masks of the elements that rounding does not explain, in chunks of rows that fit the cache."""
     typical = float(np.median(np.abs(sampled(original, _SAMPLE_SIZE)))) * abs(match.scale)
     floor = rounding * min(typical, _HUGE) + _TINY * max(abs(match.scale), 1)
     step = max(_CHUNK * len(original) // original.size, 1)
@@ -209,7 +219,10 @@ def _fault(
     allowed: float,
     same_steps: bool,
 ) -> str | None:
-    """`other_sizes` are the lengths of the axes of all other weights that changed."""
+    """A sentence about how `weight` differs from its match, or None if a rewrite may explain that.
+
+    `other_sizes` are the lengths of the axes of all other weights that changed.
+    """
     original = weight.array
     if _is_quantized_per_channel(match.array):
         return None

@@ -23,14 +23,14 @@ class Distribution:
     deviation: float
     cancels_bias: bool = False
     stray: float | None = None
-    """Takes the place of the first element."""
+    """A value, such as NaN, that replaces the first element."""
 
 
 ORDINARY = Distribution("ordinary values", 0, 1)
 _ZEROS = Distribution("zeros", 0, 0)
 LARGE = Distribution("large values", 0, 100)
 FOR_AN_AFFINE_MAP = (ORDINARY, _ZEROS, LARGE)
-"""Zeros show its bias alone, and large values its weight."""
+"""The probes that determine an affine map: zeros show its bias, and large values its weight."""
 _FOR_EVERY_TYPE = (
     ORDINARY,
     Distribution("a variance near 1e-5", 0, 3e-3),
@@ -72,7 +72,10 @@ def distributions_for(side: RegionModel) -> list[Distribution]:
 
 
 def _biases(side: RegionModel) -> Arrays:
-    """A constant that is added to an input keeps every other probe from having a small variance."""
+    """The first constant vector that the region adds to an input, by that input's name.
+
+    A probe must cancel it, or the sum would never have a small variance.
+    """
     flow = side.subgraph.flow
     origins = {name: name for name in side.slots}
     for step in side.subgraph.steps:

@@ -22,7 +22,7 @@ class ProbeInput:
     shape: tuple[int, ...]
     dtype: np.dtype
     axis_order: tuple[int, ...]
-    """From the longest stride to the shortest. Kernels choose their code by it."""
+    """The axes from the longest stride to the shortest. Kernels choose their code by this order."""
     non_negative: bool = False
 
     @classmethod
@@ -31,7 +31,10 @@ class ProbeInput:
         return cls(array.shape, array.dtype, tuple(order))
 
     def cropped(self, channel_axis: int) -> "ProbeInput":
-        """Long axes keep their length modulo 8, on which strides and pools depend."""
+        """A smaller shape with the same channels.
+
+        Long axes keep their length modulo 8, for strides and pools.
+        """
         kept = channel_axis % max(len(self.shape), 1)
         shape = (n if axis == kept or n < 16 else 8 + n % 8 for axis, n in enumerate(self.shape))
         return replace(self, shape=tuple(shape))
@@ -49,7 +52,7 @@ class RegionModel:
 
     subgraph: Subgraph
     slots: Mapping[str, ProbeInput]
-    """In the same order on both sides."""
+    """The inputs that take probes, in the same order for both models."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Shapes, indices and masks keep the values that they had in the model."""
 
@@ -66,7 +69,10 @@ class RegionModel:
         return RegionModel(self.subgraph, slots, fixed)
 
     def fingerprint(self) -> Hashable:
-        """Equal for equal regions. Large weights are hardly ever equal, and are not worth hashing."""
+        """A key that is equal for equal regions.
+
+        One with large weights gets a unique key, to save hashing.
+        """
         arrays = [*self.fixed.values(), *self.subgraph.weights()]
         if sum(getattr(array, "nbytes", 0) for array in arrays) > _MOST_BYTES_HASHED:
             return object()
@@ -86,7 +92,7 @@ def _is_sizes(value: Any) -> bool:
 
 
 def at_differing_rows(first: RegionModel, second: RegionModel) -> tuple[RegionModel, RegionModel]:
-    """Two lookups with the same indices, aimed at the rows in which their tables differ most."""
+    """If both regions are the same table lookup, point their indices at the rows that differ most."""
     if (ours := _lookup(first)) is None or (theirs := _lookup(second)) is None:
         return first, second
     (indices, table), (other_indices, other_table) = ours, theirs
@@ -100,7 +106,7 @@ def at_differing_rows(first: RegionModel, second: RegionModel) -> tuple[RegionMo
 
 
 def _lookup(side: RegionModel) -> tuple[np.ndarray, np.ndarray] | None:
-    """The indices and the table, if nothing else goes into the side that would have to change with them."""
+    """The indices and the table of a region whose only fixed input indexes rows of a constant, or None."""
     flow = side.subgraph.flow
     readers = [step for step in side.subgraph.steps if not side.fixed.keys().isdisjoint(step.inputs)]
     if len(side.fixed) != 1 or len(readers) != 1 or readers[0].op not in LOOKUPS:

@@ -20,7 +20,7 @@ OutputPairs = Sequence[tuple[str, str]]
 
 
 class Pairing:
-    """Activations that are the same in both models, one to one."""
+    """A one-to-one match between the activations that have the same value in both models."""
 
     def __init__(
         self, first: Recording, second: Recording, outputs: OutputPairs = (), *, noisy: bool = False
@@ -28,23 +28,23 @@ class Pairing:
         """`outputs` are known to belong together. In a `noisy` model, rounding alone moves values far."""
         self.first, self.second = first, second
         self.outputs = _matched_outputs(first.flow, second.flow, outputs)
-        """The outputs of the two graphs that stand in the same place. One without a partner has ""."""
+        """The pairs of corresponding outputs of the two graphs. A missing partner is ""."""
         narrow = (_NEAR_IN[dtype] for dtype in first.narrow_types | second.narrow_types)
         self._near = _NEAR_IF_NOISY if noisy else max(narrow, default=_NEAR)
         self.partners: dict[str, str] = {}
         """The second model's name for each paired activation of the first."""
         self.originals: dict[str, str] = {}
-        """The inverse."""
+        """The first model's name for each paired activation of the second."""
         self.identical: set[str] = set()
-        """Those that the same step computes from the same operands, so that there is nothing to check."""
+        """The activations that the same step computes from the same operands in both models."""
         self._by_definition: dict[Hashable, list[str]] = defaultdict(list)
         self._by_type: dict[Hashable, list[str]] = defaultdict(list)
         self.fixed_originals: dict[str, str] = {}
-        """For the second model's indices and masks, those of the first that are computed the same way."""
+        """For each index or mask of the second model, the first model's that is computed the same way."""
         self.fixed_with_partner: set[str] = set()
-        """The latter, with their duplicates."""
+        """The first model's indices and masks that have such a partner, with their duplicates."""
         self._keys: dict[str, Hashable] = {}
-        """What each of the second model's values goes by in a definition."""
+        """For each value of the second model, the key that stands for it in `_definition`."""
         first_keys = {name: name for name in first.activations}
         for name in first.order:
             if name in first.activations or name in first.data_dependent:
@@ -58,7 +58,7 @@ class Pairing:
                 self._pair_fixed(name)
 
     def distance(self, name: str, other: str) -> float:
-        """Relative, on the samples. Infinite for what is not the same value."""
+        """The relative distance between the samples of two activations, or infinity if they are not close."""
         ours, theirs = self.first.activations[name], self.second.activations[other]
         if ours.slot is None or theirs.slot is None or ours.slot.shape != theirs.slot.shape:
             return np.inf
@@ -68,7 +68,7 @@ class Pairing:
         del self.originals[self.partners.pop(name)]
 
     def _pair_fixed(self, other: str) -> None:
-        """Rounding may have flipped an index or a quantized number, which is no fault of its readers."""
+        """Pair an index or a quantized value by how it is computed, as rounding may change its contents."""
         alike = self._by_definition.get(_definition(self.second, other, self._keys), ())
         if names := [name for name in alike if name in self.first.fixed]:
             self.fixed_originals[other], self._keys[other] = names[0], self.first.digests[names[0]]
@@ -108,7 +108,7 @@ class Pairing:
 
 
 def _matched_outputs(first: Dataflow, second: Dataflow, known: OutputPairs) -> OutputPairs:
-    """The rest go by position."""
+    """Pair the outputs of two graphs: the `known` pairs, and the rest by position."""
     ours = [name for name in first.outputs if all(name != each for each, _ in known)]
     theirs = [name for name in second.outputs if all(name != each for _, each in known)]
     return [*known, *zip_longest(ours, theirs, fillvalue="")]
@@ -119,7 +119,7 @@ def _type_key(recording: Recording, name: str, slot: ProbeInput) -> Hashable:
 
 
 def _definition(recording: Recording, name: str, keys: Mapping[str, Hashable]) -> Hashable:
-    """What a value is made of: activations by the first model's names, all else by content."""
+    """A key of a value's step and operands: activations by the first model's names, the rest by content."""
     step = recording.flow.producers.get(name)
     if step is None:
         return recording.digests.get(name)

@@ -47,7 +47,7 @@ class ProbeResult:
     comparison: Comparison | None = None
     detail: str = ""
     ordinary: Comparison | None = None
-    """The worst on ordinary values."""
+    """The worst comparison on the probe of ordinary values."""
 
     @property
     def is_obvious(self) -> bool:
@@ -58,7 +58,7 @@ class ProbeResult:
 
     @property
     def is_clear_pass(self) -> bool:
-        """Whether it agrees, and could be run on ordinary values."""
+        """True if the region agrees, and could be run on ordinary values."""
         return self.ordinary is not None and self.status is Status.EQUIVALENT
 
 
@@ -80,7 +80,10 @@ class Prober:
         return replace(result, comparison=replace(result.comparison, name=name))
 
     def _probe(self, first: RegionModel, second: RegionModel) -> ProbeResult:
-        """Only the real size can show a difference: one form may have that size built in."""
+        """Probe at a small size first.
+
+        Only the real size can fail a region, since one model may hard-code it.
+        """
         shape = max((slot.shape for slot in first.slots.values()), key=math.prod, default=())
         if math.prod(shape) > _LARGEST_UNCROPPED:
             for axis in (1, -1) if len(shape) > 3 else (-1, 1):
@@ -125,7 +128,7 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
 
 
 def _computes_in_narrow_type(subgraph: Subgraph) -> bool:
-    """True if it has a narrow weight that is not only stored so, and cast before its use."""
+    """True if a step other than a cast reads a float16 or bfloat16 weight."""
     used = {name for step in subgraph.steps if step.op not in CASTS for name in step.inputs}
     constants = (step.outputs[0] for step in subgraph.steps if step.op == "constant")
     return any(name in used and is_narrow(w) for name, w in zip(constants, subgraph.weights(), strict=True))
@@ -134,7 +137,10 @@ def _computes_in_narrow_type(subgraph: Subgraph) -> bool:
 def _distributions(
     first: RegionModel, second: RegionModel, responses: Mapping[str, Arrays]
 ) -> Iterator[Distribution]:
-    """`responses` fills with the first form's outputs as the probes run. An affine map needs only three."""
+    """Yield the probes for a region, which are only three if it proves to be affine.
+
+    The caller fills `responses` with the first model's outputs as the probes run.
+    """
     remaining = distributions_for(first)
     steps = (*first.subgraph.steps, *second.subgraph.steps)
     if first.slots and all(step.op in _MAY_BE_AFFINE for step in steps):
@@ -147,7 +153,10 @@ def _distributions(
 
 
 def _is_affine(responses: Mapping[str, Arrays]) -> bool:
-    """The same operators also spell a square, or a batch norm that uses the batch's own statistics."""
+    """True if the responses are those of an affine map.
+
+    The operators alone do not tell, since they can also spell a square or a batch norm in training mode.
+    """
     if len(responses) < len(FOR_AN_AFFINE_MAP):
         return False
     for name in responses[ORDINARY.label]:
@@ -160,7 +169,10 @@ def _is_affine(responses: Mapping[str, Arrays]) -> bool:
 
 
 def _caught_by_second(label: str, expected: Arrays, found: Arrays) -> Iterator[Comparison]:
-    """On other probes, a NaN of the first form is an overflow, which the second need not share."""
+    """Yield a failure for each output in which only the second model removes a probe's NaN or infinity.
+
+    On other probes a NaN of the first model is an overflow, which the second need not share.
+    """
     for name, array in expected.items():
         if is_float(array) and not np.isfinite(array).all() and np.isfinite(found.get(name, np.nan)).all():
             detail = "only the second model's result is finite"
@@ -168,7 +180,7 @@ def _caught_by_second(label: str, expected: Arrays, found: Arrays) -> Iterator[C
 
 
 def _summary(results: list[Comparison]) -> ProbeResult:
-    """A probe on which the original itself has no stable answer says nothing, either way."""
+    """Reduce the probes' results to the worst, ignoring those on which the original has no stable answer."""
     judged = {result.name for result in results if result.status is not Status.INCONCLUSIVE}
     usable = [r for r in results if r.status is not Status.INCONCLUSIVE or r.name not in judged]
     worst = max(usable, key=severity)
@@ -182,13 +194,19 @@ def _summary(results: list[Comparison]) -> ProbeResult:
 
 
 def _differ_in_guards(first: RegionModel, second: RegionModel) -> bool:
-    """Only then is a NaN a fair probe: hosts and fused operators pass one on in their own ways."""
+    """True if the two forms may test for NaN or infinity differently.
+
+    Only then is a NaN a fair probe, since frameworks and fused operators pass one on in their own ways.
+    """
     guards = _is_guarded(first.subgraph), _is_guarded(second.subgraph)
     return any(guards) and (not all(guards) or type(first.subgraph.flow) is type(second.subgraph.flow))
 
 
 def _is_guarded(subgraph: Subgraph) -> bool:
-    """A test behind a softmax is how exporters spell what attention does with a row that is all masked."""
+    """True if the subgraph tests for NaN or infinity, other than right after a softmax.
+
+    Exporters put a test there for the rows of attention that are fully masked.
+    """
     tests = (step for step in subgraph.steps if step.op in TESTS_OF_FINITENESS)
     sources = (filter(None, map(subgraph.flow.producers.get, step.inputs)) for step in tests)
     return any(all("softmax" not in source.op for source in each) for each in sources)

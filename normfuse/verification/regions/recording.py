@@ -37,7 +37,7 @@ _KEEP_SIGN = LAYOUT_CHANGES.union(
 
 @dataclass(frozen=True)
 class Activation:
-    """A value that carries the data. A tuple or a condition has no slot: probes go in before it."""
+    """A value computed from the input data. A tuple or a condition has no `slot`, and takes no probe."""
 
     slot: ProbeInput | None = None
     sample: np.ndarray | None = None
@@ -52,7 +52,7 @@ class Recording:
         self.data_dependent: set[str] = set()
         """The fixed values that follow from the inputs' contents, not only from their shapes."""
         self.digests: dict[str, Hashable] = {}
-        """Of fixed values and constants."""
+        """The content hash of each fixed value and constant."""
         self.order: list[str] = []
         self.narrow_types: set[np.dtype] = set()
         self.guarded: set[str] = set()
@@ -63,7 +63,7 @@ class Recording:
             self._note(name, flow.to_array(value), flow.producers.get(name))
 
     def is_weighted(self, step: Step) -> bool:
-        """Whether it is a linear layer, whose output may be taken for a free value."""
+        """True if the step reads a constant matrix, so that its output can be probed like a free input."""
         return any(name in self._matrices for name in step.inputs)
 
     def _note(self, name: str, array: Any, step: Step | None) -> None:
@@ -97,7 +97,7 @@ class Recording:
                 self.data_dependent.add(name)
 
     def _is_non_negative(self, step: Step, array: np.ndarray) -> bool:
-        """On every input. That one run saw no negative number does not make a ReLU behind it redundant."""
+        """True if the step's result is non-negative on every input, and not only in this run."""
         if not (least := for_arithmetic(array).min()) >= 0:
             return False
         is_square = step.op == "mul" and len(step.inputs) == 2 and len(set(step.inputs)) == 1
@@ -111,7 +111,7 @@ def _is_condition(step: Step, array: Any) -> bool:
 
 
 def _starts_activation(name: str, array: np.ndarray, step: Step | None) -> bool:
-    """An input, or an embedding of integers. Not a mask, and not arithmetic on a shape."""
+    """True for a float input or an embedding of integers, and False for a mask or arithmetic on a shape."""
     if step is None:
         return "mask" not in name.lower() and not (is_two_valued(array) and array.min() != array.max())
     return array.ndim > 1 and not is_two_valued(for_arithmetic(array))

@@ -20,7 +20,11 @@ _UNKNOWN_BATCH, _UNKNOWN_SIZE = 2, 16
 def check(
     before: Dataflow, after: Dataflow, regions: Sequence[Region], attempts: Iterable[Values], seed: int
 ) -> list[RegionCheck]:
-    """`attempts` are inputs of the whole graph. A run on one gives the ports sizes that fit together."""
+    """Probe each region of `before` and `after`.
+
+    `attempts` are inputs of the whole graph. A run on one of them gives the regions' inputs sizes that fit
+    together.
+    """
     ports = {port.name: port for region in regions for port in region.inputs}
     runs = []
     for feeds in attempts:
@@ -52,7 +56,7 @@ def _check(before: Dataflow, after: Dataflow, region: Region, found: Values, pro
 
 
 def _is_unread_item(name: str, before: Dataflow, after: Dataflow) -> bool:
-    """An fx graph has no node for an item that nothing reads, so its port goes by the name of the tuple."""
+    """True if the port stands for a tuple's item that nothing reads, for which fx has no node."""
     if name in after.producers:
         return False
     return {step.op for step in before.steps if name in step.inputs} == {"getitem"}
@@ -66,7 +70,7 @@ class _PortValues:
         self._sizes: dict[str, int] = {}
         self.guessed = 0
         self.found: dict[str, Any] = {}
-        """A `ProbeInput`, or a value that stays fixed."""
+        """By name, a `ProbeInput` or a value that stays fixed."""
         for name, value in flow.observe(feeds, ports, self._stand_in):
             if name not in ports and name not in flow.inputs:
                 continue

@@ -34,12 +34,15 @@ class LayerCheck:
     notes: list[str] = field(default_factory=list)
     first_divergence: str | None = None
     is_complete: bool = False
-    """Every difference between the two graphs lies in one of the regions."""
+    """True if every difference between the two graphs lies in one of the regions."""
 
 
 @dataclass(frozen=True)
 class _Boundary:
-    """In the first model's names, but for `other`."""
+    """A region's output and inputs by the first model's names.
+
+    `other` is the second's name for the output.
+    """
 
     output: str
     other: str
@@ -47,7 +50,10 @@ class _Boundary:
 
 
 def compare_layers(pairing: Pairing, seed: int, *, probes: bool) -> LayerCheck:
-    """Without `probes`, it only finds where the two runs first differ."""
+    """Find and probe the regions in which two runs differ.
+
+    Without `probes`, only find where they first differ.
+    """
     return _RegionSearch(pairing, seed).run(probes)
 
 
@@ -107,7 +113,10 @@ class _RegionSearch:
         return boundary.inputs if boundary else ()
 
     def _check(self, boundary: _Boundary, sides: tuple[RegionModel, RegionModel]) -> RegionCheck | None:
-        """None if the two values only looked alike, and belong inside a larger region."""
+        """Probe one region.
+
+        Returns None if its outputs were paired by chance, and lie inside a larger one.
+        """
         finding = self._with_other_branches(sides, self.prober(*sides))
         if finding.status is Status.DIFFERENT:
             passed = [boundary.output]
@@ -126,7 +135,7 @@ class _RegionSearch:
         return RegionCheck(region, finding.status, label, finding.comparison, finding.detail)
 
     def _with_other_branches(self, sides: tuple[RegionModel, RegionModel], taken: ProbeResult) -> ProbeResult:
-        """Where both models branch on the same condition, the branches that were not taken are probed too."""
+        """Also probe the branches that were not taken, where both models branch on the same condition."""
         ours, theirs = ([s for s in side.subgraph.steps if s.op in _BRANCHES] for side in sides)
         if taken.status is not Status.EQUIVALENT or len(ours) != len(theirs):
             return taken
@@ -197,7 +206,7 @@ class _RegionSearch:
         return self.prober(*self._sides(boundary))
 
     def _enclose(self, name: str, other: str, ignored: Iterable[str] = ()) -> _Boundary | None:
-        """Grows backward until both models compute the output from the same, freely chosen values."""
+        """Grow a region backward until both models compute its output from the same independent inputs."""
         partners, originals = self.pairing.partners, self.pairing.originals
         inner = {name, originals.get(other, name), *ignored}.difference(self.first.flow.inputs)
         while True:
@@ -220,7 +229,10 @@ class _RegionSearch:
         return self.first.activations[name].slot is None or (step is not None and step.op in _BOUNDED)
 
     def _related(self, inputs: set[str]) -> set[str]:
-        """Such as x and its mean. A rewrite may rely on their relation, so they cannot be probed apart."""
+        """The inputs that share a near ancestor with an earlier one, as a mean does with its x.
+
+        A rewrite may rely on that relation, so they cannot be probed independently.
+        """
         families = {name: self._family(name) for name in inputs} if len(inputs) > 1 else {}
         return {
             max(a, b, key=self.order.__getitem__)
@@ -251,7 +263,7 @@ class _RegionSearch:
         return Port(name, None, None) if slot is None else Port(name, slot.dtype.name, slot.shape)
 
     def _unpaired(self, recording: Recording, fixed_with_partner: Container[str]) -> list[str]:
-        """Arithmetic on shapes and constants is compared by its results."""
+        """The labels of the steps that lie in no region, except arithmetic on shapes and constants."""
 
         def is_unchecked(name: str) -> bool:
             if name in recording.data_dependent:
@@ -302,7 +314,10 @@ class _Except:
 
 
 def _frontier(recording: Recording, output: str, paired: Container[str]) -> set[str] | None:
-    """The nearest paired activations. None if they are too far, or if the way ends at an unpaired input."""
+    """The nearest paired activations upstream of `output`.
+
+    None if they are too far or an input is unpaired.
+    """
     frontier, seen, pending = set(), {output}, [output]
     while pending:
         name = pending.pop()

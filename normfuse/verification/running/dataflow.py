@@ -1,4 +1,4 @@
-"""A graph as steps that its framework (the host) runs one at a time.
+"""A graph as steps that its framework runs one at a time.
 
 Nothing here knows what an operator computes. Running step by step shows every intermediate value, rounds each
 one to its own type, and holds only the weights in use.
@@ -21,15 +21,15 @@ from normfuse.verification.running.rounding import Compute, Origin, Perturbation
 
 Values = Mapping[str, Any]
 Watcher = Callable[["Step", list[Any], Sequence[Any]], None]
-"""Is shown each step with its operands and its results."""
+"""A callback that gets each step with its operands and its results."""
 
 
 class CannotRun(Exception):
-    """The host refused or failed. The message fits into the middle of a sentence."""
+    """The framework refused or failed to run a model. The message fits into the middle of a sentence."""
 
 
 class Unsupported(CannotRun):
-    """The host lacks an operator, which says nothing against the model."""
+    """The framework lacks an operator, which says nothing against the model."""
 
 
 class UntrustedCode(Unsupported):
@@ -45,16 +45,16 @@ class Step:
     label: str
     """The layer's name in the user's model."""
     op: str
-    """The host's name of the operator, in lower case."""
+    """The framework's name of the operator, in lower case."""
     settings: Hashable
     """Steps with equal settings compute the same from equal operands."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     compute: Compute
     least_error: float = 0.0
-    """The relative rounding error of a step that the host cannot run in float64."""
+    """The relative rounding error of a step that the framework cannot run in float64."""
     branches: tuple[tuple[str, ...], ...] = ()
-    """The values that it gives if its first operand is true, and those that it gives otherwise."""
+    """For an If, the values that it returns if its first operand is true, and those for false."""
 
 
 def constant_step(name: str, read: Callable[[], Any]) -> Step:
@@ -62,7 +62,7 @@ def constant_step(name: str, read: Callable[[], Any]) -> Step:
 
 
 class Dataflow(ABC):
-    """Values have names, and are of the host's own kind unless they are called arrays."""
+    """A graph of named values. A "value" is the framework's own tensor, and an "array" is NumPy's."""
 
     def __init__(self, inputs: Iterable[str], steps: Iterable[Step], outputs: Iterable[str]) -> None:
         self.inputs = tuple(inputs)
@@ -84,7 +84,7 @@ class Dataflow(ABC):
         """A float tensor with `change` applied to its numbers. Anything else stays as it is."""
 
     def declared(self, name: str) -> Port | None:
-        """What the graph says of a value without running."""
+        """The type and shape that the graph declares for a value, or None."""
         return None
 
     def upstream(self, outputs: Iterable[str], stops: Container[str] = ()) -> Iterator[Step]:
@@ -105,7 +105,10 @@ class Dataflow(ABC):
         stand_in: Callable[[str], Any] = lambda name: None,
         watch: Watcher | None = None,
     ) -> Iterator[tuple[str, Any]]:
-        """Every value on the way to `targets`. One that fails is `stand_in(name)`, or left out."""
+        """Yield each value on the way to `targets`.
+
+        One that cannot be computed is `stand_in(name)`, or skipped.
+        """
         steps = self.in_order(self.upstream(targets, feeds))
         readers = Counter(name for step in steps for name in step.inputs)
         values: dict[str, Any] = {}
@@ -151,7 +154,10 @@ class Subgraph:
         return " to ".join(dict.fromkeys([*labels[:1], *labels[-1:]])) or ", ".join(self.outputs)
 
     def structure(self, inputs: Iterable[str]) -> Hashable:
-        """Equal for subgraphs that have the same steps, wired alike. Names and weights do not count."""
+        """A key that is equal for subgraphs with the same steps and wiring.
+
+        Names and weights do not count.
+        """
         numbers = {name: number for number, name in enumerate(inputs)}
         steps = []
         for step in self.steps:
@@ -162,19 +168,19 @@ class Subgraph:
         return tuple(steps), tuple(numbers.get(name, name) for name in self.outputs)
 
     def weights(self) -> Iterator[Any]:
-        """As arrays, read one at a time."""
+        """Yield the constants as arrays, read one at a time."""
         constants = (step for step in self.steps if step.op == "constant")
         return (self.flow.to_array(self._compute(step, [])[0]) for step in constants)
 
     def run(self, feeds: Values, perturbation: Perturbation | None = None) -> Arrays:
-        """The outputs as arrays, by position."""
+        """Run the subgraph, and return its outputs as arrays named by position."""
         leaves = named_leaves("", self.evaluate(feeds, perturbation))
         return {name: np.asarray(self.flow.to_array(leaf)) for name, leaf in leaves}
 
     def evaluate(
         self, feeds: Values, perturbation: Perturbation | None = None, watch: Watcher | None = None
     ) -> list[Any]:
-        """A perturbation acts on all that follows from the inputs or the weights."""
+        """Compute the outputs. A perturbation acts on every step that depends on an input or a weight."""
         flow = self.flow
         values = {name: flow.from_array(name, array) for name, array in feeds.items()}
         moved: set[str] = set()
@@ -199,7 +205,7 @@ class Subgraph:
         return [_look_up(values, name) for name in self.outputs]
 
     def evaluate_strictly(self, feeds: Values, watch: Watcher | None = None) -> list[Any]:
-        """The branch that is taken runs step by step too."""
+        """Compute the outputs, and run the taken branch of each If step by step too."""
 
         def taken(step: Step, operands: list[Any], wide: bool) -> list[Any]:
             given = dict(zip(step.inputs, operands, strict=True))
@@ -225,7 +231,10 @@ class Subgraph:
         return self._weights[step]
 
     def _is_source(self, name: str, value: Any, feeds: Values) -> bool:
-        """Arithmetic on positions and lone numbers stays as written: it often ends in a floor."""
+        """True for a float input or weight that a perturbation starts from.
+
+        Scalar constants and values computed from constants are left alone, since they often end in a floor.
+        """
         if self._origin(name, (), feeds) is Origin.CONSTANTS:
             return False
         return is_float(array := self.flow.to_array(value)) and (name in feeds or array.size > 1)

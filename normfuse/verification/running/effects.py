@@ -9,9 +9,9 @@ from normfuse.verification.arrays import Arrays
 from normfuse.verification.inputs.signature import Inputs
 
 OVERWRITTEN_INPUT = "after the call, input "
-"""Followed by the input's position."""
+"""The prefix of an effect's name, which the input's position follows."""
 SECOND_CALL = "in a second call, "
-"""Followed by the output's name."""
+"""The prefix of an effect's name, which the output's name follows."""
 CHANGED_BUFFER = "after the call, buffer "
 
 
@@ -20,7 +20,10 @@ def is_effect(name: str) -> bool:
 
 
 def comparable_effects(first: Arrays, second: Arrays) -> list[str]:
-    """A buffer that only one model has may be a cache. If it matters, the second call shows it."""
+    """The names of the effects to compare, without buffers that only one model has.
+
+    Such a buffer may be a cache. If it matters, the second call shows it.
+    """
     names = filter(is_effect, first | second)
     return [
         name for name in names if not name.startswith(CHANGED_BUFFER) or (name in first and name in second)
@@ -28,7 +31,7 @@ def comparable_effects(first: Arrays, second: Arrays) -> list[str]:
 
 
 def lone_state(first: frozenset[str], second: frozenset[str]) -> str | None:
-    """Why to doubt a pair of which one keeps updating more state than the other, under whatever names."""
+    """A reason for doubt if one model updates more buffers and attributes on every call, or else None."""
     if len(first) == len(second):
         return None
     which, names = ("first", first - second) if len(first) > len(second) else ("second", second - first)

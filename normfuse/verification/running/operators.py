@@ -1,12 +1,12 @@
 """Families of operators, by the lower-case names of either framework."""
 
 LOOKUPS = frozenset({"gather", "embedding"})
-"""They read rows of their first operand."""
+"""Operators that read rows of their first operand."""
 LAYOUT_CHANGES = frozenset(
     {"alias", "cat", "clone", "concat", "contiguous", "expand", "flatten", "getitem", "identity", "permute"}
     | {"reshape", "select", "slice", "split", "squeeze", "t", "transpose", "unsqueeze", "view"}
 )
-"""They only move numbers."""
+"""Operators that move elements and compute nothing."""
 CASTS = frozenset({"_to_copy", "cast", "to"})
 PRODUCTS = frozenset(
     {"addmm", "bmm", "gemm", "linear", "matmul", "mm"}

@@ -14,12 +14,12 @@ from normfuse.verification.running.operators import LAYOUT_CHANGES, LOOKUPS, PRO
 # A prime, so that the pattern lines up with no axis.
 _PATTERN_LENGTH = 16381
 LARGE_FACTOR = 1 << 16
-"""Elements from which copying a weight takes longer than a small product with it."""
+"""From this many elements on, copying a weight takes longer than a small product with it."""
 
 Compute = Callable[[list[Any], bool], Sequence[Any]]
-"""Runs one operator. Takes the operands, and whether they were widened to float64."""
+"""A function that runs one operator. It takes the operands, and whether they were widened to float64."""
 EditFloats = Callable[[Any, Callable[[np.ndarray], np.ndarray]], Any]
-"""Gives a float tensor of the host with the function applied to its numbers, and anything else as it is."""
+"""A function that applies a change to a float tensor's elements, and returns anything else as it is."""
 
 
 class Origin(Enum):
@@ -28,9 +28,9 @@ class Origin(Enum):
     INPUT = auto()
     WEIGHT = auto()
     CONSTANTS = auto()
-    """It is computed from constants or sizes."""
+    """The operand is computed from constants or sizes."""
     PERTURBED = auto()
-    """It is computed from something that was moved."""
+    """The operand is computed from a value that was perturbed."""
 
 
 class Perturbation:
@@ -100,9 +100,10 @@ class Perturbation:
         return results
 
     def _spared(self, op: str, sizes: Sequence[int]) -> int | None:
-        """The position of a large factor that a quick run does not copy. It moves the other operands instead.
+        """The position of a large factor that a quick run does not copy or perturb, or None.
 
-        Each term of the sum moves as far either way. If that shows too little noise, full runs follow.
+        Perturbing the other operands moves each term of the sum as far. If that shows too little noise, full
+        runs follow.
         """
         if self.widens or self.conversion is not None or op not in PRODUCTS or max(sizes) < LARGE_FACTOR:
             return None
@@ -132,12 +133,18 @@ class Perturbation:
 
 
 def rounding_error(dtype: np.dtype) -> float:
-    """Half an ulp for narrow types. A whole one for the others, where a smaller move could round away."""
+    """The relative rounding error of a type: half an ulp for float16 and bfloat16, and one for the others.
+
+    In those, a smaller perturbation could round away.
+    """
     return float(limits(dtype).eps) / (2 if dtype in NARROW else 1)
 
 
 def _is_exact(array: np.ndarray) -> bool:
-    """Masks, exponents and scale factors were never rounded, and mean something else once they move."""
+    """True if all elements are small multiples of a quarter, as in masks, exponents and scale factors.
+
+    Those were never rounded, and would mean something else if they were perturbed.
+    """
 
     # Further out, the type holds little else than quarters.
     largest = 1 / (64 * float(limits(array.dtype).eps))

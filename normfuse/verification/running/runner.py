@@ -1,4 +1,4 @@
-"""A model of any kind, as something to run."""
+"""One interface for running torch and ONNX models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -33,36 +33,37 @@ class NamedWeight(NamedTuple):
 
 
 class Runner(ABC):
-    """Inputs and outputs are arrays by name. What the host refuses is a `CannotRun`."""
+    """Runs a model on arrays by name. A failure in the framework is raised as `CannotRun`."""
 
     signature: Signature
     is_narrow: bool
-    """The model holds float16 or bfloat16 values."""
+    """True if the model holds float16 or bfloat16 values."""
     declares_inputs: bool
-    """The signature is a promise, not a guess from an example."""
+    """True if the model declares its signature, and False if that is guessed from an example."""
     on_gpu: bool
     formats: frozenset[str]
-    """Which of "float16", "bfloat16", "float8", "int8" and "int4" it computes with."""
+    """Which of "float16", "bfloat16", "float8", "int8" and "int4" the model computes with."""
     restless_state: frozenset[str] = frozenset()
-    """After a run: the buffers and attributes that a repeated call changes again, unlike a cache."""
+    """After a run: the buffers and attributes that change on every call, unlike a cache."""
     is_random = False
-    """It has random operators, which draw the same numbers in any model that is run strictly."""
+    """True if the model has random operators, which draw the same numbers in any model that is run strictly.
+    """
     is_bound_to_example = False
-    """At other sizes than the example's it runs the original's code, so those show nothing."""
+    """True if only the example's sizes are to be compared, as in `optimize`'s check of a module."""
     samples_per_load = 1
     """How many samples to run before the other model takes its turn."""
 
     @abstractmethod
     def accept(self, example_inputs: Any) -> Inputs:
-        """The user's tensor, tuple or dict, by the names of the signature."""
+        """Turn the user's tensor, tuple or dict into arrays by the names of the signature."""
 
     @abstractmethod
     def translate(self, other: "Runner", inputs: Inputs) -> Inputs:
-        """The inputs of another runner, as this one takes them."""
+        """Turn the inputs of another runner into the form that this one takes."""
 
     @abstractmethod
     def loaded(self) -> AbstractContextManager[Run]:
-        """The model as the host runs it, with the host's own graph optimizations off."""
+        """Load the model with the framework's graph optimizations off, and give a function that runs it."""
 
     def loaded_strictly(self) -> AbstractContextManager[Run]:
         """Like `loaded`, with every value rounded to its declared type. Eager PyTorch does that anyway."""
@@ -70,7 +71,7 @@ class Runner(ABC):
 
     @abstractmethod
     def run_perturbed(self, inputs: Inputs, perturbation: Perturbation) -> Arrays:
-        """The outputs, computed in float64 from perturbed inputs and weights."""
+        """The outputs of a run whose inputs and weights are perturbed."""
 
     @abstractmethod
     def dataflows(self, inputs: Inputs) -> Graphs:
@@ -78,23 +79,23 @@ class Runner(ABC):
 
     @abstractmethod
     def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
-        """By the path of each output, its name in `flow`, which is the whole model's graph."""
+        """For each output's path, the name of its value in `flow`, which is the whole model's graph."""
 
     @abstractmethod
     def thresholds(self, inputs: Inputs) -> Thresholds:
-        """Those that a run meets, as far as it gets."""
+        """The thresholds that a run on `inputs` meets, up to where it fails if it does."""
 
     @abstractmethod
     def weights(self) -> Iterator[NamedWeight]:
-        """All stored tensors, without a copy where the host allows it."""
+        """Yield all stored tensors, without a copy where the framework allows it."""
 
     @abstractmethod
     def epsilons(self) -> dict[str, float]:
-        """By layer, for the norms that hold theirs as a setting."""
+        """The epsilon of each norm that holds one as an attribute, by layer name."""
 
     @abstractmethod
     def timed_call(self, inputs: Inputs) -> Callable[[], object]:
-        """One inference as users would deploy it, with nothing left to convert."""
+        """A function that runs one inference as it is deployed, with its inputs converted beforehand."""
 
     def paths_around(self, inputs: Inputs, bound: float) -> set[Hashable]:
         """The operators that run if Python code is told that a number is below, at and above `bound`.
@@ -108,25 +109,25 @@ class Runner(ABC):
         return [inputs]
 
     def drop_unused_formats(self, inputs: Inputs) -> None:  # noqa: B027
-        """Keeps the `formats` that reach the outputs, where only a run shows which do."""
+        """Keep only the `formats` that reach the outputs, for a model in which only a run shows that."""
 
     def unchanged_buffers(self, changed: Arrays) -> Arrays:
-        """For the buffers that another model changed, this one's of the same name and shape."""
+        """This model's buffers that have the name and shape of those that another model changed."""
         return {}
 
     def split(self, example_inputs: Any) -> Iterator[Any]:
-        """An example with more rows than a fixed batch takes, as several."""
+        """Yield the example, in several parts if it has more rows than the model's fixed batch."""
         yield example_inputs
 
     def identical_outputs(self, other: "Runner") -> tuple[str, ...]:
-        """All the outputs' names if the two are known to have the same graph and weights, or else none."""
+        """The outputs' names if both models are known to have the same graph and weights, or else ()."""
         return ()
 
     def join(self, other: "Runner") -> None:  # noqa: B027
-        """Run on the other's device, if that one needs it and this one may choose."""
+        """Adopt what this runner needs from the other of a pair, such as its device."""
 
     def follow(self, original: "Runner") -> None:  # noqa: B027
-        """This model is what `optimize` is making of the original, which runs every input before it."""
+        """Note that `optimize` is making this model from `original`, which runs every input first."""
 
     def without_kernels(self) -> "Runner | None":
         """The model as it runs where its kernels are not loaded, if it has kernels and runs without them."""
@@ -137,11 +138,11 @@ class Runner(ABC):
         return self.signature
 
     def default_example(self) -> Any:
-        """Inputs that the model carries with it. None if they can be generated instead."""
+        """The example that the model carries, or None if inputs can be generated instead."""
         return None
 
     def candidates(self, example_inputs: Any, shapes: Shapes | None, seed: int) -> tuple[list[Case], bool]:
-        """First inputs to try in turn, and whether they were generated."""
+        """The cases to try in turn as the first input, and whether they were generated."""
         if isinstance(example_inputs, str | PathLike):
             example_inputs = load_inputs(example_inputs)
         example = self.default_example() if example_inputs is None else example_inputs
@@ -172,7 +173,7 @@ def first_run(runner: Runner, run: Run, candidates: list[Case], generated: bool)
 
 @contextmanager
 def open_pair(a: Any, b: Any, *, as_shipped: bool = False) -> Iterator[tuple[Runner, Runner]]:
-    """On one device where they can be: across two, errors and times would be the devices' too."""
+    """Open two models on one device where possible, so that errors and times do not compare devices."""
     with open_runner(a, as_shipped=as_shipped) as first, open_runner(b, as_shipped=as_shipped) as second:
         first.join(second)
         second.join(first)
@@ -181,7 +182,7 @@ def open_pair(a: Any, b: Any, *, as_shipped: bool = False) -> Iterator[tuple[Run
 
 @contextmanager
 def open_runner(model: Any, *, as_shipped: bool = False) -> Iterator[Runner]:
-    """Neither the model nor any random generator is changed by what is done with the runner.
+    """Open a runner for a torch or ONNX model. Using it changes neither the model nor a random generator.
 
     With `as_shipped`, an ONNX file runs with the operator library that lies beside it, not with a fresh one.
     """

@@ -1,4 +1,4 @@
-"""Numbers at which a model starts to behave otherwise: bounds, branches, windows and the ends of tables.
+"""Numbers at which a model's behaviour changes: bounds, branches, windows and the ends of tables.
 
 Region probes keep shapes, integers and branches as they were in one run, so they never reach these.
 """
@@ -48,36 +48,42 @@ class Sighting:
     """How far this run goes: the length of the axis, or the rows of the table that it reaches."""
     count: int = 0
     is_in_python: bool = False
-    """Such a number may only guard an assertion, or not be a bound at all."""
+    """True if Python code tests the number, in which case it may only guard an assertion."""
     inputs: set[str] = field(default_factory=set)
     sides: set[bool] = field(default_factory=set)
-    """Of a value's threshold, the sides that were seen."""
+    """For a threshold on a value, the outcomes of the test that were seen."""
 
 
 class Thresholds(dict[Threshold, Sighting]):
-    """Those of one run, gathered from its operators."""
+    """The thresholds of one run, gathered from its operators."""
 
     def note_slice(self, layer: str, size: int, start: float, end: float, origins: Origins) -> None:
-        """A bound inside the axis acts in this very run, as does the end of a slice that cuts the start."""
+        """Record the bounds of a slice that cut nothing in this run. The other bounds show in its outputs."""
         for bound in (abs(start), abs(end)):
             is_idle = bound > size or (bound == size > 0 and start in (0, -size))
             if _inputs(origins) and is_idle and bound < _UNBOUNDED:
                 self._sight(Threshold(Kind.SLICE, bound), layer, origins, size)
 
     def note_size_test(self, layer: str, size: int, bound: float, *, is_in_python: bool = False) -> None:
-        """Sizes of 0 and 1 are tested everywhere, and the variations of an input try a batch of one."""
+        """Record a comparison of a size.
+
+        Bounds of 0 and 1 are ignored, as the variations try a batch of one.
+        """
         if size > 0 and 1 < bound < _UNBOUNDED:
             self._sight(Threshold(Kind.SIZE, bound), layer, frozenset(), size).is_in_python |= is_in_python
 
     def note_value_test(self, layer: str, origins: Origins, bound: float, sides: Iterable[bool]) -> None:
-        """Of Python code."""
+        """Record that Python code compared a value computed from the inputs with `bound`."""
         if _inputs(origins) and abs(bound := _number(bound)) < _UNBOUNDED:
             sighting = self._sight(Threshold(Kind.VALUE, bound), layer, origins)
             sighting.sides.update(sides)
             sighting.is_in_python = True
 
     def note_table(self, layer: str, rows: int, reached: int, origins: Origins) -> None:
-        """`origins` are those of the indices, or of what else says which rows are read."""
+        """Record that a run reads `reached` of a table's `rows`.
+
+        `origins` are those of the indices or bounds.
+        """
         if 0 < reached <= rows:
             self._sight(Threshold(Kind.TABLE, rows), layer, origins, reached)
 
@@ -97,7 +103,7 @@ class Thresholds(dict[Threshold, Sighting]):
         result: Any,
         to_array: Callable[[Any], Any],
     ) -> Origins:
-        """Returns the origins of the result."""
+        """Record the thresholds in one operator, and return the origins of its result."""
         origins: Origins = frozenset().union(*(each for _, each in operands))
         if op in ("shape", "size"):
             return frozenset([_FROM_A_SHAPE] if origins else [])
@@ -121,7 +127,7 @@ class Thresholds(dict[Threshold, Sighting]):
     def _note_positions(
         self, layer: str, op: str, operands: Sequence[tuple[Any, Origins]], to_array: Callable[[Any], Any]
     ) -> None:
-        """A constant that meets a vector of positions, as in `key > query - 512`, or a band of a matrix."""
+        """Record a window where a constant meets positions, as in `key > query - 512`, or bounds a band."""
         numbers = [
             to_array(v) for v, each in operands if not each and math.prod(getattr(v, "shape", ())) == 1
         ]
@@ -137,7 +143,7 @@ class Thresholds(dict[Threshold, Sighting]):
     def _note_bounds(
         self, layer: str, op: str, operands: list[tuple[Any, Origins]], result: np.ndarray
     ) -> set[Threshold]:
-        """Returns the tests that may become branches."""
+        """Record the bounds of a comparison or a clip, and return the tests that may become branches."""
         value, origins = max(operands, key=lambda each: (bool(_inputs(each[1])), bool(each[1])))
         if not isinstance(value, np.ndarray):
             return set()
@@ -174,7 +180,7 @@ def _inputs(origins: Origins) -> set[str]:
 
 
 def _number(value: Any) -> float:
-    """As float32 has it, in which a graph stores what Python code wrote."""
+    """A scalar rounded to float32, as a graph would store a Python number. NaN for any other value."""
     is_number = isinstance(value, int | float) or (isinstance(value, np.ndarray) and value.size == 1)
     with np.errstate(over="ignore"):
         return float(np.asarray(value).astype(np.float32).flat[0]) if is_number else np.nan

@@ -1,4 +1,4 @@
-"""Between a module's arguments and the named arrays that a check works with."""
+"""Converting between a module's arguments and the named arrays that a check works with."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,10 @@ from normfuse.verification.torch.tensors import to_array, to_tensor
 
 
 class CallPattern:
-    """One call, with other tensors to be put in. Keywords stay keywords: a graph's guards see the form."""
+    """The form of one call, to fill with other tensors.
+
+    Keywords stay keywords, as a graph's guards see that.
+    """
 
     def __init__(self, parameters: inspect.Signature, call: ModuleCall) -> None:
         args, kwargs = call
@@ -37,7 +40,7 @@ class CallPattern:
         }
 
     def tensors(self, inputs: Inputs) -> list[torch.Tensor]:
-        """Fresh ones, because a model may write to its arguments."""
+        """Copy the inputs into new tensors, because a model may write to its arguments."""
         return [to_tensor(a, device).clone() for a, device in zip(inputs.values(), self.devices, strict=True)]
 
     def call(self, tensors: list[torch.Tensor], *, by_position: bool = False) -> ModuleCall:
@@ -58,7 +61,7 @@ def leaves_by_path(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def nested(flat: Mapping[str, Any]) -> Any:
-    """Undoes the names of a saved input: "images/0" is the first item of the argument `images`."""
+    """Rebuild nested arguments from flat names: "images/0" is the first item of the argument `images`."""
     groups: dict[str, Any] = {}
     for name, value in flat.items():
         head, slash, rest = str(name).partition("/")
@@ -70,7 +73,7 @@ def nested(flat: Mapping[str, Any]) -> Any:
 
 
 def guessed_signature(inputs: Inputs) -> Signature:
-    """A guess: the axis 0 that the first input of two or more axes has is the batch."""
+    """Guess a module's signature, taking axis 0 of the first input with several axes as the batch."""
     batch = next((array.shape[:1] for array in inputs.values() if array.ndim > 1), None)
     return tuple(
         InputSpec(name, array.dtype, ("batch", *array.shape[1:]) if array.shape[:1] == batch else array.shape)

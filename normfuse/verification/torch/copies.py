@@ -29,10 +29,13 @@ class Copies:
         self._module = module
         self._shared = [weight for weight in module.parameters() if _is_worth_sharing(weight)]
         self.writes_parameters = False
-        """Whether any run so far has."""
+        """True if any run so far has written to a parameter."""
 
     def run(self, job: Callable[[nn.Module, Guard], T]) -> T:
-        """`job` calls the copy inside the guard. Of an optimized module it gets the Python code."""
+        """Call `job` with a copy of the module and the guard to run it in.
+
+        The copy of an optimized module runs the user's Python code.
+        """
         if self._shared and not self.writes_parameters:
             module, guard = self._eager(self._shared), _WriteGuard(self._shared)
             with suppress(CannotRun):  # Not every model runs under a dispatch mode.
@@ -46,7 +49,10 @@ class Copies:
         return result
 
     def unguarded(self, *, is_rehearsed: bool) -> nn.Module:
-        """For a call that needs the optimized graphs. It `is_rehearsed` if it is known to write nothing."""
+        """A copy that keeps its optimized graphs.
+
+        It shares the parameters if it `is_rehearsed` to write none.
+        """
         return (sharing_copy if is_rehearsed else private_copy)(self._module)
 
     def _eager(self, shared: Iterable[nn.Parameter]) -> nn.Module:
@@ -68,7 +74,7 @@ class _WriteGuard(torch_internals.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.compile` would stand aside, and a compiled part would go unchecked."""
+        """Keep `torch.compile` active under this mode, or a compiled part would go unchecked."""
         return True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,7 +86,10 @@ class _WriteGuard(torch_internals.TorchDispatchMode):
 
 
 def _exposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    """The operands that it writes. `detach` counts, as it is the way to NumPy, where no guard follows."""
+    """Yield the operands that an operator writes.
+
+    `detach` counts, since it leads to NumPy, which has no guard.
+    """
     if operator is torch.ops.aten.detach.default:
         yield args[0]
     elif (schema := torch_internals.schema(operator)).is_mutable:

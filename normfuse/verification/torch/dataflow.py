@@ -49,7 +49,10 @@ class FxDataflow(Dataflow):
         return to_tensor(array, self._devices.get(name, self._usual_device))
 
     def seeded(self) -> AbstractContextManager[None]:
-        """Runs inside this draw the same numbers. Generators are left alone if the graph draws none."""
+        """A context in which every run draws the same random numbers.
+
+        It does nothing if the graph draws none.
+        """
         is_random = any(map(node_draws, self._nodes.values()))
         return forked_generators(0) if is_random else nullcontext()
 
@@ -76,7 +79,7 @@ class FxDataflow(Dataflow):
 
 @contextmanager
 def opened_graphs(*modules: fx.GraphModule) -> Iterator[list[FxDataflow]]:
-    """Running them changes no random generator, and does not depend on the caller's autocast or grad mode."""
+    """Open graphs as dataflows that ignore the caller's autocast and grad mode, and keep its generators."""
     with neutral_modes():
         yield [FxDataflow(module) for module in modules]
 
@@ -91,7 +94,7 @@ def placeholder_spec(name: str, node: fx.Node) -> InputSpec:
 
 @contextmanager
 def host_errors() -> Iterator[None]:
-    """The model's own code may raise anything."""
+    """Run without gradients, and turn whatever the model's code raises into `CannotRun`."""
     try:
         with torch.no_grad():
             yield
@@ -114,7 +117,7 @@ def _table_sizes(node: fx.Node) -> Iterator[int]:
 
 
 def _step(module: fx.GraphModule, node: fx.Node, seeds: Iterator[int]) -> Step:
-    """The n-th random operator of any graph draws the same numbers, so that two graphs can be compared."""
+    """One node as a step. The n-th random operator of any graph gets the seed n, so that graphs compare."""
     if node.op == "get_attr":
         return constant_step(node.name, partial(operator.attrgetter(str(node.target)), module))
     operands = node.all_input_nodes

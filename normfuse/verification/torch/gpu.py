@@ -12,7 +12,7 @@ from normfuse import threads, torch_internals
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """TF32 keeps 10 bits of a product's operands. Its noise would hide faults a thousand times float32's."""
+    """Turn TF32 off. It keeps 10 bits of each operand, and its noise would hide faults."""
     with ExitStack() as restore:
         # The switches are the process's. A call that is served beside other threads is checked as it runs.
         if not torch.cuda.is_initialized() or not (threads.was_asked() or threads.is_alone()):
@@ -39,7 +39,10 @@ def without_tf32() -> Iterator[None]:
 
 
 class CheckedIndices(torch_internals.TorchDispatchMode):
-    """Raises as a CPU does. On a GPU a bad index fails an assertion, and every later call of the process."""
+    """Raises for an index that is out of range, as a CPU does.
+
+    On a GPU a bad index fails an assertion, and then every later call of the process.
+    """
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names = (argument.name for argument in torch_internals.schema(operator).arguments)
@@ -56,7 +59,7 @@ class CheckedIndices(torch_internals.TorchDispatchMode):
 
 
 def _lookups(name: str, named: dict[str, Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
-    """Each tensor of indices, with the least that is valid and the size that it indexes."""
+    """Yield each tensor of indices, with the lowest valid index and the size that it indexes."""
     table, index, indices = named.get("self", named.get("weight")), named.get("index"), named.get("indices")
     if not isinstance(table, torch.Tensor) or not table.dim():
         return

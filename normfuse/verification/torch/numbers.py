@@ -12,7 +12,7 @@ import torch
 from normfuse import torch_internals
 
 OnTest = Callable[[float, float], float]
-"""Is told the number and what it is compared with. Returns the number to compare."""
+"""A callback that gets a watched number and its bound, and returns the number to use in the comparison."""
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "pow")
@@ -21,7 +21,7 @@ _NOT_THE_MODEL = sys.stdlib_module_names | {"normfuse", "numpy", "torch"}
 
 
 class _Watched:
-    """A number that reports each comparison with a plain one. So does what is computed from it."""
+    """A number that reports each comparison with a plain number, as do the numbers computed from it."""
 
     on_test: OnTest
 
@@ -59,7 +59,7 @@ _WATCHED_TYPES: dict[type, type] = {
 
 
 def watched(value: Any, on_test: OnTest) -> Any:
-    """A number, or a shape or a list of them."""
+    """Wrap a number, or each number of a shape or a list, so that its comparisons call `on_test`."""
     if type(value) in (torch.Size, list):
         return type(value)([watched(each, on_test) for each in value])
     if type(value) not in _WATCHED_TYPES:
@@ -80,9 +80,9 @@ def _plain(value: Any) -> Any:
 
 
 def numbers_named_by_caller() -> set[float]:
-    """What `len`, `int`, `float` and NumPy give cannot be watched, and may be compared with any of these.
+    """The constants of the model's calling function, and the numbers in its variables and attributes.
 
-    They are the constants of the model's function, and the numbers that its variables and attributes hold.
+    The results of `len`, `int`, `float` and NumPy cannot be watched, and may be compared with any of them.
     """
     if (frame := _caller()) is None:
         return set()
@@ -112,5 +112,5 @@ def _caller() -> FrameType | None:
 
 
 def _is_the_model(frame: FrameType) -> bool:
-    """Code without a module is torch's: it generates the checks of an exported program's inputs."""
+    """True if a frame runs the model's own code. Code without a module is torch's generated input checks."""
     return str(frame.f_globals.get("__name__", "torch")).partition(".")[0] not in _NOT_THE_MODEL

@@ -16,7 +16,7 @@ _TO_PYTHON = frozenset(
 
 
 class OriginMode(TorchFunctionMode):
-    """A result has the marks of all its operands."""
+    """Propagates marks through torch calls, so that a result has the marks of all its operands."""
 
     def __init__(self) -> None:
         super().__init__()

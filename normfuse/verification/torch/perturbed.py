@@ -13,7 +13,7 @@ from normfuse.verification.torch.tensors import storage_of, to_array, to_tensor
 
 
 def call_wide(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The operands are float64, and so is every type that the call asks for."""
+    """Call an operator with all float operands and dtypes in float64, or in float32 if that fails."""
     try:
         args, kwargs = _retyped((args, kwargs), torch.float64)
         return operator(*args, **kwargs)

@@ -45,11 +45,14 @@ from normfuse.verification.torch.thresholds import ThresholdMode
 _SAME_VALUE = 1e-2
 
 Mode = Callable[[list[torch.Tensor]], AbstractContextManager[Any]]
-"""Takes the inputs and the weights of one call."""
+"""A function from the inputs and weights of one call to the context that the call runs in."""
 
 
 class TorchRunner(Runner):
-    """Each run has a fresh copy of the model. Inputs are the example's tensors; other arguments stay."""
+    """Runs a fresh copy of the model each time.
+
+    The example's tensors are inputs, and other arguments stay.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = files.load(model) if isinstance(model, str | PathLike) else model
@@ -71,7 +74,7 @@ class TorchRunner(Runner):
         self.declares_inputs = self._program is not None
         self.signature = ()
         self._patterns: dict[tuple[str, ...], CallPattern] = {}
-        """By the inputs' names."""
+        """The form of the call for each tuple of input names."""
 
     def follow(self, original: Runner) -> None:
         self._original = original if isinstance(original, TorchRunner) else None
@@ -119,7 +122,7 @@ class TorchRunner(Runner):
         self.is_narrow &= not self.formats.isdisjoint({"float16", "bfloat16"})
 
     def unchanged_buffers(self, changed: Arrays) -> Arrays:
-        """A buffer that another model replaces with one of another shape is a cache."""
+        """The buffers that match the other model's changed ones. One of another shape is a cache."""
         return {
             key: to_array(buffer)
             for name, buffer in self._module.named_buffers()
@@ -127,7 +130,7 @@ class TorchRunner(Runner):
         }
 
     def split(self, example_inputs: Any) -> Iterator[Any]:
-        """Arrays from a file lose NumPy's default float64, and those that are no argument are left out."""
+        """Yield the example with float64 arrays in the model's type, less those that are no argument."""
 
         def narrowed(array: np.ndarray) -> np.ndarray:
             return as_declared(array, self._float_type) if array.dtype == np.float64 else array
@@ -196,7 +199,7 @@ class TorchRunner(Runner):
         return {part.name: (flow, flow.feeds(part.inputs)) for part, flow in flows}
 
     def returned_values(self, inputs: Inputs, flow: Dataflow, feeds: Inputs) -> dict[str, str]:
-        """A traced graph returns its values in its own order. Runs from one seed show which is which."""
+        """Match the module's outputs with the graph's by their values, since tracing may reorder them."""
         assert isinstance(flow, FxDataflow)
         with flow.seeded():
             values = flow.call(feeds)
@@ -267,7 +270,7 @@ class TorchRunner(Runner):
         return self.on_gpu or any(device.type == "cuda" for device in devices)
 
     def _check_indices(self, inputs: Inputs) -> None:
-        """In a run of its own, because no kernel runs under a dispatch mode."""
+        """On a GPU, check the indices in a run of its own, because no kernel runs under a dispatch mode."""
         if self._uses_gpu:
             self._run(inputs, nullcontext)
 
@@ -285,7 +288,10 @@ class TorchRunner(Runner):
         return CheckedIndices() if self._uses_gpu else nullcontext()
 
     def _unguarded_copy(self, inputs: Inputs) -> torch.nn.Module:
-        """No kernel runs under the guard, so the Python code goes first and shows what the call writes."""
+        """A copy that runs its kernels, which the write guard would prevent.
+
+        The Python code runs first, and shows whether the copy may share its parameters.
+        """
         if self._original is None:
             self._run(inputs, nullcontext)
         return self._copies.unguarded(is_rehearsed=not (self._original or self)._copies.writes_parameters)
@@ -303,13 +309,13 @@ class TorchRunner(Runner):
         return exported.arrange(self._program, call) if self._program else call
 
     def _run(self, inputs: Inputs, mode: Mode | None = None) -> Arrays:
-        """Each run starts from the model's state as it was given."""
+        """Run once, starting from the state in which the model was given."""
         if self._is_optimized and mode is None:
             return self._run_copy(inputs, mode, self._unguarded_copy(inputs), nullcontext())
         return self._copies.run(partial(self._run_copy, inputs, mode))
 
     def _run_copy(self, inputs: Inputs, mode: Mode | None, module: torch.nn.Module, guard: Guard) -> Arrays:
-        """Its side effects count as outputs."""
+        """Run a copy of the module, and return its outputs together with its side effects."""
         tensors = self._tensors(inputs)
 
         def call(tensors: list[torch.Tensor]) -> Arrays:
@@ -344,7 +350,7 @@ class TorchRunner(Runner):
 
 
 def _gap(array: np.ndarray, other: Any) -> float:
-    """Relative to the largest element."""
+    """The largest difference relative to the largest element, or infinity if shape or type differ."""
     if not isinstance(other, np.ndarray) or (array.shape, array.dtype) != (other.shape, other.dtype):
         return np.inf
     a, b = (np.nan_to_num(np.abs(x) if np.iscomplexobj(x) else x.astype(np.float64)) for x in (array, other))

@@ -16,7 +16,7 @@ def has_changed(copy: nn.Module, original: nn.Module) -> bool:
 
 
 def differs(a: Any, b: Any, depth: int = 4) -> bool:
-    """As far as tensors, plain values and containers of them show."""
+    """True if two tensors, plain values or containers of them differ. Other objects count as equal."""
     if a is b or not depth:
         return False
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
@@ -41,7 +41,7 @@ def read_formats(module: nn.Module) -> frozenset[str]:
 
 
 def formats_of(part: nn.Module | torch.Tensor) -> frozenset[str]:
-    """Of a weight, or of a layer, which may keep its quantized weights packed."""
+    """The low-precision formats of a weight, or of a layer that keeps quantized weights packed."""
     if "quantiz" in type(part).__module__:
         return frozenset({"int8"})
     if isinstance(part, nn.Module):
@@ -51,7 +51,7 @@ def formats_of(part: nn.Module | torch.Tensor) -> frozenset[str]:
 
 
 def snapshot(module: nn.Module) -> dict[str, Any]:
-    """Its buffers and plain attributes, by name."""
+    """A copy of the module's buffers and of its tensor and number attributes, by name."""
     attributes = {
         f"{path}.{name}".lstrip("."): value
         for path, layer in module.named_modules()

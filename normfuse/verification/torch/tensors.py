@@ -1,4 +1,4 @@
-"""Between tensors and arrays, keeping the layout and bfloat16."""
+"""Converting between tensors and arrays, keeping the strides and bfloat16."""
 
 from typing import Any
 
@@ -15,13 +15,16 @@ _BORROWED = frozenset(
 
 
 def storage_of(value: Any) -> torch.UntypedStorage | None:
-    """Of a plain, dense tensor. Views give the same object. Asking for its address would count as a write."""
+    """The storage of a plain dense tensor, or None.
+
+    Views give the same object. Callers compare that, since asking for its address would count as a write.
+    """
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
     return value.untyped_storage() if is_plain and not value.is_nested else None
 
 
 def to_array(value: Any) -> Any:
-    """May share memory with `value`."""
+    """A tensor as an array, which may share its memory. Anything else stays as it is."""
     if not isinstance(value, torch.Tensor):
         return value
     tensor = value.detach().cpu()
@@ -36,7 +39,7 @@ def to_array(value: Any) -> Any:
 
 
 def to_tensor(value: Any, device: torch.device) -> Any:
-    """May share memory with `value`."""
+    """An array as a tensor on `device`, which may share its memory. Anything else stays as it is."""
     if not isinstance(value, np.ndarray):
         return value
     array = value if value.flags.writeable and min(value.strides, default=0) >= 0 else value.copy()

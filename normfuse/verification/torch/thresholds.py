@@ -1,4 +1,4 @@
-"""The thresholds that one eager call meets. A traced graph has lost its branches and its idle slices."""
+"""The thresholds that one eager call meets. A traced graph has lost branches and slices that cut nothing."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,7 @@ _TO_PYTHON = _SIZES | {"__array__", "__float__", "__int__", "__len__", "item", "
 
 class ThresholdMode(OriginMode):
     def __init__(self, pretence: Mapping[float, float]) -> None:
-        """For each bound in `pretence`, Python code is given that number in place of the one it tests."""
+        """Where Python code tests a number against a bound in `pretence`, it gets that entry instead."""
         super().__init__()
         self._pretence = pretence
         self.found = Thresholds()
@@ -80,7 +80,7 @@ class ThresholdMode(OriginMode):
 
 
 def _lookups(op: str, operands: list[Any]) -> Iterator[tuple[torch.Tensor, int, Any]]:
-    """The table, its axis and the indices."""
+    """Yield the table, the indexed axis and the indices of each lookup in an operator."""
     if op == "embedding":  # The function and the operator take the two in opposite orders.
         indices, table = sorted(operands[:2], key=torch.is_floating_point)
         yield table, 0, indices
@@ -94,7 +94,7 @@ def _lookups(op: str, operands: list[Any]) -> Iterator[tuple[torch.Tensor, int, 
 
 
 def _slices(op: str, operands: list[Any]) -> Iterator[tuple[int, Any, Any]]:
-    """The size of each sliced axis, and the bounds."""
+    """Yield the size, the start and the end of each axis that an operator slices."""
     if op == "slice" and len(operands) > 3:
         tensor, axis, start, end, *_ = operands
         yield tensor.shape[axis], start, end
