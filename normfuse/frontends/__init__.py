@@ -1,1 +1,1 @@
-"""Frontends read a host graph into the passes' vocabulary, and write the changes back."""
+"""Frontends read an ONNX or fx graph into the passes' IR, and write the changes back."""

@@ -22,24 +22,24 @@ class Compile(Protocol):
     def __call__(
         self, graph: Graph, target: Target, label: str, /, *, skip: Collection[str] = ()
     ) -> Compiled:
-        """Runs the passes on one of a model's graphs, but for `skip`. The label tells it from the others."""
+        """Run the passes, except those in `skip`, on the graph of a model that `label` identifies."""
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """An attempt's host graph, and the inputs to measure its values on."""
+    """An attempt's ONNX or fx graph, and the inputs to measure its values on."""
 
     labels: Sequence[str]
-    """The labels of the graphs in it that may be rescaled and converted."""
+    """The labels of the graphs in `host` that may be rescaled and converted."""
     host: Any
     examples: list[Any]
     is_made_up: bool = False
-    """Made-up examples count only for values that no real ones have reached."""
+    """True for generated examples, which count only for values that no real example has reached."""
 
 
 @dataclass(frozen=True)
 class Change:
-    """A host graph before and after, with the inputs to run it on."""
+    """An ONNX or fx graph before and after rewriting, with the inputs to run it on."""
 
     before: Any
     after: Any
@@ -50,7 +50,7 @@ class Change:
 @dataclass(frozen=True)
 class Attempt:
     model: Any
-    """In the form that the verifier takes."""
+    """The rewritten model, in the form that the verifier takes."""
     remarks: Sequence[Remark]
     notes: Sequence[str]
     changes: Sequence[Change]
@@ -58,7 +58,7 @@ class Attempt:
     unchecked: Sequence[str] = ()
     """The keys of the exact rewrites that no region stands for."""
     labels: tuple[str, ...] = ()
-    """Those of the graphs that were compiled."""
+    """The labels of the graphs that were compiled."""
     int8_steps: Sequence[Int8Step] = ()
     quantization: Quantization | None = None
 
@@ -71,7 +71,7 @@ class GraphRecord:
     verdict: Any
     """A `Verdict`, or None if nothing is checked."""
     refusal: str | None = None
-    """Why it could not be checked, and so runs as it was traced."""
+    """Why the graph could not be checked, and so runs as it was traced."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Coverage:
     """How the calls of one module have run, apart from those inside another module's graph."""
 
     module: str
-    """Its name, which is "" for the model itself."""
+    """The module's name, which is "" for the model itself."""
     optimized: int
     unoptimized: Mapping[str, int]
     """How many calls ran the module's own code or a graph as it was traced, by the reason.
@@ -97,7 +97,10 @@ class Rewritable(Protocol):
 
 class Narrowable(Rewritable, Protocol):
     def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
-        """What to measure of an attempt. Later ones are rescaled, and converted unless to float32."""
+        """Return the graphs of `attempt` whose ranges are to be measured.
+
+        Later attempts are rescaled, and converted unless `dtype` is float32.
+        """
 
 
 class LaterGraph(Narrowable, Protocol):
@@ -108,19 +111,22 @@ class LaterGraph(Narrowable, Protocol):
 class GraphOptimizer(Protocol):
     @property
     def narrows(self) -> bool:
-        """Whether it rescales or converts."""
+        """True if the optimizer rescales or converts."""
 
     @property
     def converts(self) -> bool: ...
 
     def __call__(self, graph: LaterGraph, /) -> tuple[Attempt, Any]:
-        """Rewrites and checks a graph that a model meets after `optimize`. Also gives the verdict."""
+        """Rewrite and check a graph that a model meets after `optimize`.
+
+        Return the attempt and its verdict.
+        """
 
     def to_dict(self) -> dict[str, Any]:
-        """Its options, as a saved module holds them."""
+        """The optimizer's options, as a saved module holds them."""
 
     def converting_to(self, dtype: str | None) -> "GraphOptimizer":
-        """One like it, for another narrow type. With None it keeps the types, and only rescales."""
+        """A copy that converts to `dtype`. With None it keeps the types, and only rescales."""
 
 
 class Job(Narrowable, Protocol):
@@ -129,7 +135,7 @@ class Job(Narrowable, Protocol):
     original: Any
 
     def release(self) -> None:
-        """Lets go of all of the original that the result does not need. No attempt follows."""
+        """Free whatever the result does not need of the original. No attempt may follow."""
 
     def deliver(self, model: Any) -> Any:
         """An attempt's model, as the kind of thing that the user gave."""
@@ -140,13 +146,13 @@ class Job(Narrowable, Protocol):
 
 @runtime_checkable
 class LiveJob(Job, Protocol):
-    """The job of a module, which goes on after `optimize`."""
+    """The job of a module, which keeps tracing and rewriting graphs after `optimize` has returned."""
 
     def pair(self, model: Any, example_inputs: Any) -> tuple[Any, Any, Any]:
         """The original, an attempt's model and inputs, as the verifier takes them."""
 
     def finish(self, verdict: Any) -> Callable[[], list[Coverage]]:
-        """Ends the check. The result tells how the model's calls have run since."""
+        """End the check, and return a function that tells how the model's calls have run since."""
 
     def plain_source(self) -> tuple[Any, Any]:
         """An unoptimized copy of the model as it is now, and the example call or function for it."""

@@ -1,4 +1,4 @@
-"""What a frontend makes of one ONNX or fx node."""
+"""Helpers that both frontends use to lift one ONNX or fx node into an op of the IR."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,10 @@ _NO_BOUND = 3.4e38
 
 @dataclass(frozen=True)
 class Lifted:
-    """An op whose inputs or outputs are not simply the node's. Whatever input it leaves out is a constant."""
+    """An op with its own list of inputs or outputs.
+
+    Any input of the node that it leaves out is a constant.
+    """
 
     op: ops.Op
     inputs: tuple[Value | None, ...]
@@ -26,7 +29,7 @@ class Lifted:
 
 
 def each_of(names: str, lifting: T) -> dict[str, T]:
-    """One lifting for several operators. Braces in a name stand for one, two and three spatial axes."""
+    """Map several operator names to one lifting. "{}" in a name expands to 1, 2 and 3 spatial axes."""
     return {name.format(rank): lifting for name in names.split() for rank in (1, 2, 3)}
 
 
@@ -36,7 +39,10 @@ def data_first(op: ops.Op, data: Sequence[Value | None], inputs: Iterable[Value 
 
 
 def better_of(found: ops.Op | Lifted | None, opaque: Callable[[], ops.Op | Lifted | None]) -> ops.Op | Lifted:
-    """What was found, unless that says nothing of the node. Then a kind of opaque op, for the same reason."""
+    """Return `found` if it describes the node, and otherwise the op that `opaque` gives.
+
+    An opaque result keeps the reason why the node could not be lifted.
+    """
     reason: Reason | None
     if found == ops.Function("other"):
         reason = Reason.NONLINEAR
@@ -58,7 +64,10 @@ def einsum(equation: str, operands: int) -> ops.Op:
 
 
 def clamp(x: Value, low: float | None, high: float | None) -> ops.Op | Lifted:
-    """A bound is None if it is not a constant, and at least float32's largest number if it is absent."""
+    """The op for clamping `x`.
+
+    A bound that is not constant is None, and an absent one is at float32's limit.
+    """
     if low is None or high is None or math.isnan(low + high):
         return ops.Function("other")
     if high >= _NO_BOUND:
@@ -69,7 +78,7 @@ def clamp(x: Value, low: float | None, high: float | None) -> ops.Op | Lifted:
 
 
 def padding(pads: Sequence[tuple[object, object]], mode: PadMode | None) -> ops.Op:
-    """From the amounts for every axis, which may crop or be decided at run time. None is any other mode."""
+    """The op for padding each axis by `pads`, which may be negative or dynamic. `mode` is None if unknown."""
     amounts = [amount for pair in pads for amount in pair]
     axes = tuple(axis for axis, pair in enumerate(pads) if pair != (0, 0))
     crops = all(isinstance(amount, int) and amount <= 0 for amount in amounts)
@@ -79,7 +88,7 @@ def padding(pads: Sequence[tuple[object, object]], mode: PadMode | None) -> ops.
 
 
 def gather(x: Value, axis: int, indices: Value) -> ops.Op | None:
-    """The positions along an axis that a vector of indices names. Negative ones count from the end."""
+    """The op for picking positions along an axis by a vector of indices, or None for any other gather."""
     if x.is_constant or indices.shape is None or len(indices.shape) != 1:
         return None
     size, count = elements([x.dims[axis]]), elements(indices.shape)

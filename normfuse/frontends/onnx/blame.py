@@ -15,7 +15,7 @@ _ONLY_UNSUPPORTED = re.compile("is not a registered function/op|Unsupported mode
 
 @contextmanager
 def blaming_if_invalid(model: ir.Model) -> Iterator[None]:
-    """The exception stays ours unless ONNX Runtime refuses the model too."""
+    """Report an exception as an invalid model only if ONNX Runtime refuses the model too."""
     try:
         yield
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -14,7 +14,10 @@ class NodeBuilder:
         self.opset, self._new_name = opset, new_name
 
     def op(self, operator: str, *inputs: ir.Value | float | np.ndarray, **attributes: Any) -> ir.Value:
-        """A number becomes a float32 constant, and an array of integers an int64 one."""
+        """Append a node, and return its output.
+
+        A number becomes a float32 constant, and an integer array an int64 one.
+        """
         values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
         output = ir.Value(name=self._new_name(len(self.nodes)))
         self.nodes.append(ir.node(operator, values, attributes, outputs=[output]))
@@ -30,5 +33,5 @@ class NodeBuilder:
             return self.op("Constant", value=ir.tensor(array))
         if self.opset >= 9:
             return self.op("Constant", value=ir.tensor(array.astype(np.int64)))
-        # Until then a constant was a float.
+        # Before opset 9, a Constant can only hold floats.
         return self.op("Cast", self._constant(array.astype(np.float32)), to=int(ir.DataType.INT64))

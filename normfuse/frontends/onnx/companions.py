@@ -45,7 +45,7 @@ def data_of(model: Any) -> set[Path]:
 
 
 def data_name(path: Path) -> str:
-    """`path` + ".data", unless that file is in use, as by a renamed copy of an earlier `path`."""
+    """A name for the external data of `path`: "NAME.data", with a number if another model uses that file."""
     names = itertools.chain([f"{path.name}.data"], (f"{path.name}.{n}.data" for n in itertools.count(1)))
     return next(name for name in names if not _in_use(path.with_name(name), replaced=path))
 
@@ -81,7 +81,7 @@ def _locations(path: Path) -> Iterator[str]:
 
 
 def _content(path: Path) -> mmap.mmap | bytes:
-    """Empty if the file is unreadable. Loading it then gives the error."""
+    """The file's bytes, mapped into memory. An unreadable file is empty here, and fails when it is loaded."""
     with suppress(OSError, ValueError):
         if path.is_file():
             with path.open("rb") as file:

@@ -11,7 +11,7 @@ class FreeNames:
         self._suffixes: dict[str, count[int]] = {}
 
     def take(self, wanted: str, taken: set[str | None]) -> str:
-        """`wanted`, with a number if it is among `taken`. The result is added to those."""
+        """Return `wanted`, with a numeric suffix if it is in `taken`, and add the result to `taken`."""
         numbered = (f"{wanted}_{number}" for number in self._suffixes.setdefault(wanted, count(1)))
         name = next(name for name in chain([wanted], numbered) if name not in taken)
         taken.add(name)

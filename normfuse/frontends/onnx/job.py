@@ -26,7 +26,7 @@ from normfuse.passes.remarks import Outcome
 from normfuse.passes.spec import KernelSpec
 
 _FIRST_NARROWED_OPSET = 9
-"""Before it, broadcasting and `Where` are lacking."""
+"""The first opset that can be rescaled or converted. Earlier ones lack broadcasting or `Where`."""
 
 
 class OnnxJob:
@@ -112,7 +112,7 @@ class OnnxJob:
         return [Calibration(self._convertible, written, examples)]
 
     def release(self) -> None:
-        """The result reads its weights from the original, one at a time, when it is delivered or saved."""
+        """Free nothing, since the result reads the original's weights when it is delivered or saved."""
 
     def deliver(self, model: ir.Model) -> Any:
         return model if self._wants_ir else files.to_proto(model)

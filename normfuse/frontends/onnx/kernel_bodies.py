@@ -14,7 +14,7 @@ from normfuse.passes.expression import evaluate
 from normfuse.passes.spec import KernelSpec, exchanges
 
 _FUNCTIONS_SINCE = 8
-"""The IR version."""
+"""The first IR version that has local functions."""
 _OPERATORS = "Add Sub Mul Div Abs Sqrt Sin Erf Tanh Sigmoid Softplus Relu"
 
 
@@ -29,7 +29,7 @@ def is_body(function: ir.Function) -> bool:
 
 
 def give_bodies(model: ir.Model) -> None:
-    """In the model's opset, in place of any that it had."""
+    """Give each kernel node a function body in the model's opset, replacing any that it had."""
     for function in list(filter(is_body, model.functions.values())):
         del model.functions[function.identifier()]
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
@@ -62,7 +62,7 @@ def _function(node: ir.Node, opset: int) -> ir.Function:
 
 
 class _Body(NodeBuilder):
-    """Like the kernel, it computes in float32."""
+    """Builds a kernel's function body, which computes in float32 as the kernel does."""
 
     def __init__(self, opset: int, rank: int) -> None:
         super().__init__(opset)
@@ -172,5 +172,8 @@ class _Body(NodeBuilder):
         )
 
     def _clamp(self, operator: str, attribute: str, x: ir.Value, bound: float) -> ir.Value:
-        """Before opset 8, `Max` and `Min` did not broadcast."""
+        """Bound `x` on one side.
+
+        Before opset 8 that takes `Clip`, since `Max` and `Min` did not broadcast.
+        """
         return self.op(operator, x, bound) if self.opset >= 8 else self.op("Clip", x, **{attribute: bound})

@@ -1,4 +1,4 @@
-"""Convert a model to another opset with ONNX's converter, around its faults, and without avoided norms."""
+"""Convert a model to another opset, around the faults of ONNX's converter, and expand avoided norms."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from normfuse.passes.ir.shapes import elements
 from normfuse.passes.regions import Port, Region
 
 _OLDEST_OPSET = 13
-"""That a model can go down to. Below it, common operators such as Softmax mean something else."""
+"""The lowest opset that a model can go down to. Below it, operators such as Softmax mean something else."""
 _LARGEST_CONVERTED_TENSOR = 1024
 _LONGEST_SETTING = 8
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
@@ -41,7 +41,10 @@ class Conversion:
 
 
 def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Conversion | None:
-    """Norms that are `avoided`, or that the opset lacks, become primitive operators. None if all can stay."""
+    """Convert to `opset`, with primitive operators for the norms that it lacks or that are `avoided`.
+
+    Returns None if nothing has to change.
+    """
     current, newest = model.opset_imports.get("", opset or 1), onnx.defs.onnx_opset_version()
     opset, oldest = opset or current, min(current, _OLDEST_OPSET)
     if not oldest <= opset <= max(newest, current):
@@ -90,7 +93,7 @@ def _is_among(node: ir.Node, operators: Collection[str]) -> bool:
 
 
 def _convert(model: ir.Model, opset: int, values: Mapping[str, Value]) -> ir.Model:
-    """The converter gets the graph alone: each weight is replaced by a reference to its place in a list."""
+    """Run ONNX's converter on the graph alone, with each large weight replaced by a reference meanwhile."""
     weights, places = all_tensors(model), count()
 
     def reference(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -168,7 +171,10 @@ def _prepare_node(node: ir.Node, current: int, opset: int, values: Mapping[str, 
 
 
 def _restore_descriptions(source: ir.Model, converted: ir.Model) -> None:
-    """The converter drops metadata, and adds shapes that can lead ONNX Runtime to slower fusions."""
+    """Restore the metadata that the converter drops, and remove the shapes that it adds.
+
+    Those can lead ONNX Runtime to slower fusions.
+    """
     converted.metadata_props.update(source.metadata_props)
     converted.graph.metadata_props.update(source.graph.metadata_props)
     before = {value.name: value for value in all_values(source)}
@@ -186,7 +192,7 @@ def _restore_descriptions(source: ir.Model, converted: ir.Model) -> None:
 
 
 def _store_new_constants(model: ir.Model, old_names: set[str | None]) -> None:
-    """The converter makes a Constant node of each attribute that became an input. Equal ones can share."""
+    """Turn the Constant nodes that the converter made of attributes into shared initializers."""
     for graph in model.graphs():
         stored: dict[tuple, ir.Value] = {}
         for node in [n for n in graph if n.op_type == "Constant" and n.outputs[0].name not in old_names]:
@@ -202,7 +208,7 @@ def _store_new_constants(model: ir.Model, old_names: set[str | None]) -> None:
 def _regions(
     model: ir.Model, opset: int, values: Mapping[str, Value], replaced: Collection[str]
 ) -> list[Region]:
-    """One node of each form whose operator is replaced or redefined, if it reads floats, as probes are."""
+    """The regions to probe: one node of each form that reads floats and is replaced or redefined."""
     forms: dict[tuple, Region] = {}
     for node in model.graph.all_nodes():
         if node.domain or node.op_type in {*_RUNTIME_NORMS} - {*replaced} or subgraphs(node):
@@ -227,7 +233,7 @@ def _is_redefined(operator: str, earlier: int, later: int) -> bool:
 
 
 def _form(value: Value) -> tuple:
-    """A short constant, such as scales or pads, is a setting of its node."""
+    """A key of a value's type and rank, with its contents if it is a short constant such as pads."""
     rank, size = value.shape and len(value.shape), elements(value.shape) or 0
     is_setting = value.load and rank == 1 and 0 < size <= _LONGEST_SETTING
     return value.dtype, rank, value.load and is_setting and value.load().tobytes()

@@ -51,7 +51,7 @@ def inline(model: ir.Model, inliner: InlinePass) -> None:
 
 
 def _name_uniquely(model: ir.Model) -> None:
-    """Bodies of different branches may use the same names, and the verifier finds values by name."""
+    """Rename values that share a name across subgraphs, since the verifier finds values by name."""
     for node in model.graph.all_nodes():
         if node.domain and (ports := _ports(node)):
             node.meta.setdefault(_PORT_NAMES, [value.name for value in ports])
@@ -64,7 +64,7 @@ def _name_uniquely(model: ir.Model) -> None:
 
 
 def with_port_names(model: ir.Model) -> ir.Model:
-    """The model to return: operators such as BeamSearch find the inputs of their bodies by name."""
+    """Restore the names of subgraphs' inputs and outputs, by which operators such as BeamSearch find them."""
     if any(_PORT_NAMES in node.meta for node in model.graph.all_nodes()):
         model = model.clone()
         for node in model.graph.all_nodes():
@@ -80,5 +80,8 @@ def _ports(node: ir.Node) -> list[ir.Value]:
 
 
 def listed_initializers(model: ir.Model) -> list[ir.Value]:
-    """Those that a caller may override. Before IR version 4 all are inputs, and yet constants."""
+    """The initializers that are also inputs, so that a caller may override them.
+
+    Before IR version 4, all initializers are inputs and yet constants.
+    """
     return [value for value in model.graph.inputs if value.is_initializer() and model.ir_version >= 4]

@@ -1,4 +1,4 @@
-"""Norm operators as the fewest primitive ones, for a runtime or an opset that lacks them."""
+"""Writing norm operators as the fewest primitive ones, for a runtime or an opset that lacks them."""
 
 from collections.abc import Callable, Mapping
 from itertools import count
@@ -25,7 +25,10 @@ _NEGATIVE_AXES_SINCE = 11
 
 
 def spell_out(model: ir.Model, nodes: list[ir.Node], values: Mapping[str, Value]) -> None:
-    """Replaces these norms. Their results keep their names. `values` has what is known of each, by name."""
+    """Replace the norms in `nodes` by primitive operators.
+
+    `values` has each value's type and shape by name.
+    """
     taken, numbers = {value.name for value in all_values(model)}, count()
 
     def namer(stem: str | None) -> Callable[[int], str]:
@@ -45,7 +48,10 @@ def spell_out(model: ir.Model, nodes: list[ir.Node], values: Mapping[str, Value]
 
 
 def _spelled_out(build: NodeBuilder, node: ir.Node, values: Mapping[str, Value]) -> list[ir.Value]:
-    """Narrow types are normalized in float32, where squares cannot overflow and epsilon is not lost."""
+    """Build one norm's outputs from primitive operators.
+
+    Float16 and bfloat16 are normalized in float32, where squares cannot overflow and epsilon is not lost.
+    """
     x, gain, bias = (*node.inputs, None)[:3]
     assert x is not None and gain is not None
     known, result = values[str(x.name)], values[str(node.outputs[0].name)]
@@ -89,7 +95,7 @@ def _spelled_out(build: NodeBuilder, node: ir.Node, values: Mapping[str, Value])
 
 
 def _axes(node: ir.Node, x: Value, opset: int) -> list[int] | None:
-    """Those of the statistics. None if they depend on a rank that is unknown."""
+    """The axes that a norm takes its statistics over, or None if they depend on an unknown rank."""
     if node.op_type == "GroupNormalization":
         return x.shape and [2]  # type: ignore[return-value]
     first = 2 if node.op_type == "InstanceNormalization" else node.attributes.get_int("axis", -1)

@@ -1,4 +1,4 @@
-"""Between protos and `onnx_ir`, which has no map type, although scikit-learn's classifiers give maps.
+"""Converting between protos and `onnx_ir`, which lacks the map type that scikit-learn's classifiers give.
 
 While a model is in `onnx_ir`, such a value has no type, and its metadata holds the one that it had.
 """
@@ -14,7 +14,7 @@ _TYPE_KEY = "normfuse.type"
 
 
 def deserialize(proto: onnx.ModelProto) -> ir.Model:
-    """Changes `proto`, and shares its tensors."""
+    """Convert a proto to `onnx_ir`. This changes `proto`, and the result shares its tensors."""
     for value in _described_values(proto):
         if _holds_map(value.type):
             value.metadata_props.add(key=_TYPE_KEY, value=value.type.SerializeToString().hex())
@@ -23,7 +23,7 @@ def deserialize(proto: onnx.ModelProto) -> ir.Model:
 
 
 def with_default_domain(model: ir.Model) -> ir.Model:
-    """ONNX's domain has two names. `onnx_ir` gives nodes the empty one, but not the imports."""
+    """Rename the import "ai.onnx" to "", as `onnx_ir` does for the domains of nodes."""
     for imports in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
         named = {"" if domain == "ai.onnx" else domain: version for domain, version in imports.items()}
         imports.clear()

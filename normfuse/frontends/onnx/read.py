@@ -27,7 +27,7 @@ _LAYERS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "LS
 
 
 def read(model: ir.Model) -> dict[ir.Graph, Graph]:
-    """Also takes stale shapes off the model's inner values."""
+    """Read each graph of the model into the IR, and remove stale shapes from the model's inner values."""
     reader = _read(model, trusting=True)
     if reader.faults or reader.stale():
         reader = _read(model, trusting=False)
@@ -63,13 +63,13 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def branches_of(node: ir.Node) -> list[ir.Graph]:
-    """Those of an If, the one for a true condition first."""
+    """The then and else branches of an If, in that order. Any other node has none."""
     names = ("then_branch", "else_branch") if node.op_identifier()[:2] == ("", "If") else ()
     return [node.attributes[name].as_graph() for name in names if name in node.attributes]
 
 
 def convertible_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """A graph, and its branches that hold layers. Others only move values, and would gain nothing."""
+    """Yield a graph, and its branches that hold layers. Other branches gain nothing from conversion."""
     yield graph
     for node in graph:
         for branch in filter(_holds_layers, branches_of(node)):
@@ -140,14 +140,14 @@ class _Reader:
         )
 
     def _captured(self, bodies: list[ir.Graph]) -> list[Value]:
-        """The values that bodies read from outside: the node that holds them is a reader like any other."""
+        """The outer values that the bodies read, which count as inputs of the node that holds them."""
         nodes = [node for body in bodies for node in body.all_nodes()]
         inside = {*bodies, *(graph for node in nodes for graph in subgraphs(node))}
         read = (*(value for node in nodes for value in node.inputs), *(v for g in inside for v in g.outputs))
         return list({self.values[value]: None for value in read if value and value.graph not in inside})
 
     def _read_call(self, call: OnnxNode, function: ir.Function) -> list[Type]:
-        """A function that was not worth inlining is read only for the types of its results."""
+        """The result types of a call to a function that was not inlined."""
         arguments = [value for value in call.inputs if value]
         if function.attributes or len(arguments) != len(function.inputs):
             return []
@@ -170,7 +170,10 @@ class _Reader:
         return [(a.dtype, _common(a.shape, b.shape)) for a, b in zip(*results, strict=True)]
 
     def _read_loop(self, call: OnnxNode, body: ir.Graph) -> list[Type]:
-        """A carried value keeps the sizes that one pass of the body gives back as it got them."""
+        """Read a loop's body, and return the loop's result types.
+
+        A carried value keeps only the sizes that an iteration leaves unchanged.
+        """
         is_loop, scanned = call.operator == "Loop", call.attribute("num_scan_inputs", 0)
         initial = [value for value in call.inputs[2 * is_loop : len(call.inputs) - scanned] if value]
         axes = call.attribute("scan_input_axes", [0] * scanned)

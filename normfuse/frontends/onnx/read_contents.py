@@ -89,7 +89,7 @@ def _evaluate(call: OnnxNode, arrays: tuple[Any, ...]) -> list[Any]:
 
 
 def _batch_norm(call: OnnxNode, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
-    """The reference evaluator's does not follow the spec before opset 14."""
+    """Evaluate a batch norm. ONNX's reference evaluator does not follow the specification before opset 14."""
     wide, axes = x.astype(np.float64), (0, *range(2, x.ndim))
     gain, bias, mean, variance = (
         p.astype(np.float64).reshape(p.shape + (1,) * (x.ndim - 1 - p.ndim)) for p in parameters

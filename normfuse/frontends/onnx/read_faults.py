@@ -1,4 +1,4 @@
-"""What makes a node unable to run, in words. The reader and the passes rely on nodes that can."""
+"""Finding why an ONNX node cannot run. The reader and the passes assume that every node can."""
 
 import functools
 import math
@@ -21,7 +21,10 @@ _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
 def fault(call: OnnxNode, version: int) -> str | None:
-    """`version` is that of the node's domain. An unknown type or size is not a fault."""
+    """Why a node cannot run, as a clause, or None.
+
+    An unknown type or size is no fault. `version` is the opset of the node's domain.
+    """
     if found := _against_schema(call, version):
         return found
     if call.input(0) is None or not call.x.shape:

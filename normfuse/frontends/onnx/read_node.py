@@ -86,12 +86,12 @@ class OnnxNode:
 
 
 def positions(cut: slice, size: int) -> range:
-    """ONNX clamps a backward slice's start to the first element, where Python makes the slice empty."""
+    """The positions that an ONNX slice takes. It clamps a backward slice's start, where Python gives none."""
     return range(size)[slice(max(cut.start, -size), cut.stop, cut.step)]
 
 
 def in_training_mode(batch_norm: OnnxNode) -> bool:
-    """Three ranges of opsets have three ways to say so."""
+    """True if a batch norm uses the batch's own statistics, which each range of opsets says differently."""
     if batch_norm.opset >= 14:
         return bool(batch_norm.attribute("training_mode"))
     if batch_norm.opset >= 7:

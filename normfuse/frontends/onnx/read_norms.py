@@ -1,4 +1,4 @@
-"""The normalization operators of ONNX, ai.onnx.ml and ONNX Runtime in the passes' vocabulary."""
+"""Lifting the normalization operators of ONNX, ai.onnx.ml and ONNX Runtime into the IR."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ from normfuse.passes.remarks import Reason
 
 # Attributes are float32, and so are their defaults.
 _EPSILON = float(np.float32(1e-5))
-# Their first input is token numbers, not what they normalize.
+# The first input of these operators is token ids, and not the tensor that they normalize.
 _EMBEDDINGS = ("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
 _OF_X_GAIN_AND_BIAS = [
     f"{name}Normalization" for name in ("Layer", "RMS", "SimplifiedLayer", "Instance", "Group")
@@ -26,7 +26,10 @@ _OF_X_GAIN_AND_BIAS = [
 
 
 def lift_norm(call: OnnxNode) -> ops.Op | Lifted | None:
-    """A norm that cannot be lifted is opaque, but is still reported, with the reason."""
+    """Lift a norm, or return None for another operator.
+
+    A norm that cannot be lifted is opaque, with a reason.
+    """
     if call.node.domain == onnx_node.DOMAIN:
         return ops.Opaque(Reason.ALREADY_FUSED, "kernel")
     if call.operator in _EMBEDDINGS:
@@ -88,7 +91,7 @@ def _over_last_axes(statistic: Any) -> Callable[[OnnxNode], Lifted | Reason]:
 
 
 def _along(call: OnnxNode, axes: tuple[int, ...], parameter: Value | None) -> Value | Reason | None:
-    """A gain or bias with one element for each position along `axes`. The operator lets it broadcast."""
+    """Broadcast a norm's weight or bias to one element for each position along `axes`, or say why not."""
     if parameter is None:
         return None
     wanted = tuple(dim if axis in axes else 1 for axis, dim in enumerate(call.x.dims))

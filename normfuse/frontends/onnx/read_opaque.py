@@ -8,7 +8,7 @@ from normfuse.passes.remarks import Reason
 
 
 def _of(kind: type[ops.OverData], *positions: int) -> Lifting:
-    """An op whose data are the inputs at these positions, or else all of them."""
+    """A lifting to `kind` whose data operands are the inputs at these positions, by default all."""
 
     def lift(call: OnnxNode) -> Lifted:
         data = list(filter(None, map(call.input, positions or range(len(call.inputs)))))
@@ -18,7 +18,7 @@ def _of(kind: type[ops.OverData], *positions: int) -> Lifting:
 
 
 def _unless(attribute: str, lifting: Lifting) -> Lifting:
-    """No op if the node has this attribute, which is a number that would have to be scaled too."""
+    """Apply `lifting` only if the node lacks this attribute, a number that would have to be rescaled too."""
     return lambda call: None if call.attribute(attribute) else lifting(call)
 
 
@@ -35,13 +35,16 @@ def _attention(call: OnnxNode) -> Lifted:
 
 
 def _runtime_attention(mask: int) -> Lifting:
-    """One of ONNX Runtime's own, which may project or pack its queries, keys and values."""
+    """A lifting for ONNX Runtime's attention operators, whose mask is the input at `mask`.
+
+    They may project or pack their queries, keys and values.
+    """
     op = ops.Attention(keeps_values=True)
     return lambda call: data_first(op, [call.x, None, None, call.input(mask)], call.inputs)
 
 
 def _packed_layer(call: OnnxNode) -> Lifted:
-    """Its weight is packed integers times scales. Zero points that are floats have no scale to follow."""
+    """Lift a MatMulNBits as a product with its scales, unless it has float zero points."""
     zero_points = call.input(3)
     op = ops.OtherLayer() if zero_points and zero_points.is_float else ops.MatMul()
     return data_first(op, [call.x, call.input(2)], call.inputs)

@@ -1,4 +1,4 @@
-"""ONNX operators in the passes' vocabulary. None means that a node is opaque."""
+"""Lifting ONNX operators into the IR. A lifting that returns None leaves its node opaque."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +47,7 @@ def _pads(call: OnnxNode, kernel: Any, strides: Any, dilations: Any) -> tuple[tu
 
 
 def _squeeze(call: OnnxNode) -> ops.Op | None:
-    """With no axes it drops whichever sizes turn out to be 1."""
+    """Lift a Squeeze, unless it names no axes and has dynamic sizes, so that its rank is unknown."""
     names_axes = call.input(1) or call.attribute("axes")
     return ops.Reshape() if names_axes or static(call.x.shape) else None
 
@@ -95,7 +95,7 @@ def _linear_model(call: OnnxNode) -> Lifted | None:
 
 
 def _arithmetic(op: ops.Op) -> Lifting:
-    """Before opset 7, broadcasting could start at any axis."""
+    """A lifting to `op` for floats, except with the `axis` attribute by which opsets before 7 broadcast."""
     return lambda call: op if call.attribute("axis") is None and call.x.is_float else None
 
 
@@ -124,7 +124,7 @@ def _clip(call: OnnxNode) -> ops.Op | Lifted:
 
 
 def _activation(function: str, **defaults: float) -> Lifting:
-    """The function's parameters are the attributes of these names."""
+    """A lifting to `function`, whose parameters are the attributes named in `defaults`."""
     return lambda call: ops.Function(function, tuple(call.attribute(*item) for item in defaults.items()))
 
 
@@ -221,7 +221,10 @@ def _gather(call: OnnxNode) -> ops.Op | None:
 
 
 def _features(call: OnnxNode) -> ops.Op | None:
-    """How scikit-learn picks columns. Of a vector it makes a matrix."""
+    """Lift scikit-learn's choice of columns.
+
+    A vector is left opaque, since the operator makes it a matrix.
+    """
     indices = call.input(1)
     return gather(call.x, call.rank - 1, indices) if indices and call.rank > 1 else None
 

@@ -64,7 +64,10 @@ class Shapes:
         return Value(host.name or "", dtype, dims, host=host)
 
     def model_input(self, host: ir.Value) -> Value:
-        """Sizes of one name are equal if they are on one axis. Some models give all sizes one name."""
+        """The value of a graph input.
+
+        Sizes of one name count as equal only on the same axis, since some models give all sizes one name.
+        """
         dims = [
             Size((f"{dim.value}@{axis}",))
             if isinstance(dim, ir.SymbolicDim) and str(dim.value).isidentifier() and dim.value
@@ -133,7 +136,7 @@ class Shapes:
         return size
 
     def _ask_onnx(self, call: OnnxNode) -> list[Type]:
-        """By the operator's own inference, which is asked once for nodes that differ only in unknowns."""
+        """Infer output types by the operator's schema, once for nodes that differ only in dynamic sizes."""
         node = call.node
         dims = (dim for value in call.inputs if value for dim in value.shape or ())
         sizes = list({dim: None for dim in dims if isinstance(dim, Size)})
@@ -207,7 +210,7 @@ def contradicts(a: Any, b: Any) -> bool:
 
 
 def _has_disputed_windows(call: OnnxNode) -> bool:
-    """Pools for which ONNX Runtime computes other sizes than it infers."""
+    """True for a pool whose output ONNX Runtime may compute with other sizes than it infers."""
     if call.operator not in _POOLS:
         return bool(call.attribute("ceil_mode"))
     dilated = any(step != 1 for step in call.attribute("dilations", ()))
@@ -215,7 +218,7 @@ def _has_disputed_windows(call: OnnxNode) -> bool:
 
 
 def _without_activation(call: OnnxNode) -> OnnxNode:
-    """ONNX Runtime's layers with a built-in activation are shaped like the standard ones."""
+    """Replace FusedConv or FusedGemm by the standard operator, which gives the same shape."""
     if call.operator not in ("com.microsoft.FusedConv", "com.microsoft.FusedGemm"):
         return call
     attributes = [value for name, value in call.node.attributes.items() if not name.startswith("activation")]
@@ -228,7 +231,7 @@ def _is_size(dim: Any) -> bool:
 
 
 def _small_constant(call: OnnxNode, index: int) -> np.ndarray | None:
-    """An input that may decide a shape."""
+    """The contents of an input that is a small constant and may decide a shape, or None."""
     value = call.inputs[index]
     if (
         not value

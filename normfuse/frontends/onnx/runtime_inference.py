@@ -16,7 +16,7 @@ _IR_VERSION = 10
 
 
 class Refused(Exception):
-    """The runtime does not take a graph."""
+    """ONNX Runtime does not accept a graph."""
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def infer_node_outputs(
     constants: Mapping[str, onnx.TensorProto],
     opsets: Mapping[str, int],
 ) -> dict[str, onnx.TypeProto]:
-    """Like the function of this name in `onnx.shape_inference`."""
+    """Infer a node's output types with ONNX Runtime, as `onnx.shape_inference.infer_node_outputs` does."""
     results = [name for name in node.output if name]
     # The runtime reports an unknown rank as a scalar's. The length of a Shape tells them apart.
     lengths = [onnx.helper.make_node("Shape", [name], [f"{name}.shape"]) for name in results]

@@ -1,4 +1,4 @@
-"""What ONNX Runtime's kernels do with narrow float types, beyond what the operators' schemas say.
+"""What ONNX Runtime's kernels do with float16 and bfloat16, beyond what the operators' schemas say.
 
 These are facts of version 1.32, from its sources and from the kernel classes in its CUDA provider.
 """
@@ -21,7 +21,7 @@ FLOAT32_INPUTS = {"Resize": (1,), "Dropout": (1,), "com.microsoft.GroupQueryAtte
 """Inputs that stay float32: a region of interest, a ratio, and the scales of a quantized cache."""
 
 ROUND_STATISTICS = _names("LpNormalization MeanVarianceNormalization LRN")
-"""Nothing says that these take their statistics in float32."""
+"""Operators that are not known to take their statistics in float32."""
 
 _NO_FLOAT16 = _names("GridSample")
 """The CUDA provider has these in float32 only, so in float16 they would run on the CPU."""
@@ -47,5 +47,8 @@ def has_kernel(operator: str, node: Node, dtype: str) -> bool:
 
 
 def rounds_variance(operator: str, node: Node) -> bool:
-    """For more than one sample, the CUDA provider adds an instance norm's variance and epsilon in float16."""
+    """True for an instance norm whose batch may exceed one.
+
+    The CUDA provider then adds its variance and epsilon in float16.
+    """
     return operator == "InstanceNormalization" and (node.x.shape or ())[:1] != (1,)

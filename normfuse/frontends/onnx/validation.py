@@ -65,7 +65,10 @@ def _check_expansion(model: onnx.ModelProto, name: str) -> None:
 
 
 def _check_body(body: _Body, outer: ChainMap[str, bool], name: str) -> bool:
-    """Every value that is read must exist. The scopes say of each whether it has been computed yet."""
+    """Refuse a graph or function that reads a missing value, and return whether its nodes are in order.
+
+    `outer` says of each value in the enclosing scopes whether it has been computed yet.
+    """
     computed = outer.new_child({output: False for node in body.node for output in node.output})
     if isinstance(body, onnx.GraphProto):
         if body.sparse_initializer:

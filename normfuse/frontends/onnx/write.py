@@ -82,7 +82,7 @@ class OnnxWriter:
         return self._changed(node, source)
 
     def _changed(self, node: Node, source: Node) -> Sequence[ir.Value]:
-        """The operator that `source` was read from, with the operands, types and epsilon of `node`."""
+        """Copy the operator that `source` was read from, with the operands, types and epsilon of `node`."""
         host, pairs = node.host, list(zip(source.operands, node.operands, strict=True))
         is_retyped = any(old.dtype != new.dtype for old, new in pairs)
         if is_retyped and host.op_type in ("Cast", "CastLike"):
@@ -105,7 +105,7 @@ class OnnxWriter:
         return [results[value.host.index()] for value in source.outputs]
 
     def _new_step(self, node: Node, op: ops.Op) -> Sequence[ir.Value]:
-        """An op that a pass added, which no node of the model is a template for."""
+        """Write an op that a pass added, and that has no node in the model to copy."""
         if isinstance(op, ops.Cast):
             return self._add(node, "Cast", node.inputs, {"to": int(DTYPES[str(node.y.dtype)])})
         if isinstance(op, ops.Transpose):
@@ -246,7 +246,7 @@ class OnnxWriter:
         return self._written.get(value, value.host)
 
     def _shared(self, value: Value) -> ir.Value:
-        """A converted weight that two branches read is stored once, in the main graph."""
+        """Store a constant once. If two branches read it, it moves to the main graph."""
         assert value.load is not None
         stored = self._stored.get(value.load)
         if stored is None or stored.dtype != DTYPES[str(value.dtype)]:
@@ -257,7 +257,7 @@ class OnnxWriter:
         return stored
 
     def _store(self, value: Value) -> ir.Value:
-        """A constant as an initializer of the graph that is being written."""
+        """Store a constant as an initializer of the graph that is being written."""
         dtype, load, shape = DTYPES[str(value.dtype)], value.load, ir.Shape(static(value.shape) or ())
         assert load is not None
         tensor = ir.LazyTensor(
@@ -293,7 +293,7 @@ class OnnxWriter:
             self._maybe_dead.add(old)
 
     def _remove_dead(self) -> None:
-        """Readers go first, so each value is looked at once, however many nodes shared it."""
+        """Remove the nodes and weights that lost their readers, in one pass from the end of the graph."""
         for node in reversed(list(self._model.graph.all_nodes())):
             if node.graph is None or self._maybe_dead.isdisjoint(node.outputs):
                 continue

@@ -20,7 +20,7 @@ _ALLOCATING = {
     *("upsample_nearest2d", "upsample_bilinear2d", "pad", "concat", "square", "where", "clip", "conv_relu"),
 }
 _CONVERSIONS = ("to", "type_as")
-"""They return their argument only where it has the wanted type and device already."""
+"""Operators that return their argument only if it already has the wanted type and device."""
 
 
 class Aliases:

@@ -39,7 +39,7 @@ _METHOD_NAMES = {name: name for name in _METHODS.split()} | {"sym_size": "size"}
 
 
 def executable(module: fx.GraphModule, share: Share = lambda _, __, make: make()) -> Callable[..., Any]:
-    """A function with its weights bound as arguments: `Module.__getattr__` takes a microsecond each."""
+    """Turn a graph into a function with its weights bound, saving a microsecond of `__getattr__` for each."""
     graph, attributes = fx.Graph(), module.graph.find_nodes(op="get_attr")
     copies = {node: graph.placeholder(f"_held_{node.name}") for node in attributes}
     held = {copies[node]: operator.attrgetter(str(node.target))(module) for node in attributes}

@@ -64,13 +64,16 @@ def first_line(error: BaseException) -> str:
 
 
 def is_ours(error: BaseException) -> bool:
-    """Whether normfuse's own code raised it, where torch and the user's code call each other and normfuse."""
+    """True if the innermost frame of the error's traceback is in normfuse."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return frame.f_globals.get("__name__", "").startswith("normfuse.")
 
 
 def _rebind(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
-    """deepcopy shares functions, so a hook that closes over the original module would still use it."""
+    """Point a function's closure at the copied objects.
+
+    `deepcopy` shares functions, so a hook would still use the original module.
+    """
     cells = tuple(_rebind_cell(cell, memo) for cell in function.__closure__ or ())
     if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
         return function

@@ -1,4 +1,4 @@
-"""An `ExportedProgram` in, and one out with the same inputs, outputs and dynamic shapes."""
+"""Flattening an `ExportedProgram`, and building one with the same inputs, outputs and dynamic shapes."""
 
 import copy
 from collections.abc import Sequence
@@ -101,7 +101,7 @@ def example_like(value: Any) -> Any:
 
 
 def stand_in(shape: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Made-up input. Ones suit masks and most indices."""
+    """A made-up input: normal values for floats, and ones otherwise, which suit masks and most indices."""
     if dtype.is_floating_point:
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     return torch.ones(shape, dtype=dtype, device=device)

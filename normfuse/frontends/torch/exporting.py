@@ -34,7 +34,7 @@ def _export(module: nn.Module, call: trees.ModuleCall, free_axes: slice) -> Expo
 
 @contextlib.contextmanager
 def exporting() -> Iterator[None]:
-    """Sizes of 1 stay symbolic, and export keeps its warnings, logs and partial graphs to itself."""
+    """A context for export that keeps sizes of 1 symbolic, and hides warnings, logs and partial graphs."""
     with (
         threads.silenced(),
         contextlib.redirect_stderr(io.StringIO()) if threads.is_alone() else contextlib.nullcontext(),

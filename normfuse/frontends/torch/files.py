@@ -24,7 +24,7 @@ from normfuse.trust import is_trusted
 
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:
-    """Runs none of the file's code, unless the user trusts it."""
+    """Load a `.pt2` file. One that could run code is refused, unless the user trusts it."""
     _check_archive(Path(path))
     try:
         with exporting(), open(path, "rb") as stream:

@@ -16,7 +16,7 @@ from normfuse.frontends.torch import functional
 _DROPOUTS: Any = dict.fromkeys(
     functional.DROPOUTS[::2], lambda x, p, train: NotImplemented if train and p else x
 )
-"""Those that do not work in place."""
+"""Decompositions that remove the out-of-place dropouts where they drop nothing."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,14 @@ class Weight:
 
 @dataclass(frozen=True)
 class Flat:
-    """graph(*arguments, *state) gives (*results, *new values of the placeholders in `updates`)."""
+    """A functional graph, with the tensors that it stores.
+
+    `graph(*arguments, *state)` returns the results, and then the new values of the placeholders in `updates`.
+    """
 
     graph: fx.GraphModule
     weights: dict[str, Weight]
-    """By `get_attr` target."""
+    """The stored tensors that a call only reads, by `get_attr` target."""
     state: tuple[Weight, ...]
     """The stored tensors that a call changes."""
     updates: tuple[int, ...]
@@ -63,7 +66,7 @@ class Flat:
 
 
 def flatten_program(program: ExportedProgram) -> Flat:
-    """The result shares its tensors with `program`."""
+    """Turn a program into a flat functional graph, which shares its tensors."""
     graph = _plain_graph(program)
     if not functional.make_functional(graph):
         # The general way is slower to capture, and spells `reshape` and batch norm in lower-level operators.
@@ -127,7 +130,7 @@ def _weight(program: ExportedProgram, spec: InputSpec) -> Weight:
 
 
 def _attribute_target(name: str, otherwise: str) -> str:
-    """`name`, unless a GraphModule cannot hold it or fx cannot spell it."""
+    """Return `name`, or `otherwise` if a GraphModule cannot hold that name or fx cannot spell it."""
     pieces = name.split(".")
     taken = (
         pieces[0] == "meta"

@@ -26,7 +26,7 @@ DROPOUTS = [
 
 
 def inline_regions(graph: fx.Graph, root: fx.GraphModule) -> None:
-    """Opens the blocks that only switch autograd, or switch autocast off."""
+    """Inline the blocks that only switch autograd, or switch autocast off."""
     for node in list(graph.nodes):
         if node.target is GRAD_REGION:
             enabled, body, *operands = node.args
@@ -81,7 +81,7 @@ def _is_idle(node: fx.Node) -> bool:
 
 
 def _spell_out_sizes(node: Any) -> None:
-    """`x.reshape_as(other)` reads only the sizes of `other`, whose elements a fold may then change."""
+    """Replace `x.reshape_as(other)` by a reshape to explicit sizes, so that a fold may change `other`."""
     x, other = node.args
     with node.graph.inserting_before(node):
         sizes = [
@@ -92,7 +92,7 @@ def _spell_out_sizes(node: Any) -> None:
 
 
 def _expand_cosine_similarity(node: fx.Node) -> None:
-    """The sum of the product of the two sides, each divided by its own floored norm."""
+    """Replace a cosine similarity by the dot product of its two sides, each divided by its clamped norm."""
     named = arguments(node)
     sides, eps = (named["x1"], named["x2"]), named["eps"]
     a, b = (side.meta["val"] for side in sides)
@@ -111,9 +111,9 @@ def _expand_cosine_similarity(node: fx.Node) -> None:
 
 
 def make_functional(graph: fx.Graph) -> bool:
-    """Turns `relu_` into `relu`, and a write to a slice into a scatter.
+    """Turn `relu_` into `relu`, and a write to a slice into a scatter.
 
-    False, with the graph spoiled, if it changes a placeholder or if a change is seen through another alias.
+    Returns False, and leaves the graph unusable, if a write changes a placeholder or shows through an alias.
     """
     writers: list[Any] = []
     for node in [
@@ -160,7 +160,7 @@ def _scatter_to_base(node: Any) -> fx.Node:
 
 
 def _promotes(pure: Any, node: fx.Node) -> bool:
-    """`half.add_(float)` stays half, and `add` does not."""
+    """True if the out-of-place operator gives another type, as `half.add(float)` does and `add_` does not."""
     fake = node.meta["val"]
     with fake.fake_mode.shape_env.suppress_guards():
         return evaluate(pure, node).dtype != fake.dtype
@@ -171,7 +171,7 @@ def _mutates(node: fx.Node) -> bool:
 
 
 def updates_statistics(node: fx.Node) -> bool:
-    """Norms in training mode write their running statistics, though their schemas do not say so."""
+    """True for a norm in training mode that writes its running statistics, which its schema omits."""
     if not isinstance(node.target, torch_internals.OpOverload) or not re.search(
         "(batch|instance)_norm", torch_internals.operator_name(node.target)
     ):
@@ -193,7 +193,7 @@ def evaluate(op: Callable[..., Any], node: fx.Node) -> Any:
 
 
 def describe_new_nodes(graph: fx.Graph, root: Any, mode: Any) -> None:
-    """Exporters need every node's type, and quantizers the function that it came from."""
+    """Give new nodes the fake value that exporters need, and the `torch_fn` that quantizers need."""
     with torch_internals.enable_python_dispatcher(), mode, mode.shape_env.suppress_guards(), torch.no_grad():
         for node in graph.nodes:
             if node.op == "get_attr" and "val" not in node.meta:

@@ -29,7 +29,7 @@ def results(graph: fx.Graph) -> Any:
 
 
 def separate_outputs(graph: fx.Graph, original: fx.Graph) -> None:
-    """With a norm gone, a result may be an input, a weight or another result. It needs its own memory."""
+    """Clone each result that a removed norm has left as an alias of an input, a weight or another result."""
     outputs = list(results(graph))
     with graph.inserting_before(graph.output_node()):
         for index in _shared_outputs(graph) - _shared_outputs(original):
@@ -49,7 +49,7 @@ def _shared_outputs(graph: fx.Graph) -> set[int]:
 
 
 def work_in_place(graph: fx.Graph, written: Mapping[str, str]) -> None:
-    """Overwrites a value that is dead anyway, where the model did: functional operators allocate.
+    """Restore the model's in-place operators where their operand is dead, to save an allocation.
 
     `written` has, by the name of each such node, the name of the value that it overwrote.
     """
@@ -67,7 +67,7 @@ def work_in_place(graph: fx.Graph, written: Mapping[str, str]) -> None:
 
 
 def reuse_memory(graph: fx.Graph) -> None:
-    """Lets an elementwise operator overwrite an operand that is dead anyway, which is still in the cache."""
+    """Make an elementwise operator overwrite a dead operand, whose memory is still in the cache."""
     aliases = Aliases(graph)
     for node in graph.nodes:
         if node.target not in _ELEMENTWISE or not isinstance(value := node.args[0], fx.Node):
@@ -86,7 +86,10 @@ def reuse_memory(graph: fx.Graph) -> None:
 
 
 def _form(node: fx.Node) -> tuple[Any, ...] | None:
-    """Free sizes go by their names, as comparing them would fix them."""
+    """A tensor's type, device, sizes and strides.
+
+    Sizes are text, since comparing symbols would specialize them.
+    """
     value = node.meta.get("val")
     return (value.dtype, value.device, str(_sizes(value))) if isinstance(value, torch.Tensor) else None
 

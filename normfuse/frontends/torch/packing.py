@@ -15,13 +15,13 @@ from normfuse import torch_internals
 from normfuse.frontends.torch.functional import arguments
 
 Share = Callable[[Tensor, Hashable, Callable[[], Tensor]], Tensor]
-"""Gives one result for all tensors with the same values and the same key, and makes it if there is none."""
+"""A cache that gives one result for tensors with equal values and keys, and makes it on a miss."""
 
 _INPUT_SIZE = "normfuse.packed_for"
 
 
 def mark(conv: fx.Node, shape: Sequence[Any]) -> None:
-    """Has a float32 weight packed for an input of this shape. Other sizes still work with it."""
+    """Mark a convolution's float32 weight to be packed for an input of this shape. Other sizes still work."""
     sizes = [size if isinstance(size, int) else size.node.hint for size in shape]
     # Torch takes a quicker way than oneDNN's for a single position.
     if conv.target is torch.ops.aten.conv2d.default and all(sizes) and sizes[2:] != [1, 1]:

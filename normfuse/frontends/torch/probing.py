@@ -16,7 +16,10 @@ from normfuse.frontends.torch.copying import first_line
 
 
 def check_fit(model: Callable[..., Any], call: trees.ModuleCall, *, is_function: bool = False) -> None:
-    """The call's tensors and the random generators stay as they were."""
+    """Refuse inputs that the model fails on.
+
+    The call's tensors and the random generators stay as they were.
+    """
     args, kwargs = trees.clone(call)
     with untouched_generators(), torch.no_grad():
         try:
@@ -40,7 +43,7 @@ def check_fit(model: Callable[..., Any], call: trees.ModuleCall, *, is_function:
 
 
 def stateless_result(model: nn.Module, call: trees.ModuleCall) -> Any:
-    """Refuses a model whose second call depends on Python state, which a .pt2 file would freeze."""
+    """Return the model's result, or refuse a model with Python state, which a .pt2 file would freeze."""
 
     def run(buffers: Sequence[torch.Tensor] = ()) -> Any:
         for buffer, value in zip(model.buffers(), buffers, strict=False):
@@ -97,7 +100,10 @@ def untouched_generators() -> Iterator[None]:
 
 @contextlib.contextmanager
 def forked_generators(seed: int | None = None) -> Iterator[None]:
-    """Torch's generators are put back whatever other threads do, so this is only for code that draws."""
+    """Seed torch's generators if `seed` is given, and restore them afterwards.
+
+    That also undoes the draws of other threads, so use it only around code that draws.
+    """
     uses_gpu = torch.cuda.is_initialized()
     with torch.random.fork_rng(range(torch.cuda.device_count() if uses_gpu else 0)):
         if seed is not None:
@@ -109,7 +115,7 @@ def forked_generators(seed: int | None = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def neutral_modes() -> Iterator[None]:
-    """The modes in which the caller happens to optimize must not end up in the result."""
+    """Turn off the caller's inference mode, no-grad and autocast, which must not end up in the result."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -120,7 +126,7 @@ def neutral_modes() -> Iterator[None]:
 
 
 def current_autocast() -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """Enters the autocast that is on now."""
+    """A factory of contexts that enter the autocast state which is on now."""
     dtypes = {d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
 
     @contextlib.contextmanager

@@ -22,7 +22,10 @@ from normfuse.passes.remarks import Reason
 
 
 def read(module: fx.GraphModule, prefix: str = "") -> Graph:
-    """`prefix` is the name, in the user's model, of the module that the graph was captured from."""
+    """Read a graph into the IR.
+
+    `prefix` is the name, in the user's model, of the module that it came from.
+    """
     constants = Constants(_to_numpy)
     values: dict[fx.Node, Value] = {}
     nodes: list[Node] = []
@@ -49,7 +52,10 @@ def read(module: fx.GraphModule, prefix: str = "") -> Graph:
 
 
 def _outputs(host: fx.Node, values: dict[fx.Node, Value]) -> list[Value]:
-    """A node that returns a tuple has its `getitem`s as its outputs. An unused one has no fx node."""
+    """The values that a node gives: its own, or one for each item of its tuple.
+
+    An unread item has no fx node.
+    """
     results = host.meta.get("val")
     takers = {user.args[1]: user for user in host.users if user.target is operator.getitem}
     if not isinstance(results, list | tuple) or len(takers) < len(host.users) or not takers:
@@ -100,7 +106,7 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _dequantizes(call: AtenNode) -> bool:
-    """Whether a node dequantizes, by an operator for that or by mixing them into floats."""
+    """True if a node quantizes or dequantizes, or computes floats from int8 or float8 operands."""
     dtypes = (str(value.dtype) for value in call_inputs(call))
     widens = call.y.is_float and any(
         name in ("int8", "uint8") or name.startswith("float8") for name in dtypes

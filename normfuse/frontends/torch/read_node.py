@@ -55,7 +55,7 @@ class AtenNode:
         return tuple(range(self.rank - count, self.rank))
 
     def operand(self, name: str) -> Value:
-        """A tensor argument that may be a Python number."""
+        """An argument as a `Value`. A Python number becomes a constant of the result's type."""
         given = self[name]
         return given if isinstance(given, Value) else constant(name, np.array(float(given)), self.y.dtype)
 

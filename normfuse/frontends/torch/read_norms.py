@@ -1,4 +1,4 @@
-"""ATen's normalization operators in the passes' vocabulary."""
+"""Lifting ATen's normalization operators into the IR."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +13,10 @@ from normfuse.passes.remarks import Reason
 
 
 def lift_norm(call: AtenNode) -> ops.Op | Lifted | None:
-    """A norm that cannot be lifted is opaque, but is still reported, with the reason."""
+    """Lift a norm, or return None for another operator.
+
+    A norm that cannot be lifted is opaque, with a reason.
+    """
     if call.operator.startswith("normfuse::"):
         return ops.Opaque(Reason.ALREADY_FUSED, "kernel")
     if (name := call.operator.removeprefix("aten::")) not in _NORMS:

@@ -34,7 +34,7 @@ def _arguments(call: AtenNode, names: str) -> list[Value]:
 
 
 def _of(kind: type[ops.OverData], names: str = "self input") -> Lifting:
-    """An op whose data are those of these arguments that the operator has."""
+    """A lifting to `kind` whose data operands are the arguments in `names` that the operator has."""
 
     def lift(call: AtenNode) -> Lifted:
         data = _arguments(call, names)

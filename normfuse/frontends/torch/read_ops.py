@@ -1,4 +1,4 @@
-"""ATen operators in the passes' vocabulary, by name without overload. None means that a node is opaque."""
+"""Lifting ATen operators into the IR, by name. A lifting that returns None leaves its node opaque."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -101,7 +101,7 @@ def _power(call: AtenNode) -> Lifted | None:
 
 
 def _clamp(low: str, high: str) -> Lifting:
-    """From the names of the arguments that hold the bounds."""
+    """A lifting for a clamp whose bounds are the arguments named `low` and `high`."""
 
     def lift(call: AtenNode) -> ops.Op | Lifted:
         if not call.x.is_float or (call.x.shape, call.x.dtype) != (call.y.shape, call.y.dtype):
@@ -125,7 +125,11 @@ def _bound(function: str) -> Lifting:
 
 
 def _activation(function: str, *parameters: float | str, **defaults: float) -> Lifting:
-    """A parameter is a number or an argument's name. It is the function only with these `defaults`."""
+    """A lifting to `function`.
+
+    Each parameter is a number or the name of an argument. The operator is that function only if its arguments
+    have the values in `defaults`.
+    """
 
     def lift(call: AtenNode) -> ops.Op:
         given = [call[parameter] if isinstance(parameter, str) else parameter for parameter in parameters]
@@ -137,7 +141,7 @@ def _activation(function: str, *parameters: float | str, **defaults: float) -> L
 
 
 def _prelu(call: AtenNode) -> ops.Op | Lifted:
-    """Its slope is a vector along axis 1."""
+    """Lift a PReLU as a leaky ReLU whose slope is a vector along axis 1."""
     slope = call["weight"]
     if not slope.is_constant or (size := elements(slope.shape)) is None:
         return ops.Function("leaky_relu" if len(slope.dims) == call.rank else "other")
@@ -242,7 +246,7 @@ def _split(call: AtenNode) -> ops.Op:
 
 
 def _gather(call: AtenNode) -> ops.Op | None:
-    """By one vector of constant indices."""
+    """Lift indexing by one vector of integer indices."""
     given = call["indices"] or [*[None] * call.axis(), call["index"]]
     (axis, indices), *others = ((axis, value) for axis, value in enumerate(given) if value)
     if others or not call.rank or indices.dtype not in ("int32", "int64"):
@@ -262,7 +266,7 @@ def _reshape(call: AtenNode) -> ops.Op | None:
 
 
 def _squeeze(call: AtenNode) -> ops.Op | None:
-    """With a dynamic size it may drop the axis on one call, and keep it on the next."""
+    """Lift a squeeze of static sizes. A dynamic axis may be dropped on one call, and kept on the next."""
     dims = [call["dim"]] if isinstance(call["dim"], int) else call["dim"] or range(call.rank)
     return ops.Reshape() if call.rank and static(call.x.dims[dim] for dim in dims) else None
 

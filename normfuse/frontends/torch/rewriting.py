@@ -1,4 +1,4 @@
-"""The passes, on a flat ATen graph."""
+"""Running the passes on a flat ATen graph."""
 
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -20,7 +20,7 @@ COMPILATION = "normfuse.compilation"
 
 
 class Compilation(NamedTuple):
-    """What the trial needs to know of the compilation that gave a graph."""
+    """What the tuner needs to know about the compilation that produced a graph."""
 
     label: str
     consumer: Consumer
@@ -55,7 +55,7 @@ def rewrite(
 
 
 def nested_norms(module: fx.GraphModule) -> Iterator[Remark]:
-    """The bodies of `cond`, loops and autocast blocks get their weights as arguments, and stay."""
+    """Report the norms in `cond`, loops and autocast blocks as kept, since their weights are arguments."""
     for body in module.modules():
         if body is not module and isinstance(body, fx.GraphModule):
             for found in compile_graph(read(body), TorchTarget(None), skip=PASSES).remarks:

@@ -45,7 +45,7 @@ _ARITHMETIC = (
 
 
 def code_in(stream: BinaryIO) -> str | None:
-    """The first thing that is not plain data, in words."""
+    """Describe the first thing in an archive that could run as code, or return None if all is plain data."""
     with zipfile.ZipFile(stream) as archive:
         if "version" in archive.namelist():
             return next(_in_old_archive(archive), None)
@@ -80,7 +80,7 @@ def _in_archive(names: list[str], read: Callable[[str], bytes]) -> Iterator[str]
 
 
 def _in_old_archive(archive: zipfile.ZipFile) -> Iterator[str]:
-    """The format of torch 2.7 and earlier."""
+    """Yield whatever could run as code in an archive of torch 2.7 or earlier."""
     for name in archive.namelist():
         # With a folder first, torch's reader would take the file for one of today's format.
         if "/" in name and (not name.startswith("extra_files/") or name == archive.namelist()[0]):
@@ -92,7 +92,7 @@ def _in_old_archive(archive: zipfile.ZipFile) -> Iterator[str]:
 
 
 def _only_tensors(content: bytes) -> bool:
-    """In plain containers, or in those that this process has registered for exported programs."""
+    """True if a pickle holds only tensors, in plain containers or in those registered for export."""
     known = torch.serialization.get_safe_globals()
     try:
         with torch.serialization.safe_globals(
@@ -124,7 +124,7 @@ def _in_program(value: Any, field: str) -> Iterator[str]:
 
 
 def _is_text(value: Any) -> bool:
-    """Not a tensor that happens to be called "metadata"."""
+    """True if a field holds only strings, unlike the entry of a tensor that is named "metadata"."""
     return all(isinstance(item, str) for item in (value.values() if isinstance(value, dict) else value))
 
 
@@ -157,7 +157,10 @@ def _is_arithmetic(node: ast.AST) -> bool:
 
 
 def _in_tree(value: Any, form: re.Pattern[str] | None) -> Iterator[str]:
-    """A tree of arguments or results names modules to import, and the keys of the arguments become source."""
+    """Yield whatever could run as code in a pytree spec.
+
+    It may name modules to import, and the keys of arguments are pasted into Python source.
+    """
     if isinstance(value, dict):
         module = value.get("fqn") if "__enum__" in value else value.get("default_factory_module")
         if module is not None and module.partition(":")[0] not in sys.modules:

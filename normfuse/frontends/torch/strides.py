@@ -1,4 +1,4 @@
-"""Giving back eager's strides wherever a rewritten graph lets them be seen."""
+"""Restoring eager's strides wherever a rewritten graph lets them be seen."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,15 +12,18 @@ from normfuse.frontends.torch.probing import node_draws
 
 aten = torch.ops.aten
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-"""By the rank of the tensor."""
+"""The channels-last memory format for each rank."""
 READ_MEMORY = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 _ASSUME_A_LAYOUT = (
     *("as_strided", "sym_stride", "_reshape_alias", "resize"),
     *("native_group_norm", "_scaled_dot_product", "_flash_attention", "_efficient_attention"),
 )
-"""The beginnings of names. The last few are backends, whose public operators prepare their inputs."""
+"""Name prefixes of operators that assume strides. Some are backends, whose public operators copy first."""
 _MADE_UP_SIZE = 512
-"""A model's strides leave more than one position of it."""
+"""The stand-in for a data-dependent size.
+
+It is large enough not to shrink to 1 in a model's strided layers.
+"""
 
 Order = tuple[int, ...]
 """A dense tensor's axes, from the outermost in memory to the innermost."""
@@ -46,7 +49,10 @@ def restore_strides(graph: fx.Graph, observed: Mapping[str, Order], *, of_output
 
 
 def _depends_on_strides(node: fx.Node) -> bool:
-    """Random numbers are dealt in memory order, and another library's operator may assume any layout."""
+    """True if a node's result may depend on its operands' strides.
+
+    Random numbers are drawn in memory order, and another library's operator may assume any layout.
+    """
     op = node.target
     if isinstance(op, torch_internals.HigherOrderOperator):
         return True
@@ -58,7 +64,10 @@ def _depends_on_strides(node: fx.Node) -> bool:
 
 
 def memory_order(example: Any) -> Order | None:
-    """None unless it is a dense tensor with several axes. Free sizes count as those of the example."""
+    """The axes of a dense tensor from outermost to innermost in memory, at the example's sizes.
+
+    Returns None for anything but a dense tensor with several axes.
+    """
     if (
         not isinstance(example, Tensor)
         or example.layout != torch.strided
@@ -77,7 +86,7 @@ def memory_order(example: Any) -> Order | None:
 
 
 def _as_numbers(sizes: list[Any]) -> list[int]:
-    """Those of the example. A size that depends on data has none, and then all free sizes are made up."""
+    """The example's value of each size. If one depends on data, every symbol gets a made-up value instead."""
     hints = [size if isinstance(size, int) else size.node.hint for size in sizes]
     if None not in hints:
         return hints

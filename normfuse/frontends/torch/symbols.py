@@ -1,7 +1,7 @@
-"""Keeping a trace's symbolic sizes free, and simple.
+"""Keeping a trace's symbolic sizes dynamic and simple.
 
-To choose strides, torch asks whether sizes are 1, and ties the graph to the answers: a transformer traced at
-batch 1 would take no other batch. Our graphs hold no strides, so those questions are kept off the record.
+To choose strides, torch asks whether sizes are 1, and guards the graph on the answers: a transformer traced
+at batch 1 would take no other batch. Our graphs hold no strides, so those guards are suppressed.
 """
 
 from collections.abc import Iterator
@@ -26,12 +26,12 @@ _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_outp
 
 
 class Entangled(Exception):
-    """The graph is better off with fewer free sizes."""
+    """The symbolic sizes are too complex, so the graph should be traced with fewer dynamic ones."""
 
 
 @contextmanager
 def supervising(module: nn.Module) -> Iterator[None]:
-    """Applies to an export of `module` within the block."""
+    """Suppress the guards on strides while `module` is exported within the block."""
     with ExitStack() as tracing:
 
         def begin(_: nn.Module, *call: Any) -> None:
@@ -51,7 +51,7 @@ def supervising(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _supervised(fake: Any) -> Iterator[None]:
-    """Steps into the modes that are tracing with this tensor. Export offers no hook for that."""
+    """Patch the fake and proxy modes that are tracing with this tensor, since export offers no hook."""
     mode, recorder = fake.fake_mode, torch_internals.get_proxy_mode()
     evaluate, record = mode.dispatch, recorder.__torch_dispatch__  # type: ignore[union-attr]
     off_the_record = mode.shape_env.suppress_guards
@@ -92,14 +92,14 @@ def _supervised(fake: Any) -> Iterator[None]:
 
 
 def _settle_rank(x: torch.Tensor, dim: int | list[int] | None = None) -> None:
-    """Whether `squeeze` drops an axis decides what every later axis means, so that stays on the record."""
+    """Guard on whether `squeeze` drops each axis, since that decides what every later axis means."""
     axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     for axis in axes if x.ndim else ():
         bool(x.shape[axis] == 1)
 
 
 def _record_recurrent(recorder: Any, op: Any, args: Any) -> Any:
-    """torch finds these shapes by unrolling the sequence, which fixes its length."""
+    """Trace a recurrent layer as one node. Torch would unroll the sequence, which fixes its length."""
     x, hidden, weights, bidirectional = args[0], args[1], args[2], args[7]
     states = torch_internals.pytree.tree_leaves(hidden)
     torch_internals.assume(x.shape[2] == weights[0].shape[1])
@@ -114,9 +114,9 @@ def _record_recurrent(recorder: Any, op: Any, args: Any) -> Any:
 
 
 def _on_dense_operands(op: Any, args: Any, kwargs: Any) -> Any:
-    """The operator's result if its operands were contiguous, which has the same shape. None if they are.
+    """The operator's result on contiguous operands, or None if they already are or it cannot be rerun.
 
-    This run leaves on the record whatever the shape really depends on.
+    The result has the same shape, and this run records the guards that the shape really depends on.
     """
     if (
         not isinstance(op, torch_internals.OpOverload)
@@ -159,14 +159,20 @@ def _expressions(result: Any) -> list[sympy.Expr]:
 
 
 def _require_simple(result: Any) -> None:
-    """SymPy takes minutes over sizes that grow with every layer, as they do under "same" padding."""
+    """Raise `Entangled` for a size with many terms.
+
+    SymPy takes minutes over those that "same" padding makes.
+    """
     for size in _expressions(result):
         if list(islice(sympy.preorder_traversal(size), _MAX_TERMS, _MAX_TERMS + 1)):
             raise Entangled("its sizes are too intricate")
 
 
 def require_meaningful(graph: fx.Graph) -> None:
-    """An image that is flattened to a fixed width is free in name only, and hides where its channels go."""
+    """Raise `Entangled` if the dynamic sizes are tied to each other.
+
+    An image that is flattened to a fixed width is dynamic in name only, and hides where its channels go.
+    """
     fakes = [
         value for node in graph.nodes if isinstance(value := node.meta.get("val"), torch_internals.FakeTensor)
     ]

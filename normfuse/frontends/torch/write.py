@@ -91,7 +91,7 @@ class _FxWriter:
         self._module.recompile()
 
     def _restore_strides(self) -> None:
-        """A rewritten value may be laid out otherwise, which would mislead operators that read raw memory."""
+        """Make the inputs of operators that read raw memory contiguous, as a rewrite may change strides."""
         if not self._written:
             return
         for node in list(filter(_needs_dense_input, self._graph.nodes)):
@@ -143,7 +143,7 @@ class _FxWriter:
         return self._changed(node, source)
 
     def _changed(self, node: Node, source: Node) -> fx.Node:
-        """The call that `source` was read from, with the operands, types and epsilon of `node`."""
+        """Copy the call that `source` was read from, with the operands, types and epsilon of `node`."""
         host, pairs = node.host, list(zip(source.operands, node.operands, strict=True))
         is_retyped = any(old.dtype != new.dtype for old, new in pairs)
         if (
@@ -178,7 +178,7 @@ class _FxWriter:
         return copy
 
     def _give_type(self, call: fx.Node, node: Node) -> None:
-        """Make a copy of a call give the types of the node's outputs, and say so in its description."""
+        """Set a copied call's `dtype` argument and fake value to the types of the node's outputs."""
         narrow = next((value.dtype for value in node.outputs if value.dtype in ("float16", "bfloat16")), None)
         arguments = functional.arguments(call) if node.operator else {}
         takes_its_type = isinstance(node.op, ops.ShapeOf) and "dtype" in arguments
@@ -188,7 +188,7 @@ class _FxWriter:
             call.meta["val"] = _retyped(call.meta["val"], getattr(torch, narrow))
 
     def _new_step(self, node: Node, op: ops.Op) -> fx.Node:
-        """An op that a pass added, which no node of the graph is a template for."""
+        """Write an op that a pass added, and that has no node in the graph to copy."""
         if isinstance(op, ops.Sum):
             options = {} if op.coefficients[1] == 1 else {"alpha": op.coefficients[1]}
             return self._call(aten.add.Tensor, *node.inputs, **options)
@@ -349,7 +349,7 @@ def _gives_tuple(node: fx.Node) -> bool:
 
 
 def _has_shape(example: torch.Tensor, shape: torch.Size) -> bool:
-    """Comparing a symbolic size with a number would fix it, for whoever reads the graph next."""
+    """True if a tensor has this static shape. Comparing a symbolic size with a number would specialize it."""
     return all(isinstance(size, int) for size in example.shape) and example.shape == shape
 
 

@@ -40,7 +40,10 @@ class Consumer(Enum):
 
 
 def costs_for(device: str, consumer: Consumer) -> RuntimeCosts:
-    """On a GPU, torch adds a convolution's bias in a kernel of its own, unless it is cuDNN's fused call."""
+    """The runtime costs for a device and a consumer.
+
+    On a GPU, torch adds a convolution's bias in a kernel of its own, except in cuDNN's fused call.
+    """
     is_gpu = device == "cuda"
     return replace(
         EAGER,
