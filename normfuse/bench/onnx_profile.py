@@ -49,7 +49,7 @@ def name_by_role(model: ir.Model) -> None:
 
 
 def profile(model: ir.Model, inputs: Inputs, *, on_gpu: bool) -> list[dict[str, Any]]:
-    """An event for each run of each node."""
+    """Run the model under ONNX Runtime's profiler, and return an event for each run of each node."""
     with tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
         path = Path(folder, "model.onnx")
         files.save(model, path)

@@ -18,6 +18,9 @@ def norm_nodes(graph: Graph, target: Target) -> set[Any]:
 
 
 def share(durations: Mapping[Any, list[float]], norms: Iterable[Any]) -> float:
-    """A node's time is its median times its number of calls, so that a slow first run does not count."""
+    """The fraction of the total time that `norms` take.
+
+    A node's time is its median times its number of calls, so that a slow first run does not count.
+    """
     typical = {node: statistics.median(times) * len(times) for node, times in durations.items()}
     return sum(typical[node] for node in norms) / (sum(typical.values()) or 1)

@@ -1,4 +1,4 @@
-"""`normfuse doctor`: the main job on each device and runtime of this machine."""
+"""`normfuse doctor`: optimize a small model on each device and runtime of this machine."""
 
 import platform
 import time
@@ -22,7 +22,7 @@ def versions() -> dict[str, str | None]:
 
 
 def examine(*, benchmark: bool) -> Iterator[Check | Timing]:
-    """The benchmark runs on the GPU if torch has one, and else on the CPU."""
+    """Yield the result of each check, and then of the benchmark, which runs on a GPU if torch has one."""
     started, working = time.monotonic(), None
     for target in ("portable", "cpu", "cuda"):
         yield _check(f"ONNX Runtime, target {target}", partial(_onnx_job, target))

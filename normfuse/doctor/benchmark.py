@@ -29,7 +29,7 @@ LAST_START = 7 * 60
 
 SECONDS = 0.3
 REPLAYED_CALLS = 32
-"""In one CUDA graph, so that launching it and waiting for it weigh little."""
+"""How many calls one CUDA graph holds, so that launching it and waiting for it weigh little."""
 _TOLERANCES = {
     torch.float32: 1e-4,
     torch.float16: 1e-2,
@@ -38,7 +38,7 @@ _TOLERANCES = {
 
 
 def timings(device: str, started: float) -> Iterator[Timing]:
-    """Whole models and group norms come first. One case's failure does not cost the others' figures."""
+    """Time the whole models, and then the single norms. A case that fails does not stop the others."""
     work = [(model.name, partial(_time_model, model, device)) for model in MODELS[device]]
     work += [(str(case), partial(_time_case, case, device)) for case in CASES[device]]
     results: dict[str, Timing] = {}
@@ -56,7 +56,7 @@ def timings(device: str, started: float) -> Iterator[Timing]:
 
 
 def _geometric_means(device: str, results: dict[str, Timing]) -> Iterator[Timing]:
-    """For each layout of group norm whose shapes were all timed, against the peers that they all had."""
+    """Yield the mean speed-ups of each layout of group norm, against the peers that all its shapes have."""
     cases = [case for case in CASES[device] if case.spec.kind == "group"]
     for name in dict.fromkeys(case.name for case in cases):
         rows = [results[str(c)].speedups if str(c) in results else {} for c in cases if c.name == name]
@@ -67,7 +67,7 @@ def _geometric_means(device: str, results: dict[str, Timing]) -> Iterator[Timing
 
 
 def gpu_variants() -> Iterator[Variant]:
-    """All that the doctor launches on a GPU."""
+    """Yield every kernel variant that the doctor launches on a GPU."""
     for case in CASES["cuda"]:
         yield from (replace(case.gpu_variant, spec=spec) for spec in candidates(case.spec))
     for model in (SMALL, *MODELS["cuda"]):
@@ -148,13 +148,13 @@ def _time_case(case: NormCase, device: str) -> Timing:
 
 
 def _in_layout(eager: Eager, channels_last: bool, *inputs: Tensor) -> Tensor:
-    """On a GPU torch's group norm returns NCHW, but a channels-last model needs its own layout back."""
+    """Run the eager norm, and restore the channels-last layout, since torch's GPU group norm returns NCHW."""
     y = eager(*inputs)
     return y.contiguous(memory_format=torch.channels_last) if channels_last else y
 
 
 def replayed(function: Callable[[], object]) -> Callable[[], None]:
-    """`REPLAYED_CALLS` calls in a CUDA graph, which leaves the host's work out of their time."""
+    """Capture `REPLAYED_CALLS` calls in a CUDA graph, so that timing its replay leaves out the CPU's work."""
     function()  # Nothing may be compiled or loaded during the capture.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

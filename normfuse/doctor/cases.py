@@ -55,7 +55,7 @@ class NormCase:
 
 
 class GlobalResponseNorm(nn.Module):
-    """As ConvNeXt V2 has it: channels last, after a GELU."""
+    """A GELU and then ConvNeXt V2's global response norm, on channels-last input."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -143,4 +143,4 @@ CASES = {
         *rows("Add+RMSNorm, with sum", "rms", [(128, 4096)], **ADD_AND_KEEP),
     ],
 }
-"""By device: Stable Diffusion's U-Net and decoder, transformers' rows, and ConvNeXt's norms."""
+"""The cases for each device: Stable Diffusion's U-Net and decoder, transformers' rows, ConvNeXt's norms."""

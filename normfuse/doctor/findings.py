@@ -14,13 +14,13 @@ _STYLES = {"ok": "green", "missing": "yellow", "failed": "bold red"}
 
 @dataclass(frozen=True)
 class Check:
-    """The main job on one device and runtime."""
+    """The result of optimizing a small model on one device and runtime."""
 
     name: str
     status: Literal["ok", "missing", "failed"]
     detail: str
     remedy: str | None = None
-    """A command that mends it."""
+    """A command that fixes the problem."""
 
     @property
     def failed(self) -> bool:
@@ -40,7 +40,7 @@ class Timing:
     device: str
     seconds: float | None = None
     speedups: dict[str, float] = field(default_factory=dict)
-    """By peer, its time over ours."""
+    """For each peer, its time divided by ours."""
     schedule: int | None = None
     note: str = ""
     failure: str = ""

@@ -42,7 +42,7 @@ class _ImageAttention(nn.Module):
 
 
 def vae_decoder(widths: Sequence[int] = (512, 512, 256, 128)) -> nn.Module:
-    """By default, the architecture of Stable Diffusion's."""
+    """A VAE decoder, which with the default widths has the architecture of Stable Diffusion's."""
     width = widths[0]
     layers = [
         nn.Conv2d(4, width, 3, padding=1),
@@ -74,7 +74,7 @@ class _Block(nn.Module):
 
 
 def encoder(width: int = 768, depth: int = 12) -> nn.Module:
-    """By default, the layers of BERT base."""
+    """A transformer encoder, which by default has the layers of BERT base."""
     return nn.Sequential(*(_Block(width) for _ in range(depth)))
 
 

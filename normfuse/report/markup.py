@@ -10,7 +10,10 @@ class Markup(str):
 
 
 def element(tag: str, *children: str, **attributes: object) -> Markup:
-    """An attribute is spelled with underscores for hyphens, and `class_` for `class`."""
+    """Build an element, escaping its text.
+
+    Attributes take underscores for hyphens, and `class_` for `class`.
+    """
     spelled = "".join(
         f' {name.rstrip("_").replace("_", "-")}="{escape(printable(str(value)))}"'
         for name, value in attributes.items()

@@ -25,7 +25,7 @@ class Point:
 
 @dataclass(frozen=True)
 class _Scale:
-    """Powers of ten on both axes. The step at `low` stands for zero, and the one at `high` for no number."""
+    """A logarithmic scale from 10**low, where zero is drawn, to 10**high, where NaN and infinity are."""
 
     low: int
     high: int
@@ -81,7 +81,10 @@ def errors_by_layer(layers: Sequence[LayerError]) -> Markup:
 
 
 def peaks_by_depth(layers: Sequence[LayerPeak]) -> Markup:
-    """In a deep model, a column stands for several layers and shows the highest of them."""
+    """Plot each layer's peak before and after rescaling.
+
+    In a deep model a column shows the highest of several.
+    """
     size, limit = math.ceil(len(layers) / _MOST_COLUMNS), LARGEST["float16"]
     columns = [layers[start : start + size] for start in range(0, len(layers), size)]
     peaks = [(max(each, key=lambda p: p.before), max(p.after for p in each)) for each in columns]

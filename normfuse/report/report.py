@@ -26,9 +26,9 @@ class Report:
     target: str
     notes: tuple[str, ...] = ()
     verdict: Verdict | None = None
-    """None when nothing was checked."""
+    """The result of the check, or None when nothing was checked."""
     model: str = ""
-    """Its path as given, or else its class."""
+    """The model's path as it was given, or else the name of its class."""
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """What `optimize` was called with, as plain data."""
     coverage: Callable[[], list[Coverage]] = field(default=list, compare=False)

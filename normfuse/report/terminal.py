@@ -61,7 +61,7 @@ def in_full(report: Report) -> Iterator[Text]:
 
 
 def in_brief(report: Report, width: int) -> Iterator[Text]:
-    """What fits a screen: a few lines for each outcome and reason, unless there is room for every norm."""
+    """A report that fits a screen: a few lines for each outcome and reason, or all of a few norms."""
     if len(report.remarks) <= _MOST_NORMS_LISTED:
         yield from in_full(report)
         return

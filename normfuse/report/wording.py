@@ -27,13 +27,13 @@ class Group:
 
     @property
     def kinds(self) -> str:
-        """Such as "20 batch norms, 1 input scaling"."""
+        """The count of each kind of norm, such as "20 batch norms, 1 input scaling"."""
         kinds = Counter(remark.kind for remark in self.remarks)
         return ", ".join(counted(count, kind) for kind, count in kinds.most_common())
 
 
 def groups(remarks: tuple[Remark, ...]) -> list[Group]:
-    """By outcome, and the commonest reason first."""
+    """Group the remarks by outcome and reason, with the commonest reason of each outcome first."""
     members = defaultdict(list)
     for remark in remarks:
         members[remark.outcome, remark.reason].append(remark)
@@ -74,7 +74,7 @@ def figure(value: float) -> str:
 
 
 def similarity(output: Comparison) -> list[str]:
-    """Those of a lossy pair's figures that were measured."""
+    """The measured figures of a lossy pair's output, such as its error and cosine, as phrases."""
     figures = {"cosine {:.6f}": output.cosine, "SNR {:.1f} dB": output.snr_db, "top-1 {:.2%}": output.top1}
     found = [text.format(value) for text, value in figures.items() if not math.isnan(value)]
     if not math.isfinite(output.relative_error):

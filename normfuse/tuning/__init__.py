@@ -1,4 +1,4 @@
-"""The trial on the user's device, at the example's shapes: the layout, each call, and then the whole graph.
+"""Timing rewrites on the user's device at the example's shapes: the layout, each kernel, the whole graph.
 
 Each finding is a `KernelTrial` at a site, which the next compilation acts on.
 """
@@ -18,7 +18,10 @@ from normfuse.verification.running.runner import is_torch
 from normfuse.verification.verdict import Status, Verdict
 
 _GIVEN_UP = (("fold", "merge"), ("bake", "fuse", "layout"))
-"""The passes that a slower graph does without, in turn. Folds go first, as all else has won a trial alone."""
+"""The groups of passes to turn off, in order, in a graph that got slower.
+
+Folds go first, since every other rewrite has already been timed on its own.
+"""
 
 
 @dataclass
@@ -27,14 +30,17 @@ class Tuner:
     attempt_with: Callable[[Trials], Attempt]
     shapes: Shapes | None
     is_checked: bool
-    """With no check to follow, a CPU's kernels can wait for their first call."""
+    """True if a check follows. Without one, a CPU's kernels need not be built before their first call."""
     trials: dict[str, KernelTrial] = field(default_factory=dict)
     _latest: Attempt | None = None
     _elsewhere: str | None = None
     _distinct: dict[Hashable, KernelTrial] = field(default_factory=dict)
 
     def tuned(self, attempt: Attempt) -> Attempt:
-        """The attempt that acts on all trials. Where memory runs out, what is untried keeps its default."""
+        """Run all trials, and return an attempt that follows them.
+
+        If memory runs out, the rest keep their defaults.
+        """
         if not attempt.changes or self.target == "portable":
             return attempt
         frontend = import_module(f"{__name__}.{'torch' if is_torch(attempt.changes[0].before) else 'onnx'}")
@@ -74,7 +80,7 @@ class Tuner:
         return self._attempt() if self.trials else attempt
 
     def _try_calls(self, frontend: Any, attempt: Attempt) -> Attempt:
-        """A call that is declined may leave its work to another, which is then tried as well."""
+        """Time each kernel call, and then any new ones that take over the work of rejected calls."""
         offered = set(self.trials)
         while sites := frontend.sites_to_try(attempt, self.target == "cuda" or self.is_checked) - offered:
             offered |= sites
@@ -102,7 +108,7 @@ class Tuner:
         return bool(vetoes)
 
     def qualified(self, verdict: Verdict) -> Verdict:
-        """A check on another device than the target has run other kernels."""
+        """Make a passing verdict inconclusive if the check ran on another device than the target."""
         if not verdict or self._elsewhere is None:
             return verdict
         cause = (

@@ -15,10 +15,10 @@ from normfuse.tuning.results import Outputs, agree
 
 _SECONDS_A_KERNEL = 1.0
 LEAST_GAIN = 1.03
-"""Over the default schedule. Less is within the noise, and the default suits other shapes better."""
+"""The speed-up needed to replace the default. Less is noise, and the default suits other shapes better."""
 
 Timed = Callable[[], object]
-"""Does the work, and returns once the device has finished it."""
+"""A function that does the work, and returns once the device has finished it."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class KernelCall:
     spec: KernelSpec
     device: str
     conditions: Hashable
-    """All else that its speed depends on: the GPU, the runtime and the operands. Its repr is stable."""
+    """A key of all else that the call's speed depends on: GPU, runtime and operands. Its repr is stable."""
     kernel: Callable[[KernelSpec], Timed]
-    """Builds and loads one candidate. Raises a `KernelError`, as its result may."""
+    """Builds and loads one candidate. Both it and the function that it returns may raise `KernelError`."""
     standard: Callable[[], Timed]
     results: Callable[[KernelSpec], tuple[Outputs, Outputs]]
     """The outputs of one candidate, and then of its spec in standard operators, on a random `x`.
@@ -39,7 +39,7 @@ class KernelCall:
     Each candidate gets another `x`, or memory that it fails to write might still hold the right answer.
     """
     rules: KernelTrial = field(default_factory=KernelTrial)
-    """What is settled before it runs: its peer, by how much it has to win, and whether it can."""
+    """What is known before the timing: the peer, the speed-up needed, and whether the kernel has a chance."""
     has_schedules: bool = True
     """False for a library's call. Then `spec` only says which of our kernels would do its work."""
 
@@ -49,7 +49,10 @@ class KernelCall:
 
 
 def trial_of(call: KernelCall) -> KernelTrial:
-    """A CPU's kernels are known to beat the standard operators, and are timed only against other peers."""
+    """Build a kernel call, and time it against its peer.
+
+    On a CPU, kernels are known to beat the standard operators, so they are timed only against other peers.
+    """
     if (trial := call.rules).hopeless:
         return trial
     try:
@@ -75,7 +78,7 @@ def _race(call: KernelCall) -> tuple[int, float]:
 
 
 def _speedups(call: KernelCall) -> list[float]:
-    """Each candidate's over the standard operators. Only one candidate is loaded at a time."""
+    """Each candidate's speed-up over the standard operators. Only one candidate is loaded at a time."""
     standard, specs = call.standard(), call.candidates
     speedups, seconds_left = [], _SECONDS_A_KERNEL
     for spec in specs:

@@ -1,4 +1,4 @@
-"""Races between whole graphs: one layout against the other, and the rewritten graph against the original."""
+"""Timing whole graphs: one layout against the other, and the rewritten graph against the original."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from normfuse.verification.running.dataflow import CannotRun
 
 _SECONDS_A_RACE = 0.4
 _SLOWER_BELOW = {"cuda": 0.99, "cpu": 0.95}
-"""A CPU's times are the noisier, as other processes share it."""
+"""By device, the speed-up below which a graph counts as slower. A CPU is shared, so its times are noisier."""
 _RACES_TO_LOSE = 3
 _BROKEN_ABOVE = 0.1
-"""An error of this share of an output's size is no rounding. The model's own check looks closer."""
+"""A relative error that rounding cannot explain. The model's own check has a tighter tolerance."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,17 @@ class WholeGraph:
     """A rewritten graph on the device that it is for. Its functions may raise `CannotRun`."""
 
     labels: tuple[str, ...]
-    """Its own, and those of its subgraphs."""
+    """The labels of the graph and of its subgraphs."""
     device: str
     rewritten: Callable[[], Timed]
     original: Callable[[], Timed] | None
-    """None where a compiler takes the graph next, so that running it here says nothing of its speed."""
+    """Loads the original graph.
+
+    None if a compiler takes the graph next, so that its time here means nothing.
+    """
     offers_layout: bool = False
     outputs: Callable[[], Outputs] = tuple
-    """Of the rewritten graph on the example, as far as they are the same in every run."""
+    """Gives the rewritten graph's outputs on the example, or none if they are random."""
     loads_alone: bool = False
     """Whether a `Timed` holds on to all the memory that its graph needs, so that only one may exist."""
 
@@ -53,7 +56,7 @@ def layout_trial(plain: WholeGraph, laid_out: WholeGraph) -> KernelTrial | None:
 
 
 def loss_of(graph: WholeGraph) -> KernelTrial | None:
-    """The failed trial of a graph that is slower than its original in every race, and else None."""
+    """The failed trial of a graph that is slower than its original in every timing, or else None."""
     # While a server's other threads are at work, noise could cost it its folds until the next reload.
     if graph.original is None or threads.others_are_running():
         return None
@@ -78,7 +81,10 @@ def _race(baseline: Timed, candidate: Timed) -> timing.PairedTimes:
 
 
 def _is_near(found: np.ndarray, expected: np.ndarray) -> bool:
-    """Indices, and outputs that they give a shape to, may rightly differ between two orders of summation."""
+    """True if a float output is close to the expected one.
+
+    Indices, and outputs whose shape they decide, always pass, since they may change with the order of a sum.
+    """
     if not is_float(expected) or found.shape != expected.shape:
         return True
     finite = np.isfinite(expected := for_arithmetic(expected))

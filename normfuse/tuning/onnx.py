@@ -38,7 +38,7 @@ Arrays = Mapping[str, Any]
 
 
 running = nullcontext
-"""A trial of ONNX models depends on no mode of its thread."""
+"""The context that trials run in. Unlike torch, ONNX Runtime has no thread modes to set."""
 
 
 def sites_to_try(attempt: Attempt, builds_kernels: bool) -> set[str]:
@@ -52,7 +52,7 @@ def visit_kernel_calls(
     shapes: Shapes | None,
     visit: Callable[[KernelCall], None],
 ) -> None:
-    """Only for a GPU, and only where there is one and an input can be found."""
+    """Call `visit` for each GPU kernel of the attempt, if there is a GPU and an input can be found."""
     kernels = [node for node in attempt.model.graph.all_nodes() if KERNEL_SITE in node.meta]
     if not kernels or not Kernels(attempt.model).on_gpu or gpu.obstacle():
         return
@@ -75,7 +75,7 @@ def visit_kernel_calls(
 
 
 def whole_graphs(attempt: Attempt, target: str, shapes: Shapes | None) -> Iterator[WholeGraph]:
-    """The model with its subgraphs, if it has kernels for a GPU that is here."""
+    """Yield the model, with its subgraphs, as one graph to time, if it has kernels for a GPU that is here."""
     if target == "cuda" and sites_to_try(attempt, True) and not gpu.obstacle():
         change = attempt.changes[-1]
         rewritten, original = (
@@ -85,7 +85,7 @@ def whole_graphs(attempt: Attempt, target: str, shapes: Shapes | None) -> Iterat
 
 
 def _deployed(model: ir.Model, example_inputs: Any, shapes: Shapes | None) -> Timed:
-    """A model as it is deployed on the GPU, with its inputs and outputs there."""
+    """A function that runs the model as it is deployed on the GPU, with its inputs and outputs there."""
     runner = OnnxRunner(model)
     runner.on_gpu = True
     with suppress(CannotGuess):
@@ -137,7 +137,7 @@ class _Site:
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """The operators that it replaces, and the sizes and types of all that they and the kernel read."""
+        """A key of the operators that the kernel replaces, and of their operands' sizes and types."""
         sizes = sorted((array.shape, array.dtype.name) for array in self.arrays.values())
         operands = [self.arrays[name].shape for name in _sources([self.node])]
         return tuple(node.op_type for node in self.replaced), tuple(sizes), tuple(operands)
@@ -191,7 +191,7 @@ class _Site:
 
 
 def _shared_library(sites: Sequence[_Site]) -> Kernels | None:
-    """One library for every candidate. None if one of them spoils it, so that the others are tried alone."""
+    """One library for all candidates. None if it fails to build, so that each is then built alone."""
     distinct = {(site.node.op_type, site.form): site for site in sites}.values()
     kernels = Kernels(*(s.with_kernel(each) for s in distinct for each in candidates(_spec_of(s.node)[0])))
     try:
@@ -244,7 +244,7 @@ def _replaced(kernel: ir.Node, producers: Mapping[str | None, ir.Node]) -> list[
 
 
 def _sources(nodes: Sequence[ir.Node]) -> list[str]:
-    """What the nodes read from elsewhere at run time."""
+    """The names of the run-time values that the nodes read from other nodes or from the inputs."""
     values = (value for node in nodes for value in node.inputs if value is not None)
     return [str(v.name) for v in values if v.const_value is None and v.producer() not in nodes]
 

@@ -9,14 +9,14 @@ from normfuse.verification.arrays import for_arithmetic, limits
 Outputs = Sequence[np.ndarray]
 
 _PATTERN_LENGTH = 100_003
-"""A prime, so that the repeats line up with no axis."""
+"""The length of the repeated random pattern. It is prime, so that the repeats line up with no axis."""
 _PIECE = 1 << 16
 """Elements that are compared at a time, so that a large feature map is never held in float32."""
 _ROUNDINGS, _LEAST_TOLERANCE = 8, 1e-3
 
 
 def random_like(x: np.ndarray, seed: int | Sequence[int]) -> np.ndarray:
-    """An input on which a norm is well conditioned, and a fault shows. An example of zeros is neither."""
+    """A random array like `x` on which a norm is well conditioned and a fault shows, unlike on zeros."""
     length = min(x.size, _PATTERN_LENGTH)
     pattern = np.random.default_rng(seed).standard_normal(length, np.float32) + np.linspace(-1, 2, length)
     return np.resize(pattern.astype(x.dtype), x.shape)

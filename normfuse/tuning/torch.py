@@ -35,11 +35,11 @@ from normfuse.verification.torch.dataflow import host_errors
 from normfuse.verification.torch.tensors import to_array, to_tensor
 
 CALLS = 8
-"""In a row between two waits for a GPU, as a model's operators follow each other."""
+"""How many calls run between two waits for a GPU, as a model's operators follow each other without one."""
 FEWEST_TIMED_ELEMENTS = 1 << 20
-"""In all the tensors of a graph on a CPU. A smaller one takes so little time that a race would be noise."""
+"""A CPU graph with fewer elements in all its tensors is not timed, since its time would be noise."""
 FEWEST_AGAINST_INDUCTOR = 1 << 15
-"""Elements. On fewer, Inductor's code is done before a call from Python has begun."""
+"""On fewer elements than this, Inductor's code is done before a call from Python has begun."""
 
 # In a model, Inductor also fuses a norm with neighbours that it does not have in the trial.
 _AGAINST_INDUCTOR = KernelTrial(peer="Inductor's code", least_speedup=1.1)
@@ -48,7 +48,7 @@ _TOO_SMALL = KernelTrial(hopeless="on so small a tensor, Inductor's code is fast
 
 @contextmanager
 def running() -> Iterator[None]:
-    """All of a trial runs in this block."""
+    """The context that trials run in: no gradients, no autocast, and the random generators kept."""
     with neutral_modes(), torch.no_grad():
         yield
 
@@ -102,7 +102,7 @@ def _outputs(change: Change) -> Outputs:
 
 
 def sites_to_try(attempt: Attempt, builds_kernels: bool) -> set[str]:
-    """Under Inductor a kernel stays only if it wins, so there it is always tried."""
+    """The sites of the kernels to try. Under Inductor all are tried, since a kernel stays only if it wins."""
     return {
         node.meta[KERNEL_SITE]
         for change in attempt.changes
@@ -138,7 +138,10 @@ def in_a_row(function: Callable[[], object], device: torch.device, calls: int = 
 
 
 class _Visitor(fx.Interpreter):
-    """`plain` gives the same graph without kernels. Its values have the same names."""
+    """Runs a graph, and calls `visit` at each kernel call.
+
+    `plain` gives the same graph without kernels, whose values have the same names.
+    """
 
     def __init__(
         self, module: fx.GraphModule, plain: Callable[[], fx.GraphModule], visit: Callable[[KernelCall], None]
@@ -203,7 +206,7 @@ def _by_inductor(spec: KernelSpec, operands: Sequence[Tensor]) -> Callable[[], o
 
 
 def _cudnn_call(site: str, arguments: Sequence[Any]) -> KernelCall:
-    """Its peer is what runs without it: the bare convolution, and then a kernel for all that follows."""
+    """Describe a fused cuDNN call, whose peer is the bare convolution and then a kernel for the rest."""
     x, weight, bias, residual, *settings = arguments
     after = "relu(norm)" if residual is None else "relu(norm + residual)"
     spec = KernelSpec(
@@ -237,7 +240,7 @@ def _cudnn_call(site: str, arguments: Sequence[Any]) -> KernelCall:
 
 
 def _random_like(x: Tensor, seed: int) -> Tensor:
-    """It keeps the strides and the alignment of `x`, since they choose the launch."""
+    """A random tensor with the strides and alignment of `x`, since those choose the kernel's launch."""
     memory = torch.empty(x.untyped_storage().nbytes() // x.element_size(), dtype=x.dtype, device="cpu")
     memory = to_tensor(random_like(to_array(memory), seed), x.device)
     return memory.as_strided(x.shape, x.stride(), x.storage_offset())
