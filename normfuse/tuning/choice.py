@@ -59,7 +59,9 @@ def trial_of(call: KernelCall) -> KernelTrial:
         with stage(f"Trying a kernel for {call.spec.channels} channels"):
             if call.device == "cuda" or trial != KernelTrial():
                 key = (call.spec, call.conditions, trial.peer)
-                schedule, speedup = json.loads(cached(key, ".json", lambda: json.dumps(_race(call)).encode()))
+                schedule, speedup = json.loads(
+                    cached(key, ".json", lambda: json.dumps(_best_schedule(call)).encode())
+                )
                 trial = replace(trial, schedule=schedule, speedup=speedup)
             call.kernel(call.candidates[trial.schedule])()
             return trial
@@ -67,7 +69,7 @@ def trial_of(call: KernelCall) -> KernelTrial:
         return KernelTrial(failure=str(error).rstrip("."))
 
 
-def _race(call: KernelCall) -> tuple[int, float]:
+def _best_schedule(call: KernelCall) -> tuple[int, float]:
     """The best schedule that gives the right result, and its speed-up over the standard operators."""
     speedups = _speedups(call)
     merits = [speedups[0] * (LEAST_GAIN if speedups[0] >= 1 else 1), *speedups[1:]]

@@ -31,7 +31,7 @@ from normfuse.tuning.graphs import WholeGraph
 from normfuse.tuning.results import Outputs, random_like
 from normfuse.verification.inputs.signature import Shapes
 from normfuse.verification.running.dataflow import CannotRun
-from normfuse.verification.torch.dataflow import host_errors
+from normfuse.verification.torch.dataflow import torch_errors
 from normfuse.verification.torch.tensors import to_array, to_tensor
 
 CALLS = 8
@@ -85,7 +85,7 @@ def _runnable(module: fx.GraphModule, change: Change) -> Callable[[], Any]:
     run = executable(fx.GraphModule(module, graph))
 
     def call() -> Any:
-        with host_errors():
+        with torch_errors():
             return run(*change.inputs)
 
     return call
@@ -152,16 +152,16 @@ class _Visitor(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         if KERNEL_SITE not in n.meta:
-            with host_errors():
+            with torch_errors():
                 return super().run_node(n)
         arguments, _ = self.fetch_args_kwargs_from_env(n)
         if n.target is torch.ops.normfuse.conv_relu.default:
-            with host_errors():
+            with torch_errors():
                 result = convolution.in_steps(*arguments)
             self._visit(_cudnn_call(n.meta[KERNEL_SITE], arguments))
             return result
         spec, operands = decode(arguments[0]), arguments[1]
-        with host_errors():
+        with torch_errors():
             outputs = standard(spec, operands)
         self._visit(self._kernel_call(n, spec, operands))
         return packed(spec, outputs)

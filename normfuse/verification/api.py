@@ -25,7 +25,7 @@ from normfuse.verification.regions.pairing import Pairing
 from normfuse.verification.regions.recording import Recording
 from normfuse.verification.regions.search import compare_layers
 from normfuse.verification.running.dataflow import CannotRun
-from normfuse.verification.running.effects import lone_state
+from normfuse.verification.running.effects import unmatched_state
 from normfuse.verification.running.operators import CASTS
 from normfuse.verification.running.rounding import rounding_error
 from normfuse.verification.running.runner import (
@@ -183,8 +183,8 @@ def _completed(whole: Verdict, check: OutputCheck, seed: int) -> Verdict:
         whole, doubt = cross_thresholds(whole, check)
     verdict = _with_weights_and_layers(whole, check) if pair.is_lossy else _with_regions(whole, check, seed)
     verdict = _doubting(verdict, doubt)
-    if pair.shares_a_host:
-        verdict = _doubting(verdict, lone_state(pair.first.restless_state, pair.second.restless_state))
+    if pair.shares_a_framework:
+        verdict = _doubting(verdict, unmatched_state(pair.first.updated_state, pair.second.updated_state))
     return verdict
 
 

@@ -64,7 +64,9 @@ class DataFile:
 
     def __init__(self, folder: Path, location: str, model_path: Path | None) -> None:
         path = folder / location
-        if not any(Path(os.path.realpath(path)).is_relative_to(home) for home in _homes(folder, model_path)):
+        if not any(
+            Path(os.path.realpath(path)).is_relative_to(each) for each in _allowed_folders(folder, model_path)
+        ):
             raise NormfuseError(
                 f"The external data {location!r} lies outside the model's folder, "
                 "so save the model with its data beside it."
@@ -88,7 +90,7 @@ class DataFile:
         return data
 
 
-def _homes(folder: Path, model_path: Path | None) -> Iterator[Path]:
+def _allowed_folders(folder: Path, model_path: Path | None) -> Iterator[Path]:
     """The folders that a model's data may really be in, once links are followed."""
     folder = folder.resolve()
     yield folder

@@ -25,7 +25,7 @@ _CHOOSE_A_BACKEND = {aten.batch_norm.default, aten.instance_norm.default}
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-class Entangled(Exception):
+class SizesTooComplex(Exception):
     """The symbolic sizes are too complex, so the graph should be traced with fewer dynamic ones."""
 
 
@@ -68,7 +68,7 @@ def _supervised(fake: Any) -> Iterator[None]:
         if op in _RECURRENT:
             return _record_recurrent(recorder, op, args)
         if getattr(op, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):
-            _settle_rank(*args, **(kwargs or {}))
+            _guard_squeezed_sizes(*args, **(kwargs or {}))
         if op in _CHOOSE_A_BACKEND and args[0].is_cuda:
             for vector in (each for each in args[1:5] if each is not None):
                 torch_internals.assume(args[0].shape[1] == vector.shape[0])
@@ -91,7 +91,7 @@ def _supervised(fake: Any) -> Iterator[None]:
         yield
 
 
-def _settle_rank(x: torch.Tensor, dim: int | list[int] | None = None) -> None:
+def _guard_squeezed_sizes(x: torch.Tensor, dim: int | list[int] | None = None) -> None:
     """Guard on whether `squeeze` drops each axis, since that decides what every later axis means."""
     axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     for axis in axes if x.ndim else ():
@@ -159,17 +159,17 @@ def _expressions(result: Any) -> list[sympy.Expr]:
 
 
 def _require_simple(result: Any) -> None:
-    """Raise `Entangled` for a size with many terms.
+    """Raise `SizesTooComplex` for a size with many terms.
 
     SymPy takes minutes over those that "same" padding makes.
     """
     for size in _expressions(result):
         if list(islice(sympy.preorder_traversal(size), _MAX_TERMS, _MAX_TERMS + 1)):
-            raise Entangled("its sizes are too intricate")
+            raise SizesTooComplex("its sizes are too intricate")
 
 
 def require_meaningful(graph: fx.Graph) -> None:
-    """Raise `Entangled` if the dynamic sizes are tied to each other.
+    """Raise `SizesTooComplex` if the dynamic sizes are tied to each other.
 
     An image that is flattened to a fixed width is dynamic in name only, and hides where its channels go.
     """
@@ -186,4 +186,4 @@ def require_meaningful(graph: fx.Graph) -> None:
     }
     has_fixed_area = any(size.is_Mul and len(size.free_symbols) > 1 for size in fixed)
     if has_fixed_area or any(q.divisor.is_Integer and len(q.free_symbols) > 2 for q in quotients):
-        raise Entangled("its sizes are tied to each other")
+        raise SizesTooComplex("its sizes are tied to each other")

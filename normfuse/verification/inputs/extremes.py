@@ -40,7 +40,7 @@ def _through_vocabulary(
     for weight in weights:
         work += weight.size
         if weight.ndim == 2 and len(weight) in orders and is_float(weight):
-            orders[len(weight)] = _by_strangeness(weight)
+            orders[len(weight)] = _outliers_first(weight)
     tokens = min(max(orders), max(int(_MOST_WORK / max(work, 1)), _FEWEST_TOKENS))
     shape = first[next(iter(texts))].shape
     rows = dict.fromkeys(
@@ -55,7 +55,7 @@ def _through_vocabulary(
         }
 
 
-def _by_strangeness(table: np.ndarray) -> np.ndarray:
+def _outliers_first(table: np.ndarray) -> np.ndarray:
     """Order an embedding's rows by taking in turn the largest peak, the largest norm and the smallest."""
     lengths = np.linalg.norm(table, axis=1)
     peaks = np.abs(table).max(axis=1)

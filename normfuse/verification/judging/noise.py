@@ -61,7 +61,7 @@ class NoiseTest:
         with np.errstate(all="ignore"):
             expectations = self._expectations()
             results = [] if measure else [self._judge(expected) for expected in expectations]
-            if results and (self.tolerance or self._is_settled(results, 0)):
+            if results and (self.tolerance or self._is_decided(results, 0)):
                 return results
             if self.has_large_weights and not self._is_narrow:
                 quick = self._measure(self._expectations(), Perturbation(1, 0, widens=False))
@@ -72,11 +72,11 @@ class NoiseTest:
             for run, strength in enumerate(strengths if expectations else ()):
                 results = self._measure(expectations, self._perturbation(strength, run))
                 results = list(map(self._allow_own_rounding, expectations, results))
-                if self.tolerance or self._is_settled(results, run + 1):
+                if self.tolerance or self._is_decided(results, run + 1):
                     break
         return results
 
-    def _is_settled(self, results: list[Comparison], runs: int) -> bool:
+    def _is_decided(self, results: list[Comparison], runs: int) -> bool:
         worst = max(results, key=severity)
         _, closeness = severity(worst)
         if worst.status is not Status.DIFFERENT:

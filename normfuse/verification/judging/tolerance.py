@@ -44,7 +44,7 @@ class Expected:
         self.noise: np.ndarray | None = None
         self.shape_is_stable = True
         self.overflows = False
-        self.is_on_the_edge = False
+        self.rounds_to_nan = False
         """True if rounding alone can make the first model give NaN, as the root of a variance near 0 does."""
 
     def learn(self, sample: np.ndarray | None, strength: float) -> None:
@@ -54,7 +54,7 @@ class Expected:
         if is_float(self.original):
             own = for_arithmetic(self.original)
             self.overflows |= bool(np.any(np.isfinite(sample) & ~np.isfinite(own)))
-            self.is_on_the_edge |= bool(np.any(np.isnan(sample) & np.isfinite(own)))
+            self.rounds_to_nan |= bool(np.any(np.isnan(sample) & np.isfinite(own)))
             if not strength:
                 self.reference = sample
             distance = _finite(np.abs(self.reference - (for_arithmetic(sample) if strength else own)))
@@ -113,7 +113,7 @@ class Expected:
         """The result that the NaNs and infinities decide, or None if it depends on the other elements."""
         own_finite, finite = np.isfinite(for_arithmetic(self.original)), np.isfinite(candidate)
         if np.any(own_finite & np.isfinite(self.reference) & ~finite) and not (self.local and self.overflows):
-            if self.is_on_the_edge and not self.local:
+            if self.rounds_to_nan and not self.local:
                 return self._unmeasured("rounding alone makes it NaN", Status.INCONCLUSIVE)
             return self._unmeasured(LONE_NAN)
         if self.local:

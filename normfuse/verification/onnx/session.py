@@ -78,13 +78,13 @@ class Session:
         # Idle threads that spin would slow down whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         providers = kernels.register(options, deployed=deployed) if kernels else ["CPUExecutionProvider"]
-        with _host_errors():
+        with _runtime_errors():
             self._session = ort.InferenceSession(model, options, providers, enable_fallback=False)
         ports = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(port.type == "tensor(bfloat16)" for port in ports)
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        with _host_errors():
+        with _runtime_errors():
             if not self._has_bfloat16:
                 return self._session.run(None, feeds)
             values = {name: _to_value(array) for name, array in feeds.items()}
@@ -94,21 +94,21 @@ class Session:
         """A function that runs the model with its inputs and outputs on the GPU, so that no copy is timed."""
         binding = self._session.io_binding()
         values = {name: _to_value(array) for name, array in feeds.items()}
-        with _host_errors():
+        with _runtime_errors():
             for output in self._session.get_outputs():
                 binding.bind_output(output.name, "cuda")
             for name, value in values.items():
                 binding.bind_ortvalue_input(name, value)
 
         def run(_alive: object = values) -> None:
-            with _host_errors():
+            with _runtime_errors():
                 self._session.run_with_iobinding(binding)
 
         return run
 
 
 @contextmanager
-def _host_errors() -> Iterator[None]:
+def _runtime_errors() -> Iterator[None]:
     """Turn ONNX Runtime's exceptions, which have no common base, into `CannotRun` or `KernelError`."""
     try:
         yield

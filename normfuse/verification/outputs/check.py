@@ -69,7 +69,7 @@ class OutputCheck:
         if is_empty(candidates[0].inputs):
             return self._without_running(f"The {candidates[0].label} is empty, so give at least one row.")
         self._inputs = candidates[0].inputs
-        self.pair.settle_precision(self._inputs)
+        self.pair.detect_precision(self._inputs)
         try:
             runs = self._run_first(candidates, generated, seed, second)
         except CannotGuess as refusal:

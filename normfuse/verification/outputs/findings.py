@@ -78,7 +78,7 @@ class Findings:
         self._outputs_vary |= not _holds_rows_of(self._first_run[1], expected)
         kept, kept_by_second = pair.first.unchanged_buffers(outputs), pair.second.unchanged_buffers(expected)
         expected, outputs = kept | expected, kept_by_second | outputs
-        effects = comparable_effects(expected, outputs) if pair.shares_a_host else []
+        effects = comparable_effects(expected, outputs) if pair.shares_a_framework else []
         expected = with_effects(expected, effects, case.inputs)
         named = with_effects(outputs, effects, case.inputs)
         outputs = pair.matched(named, expected)

@@ -35,13 +35,13 @@ class ModelPair:
         return self.precision is not None or self.gates.allows_loss
 
     @property
-    def shares_a_host(self) -> bool:
+    def shares_a_framework(self) -> bool:
         return type(self.first) is type(self.second)
 
     @property
     def declares_inputs(self) -> bool:
         """True if both models declare their inputs, in the same framework."""
-        return self.shares_a_host and self.first.declares_inputs and self.second.declares_inputs
+        return self.shares_a_framework and self.first.declares_inputs and self.second.declares_inputs
 
     @property
     def is_second_free(self) -> bool:
@@ -73,7 +73,7 @@ class ModelPair:
 
         return tuple(map(declared, signature))
 
-    def settle_precision(self, inputs: Inputs) -> None:
+    def detect_precision(self, inputs: Inputs) -> None:
         """Decide `precision` from the formats that reach an output on these inputs.
 
         An unused format loses nothing, and must not turn off the check of the regions.
@@ -116,8 +116,8 @@ class ModelPair:
         try:
             outputs = run(self.second_inputs(inputs))
         except CannotRun:
-            is_settled = self._has_second_run or self.precision is None
-            if is_settled or self._conversion + 1 == len(self.second.input_conversions(inputs)):
+            is_type_known = self._has_second_run or self.precision is None
+            if is_type_known or self._conversion + 1 == len(self.second.input_conversions(inputs)):
                 raise
             self._conversion += 1
             outputs = run(self.second_inputs(inputs))
@@ -126,7 +126,7 @@ class ModelPair:
 
     def matched(self, outputs: Arrays, expected: Arrays) -> Arrays:
         """The second model's outputs under the first's names, and for a lossy pair in its float types."""
-        if not self.shares_a_host and len(outputs) == len(expected):
+        if not self.shares_a_framework and len(outputs) == len(expected):
             # An exporter names the outputs as it likes, but keeps their order.
             names = {name.removeprefix("output/"): name for name in (*outputs, *expected)}
             keys = [names[name.removeprefix("output/")] for name in outputs]

@@ -22,8 +22,8 @@ class Distribution:
     mean: float
     deviation: float
     cancels_bias: bool = False
-    stray: float | None = None
-    """A value, such as NaN, that replaces the first element."""
+    first_element: float | None = None
+    """A value, such as NaN, to put in place of the first element."""
 
 
 ORDINARY = Distribution("ordinary values", 0, 1)
@@ -41,11 +41,11 @@ _FOR_EVERY_TYPE = (
 )
 NO_INPUTS = replace(ORDINARY, label="its weights")
 NOT_FINITE = (
-    Distribution("a NaN", 0, 1, stray=math.nan),
-    Distribution("an infinity", 0, 1, stray=math.inf),
-    Distribution("a negative infinity", 0, 1, stray=-math.inf),
+    Distribution("a NaN", 0, 1, first_element=math.nan),
+    Distribution("an infinity", 0, 1, first_element=math.inf),
+    Distribution("a negative infinity", 0, 1, first_element=-math.inf),
 )
-STRAY_LABELS = frozenset(each.label for each in NOT_FINITE)
+NOT_FINITE_LABELS = frozenset(each.label for each in NOT_FINITE)
 _TINY = Distribution("a variance near 1e-12", 0, 1e-6)
 
 
@@ -56,8 +56,8 @@ def probe_values(
     noise = [random.standard_normal(slot.shape, np.float32) for slot in side.slots.values()]
     for each in distributions:
         values = [np.asarray(each.mean + each.deviation * base) for base in noise]
-        for value in values if each.stray is not None else ():
-            value.flat[0] = each.stray
+        for value in values if each.first_element is not None else ():
+            value.flat[0] = each.first_element
         biases = _biases(side) if each.cancels_bias else {}
         if biases or not each.cancels_bias:
             yield each.label, [v - biases.get(name, 0) for name, v in zip(side.slots, values, strict=True)]

@@ -20,8 +20,8 @@ from normfuse.verification.regions.distributions import (
     LARGE,
     NO_INPUTS,
     NOT_FINITE,
+    NOT_FINITE_LABELS,
     ORDINARY,
-    STRAY_LABELS,
     Distribution,
     distributions_for,
     probe_values,
@@ -52,7 +52,7 @@ class ProbeResult:
     @property
     def is_obvious(self) -> bool:
         """Whether ordinary values show the difference so plainly that a larger region would show it too."""
-        if self.status is Status.DIFFERENT and self.comparison and self.comparison.case in STRAY_LABELS:
+        if self.status is Status.DIFFERENT and self.comparison and self.comparison.case in NOT_FINITE_LABELS:
             return True  # A NaN spreads.
         return self.ordinary is not None and self.ordinary.error > MARGIN * self.ordinary.tolerance
 
@@ -120,7 +120,7 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
         test = NoiseTest(label, expected, found, narrow, sums, is_large, local=True, usual_tolerances=usual)
         results += test.compare(measure=not results)
         responses[label] = expected.outputs
-        if label in STRAY_LABELS and not _is_guarded(first.subgraph):
+        if label in NOT_FINITE_LABELS and not _is_guarded(first.subgraph):
             results += _caught_by_second(label, expected.outputs, found.outputs)
         if any(result.status is Status.DIFFERENT for result in results):
             break

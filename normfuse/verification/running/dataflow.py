@@ -113,7 +113,7 @@ class Dataflow(ABC):
         readers = Counter(name for step in steps for name in step.inputs)
         values: dict[str, Any] = {}
 
-        def settle(names: Iterable[str], known: Values) -> Iterator[tuple[str, Any]]:
+        def store(names: Iterable[str], known: Values) -> Iterator[tuple[str, Any]]:
             for name in names:
                 value = known[name] if name in known else self.from_array(name, stand_in(name))
                 if value is not None or name in known:
@@ -121,7 +121,7 @@ class Dataflow(ABC):
                     yield name, value
 
         fed = {name: self.from_array(name, array) for name, array in feeds.items()}
-        yield from settle([*fed, *(name for name in self.inputs if name not in fed)], fed)
+        yield from store([*fed, *(name for name in self.inputs if name not in fed)], fed)
         for step in steps:
             results: Sequence[Any] = ()
             with suppress(CannotRun):
@@ -129,7 +129,7 @@ class Dataflow(ABC):
                 results = step.compute(operands, False)
                 if watch is not None:
                     watch(step, operands, results)
-            yield from settle(step.outputs, dict(zip(step.outputs, results, strict=False)))
+            yield from store(step.outputs, dict(zip(step.outputs, results, strict=False)))
             _release(values, readers, step)
 
     def in_order(self, steps: Iterable[Step]) -> list[Step]:

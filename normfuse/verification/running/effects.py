@@ -30,7 +30,7 @@ def comparable_effects(first: Arrays, second: Arrays) -> list[str]:
     ]
 
 
-def lone_state(first: frozenset[str], second: frozenset[str]) -> str | None:
+def unmatched_state(first: frozenset[str], second: frozenset[str]) -> str | None:
     """A reason for doubt if one model updates more buffers and attributes on every call, or else None."""
     if len(first) == len(second):
         return None

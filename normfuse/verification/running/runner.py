@@ -43,7 +43,7 @@ class Runner(ABC):
     on_gpu: bool
     formats: frozenset[str]
     """Which of "float16", "bfloat16", "float8", "int8" and "int4" the model computes with."""
-    restless_state: frozenset[str] = frozenset()
+    updated_state: frozenset[str] = frozenset()
     """After a run: the buffers and attributes that change on every call, unlike a cache."""
     is_random = False
     """True if the model has random operators, which draw the same numbers in any model that is run strictly.

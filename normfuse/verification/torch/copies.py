@@ -48,12 +48,12 @@ class Copies:
         self._note_writes(module)
         return result
 
-    def unguarded(self, *, is_rehearsed: bool) -> nn.Module:
+    def unguarded(self, *, is_read_only: bool) -> nn.Module:
         """A copy that keeps its optimized graphs.
 
-        It shares the parameters if it `is_rehearsed` to write none.
+        It shares the parameters if the call `is_read_only`.
         """
-        return (sharing_copy if is_rehearsed else private_copy)(self._module)
+        return (sharing_copy if is_read_only else private_copy)(self._module)
 
     def _eager(self, shared: Iterable[nn.Parameter]) -> nn.Module:
         # Parameters of the copy's own, so that assigning to `.data` changes only those.

@@ -64,7 +64,7 @@ class FxDataflow(Dataflow):
 
     def call(self, feeds: Values) -> dict[str, Any]:
         """The outputs by name, with the random numbers that the module itself would draw."""
-        with host_errors(), without_tf32():
+        with torch_errors(), without_tf32():
             results = self._module(*(self.from_array(name, feeds[name]) for name in self.inputs))
         returned: list[Any] = []
         fx.node.map_aggregate(self._module.graph.output_node().args, returned.append)
@@ -93,7 +93,7 @@ def placeholder_spec(name: str, node: fx.Node) -> InputSpec:
 
 
 @contextmanager
-def host_errors() -> Iterator[None]:
+def torch_errors() -> Iterator[None]:
     """Run without gradients, and turn whatever the model's code raises into `CannotRun`."""
     try:
         with torch.no_grad():
@@ -140,7 +140,7 @@ def _compute(node: fx.Node, seed: int | None, operands: list[Any], wide: bool) -
         t.is_cuda and not t.is_floating_point() for t in operands if isinstance(t, torch.Tensor)
     )
     seeded = nullcontext() if seed is None else forked_generators(seed)
-    with seeded, host_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
+    with seeded, torch_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
         if not wide or target is operator.getitem:
             return [target(*args, **kwargs)]
         if target is aten.rms_norm.default and _epsilon_is_unset(node):

@@ -35,7 +35,7 @@ from normfuse.verification.torch.calls import (
     nested,
 )
 from normfuse.verification.torch.copies import Copies, Guard
-from normfuse.verification.torch.dataflow import FxDataflow, host_errors
+from normfuse.verification.torch.dataflow import FxDataflow, torch_errors
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
 from normfuse.verification.torch.origins import OriginMode
 from normfuse.verification.torch.perturbed import PerturbedMode
@@ -114,7 +114,7 @@ class TorchRunner(Runner):
                 mode.mark(weight, state.formats_of(weight))
             for layer in filter(state.formats_of, module.modules()):
                 layer.register_forward_hook(lambda layer, *_: mode.escaped.update(state.formats_of(layer)))
-            with host_errors(), guard, mode:
+            with torch_errors(), guard, mode:
                 result = module(*args, **kwargs)
             return mode.origins(result) | mode.escaped
 
@@ -219,17 +219,17 @@ class TorchRunner(Runner):
         runs = (self._watched(inputs, {bound: bound + step}) for step in (-1, 0, 1))
         return {tuple(mode.operators) if has_finished else None for mode, has_finished in runs}
 
-    def _watched(self, inputs: Inputs, pretence: Mapping[float, float]) -> tuple[ThresholdMode, bool]:
+    def _watched(self, inputs: Inputs, overrides: Mapping[float, float]) -> tuple[ThresholdMode, bool]:
         """The mode that has watched one call, and whether that call ended without an error."""
         modes: list[ThresholdMode] = []
 
         def watch(module: torch.nn.Module, guard: Guard) -> None:
-            modes.append(mode := ThresholdMode(pretence))
+            modes.append(mode := ThresholdMode(overrides))
             tensors = self._tensors(inputs)
             for name, tensor in zip(inputs, tensors, strict=True):
                 mode.mark(tensor, frozenset([name]))
             args, kwargs = self._call(inputs, tensors)
-            with host_errors(), self._index_checks(), guard, mode:
+            with torch_errors(), self._index_checks(), guard, mode:
                 module(*args, **kwargs)
 
         with suppress(CannotRun):
@@ -257,7 +257,7 @@ class TorchRunner(Runner):
         module, (args, kwargs) = self._unguarded_copy(inputs), self._call(inputs)
 
         def call() -> None:
-            with host_errors():
+            with torch_errors():
                 module(*args, **kwargs)
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
@@ -294,7 +294,7 @@ class TorchRunner(Runner):
         """
         if self._original is None:
             self._run(inputs, nullcontext)
-        return self._copies.unguarded(is_rehearsed=not (self._original or self)._copies.writes_parameters)
+        return self._copies.unguarded(is_read_only=not (self._original or self)._copies.writes_parameters)
 
     def _tensors(self, inputs: Inputs) -> list[torch.Tensor]:
         return self._patterns[tuple(inputs)].tensors(inputs)
@@ -320,7 +320,7 @@ class TorchRunner(Runner):
 
         def call(tensors: list[torch.Tensor]) -> Arrays:
             args, kwargs = self._call(inputs, tensors)
-            with host_errors(), without_tf32(), ExitStack() as modes:
+            with torch_errors(), without_tf32(), ExitStack() as modes:
                 if mode is not None:
                     modes.enter_context(self._index_checks())
                     modes.enter_context(mode([*tensors, *module.parameters(), *module.buffers()]))
@@ -344,7 +344,7 @@ class TorchRunner(Runner):
             with suppress(CannotRun):  # A full cache may refuse the same input twice.
                 again = call(self._tensors(inputs)).items()
                 twice = state.snapshot(module) if once else {}
-                self.restless_state |= {k for k, v in once.items() if state.differs(v, twice.get(k))}
+                self.updated_state |= {k for k, v in once.items() if state.differs(v, twice.get(k))}
                 effects |= {SECOND_CALL + k: v for k, v in again if digest(v) != digest(outputs.get(k))}
         return outputs | effects
 

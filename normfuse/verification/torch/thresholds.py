@@ -23,10 +23,10 @@ _TO_PYTHON = _SIZES | {"__array__", "__float__", "__int__", "__len__", "item", "
 
 
 class ThresholdMode(OriginMode):
-    def __init__(self, pretence: Mapping[float, float]) -> None:
-        """Where Python code tests a number against a bound in `pretence`, it gets that entry instead."""
+    def __init__(self, overrides: Mapping[float, float]) -> None:
+        """Where Python code tests a number against a bound in `overrides`, it gets that entry instead."""
         super().__init__()
-        self._pretence = pretence
+        self._overrides = overrides
         self.found = Thresholds()
         self.operators: list[str] = []
 
@@ -47,7 +47,7 @@ class ThresholdMode(OriginMode):
         note = self._note_size_test if name == "__len__" else partial(self._note_value_test, origins)
         for bound in numbers_named_by_caller():
             number = note(result, bound)
-            if bound in self._pretence:
+            if bound in self._overrides:
                 return (
                     np.full_like(result, number) if isinstance(result, np.ndarray) else type(result)(number)
                 )
@@ -55,11 +55,11 @@ class ThresholdMode(OriginMode):
 
     def _note_size_test(self, size: float, bound: float) -> float:
         self.found.note_size_test(caller_name(), int(size), bound, is_in_python=True)
-        return self._pretence.get(bound, size)
+        return self._overrides.get(bound, size)
 
     def _note_value_test(self, origins: Origins, value: Any, bound: float) -> Any:
         self.found.note_value_test(caller_name(), origins, bound, [bool(np.any(value > bound))])
-        return self._pretence.get(bound, value)
+        return self._overrides.get(bound, value)
 
     def result_origins(self, op: str, operands: list[Any], result: Any) -> Origins:
         self.operators.append(op)
