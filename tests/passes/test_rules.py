@@ -4,15 +4,11 @@ import pytest
 
 from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.frontends.torch.write_target import TorchTarget
-from tests.passes.checking import assert_rewrites, compiled
+from tests.passes.checking import affine, assert_rewrites, compiled
 
 ROWS = "x: float32[n, 2] = input()"
 IMAGE = "x: float32[n, 2, 5] = input()"
 POINTWISE = "strides=(1,), dilations=(1,), pads=((0, 0),)"
-
-
-def affine(scale, shift, shape=(1, 2)):
-    return f"map=ChannelMap(array({scale}, {shape}), array({shift}, {shape}))"
 
 
 def test_bake_stores_a_scaled_weight():
