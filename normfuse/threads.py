@@ -19,8 +19,10 @@ from typing import Any
 
 _WAITING = ("threading", "queue", "selectors", "socket", "ssl", "asyncio", "concurrent", "multiprocessing")
 """A thread whose innermost frame is in one of these packages waits for work."""
-_TOOLS = ("tqdm", "ipykernel", "IPython", "zmq", "tornado", "execnet", "debugpy", "pydevd", "_pydevd_bundle")
+_TOOLS = ("tqdm", "ipykernel", "IPython", "zmq", "execnet", "debugpy", "pydevd", "_pydevd_bundle")
 """Progress bars, notebooks, debuggers and test runners keep threads that run none of the user's code."""
+_POOLS = ("concurrent", "multiprocessing")
+"""An idle worker of a pool wakes only when another thread gives it work."""
 
 _turn = threading.RLock()
 _local = threading.local()
@@ -67,14 +69,23 @@ def was_asked() -> bool:
 
 
 def is_alone() -> bool:
-    """True if no other thread is in the user's code, so that none could notice a change of global state."""
-    frames = (frame for top in _other_threads() for frame, _ in traceback.walk_stack(top))
-    return all(_package(frame) in sys.stdlib_module_names or _package(frame) in _TOOLS for frame in frames)
+    """True if no other thread can enter the user's code, so that none could notice changed global state."""
+    return all(map(_is_harmless, _other_threads()))
 
 
 def others_are_running() -> bool:
     """True if another thread is at work in the user's code, and not just waiting."""
-    return any(_package(top) not in (*_WAITING, *_TOOLS) for top in _other_threads()) and not is_alone()
+    return (
+        any(_package(top) not in (*_WAITING, *_TOOLS, "tornado") for top in _other_threads())
+        and not is_alone()
+    )
+
+
+def _is_harmless(top: FrameType) -> bool:
+    """True for a tool's thread or an idle worker. A timer or a server wakes by itself to run user code."""
+    packages = {_package(frame) for frame, _ in traceback.walk_stack(top)}
+    foreign = packages - sys.stdlib_module_names - {*_TOOLS, "tornado"}  # Notebooks run on tornado.
+    return not foreign and not packages.isdisjoint((*_TOOLS, *_POOLS))
 
 
 def _other_threads() -> list[FrameType]:

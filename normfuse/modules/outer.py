@@ -130,8 +130,11 @@ def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> 
 
 def join_export(graphs: GraphCache, module: nn.Module, name: str) -> None:
     """To be called before a call of `module` on the fake tensors of `torch.export`."""
-    mode = torch_internals.get_proxy_mode()
-    if mode is None or not mode.pre_dispatch or is_training(module) or graphs.unsupported:
+    if is_training(module) or graphs.unsupported:
+        return
+    # All threads see the tracer of an export, but only the exporting one is in its fake mode.
+    mode = torch_internals.get_proxy_mode() if torch_internals.dispatch_mode_count() else None
+    if mode is None or not mode.pre_dispatch:
         return
     recorder = mode.tracer
     if not hasattr(recorder, _EDIT):

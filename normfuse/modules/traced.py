@@ -94,11 +94,12 @@ class TracedGraph:
     def choose(self, args: Sequence[Any], previous: Choice | None = None, *, may_fold: bool = True) -> Choice:
         """The rewrite for the weights among `args`. `previous` is what the same caller got last time."""
         choice = previous or self._latest
-        if choice.holds(args) or (choice := self._look_up(args, wants_all=may_fold)).reason is None:
+        is_valid = (choice.reason is None or not may_fold) and choice.holds(args)
+        if is_valid or (choice := self._look_up(args, wants_all=may_fold)).reason is None:
             self._folds_in_a_row = 0
             return choice
         if not may_fold:
-            return replace(choice, reason=FROZEN)
+            return self._unfolded(args)
         if self._folds_in_a_row >= _MOST_FOLDS_IN_A_ROW:
             self._restless, self._restless_watch = self._restless | self._changed(args), None
         rewritten = self._optimize(self, args)
@@ -139,6 +140,13 @@ class TracedGraph:
                     return choice
         return Choice(self.module.forward, reason=CHANGED)
 
+    def _unfolded(self, args: Sequence[Any]) -> Choice:
+        """The traced graph, until a weight changes. A search in each call is slower than eager mode."""
+        pick = weights.picker({index for each, _ in list(self.rewrites.values()) for index in each.digests})
+        watch = weights.Watch(pick(args))
+        choice = self._latest = Choice(self.module.forward, lambda args: watch.holds(pick(args)), FROZEN)
+        return choice
+
     def _test_of(
         self, rewritten: Rewritten, watch: weights.Watch, skipped: frozenset[int]
     ) -> Callable[[Sequence[Any]], bool]:
@@ -156,7 +164,8 @@ class TracedGraph:
         return bool(others) and weights.can_watch(args[min(others)])
 
     def _changed(self, args: Sequence[Any]) -> set[int]:
-        latest = self.rewrites.get(self._storages(args)) or next(reversed(self.rewrites.values()), None)
+        rewrites = self.rewrites.copy()  # Other threads add to it.
+        latest = rewrites.get(self._storages(args)) or next(reversed(rewrites.values()), None)
         digests = latest[0].digests if latest else {}
         return {index for index, digest in digests.items() if weights.digest(args[index]) != digest}
 

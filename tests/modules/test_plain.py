@@ -396,3 +396,36 @@ def test_the_passes_reasons_and_the_skip_list_hold():
 def test_only_a_module_has_a_plain_form():
     with pytest.raises(NormfuseError, match="Only a module"):
         result_for(torch.export.export(conv_block(), (IMAGE,))).plain()
+
+
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        state = None
+        for _ in x.shape:
+            state = (x, 1)
+        return self.norm(self.conv(x)), state
+
+
+class Nested(Looping):
+    def search(self):
+        for a in range(40):
+            for b in range(40):
+                for c in range(40):
+                    for d in range(40):
+                        for e in range(40):
+                            yield a, b, c, d, e
+
+
+def test_a_loop_of_unknown_length_that_sets_a_variable_is_read_to_its_end():
+    assert list(wiring_of(Looping().eval(), lambda model: model(IMAGE)).pairs()) == [("conv", "norm")]
+
+
+def test_a_method_that_takes_too_long_to_read_keeps_only_the_norms_of_its_module():
+    model = nn.ModuleList([Nested(), Nested(), Looping()]).eval()
+    wiring = wiring_of(model, lambda model: [each(IMAGE) for each in model])
+    assert list(wiring.pairs()) == [("2.conv", "2.norm")]
+    assert "Nested.search has too many loops" in wiring.why_seen("1.norm")

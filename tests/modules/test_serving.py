@@ -23,6 +23,7 @@ from torch import nn
 import normfuse
 from normfuse import threads
 from normfuse.errors import NormfuseError
+from normfuse.frontends.torch import probing
 from normfuse.modules import graphs, traced, weights
 from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block
 
@@ -318,3 +319,44 @@ def test_a_result_does_not_keep_the_original_alive(prepare, tmp_path):
     gc.collect()
     assert weight() is None
     assert result.save(tmp_path / "model.pt2")
+
+
+def test_a_frozen_model_looks_for_a_rewrite_once_after_each_reload(monkeypatch):
+    model, other = net(), net()
+    for weight in other.parameters():
+        weight.data.add_(1)
+    result = result_for(model)
+    served, searches, look_up = normfuse.freeze(result.model), [], traced.TracedGraph._look_up
+    monkeypatch.setattr(
+        traced.TracedGraph, "_look_up", lambda *a, **k: searches.append(1) or look_up(*a, **k)
+    )
+    for source in (other, model):
+        served.load_state_dict(source.state_dict())
+        for _ in range(5):
+            torch.testing.assert_close(call(served, IMAGE), call(source, IMAGE))
+    (row,) = result.report.coverage()
+    assert (len(searches), row.optimized, row.unoptimized) == (2, 5, {traced.FROZEN: 5})
+
+
+def test_a_thread_that_wakes_by_itself_keeps_its_random_numbers():
+    drawn, is_due = [], threading.Event()
+    timer = threading.Timer(60, lambda: drawn.append(random.random()))
+    timer.finished.wait = is_due.wait
+    timer.start()
+    with probing.untouched_generators():
+        is_due.set()
+        timer.join()
+    assert drawn and drawn != [random.random()]
+
+
+def test_a_call_does_not_join_the_export_of_another_thread():
+    result = result_for(net())
+
+    def serve_meanwhile(_, x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(call, result.model, IMAGE).result()
+        return x + 1
+
+    before = graph_count(result)
+    torch.export.export(Lambda(serve_meanwhile), (IMAGE,))
+    assert graph_count(result) == before

@@ -12,7 +12,7 @@ from normfuse import torch_internals
 from normfuse.frontends.torch import probing
 from normfuse.frontends.torch.copying import private_copy
 from normfuse.modules.plain import source
-from normfuse.modules.plain.uses import Uses
+from normfuse.modules.plain.uses import TooIntricate, Uses
 from normfuse.modules.plain.wiring import LAYERS, Wiring, is_layer_or_norm
 
 
@@ -29,10 +29,17 @@ def wiring_of(model: nn.Module, use: Callable[[nn.Module], Any]) -> Wiring:
     _watch_example(scratch, use, wiring)
     if not any(is_layer_or_norm(each) and type(each) not in LAYERS for each in names):
         return wiring  # Nothing can be folded, and reading a large model's code takes long.
+    intricate: dict[type, str] = {}  # By class, so that each of many equal blocks does not use up the bound.
     for owner in names:
-        if not is_layer_or_norm(owner):
-            for name, method in _methods(owner):
+        kind = type(owner)
+        for name, method in () if is_layer_or_norm(owner) or kind in intricate else _methods(owner):
+            try:
                 Uses(wiring, names, owner, name).read(method)
+            except TooIntricate:
+                intricate[kind] = f"{kind.__name__}.{name} has too many loops and calls to follow"
+                break
+        if kind in intricate:
+            wiring.exposed |= {names[module]: intricate[kind] for module in owner.modules()}
     return wiring
 
 

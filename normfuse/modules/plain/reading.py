@@ -23,6 +23,7 @@ _ARITHMETIC: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, as
 
 
 class Listener(Protocol):
+    def count_step(self) -> None: ...
     def lose(self, value: Value) -> Value: ...
     def attribute(self, base: Value, name: str) -> Value: ...
     def named(self, base: Value, key: Value) -> Value: ...
@@ -129,9 +130,9 @@ class Reading:
             before = dict(self._scope)
             once(each)
             self._join([before, self._scope])
+            self._widen(before)
             if self._scope == before:
                 break
-            self._widen(before)
         self._jumps = outer
         self._branch([node.orelse, []])
 
@@ -185,6 +186,7 @@ class Reading:
         return one(node)
 
     def _value(self, node: ast.expr | None) -> Value:
+        self._uses.count_step()
         match node:
             case None:
                 return one(None)

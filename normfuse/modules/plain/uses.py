@@ -28,6 +28,12 @@ from normfuse.modules.plain.wiring import Wiring, is_batch_norm, is_layer_or_nor
 _UNCHANGED = ("dtype", "device", "shape", "ndim", "size", "dim", "is_cuda")
 """What a fold leaves as it is in a tensor."""
 _DEEPEST = 12
+_MOST_STEPS = 50_000
+"""The number of expressions that are evaluated for one method. Nested loops multiply it."""
+
+
+class TooIntricate(Exception):
+    """Reading a method would take more than `_MOST_STEPS`."""
 
 
 class Uses:
@@ -41,6 +47,7 @@ class Uses:
         self._stack: list[Any] = []
         self._results: dict[Any, Value] = {}
         self._only_edits = False
+        self._steps = 0
 
     def read(self, function: Any) -> None:
         if function is nn.Module.forward:
@@ -57,6 +64,11 @@ class Uses:
             for name, below in module.named_modules():
                 if name.rpartition(".")[2] in self._asked - {""} and not name[-1].isdigit():
                     self.lose(one(below))
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise TooIntricate
 
     def lose(self, value: Value) -> Value:
         """`value` goes where it cannot be followed."""

@@ -81,8 +81,11 @@ def elements(item: Any) -> tuple[Value, ...] | None:
 
 
 def leaves(value: Value) -> Iterator[Any]:
-    for item in value:
-        yield from leaves(either(elements(item) or ())) if isinstance(item, tuple | Chain) else [item]
+    """The possibilities in `value` and in its nested sequences, other than those sequences."""
+    while value:
+        nested = {item for item in value if isinstance(item, tuple | Chain)}
+        yield from value - nested
+        value = either(each for item in nested for each in elements(item) or ())
 
 
 def holds_modules(value: Value) -> bool:
