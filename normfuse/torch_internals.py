@@ -40,8 +40,6 @@ _GRAPHS = {
     # Autocast can be asked about, and switched off, only for one device type at a time otherwise.
     "any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "autocast_disabled": "torch._C:_DisableAutocast",
-    # Whether two tensors share storage, without making it writable.
-    "is_alias_of": "torch._C:_is_alias_of",
     # A convolution whose weight is in oneDNN's layout already. Inductor's freezing uses the same two.
     "pack_conv_weight": "torch:ops.mkldnn._reorder_convolution_weight.default",
     "conv_with_packed_weight": "torch:ops.mkldnn._convolution_pointwise.default",
@@ -605,8 +603,7 @@ def compile_by_inductor(function: Callable[..., Any], inputs: Sequence[Tensor]) 
     """Inductor's code for a function of tensors, with no guards before it. A backend may call this too."""
     from torch._guards import tracing
     from torch._inductor import compile as compile_graph
-    from torch.fx.experimental.proxy_tensor import make_fx
 
     with tracing(None):
-        graph = make_fx(function, tracing_mode="fake")(*inputs)
+        graph = _get("make_fx")(function, tracing_mode="fake")(*inputs)
         return compile_graph(graph, list(inputs), {"freezing": False})

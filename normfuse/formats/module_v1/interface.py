@@ -197,7 +197,7 @@ def _check_separate(interface: Interface, *tensors: torch.Tensor) -> None:
     if torch.compiler.is_compiling():
         return
     for index in interface.changed:
-        if sum(torch_internals.is_alias_of(tensors[index], other) for other in tensors) > 1:
+        if sum(tensors[index].untyped_storage() is other.untyped_storage() for other in tensors) > 1:
             raise NormfuseError(
                 f"This module overwrites {interface.tensors[index].name}, which shares memory with another "
                 "argument; pass a clone."

@@ -116,7 +116,7 @@ class Recorder(CastView):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, torch_internals.operator_name(op)
         overwritten = list(written(op, args, kwargs))
-        if any(torch_internals.is_alias_of(x, other) for x in overwritten for other in self._arguments):
+        if any(x.untyped_storage() is y.untyped_storage() for x in overwritten for y in self._arguments):
             raise NormfuseError("it writes to an argument")
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if not any(each.is_floating_point() for each in tensors_in((args, kwargs, result))):
