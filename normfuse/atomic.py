@@ -17,7 +17,7 @@ class _Batch:
     spared: Collection[Path]
     scratch: list[Path] = field(default_factory=list)
     drafts: dict[Path, Path] = field(default_factory=dict)
-    """By destination, in the order in which they are moved there."""
+    """The temporary file for each destination, in the order in which they are moved there."""
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
@@ -36,14 +36,14 @@ def check_destination(path: Path, *, is_folder: bool = False) -> None:
 
 
 def same_file(a: Path, b: Path) -> bool:
-    """Through links of either kind, and whether or not the file is there yet."""
+    """True if two paths name one file, through hard or symbolic links, even if it does not exist yet."""
     if os.path.exists(a) and os.path.exists(b):
         return a.samefile(b)
     return os.path.realpath(a) == os.path.realpath(b)
 
 
 def is_spared(path: Path) -> bool:
-    """Whether this file must not be overwritten. A writer that chooses a name asks this."""
+    """True if the current batch must not overwrite this file. A writer that chooses a name asks first."""
     batch = _batch.get()
     return batch is not None and any(same_file(path, other) for other in batch.spared)
 
@@ -63,7 +63,7 @@ def together(sparing: Collection[Path] = ()) -> Iterator[None]:
         try:
             _batch.reset(token)
             _remove(batch.scratch)
-        except BaseException:  # A signal, while a large old file was being deleted.
+        except BaseException:  # A signal may arrive while a large old file is being deleted.
             _remove(batch.scratch)
             raise
 
@@ -76,7 +76,7 @@ def all_or_nothing(path: Path, *, is_folder: bool = False) -> Iterator[Path]:
         batch = _batch.get()
         assert batch is not None
         scratch = path.with_name(f".normfuse-{token_hex(8)}")
-        batch.scratch.append(scratch)  # Before it exists, so that no signal can come between the two.
+        batch.scratch.append(scratch)  # It is listed before it exists, so that no signal can leak it.
         scratch.mkdir(mode=0o700)
         new = scratch / "new"
         new.mkdir()
@@ -98,7 +98,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _prepare(file: Path, target: Path) -> None:
-    """A file that replaces another takes its permissions, and is on the disk before the other goes."""
+    """Checks the destination. A file that replaces another gets its permissions, and is synced to disk."""
     check_destination(target, is_folder=file.is_dir())
     if target.is_file():
         with file.open("rb+") as stream:
@@ -107,7 +107,10 @@ def _prepare(file: Path, target: Path) -> None:
 
 
 def _exchange(drafts: dict[Path, Path]) -> None:
-    """Move a model out before its data and in after it, so that it never sits beside the wrong data."""
+    """Moves the drafts into place, and undoes that on an error.
+
+    A model is moved out before its data and in after it, so that it never sits beside the wrong data.
+    """
     old = {target: draft.parent.with_name("old") / draft.name for target, draft in drafts.items()}
     if len(drafts) == 1:
         for target, draft in drafts.items():

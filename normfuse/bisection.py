@@ -1,4 +1,4 @@
-"""Check a rewritten model, and if it fails, find the guilty rewrites and do without them."""
+"""Checks a rewritten model, and if it fails, finds the rewrites at fault and does without them."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from normfuse.report.progress import stage
 from normfuse.verification.obstacles import unfinished
 from normfuse.verification.verdict import RegionCheck, Status, Verdict
 
-# After so many rounds, suspects are no longer told apart: all of them go.
+# After this many rounds all suspects are dropped together, which bounds the time of the search.
 _PATIENT_ROUNDS = 6
 
 Test = Callable[[Attempt, Sequence[str]], bool]
@@ -21,14 +21,14 @@ Test = Callable[[Attempt, Sequence[str]], bool]
 @dataclass
 class Bisection:
     attempt_without: Callable[[Collection[str]], Attempt]
-    """Rewrites the model, but for the rewrites with these keys."""
+    """Rewrites the model again, leaving out the rewrites with these keys."""
     compare: Callable[[Any], Verdict]
-    """Holds a model against the original."""
+    """Compares a rewritten model with the original."""
     shapes: Any
     dropped: set[str] = field(default_factory=set)
 
     def first_sound_attempt(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
-        """`attempt` has all the rewrites."""
+        """Drops rewrites from `attempt`, which has them all, until its check no longer finds a difference."""
         rounds = count()
         while True:
             try:
@@ -40,7 +40,7 @@ class Bisection:
             attempt = self.attempt_without(self.dropped)
 
     def _judge(self, attempt: Attempt, *, patient: bool) -> Verdict | None:
-        """None if it failed, and some rewrite has been dropped for that."""
+        """Checks an attempt. If it differs from the original, drops some rewrite and returns None."""
         with stage("Checking each rewritten region"):
             checks = _check_regions(attempt, self.shapes)
         if suspects := [check.region.rewrites for check in checks if check.status == Status.DIFFERENT]:
@@ -67,7 +67,7 @@ class Bisection:
             self.dropped.update(certain or [self._first_guilty(groups[0], fails)])
 
     def _first_guilty(self, suspects: Sequence[str], fails: Test) -> str:
-        """The first rewrite with which the model fails. Suspects stand after those that they build on."""
+        """Bisects for the first rewrite that makes the model fail. Suspects are in dependency order."""
         sound, unsound = 0, len(suspects)
         while unsound - sound > 1:
             middle = (sound + unsound) // 2

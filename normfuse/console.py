@@ -23,7 +23,7 @@ def width() -> int:
 
 
 def show(lines: Iterable[Text]) -> None:
-    """A terminal gets long lines wrapped at words. A pipe gets each whole, for the likes of grep."""
+    """Prints lines, wrapped at words on a terminal. A pipe gets each line whole, so that grep finds it."""
     console = Console()
     for text in lines:
         if console.is_terminal and text.cell_len > console.width > 2 * len(INDENT):
@@ -32,7 +32,7 @@ def show(lines: Iterable[Text]) -> None:
 
 
 def write(text: str) -> None:
-    """A closed pipe, as after `| head`, is not an error."""
+    """Writes to standard output. A closed pipe, as after `| head`, is not an error."""
     try:
         _send(text, sys.stdout)
     except BrokenPipeError:
@@ -56,7 +56,7 @@ def refuse(sentence: str) -> None:
 
 
 def _rendered(console: Console, text: Text) -> str:
-    """Rich does not get to write it, because it answers a closed pipe by exiting with status 1."""
+    """Renders text to a string. Rich must not write it, as it exits with status 1 on a closed pipe."""
     drawing = Console(file=(drawn := io.StringIO()), force_terminal=console.is_terminal)
     drawing.print(text, soft_wrap=True)
     return drawn.getvalue()

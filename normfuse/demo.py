@@ -49,7 +49,7 @@ class _Layers:
         return self.op("Relu", "stem.relu", self.batch_norm("stem.bn", x))
 
     def block(self, name: str, x: str) -> str:
-        """As in RepVGG: a 3x3, a 1x1 and an identity branch, each with its own batch norm."""
+        """Appends a RepVGG block: a 3x3, a 1x1 and an identity branch, each with its own batch norm."""
         wide = self.batch_norm(f"{name}.bn3x3", self.conv(f"{name}.conv3x3", x, 3))
         narrow = self.batch_norm(f"{name}.bn1x1", self.conv(f"{name}.conv1x1", x, 1))
         both = self.op("Add", f"{name}.add", wide, narrow)
@@ -57,7 +57,7 @@ class _Layers:
         return self.op("Relu", f"{name}.relu", total)
 
     def head(self, x: str) -> str:
-        """Two norms that algebra cannot remove."""
+        """Appends the classifier, with two norms that algebra cannot remove."""
         x = self.op("Relu", "head.relu", self.batch_norm("head.bn", x))
         x = self.op("Flatten", "head.flatten", self.op("GlobalAveragePool", "head.pool", x))
         x = self.op("LayerNormalization", "head.ln", x, *self.per_channel("head.ln", "gain", "bias"))

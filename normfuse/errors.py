@@ -19,7 +19,7 @@ class KernelError(NormfuseError):
 
 @contextmanager
 def as_kernel_error() -> Iterator[None]:
-    """TVM, NVRTC, LLVM and the loader each fail in their own way, and none of it is the model's doing."""
+    """Raises any failure as a `KernelError`, as one of TVM, NVRTC, LLVM or the loader is not the model's."""
     try:
         yield
     except NormfuseError as error:

@@ -17,7 +17,7 @@ class _Signalled(SystemExit):
 
 
 def exit_on_signals() -> None:
-    """A signal that is ignored, as under `nohup`, stays so."""
+    """Makes each fatal signal raise `SystemExit`. One that is ignored, as under `nohup`, stays ignored."""
     for number in signal.valid_signals() - {getattr(signal, name, None) for name in _LEFT_ALONE}:
         if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
             signal.signal(number, _exit)
@@ -27,5 +27,5 @@ def _exit(number: int, _: object) -> None:
     handled = sys.exception()
     while handled is not None and not isinstance(handled, _Signalled):
         handled = handled.__context__
-    if handled is None:  # Or else this signal would cut short the cleaning up after an earlier one.
+    if handled is None:  # A second signal must not cut short the cleanup after the first.
         raise _Signalled(128 + number)

@@ -4,7 +4,7 @@ Tracing and checking a torch model lean on state that the whole process shares. 
 at a time, and it saves and restores global state only while no other thread could be using that.
 """
 
-# These two take a lock at a fork. Imported first, they take theirs only after ours.
+# These two modules take a lock at a fork. Importing them first makes them take it only after ours.
 import concurrent.futures.thread  # noqa: F401
 import logging
 import os
@@ -29,7 +29,7 @@ _local = threading.local()
 
 
 def _renew_turn() -> None:
-    """A forked child lacks the thread that would end its turn."""
+    """Gives a forked child a new lock, as the thread that held the old one does not exist there."""
     global _turn
     _turn = threading.RLock()
 
@@ -47,7 +47,7 @@ def lock_that_forks_wait_for() -> Any:
 
 @contextmanager
 def turn(*, wait: bool = True) -> Iterator[bool]:
-    """The sole right to trace, rewrite and check. Gives whether this thread has got it.
+    """Takes the process-wide lock for tracing, rewriting and checking, and yields whether it got it.
 
     What the user asks for, such as `optimize`, waits for its turn. A call of an optimized module never does.
     """

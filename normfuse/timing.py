@@ -8,14 +8,14 @@ from dataclasses import dataclass
 _SHORTEST_SAMPLE = 1e-3
 _WARM_UP_CALLS = 3
 _LONG_CALL = 1.0
-"""Seconds, beside which warming up counts for little. If one pair will do, such first calls are it."""
+"""The seconds above which a call needs no warm-up. If one pair is enough, such first calls are that pair."""
 
 clock = time.perf_counter
 
 
 @dataclass(frozen=True)
 class PairedTimes:
-    """Seconds a call, for each pair of samples."""
+    """The seconds that one call took on each side, for each pair of samples."""
 
     baseline: tuple[float, ...]
     candidate: tuple[float, ...]
@@ -71,7 +71,7 @@ def compare_in_turns(
     *,
     seconds: float = 1.0,
 ) -> PairedTimes:
-    """For two things that must not be in memory together. Each is loaded and timed twice, in both orders."""
+    """Times two things that must not be in memory together. Each is loaded twice, once in each order."""
     samples: tuple[list[float], list[float]] = ([], [])
     for side in (0, 1, 1, 0):
         function = (load_baseline, load_candidate)[side]()

@@ -58,14 +58,14 @@ _LIVE = {
     "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
     # Whether Dynamo intercepts Python's calls now. Asking costs a tenth of what switching that off does.
     "frame_callback": "torch._C._dynamo.eval_frame:get_eval_frame_callback",
-    # Grows with each change to a dict.
+    # A dict's version grows with each change to it, so a snapshot need not compare the items.
     "dict_version": "torch._C._dynamo.guards:dict_version",
     # Adds a guard of normfuse's own to a graph.
     "GuardManagerType": "torch._dynamo.guards:GuardManagerType",
     "GlobalStateSource": "torch._dynamo.source:GlobalStateSource",
     # Frees a function's graphs, which Dynamo would keep for the life of the process.
     "reset_code": "torch._C._dynamo.eval_frame:reset_code",
-    # Settings, patched only while normfuse traces.
+    # These settings are patched only while normfuse traces.
     "dynamo_config": "torch._dynamo.config",
     "inductor_config": "torch._inductor.config",
     # Runs a function while an outer `torch.compile` traces, to put the rewrite before its backend.
@@ -149,12 +149,12 @@ def _get(name: str) -> Any:
 
 
 def schema(op: Any) -> Any:
-    """None for what is no operator."""
+    """The schema of a torch operator, or None for any other callable."""
     return getattr(op, "_schema", None)
 
 
 def operator_name(op: Any) -> str:
-    """Such as "add" for `aten.add.Tensor`."""
+    """An operator's name without namespace or overload, such as "add" for `aten.add.Tensor`."""
     return op._opname
 
 
@@ -201,7 +201,7 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
 
 
 def has_global_hooks() -> bool:
-    """Dynamo does not guard against these."""
+    """True if a forward hook is registered for all modules. Dynamo has no guard for such hooks."""
     return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
 
 
@@ -210,12 +210,18 @@ def load_state_dict_pre_hooks(module: nn.Module) -> dict[int, Any]:
 
 
 def tables(module: nn.Module) -> dict[str, dict[str, Any]]:
-    """By attribute name. Reading these skips `Module.__getattr__`, which takes a microsecond a level."""
+    """A module's dicts of parameters, buffers and children, by attribute name.
+
+    Reading these skips `Module.__getattr__`, which takes a microsecond a level.
+    """
     return {name: vars(module)[name] for name in (*WEIGHTS, LAYERS)}
 
 
 def call_override(module: nn.Module) -> Any:
-    """What `Module.compile` sets. Dynamo looks past it, and neither a copy nor a pickle keeps it."""
+    """The callable that replaces the module's call, as `Module.compile` sets one, or None.
+
+    Dynamo looks past it, and neither a copy nor a pickle keeps it.
+    """
     return vars(module).get("_compiled_call_impl")
 
 
@@ -223,7 +229,7 @@ write_count: Callable[[Tensor], int] = attrgetter("_version")
 
 
 CONVERTING_METHOD = "_apply"
-"""What `Module.to`, `half` and their kin call, on a module and on each of its children."""
+"""The method that `Module.to`, `half` and the like call on a module and on each of its children."""
 
 
 def override_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
@@ -234,7 +240,7 @@ def override_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
 
 
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """`module(...)`, past any override."""
+    """Calls a module with its hooks, as `module(...)` does, but ignores any `call_override`."""
     return module._call_impl(*args, **kwargs)
 
 
@@ -254,7 +260,7 @@ def copy_guards(source: Any, program: Any) -> None:
 
 
 def forget_tracer(module: nn.Module) -> None:
-    """Unpickling would call export's tracer, and fail."""
+    """Drops the tracer class of an exported graph, as unpickling would call that tracer and fail."""
     vars(module)["_tracer_cls"] = None
 
 
@@ -269,7 +275,7 @@ def patched(holder: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def real_tensors(fake_mode: Any) -> dict[int, Tensor]:
-    """By the id of the fake tensor that stands for each. Export hides a module's weights while it traces."""
+    """The real tensor behind each fake one, by the fake's id. Export hides the weights while it traces."""
     converter = fake_mode.fake_tensor_converter
     known = converter.meta_converter.describer.lookup_tensor.items()
     return {id(fake): real for real, key in known if (fake := converter.tensor_memo.get(key)) is not None}
@@ -309,7 +315,10 @@ def before_program(edit: Callable[[fx.GraphModule, Any, dict[str, Any]], bool]) 
 
 
 def compile_whole(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
-    """The first `torch.compile` of a process switches off the argument checks of every distribution."""
+    """Compiles `function` as one graph, and leaves the argument checks of `torch.distributions` alone.
+
+    The first `torch.compile` of a process would otherwise switch them off.
+    """
     validates = torch.distributions.Distribution._validate_args
     try:
         return torch.compile(function, backend=backend, fullgraph=True)
@@ -319,11 +328,11 @@ def compile_whole(function: Callable[..., Any], backend: Callable[..., Any]) -> 
 
 @contextmanager
 def dynamo_settings(most_graphs: int, free_sources: str) -> Iterator[None]:
-    """`free_sources` is a pattern for the inputs whose sizes are free from the first trace on."""
+    """Configures Dynamo for one trace. Inputs whose source matches `free_sources` get dynamic sizes."""
     with (
         _get("dynamo_config").patch(
             skip_nnmodule_hook_guards=False,  # A hook that is added later must fire.
-            specialize_float=False,  # With the next, a float is a constant until it changes.
+            specialize_float=False,  # With the next setting, a float is constant until it changes.
             assume_static_by_default=True,
             # Earlier versions then miss `.half()`, and whatever else replaces a parameter's data.
             skip_tensor_guards_with_matching_dict_tags=torch.__version__ >= "2.14",
@@ -333,7 +342,7 @@ def dynamo_settings(most_graphs: int, free_sources: str) -> Iterator[None]:
             recompile_limit=most_graphs,
             suppress_errors=False,
         ),
-        _get("inductor_config").patch(freezing=False),  # It would freeze the weights.
+        _get("inductor_config").patch(freezing=False),  # Dynamo would otherwise bake in the weights.
         torch.compiler.config.patch(dynamic_sources=free_sources),  # type: ignore[attr-defined]
     ):
         yield
@@ -375,7 +384,7 @@ class TracedFrame:
 
     @property
     def instruction(self) -> Any:
-        """The one that comes next, with its `opname` and its `exn_tab_entry`."""
+        """The bytecode instruction that is traced next, with its `opname` and its `exn_tab_entry`."""
         return self._translator.instructions[self._translator.instruction_pointer]
 
     def caller(self) -> "TracedFrame":
@@ -389,7 +398,7 @@ class TracedFrame:
         self._translator.stack[-1] = _get("torch_variables").ConstantVariable.create(constant)
 
     def source_of_size(self, size: Any) -> str:
-        """An expression that computes it from the inputs, in the form of `source_of`."""
+        """An expression that computes a symbolic size from the inputs, in the form of `source_of`."""
         sources = {
             str(symbol): each[0].name for symbol, each in size.node.shape_env.var_to_sources.items() if each
         }
@@ -398,7 +407,10 @@ class TracedFrame:
 
 @contextmanager
 def watching_dynamo(watcher: Any) -> Iterator[None]:
-    """`watcher` takes each `step` of this thread's trace, and says where it `denies_compiling`."""
+    """Routes each instruction of this thread's trace through `watcher.step`.
+
+    `is_compiling()` and the like answer False in the frames for which `watcher.denies_compiling` is true.
+    """
 
     def answers(original: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
         denies = watcher.denies_compiling(TracedFrame(traced_frame().output.current_tx))
@@ -440,12 +452,12 @@ SHALLOW_GUARDS = frozenset({
     *("TYPE_MATCH", "ID_MATCH", "NONE_MATCH", "NOT_NONE", "TRUE_MATCH", "FALSE_MATCH", "DICT_LENGTH"),
     *("DICT_CONTAINS", "TENSOR_MATCH", "DIMENSION_DYNAMIC_MARKING_GUARD", NO_ALIASING),
 })  # fmt: skip
-"""These look at their own value alone: its identity, its keys, or a tensor's type, sizes and device."""
+"""Guards that test only their own value: its identity, its keys, or a tensor's type, sizes and device."""
 VALUE_GUARDS = frozenset({"EQUALS_MATCH", "LENGTH_CHECK"})
 
 
 class GuardStep(Enum):
-    """How a node reaches its value."""
+    """How a node of the guard tree gets its value from its parent's."""
 
     ATTRIBUTES = auto()
     CLASS = auto()
@@ -488,10 +500,10 @@ class GuardTree(GuardNode):
     def __init__(self, root: Any) -> None:
         super().__init__(root)
         self.check: Callable[[dict[str, Any]], bool] = root.check
-        """Takes the locals of a frame."""
+        """Runs all the guards on the locals of a frame."""
 
     def only(self, sources: set[str]) -> "GuardTree":
-        """A copy with only these nodes, and the guards on sizes."""
+        """A copy of the tree that keeps only the nodes with these sources, and the guards on sizes."""
         return GuardTree(self._manager.clone_manager(lambda node: node.get_source() in sources))
 
 
@@ -500,7 +512,10 @@ def guard_tree(guards: Any) -> GuardTree:
 
 
 def are_in_use(guards: Any, code: CodeType) -> bool:
-    """False after `torch.compiler.reset`, or the end of an object whose identity they test."""
+    """True if these guards still belong to a graph of `code`.
+
+    Dynamo drops them at `torch.compiler.reset`, and when an object whose identity they test is freed.
+    """
     return guards in map(_guards_of, _get("cache_entries")(code))
 
 
@@ -508,7 +523,7 @@ _guards_of = attrgetter("guard_manager")
 
 
 def add_guard(test: Callable[[Any], bool], source: str) -> None:
-    """To be called in a backend. Its graph then needs `test` to pass, which gets a node of its own."""
+    """Adds `test` to the guards of the graph being compiled, in a new node. Call it in a backend."""
 
     def add(guards: Any) -> None:
         kind = _get("GuardManagerType").GUARD_MANAGER
@@ -518,7 +533,7 @@ def add_guard(test: Callable[[Any], bool], source: str) -> None:
 
 
 def add_last_guard(test: Callable[[dict[str, Any]], bool]) -> None:
-    """The same for a test of the frame's locals, which runs only if the guards on types and ranks hold."""
+    """Adds a guard on the frame's locals, which runs only after those on types and ranks have passed."""
     _when_guarded(lambda guards: guards.root.add_epilogue_lambda_guard(test, [test.__name__], None))
 
 
@@ -535,9 +550,9 @@ def reader_at(*sources: str) -> Callable[[dict[str, Any]], tuple[Any, ...]]:
 
 
 def forget_copied_identities() -> None:
-    """To be called in a backend. `copy.deepcopy` takes `id` only for its memo, yet Dynamo would guard on it.
+    """Drops the identity guards that come from `copy.deepcopy` using `id` for its memo. Call it in a backend.
 
-    The graph of a model that copies its configuration would then serve none of the model's own copies.
+    With them, the graph of a model that copies its configuration would serve no copy of that model.
     """
     output = traced_frame().output
     for guard in [guard for guard in output.guards if guard.create_fn_name() == "ID_MATCH"]:
@@ -561,7 +576,7 @@ def is_number(placeholder: fx.Node) -> bool:
 
 
 def fake_input(placeholder: fx.Node, value: Any) -> Any:
-    """With the symbolic sizes that Dynamo gave it, so that what a backend assumes of them is guarded."""
+    """A fake tensor for an input, with Dynamo's symbolic sizes, so that assumptions on them are guarded."""
     context = _get("TracingContext").get()
     if not isinstance(value, Tensor):
         return value
@@ -585,12 +600,12 @@ def draws_python_randoms() -> bool:
 
 
 def traced_code() -> set[CodeType]:
-    """Of all the functions that Dynamo has gone through."""
+    """The code objects of all the functions that Dynamo has traced for the current graph."""
     return set(_get("TracingContext").get().traced_code)
 
 
 def traced_modules() -> list[nn.Module]:
-    """With those that are no layers of the model, such as one in a list."""
+    """All modules that the current trace has met, including unregistered ones, such as one in a list."""
     return [each for each in traced_frame().output.side_effects.keepalive if isinstance(each, nn.Module)]
 
 

@@ -1,4 +1,4 @@
-"""From a Dynamo graph to an ATen graph with the same inputs, outputs and side effects."""
+"""Lowers a Dynamo graph to an ATen graph with the same inputs, outputs and side effects."""
 
 import operator
 import re
@@ -36,7 +36,7 @@ def to_aten(
     root: str = "",
     opens_fast_paths: bool = False,
 ) -> fx.GraphModule:
-    """To be called in a backend. The result takes `inputs`, and then the graph's attributes.
+    """Traces an ATen graph that takes `inputs` and then the graph's attributes. Call it in a backend.
 
     `names` has the name of each of the user's modules, by its id. `root` names the one that was called.
     """
@@ -64,7 +64,7 @@ def to_aten(
         if root and not node.meta.get("nn_module_stack"):
             node.meta["nn_module_stack"] = {root: (root, nn.Module)}
         if name_of(node).startswith(("_assert_scalar", "sym_constrain_range")):
-            traced.graph.erase_node(node)  # Bounds on such sizes. The operators check their own arguments.
+            traced.graph.erase_node(node)  # These only bound sizes, which the operators check anyway.
     traced.recompile()
     return traced
 
@@ -113,7 +113,7 @@ class _Naming(fx.Interpreter):
 
 
 def _keep_channels_last(x: Tensor, y: Tensor, node: fx.Node) -> None:
-    """On a CPU the real group norm does, and the fake one does not."""
+    """Gives a fake group norm's result the channels-last strides that the real one has on a CPU."""
     with torch_internals.dispatch_modes_disabled():
         if (
             x.device.type == "cpu"
@@ -149,7 +149,7 @@ def _require_traceable(graph: fx.Graph, inputs: Sequence[Any]) -> None:
 
 
 def _drop_idle_autocast(graph: fx.Graph) -> None:
-    """Switching autocast off where it is off would only cut the graph. Dynamo guards that it is."""
+    """Removes blocks that turn autocast off when it is off already, as they would only split the graph."""
     switches = [node for node in graph.nodes if name_of(node) in (ENTER_AUTOCAST, EXIT_AUTOCAST)]
     enables = any(name_of(node) == ENTER_AUTOCAST and node.args[2] for node in switches)
     if not enables and not torch_internals.any_autocast_enabled():

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="normfuse")`."""
+"""The backend behind `torch.compile(model, backend="normfuse")`."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Calla
     _compile_encoders()
     try:
         module = aten.to_aten(graph, example_inputs, {})
-    except aten.Untraceable:  # Gradients, for one: the kernels have no backward pass.
+    except aten.Untraceable:  # For example, it needs gradients, and the kernels have no backward pass.
         return graph.forward
     traced, held = TracedGraph(module, {}, _fuse), list(aten.attributes_of(graph).values())
     return (lambda *args: traced(*args, *held)) if held else traced
@@ -32,7 +32,7 @@ def _fuse(traced: TracedGraph, args: Sequence[Any]) -> Rewritten:
 
 
 def _compile_encoders() -> None:
-    """`generate()` calls the encoder of a model past `Module.compile`, which covers only its own calls."""
+    """Compiles the encoder of a compiled encoder-decoder model, as `generate()` calls it directly."""
     for value in torch_internals.traced_frame().f_locals.values():
         is_compiled = isinstance(value, nn.Module) and torch_internals.call_override(value) is not None
         if is_compiled and getattr(getattr(value, "config", None), "is_encoder_decoder", False):

@@ -43,7 +43,7 @@ class ModuleGraph:
             graph.erase_node(node)
 
     def bound_to(self, module: nn.Module, state: InstanceState) -> Callable[..., Any]:
-        """A function of the other inputs, which is valid while the module holds the same tensors."""
+        """The graph as a function of its non-weight inputs. It is valid while `module` keeps its tensors."""
         traced, counts, stored, latest = (
             self._traced,
             self._counts,
@@ -68,7 +68,7 @@ class ModuleGraph:
 
 
 def _fail_if_original_does(traced: TracedGraph, args: Sequence[Any]) -> None:
-    """An error that only the rewrite raises stays what it is, as no check must miss it."""
+    """Raises `GraphFailed` if the unoptimized graph fails too. An error of the rewrite alone must surface."""
     try:
         traced.module.forward(*args)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""What makes a module that is converted only in its traced graphs take and give narrow tensors.
+"""The casts around a module that is converted to 16 bits only in its traced graphs.
 
 Its own code and its parameters stay float32 and unscaled. Only its graphs hold narrow, rescaled weights, each
 with the epsilons that go with them, so a call that no graph covers is still right. This serves a module whose
@@ -24,13 +24,13 @@ _DEVICES = ("cpu", "cuda", "mps", "xpu")
 @dataclass
 class Boundary:
     dtype: torch.dtype | None
-    """None while the model is only ready for float16."""
+    """The dtype that the model takes and returns, or None if it is only rescaled for float16."""
     fits: dict[tuple[int, int], bool] = field(default_factory=dict)
     """Whether a result fits float16, by its position and the number of results. One that does not stays
     float32. Its first value decides, as looking at every one would make each call wait for a GPU."""
 
     def to_dict(self) -> dict[str, Any]:
-        """As a saved module holds it."""
+        """The plain data that a saved module stores for this boundary."""
         return {"dtype": self.dtype and str(self.dtype).removeprefix("torch."), "fits": dict(self.fits)}
 
     @classmethod
@@ -38,14 +38,14 @@ class Boundary:
         return cls(record["dtype"] and getattr(torch, record["dtype"]), record["fits"])
 
     def call(self, run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-        """With float32 copies of the narrow arguments. What the call writes to those is copied back."""
+        """Calls `run` with float32 copies of the 16-bit arguments, and copies back what it writes to them."""
         if torch_internals.any_autocast_enabled() and self.overrides_autocast():
             with torch_internals.autocast_disabled():
                 return _in_float32(run, args, kwargs)
         return run(args, kwargs) if self.dtype is None else _in_float32(run, args, kwargs)
 
     def traced_call(self, run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-        """The same for an outer tracer, which cannot count writes."""
+        """Like `call`, for an outer tracer. That cannot count writes, so nothing is copied back."""
         if devices := self.overrides_autocast():
             with torch.autocast(devices[0], enabled=False):
                 return self.traced_call(run, *widened((args, kwargs)))
@@ -61,7 +61,7 @@ class Boundary:
         ]
 
     def results(self, result: Any, *, is_real: bool = True) -> Any:
-        """The model's own results, in the narrow type."""
+        """Casts the model's float32 results to `dtype`, except those that are too large for float16."""
         if self.dtype is None and (self.fits or not is_real):  # They are noted for a later `half()`.
             return result
         leaves, structure = flatten(result)
@@ -90,7 +90,7 @@ def _in_float32(run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
 
 
 def require_whole(module: nn.Module, name: str) -> None:
-    """Only the model's own `half()` keeps the weights in float32."""
+    """Refuses a model with a float16 parameter, as from `half()` on one layer, which would run unscaled."""
     for path, parameter in module.named_parameters(prefix=name):
         if parameter.dtype == torch.float16:
             raise NormfuseError(
@@ -100,7 +100,7 @@ def require_whole(module: nn.Module, name: str) -> None:
 
 
 def widened(value: Any) -> Any:
-    """With float32 for the narrow tensors in it."""
+    """Casts the float16 and bfloat16 tensors in a nested value to float32."""
     leaves, structure = flatten(value)
     return torch_internals.pytree.tree_unflatten(
         [x.float() if _is_narrow(x) else x for x in leaves], structure
@@ -125,7 +125,7 @@ def type_after(convert: Callable[[Tensor], Tensor]) -> torch.dtype | None:
 
 
 def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """It still moves tensors to its device."""
+    """Wraps a conversion of `Module.to`, so that it moves floats to its device but leaves them float32."""
 
     def move(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -136,7 +136,7 @@ def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
 
 
 def flatten(value: Any) -> tuple[list[Any], Any]:
-    """A cache object is left whole, as its identity matters."""
+    """Flattens tuples, lists and dicts. Other objects, such as a cache, stay whole to keep their identity."""
     return torch_internals.pytree.tree_flatten(value, is_leaf=_is_whole)
 
 

@@ -1,4 +1,4 @@
-"""The flat functional ATen graphs of a torch model, to look into."""
+"""Captures the flat functional ATen graphs of a torch model, for tools that inspect them."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Capture:
 
 
 def capture(model: Any, example_inputs: Any = None) -> Capture:
-    """Takes a module or an `ExportedProgram`. Of an optimized module, it gives the graphs that run."""
+    """The graphs of a module or an `ExportedProgram`. An optimized module gives its rewritten graphs."""
     if isinstance(model, ExportedProgram):
         flat, inputs = exported.flatten_with_inputs(model, example_inputs)
         return Capture([Part("", flat.graph, inputs)])

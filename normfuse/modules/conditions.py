@@ -22,7 +22,7 @@ _UNREPEATABLE = re.compile("rand|bernoulli|dropout|multinomial|normal|poisson|em
 @dataclass(frozen=True)
 class Condition:
     read: Callable[[dict[str, Any]], tuple[Any, ...]]
-    """From the locals of the traced function to the sizes and tensors that decide."""
+    """Gets the sizes and tensors that decide the branch from the locals of the traced function."""
     decide: Callable[..., bool | None]
     outcome: bool
 
@@ -31,7 +31,7 @@ class Condition:
 
 
 def condition_of(result: fx.Node, frame: torch_internals.TracedFrame) -> Condition | None:
-    """None if `result`, a node of Dynamo's graph, cannot be computed ahead of the call."""
+    """A guard on the truth of `result`, a node of Dynamo's graph. None if it cannot run before the call."""
     nodes = ancestry([result], lambda node: [] if _is_size(node) else node.all_input_nodes)
     if not all(map(_is_repeatable, nodes)):
         return None
@@ -56,7 +56,7 @@ def condition_of(result: fx.Node, frame: torch_internals.TracedFrame) -> Conditi
 
 
 def _unless_capturing(decide: Callable[..., bool], *inputs: Any) -> bool | None:
-    """None while a CUDA graph is captured, as reading a value back would spoil the capture."""
+    """Calls `decide`, or returns None during a CUDA graph's capture, which reading a value would spoil."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     return None if is_capturing else decide(*inputs)
 
@@ -70,7 +70,7 @@ def _is_size(node: fx.Node) -> bool:
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    """False for a weight, a random draw, and a tensor that the graph has written to."""
+    """True if a guard can recompute the node, unlike a weight, a random draw or an overwritten tensor."""
     value = _value(node)
     if isinstance(value, nn.Parameter) or node.op in ("get_attr", "call_module"):
         return False

@@ -21,15 +21,18 @@ from normfuse.torch_internals import TracedFrame
 _LIBRARIES = frozenset({
     "normfuse", "torch", "torchvision", "transformers", "diffusers", "timm", "kernels", "accelerate", "peft",
 })  # fmt: skip
-"""These ask whether they are compiled in order to skip what no graph can hold. They only reword errors."""
+"""Packages that hear True from `is_compiling()`. They ask in order to skip what no graph can hold.
+
+Their `except` clauses only reword errors, so a graph may ignore them.
+"""
 _MASK_CODE = frozenset({
     "transformers.masking_utils",
     "transformers.modeling_attn_mask_utils",
     "transformers.integrations.sdpa_attention",
 })  # fmt: skip
-"""These modules are the exception. When compiled they build masks, which rule out the flash kernel."""
+"""Library modules that hear False, as when compiled they build masks that rule out the flash kernel."""
 _HELPER = re.compile(r"is_\w*(compiling|exporting|tracing)")
-"""A library's function that asks on behalf of its caller, such as `is_tracing` in transformers."""
+"""Matches a library function that asks on behalf of its caller, such as `is_tracing` in transformers."""
 _TESTS_TRUTH = ("_IF_TRUE", "_IF_FALSE", "_OR_POP", "TO_BOOL", "UNARY_NOT")
 _IS_CAUGHT = "normfuse_is_caught"
 
@@ -64,7 +67,7 @@ class Watcher:
         return result
 
     def add_guards(self) -> None:
-        """To be called in the backend. The graph then serves only calls that take the same branches."""
+        """Guards the graph so that it serves only calls that take the same branches. Call it in a backend."""
         for condition in self._conditions:
             torch_internals.add_last_guard(condition.holds)
 
@@ -72,7 +75,7 @@ class Watcher:
         return self.follows_masks and frame.module_name in _MASK_CODE
 
     def _step_in_mask_code(self, frame: TracedFrame, take_step: Callable[[], Any]) -> Any:
-        """A tensor whose truth is about to be tested gives way to the value that it has in this call."""
+        """Takes one step, after replacing a tensor that is about to be tested by its truth in this call."""
         node = frame.tensor_on_top() if frame.instruction.opname.endswith(_TESTS_TRUTH) else None
         if node is not None and (condition := condition_of(node, frame)):
             self._conditions.append(condition)
@@ -115,7 +118,7 @@ def _needed(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _computes(node: fx.Node) -> bool:
-    """Unpacking a result, or reading a size, cannot fail."""
+    """True if a node computes something and so may raise. Unpacking a result or reading a size cannot."""
     if node.target is operator.getitem:
         return isinstance(node.all_input_nodes[0].meta.get("example_value"), Tensor)
     return not isinstance(node.meta.get("example_value"), int | SymInt | Size)

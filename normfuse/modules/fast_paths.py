@@ -1,6 +1,6 @@
-"""Torch runs its own attention and encoder layers as one operator each, with no way in for rescaling.
+"""Decompositions of torch's fused attention and encoder-layer operators, which cannot be rescaled inside.
 
-A model that is converted is traced with these in their place. They take the same arguments.
+A model that is converted to 16 bits is traced with these in their place. They take the same arguments.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _PADDING = 1
-"""The type of a mask that has one row for each sequence."""
+"""The `mask_type` of a key padding mask, which has one row for each sequence."""
 
 
 def _attention(
@@ -31,7 +31,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     projections = map(F.linear, (query, key, value), in_weight.chunk(3), in_bias.chunk(3))
     q, k, v = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in projections)
-    if mask is not None:  # Any number but zero masks.
+    if mask is not None:  # The fused operator masks each position that is not zero.
         mask = (mask[:, None, None] if mask_type == _PADDING else mask) != 0
     if needs_weights:
         scores = (q * (width / heads) ** -0.5) @ k.mT

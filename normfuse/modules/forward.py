@@ -32,7 +32,7 @@ class Forward:
     """The `forward` of an optimized model."""
 
     def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, graphs: GraphCache) -> None:
-        """`patched` is a `forward` that the module had as an attribute of its own."""
+        """Wraps the `forward` of `module`, or `patched` if the instance had a `forward` of its own."""
         self.module, self.patched, self.graphs = module, patched, graphs
         self.name, self.calls, self.state = "", graphs.calls_of(""), InstanceState()
         self.__class__ = _classes.setdefault(graphs, _class_of_its_own())
@@ -59,7 +59,7 @@ class Forward:
         return boundary.results(result, is_real=False)
 
     def convert_weights(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        """For `half()` and its kin. The graphs change their type, and the weights stay float32."""
+        """Implements `half()`, `to()` and the like: the graphs change dtype, and weights stay float32."""
         module, journal, boundary = self.module, self.graphs.journal, self.graphs.boundary
         assert boundary is not None and journal.optimizer is not None
         dtype = type_after(convert)
@@ -96,7 +96,7 @@ class Forward:
         if len(reduced) > 2 and isinstance(reduced[2], dict):
             reduced = (*reduced[:2], _without_our_methods(reduced[2]), *reduced[3:])
         caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-        # A shallow copy must not get this `forward`.
+        # A shallow copy needs a `forward` of its own, as this one would run the original's layers.
         return (self._shallow_copy, (reduced,)) if caller.f_code is copy.copy.__code__ else reduced
 
     def _shallow_copy(self, reduced: Any) -> nn.Module:
@@ -108,11 +108,11 @@ class Forward:
         return duplicate
 
     def _parts(self) -> tuple[Any, ...]:
-        """When these are copied or restored, the layers are complete and the model is not."""
+        """The arguments that rebuild this object. While they are restored, only the layers are complete."""
         return self.module, self.patched, _with_own_calls(self.module, self.graphs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forward":
-        """Copies share their graphs: guards look at a module's structure, and weights are known by value."""
+        """Gives the copy the same graphs, as guards test a module's structure and weights go by value."""
         module, patched, layers = copy.deepcopy(self._parts(), memo)
         return attach(module, patched, layers, self.graphs, is_frozen=self.state.is_frozen)
 
@@ -123,7 +123,7 @@ class Forward:
         return restore_forward, (journal.optimizer.to_dict() | settings, *self._parts())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A saved module of version 2 ends with this."""
+        """Restores a `Forward` from a module that was saved in format version 2."""
         Forward.__init__(self, state["module"], state["patched"], state["graphs"])
         _take_over(state["layers"], self.graphs, is_frozen=False)
 
@@ -132,7 +132,11 @@ _classes: weakref.WeakKeyDictionary[GraphCache, type[Forward]] = weakref.WeakKey
 
 
 def _class_of_its_own() -> type[Forward]:
-    """An outer `torch.compile` counts its graphs by code object, and models must not use up each other's."""
+    """A subclass of `Forward` whose `__call__` has its own code object.
+
+    An outer `torch.compile` limits the number of graphs for each code object, and models must not share that
+    limit.
+    """
     code = Forward.__call__.__code__.replace(co_name=f"normfuse_forward_{next(_numbers)}")
     return type("Forward", (Forward,), {"__call__": FunctionType(code, globals()), "__module__": __name__})
 
@@ -147,7 +151,7 @@ class _InnerCall:
         return self._module()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A parametrized layer copies all its attributes. Its copy gets None, until a model takes it over."""
+        """Copies and pickles as None, because a parametrized layer copies all its attributes, even this."""
         return type(None), ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -186,7 +190,7 @@ def attach(
     *,
     is_frozen: bool = False,
 ) -> Forward:
-    """Takes over the calls of `layers` and the copies of `model`. The result is for its `forward`."""
+    """Takes over the calls of `layers` and the copying of `model`. Returns the model's new `forward`."""
     forward = Forward(model, patched, graphs)
     forward.state.is_frozen = is_frozen
     _take_over(layers, graphs, is_frozen=is_frozen)
@@ -200,14 +204,14 @@ def attach(
 
 
 def restore(optimizer: GraphOptimizer, record: Mapping[str, Any], *parts: Any) -> Forward:
-    """The inverse of `Forward.__reduce__`."""
+    """Rebuilds the `forward` of a saved model from what `Forward.__reduce__` stored."""
     boundary = record["boundary"] and Boundary.from_dict(record["boundary"])
     model, patched, layers = parts
     return attach(model, patched, layers, GraphCache(optimizer, record["target"], boundary))
 
 
 def uninstall(model: nn.Module) -> None:
-    """Also from the parts that were optimized on their own."""
+    """Removes the optimization from a model, and from any submodule that was optimized on its own."""
     for module in model.modules():
         if isinstance(torch_internals.call_override(module), _InnerCall):
             torch_internals.override_call(module, None)
@@ -229,13 +233,13 @@ def freeze(model: nn.Module) -> None:
 
 
 def graphs_in(model: nn.Module) -> list[GraphCache]:
-    """Those of the model, or of its optimized parts."""
+    """The graph caches of a model and of its separately optimized submodules."""
     forwards = (vars(module).get("forward") for module in model.modules())
     return list(dict.fromkeys(forward.graphs for forward in forwards if isinstance(forward, Forward)))
 
 
 def narrow_types(model: nn.Module) -> frozenset[str]:
-    """Those that its graphs were converted to, which its parameters do not show."""
+    """The names of the 16-bit dtypes that a model's graphs run in, which its parameters do not show."""
     dtypes = (graphs.boundary.dtype for graphs in graphs_in(model) if graphs.boundary)
     return frozenset(str(dtype).removeprefix("torch.") for dtype in dtypes if dtype)
 
@@ -266,14 +270,18 @@ def _without_our_methods(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keep_in_copies(model: fx.GraphModule) -> None:
-    """A GraphModule rebuilds itself from its graph, without its `forward`. Each has a class of its own."""
+    """Makes copies and pickles of a GraphModule stay optimized.
+
+    A GraphModule rebuilds itself from its graph and would lose our `forward`. Each instance has a class of
+    its own, so patching the class affects no other.
+    """
     kind: Any = type(model)
     kind.__deepcopy__, kind.__reduce__ = _copy_graph_module, _reduce_graph_module
     kind.graph = property(_graph_of, fx.GraphModule.graph.fset)  # type: ignore[attr-defined]
 
 
 def _graph_of(model: fx.GraphModule) -> fx.Graph:
-    """`torch.export` interprets a GraphModule's graph, and never calls its `forward`."""
+    """The `graph` property of an optimized GraphModule. An export reads it instead of calling `forward`."""
     if is_exporting() and isinstance(forward := vars(model).get("forward"), Forward):
         outer.join_export(forward.graphs, model, "")
     return fx.GraphModule.graph.fget(model)  # type: ignore[attr-defined]

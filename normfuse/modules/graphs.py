@@ -30,7 +30,7 @@ BUSY = "another thread was tracing or folding"
 THREADS_RUN = "other threads were running, which a trace would disturb"
 RECORDED = "the example is being recorded"
 _declined = ContextVar[str | None]("declined", default=None)
-"""Why the module that is running its own code was not traced just now. Its children are not traced either."""
+"""Why the enclosing module was not traced for this call. Its children are then not traced either."""
 
 
 class _NotNow(Exception):
@@ -39,10 +39,13 @@ class _NotNow(Exception):
 
 @dataclass
 class Journal:
-    """Graphs hold this and not the tracers, which could otherwise never be freed."""
+    """Optimizes a model's graphs and records the outcomes.
+
+    Graphs refer to this object instead of the cache, as their tracers could otherwise never be freed.
+    """
 
     optimizer: GraphOptimizer | None
-    """None leaves every graph as it was traced."""
+    """Rewrites and checks one graph. With None, every graph stays as it was traced."""
     target: str | None
     records: dict[str, list[GraphRecord]] = field(default_factory=lambda: defaultdict(list))
     recording: list[tuple[str, Rewriting]] | None = None
@@ -50,7 +53,7 @@ class Journal:
 
     def optimize(self, name: str, traced: TracedGraph, args: Sequence[Any]) -> Rewritten | str:
         if self.recording is not None:
-            # Ranges are measured on every call.
+            # A conversion to 16 bits measures ranges on every call, so it keeps repeated calls too.
             is_new = all(other.traced is not traced for _, other in self.recording)
             if is_new or (self.optimizer and self.optimizer.narrows):
                 self.recording.append((name, Rewriting(traced, args)))
@@ -65,7 +68,7 @@ class Journal:
             return rewriting.assemble(changes) if weights.write_counts(stored) == before else CHANGED
 
     def settle(self, name: str, rewriting: Rewriting) -> Any:
-        """The changes that pass their check."""
+        """Optimizes one graph, records the outcome, and returns the changes that passed their check."""
         assert self.optimizer is not None
         job = GraphJob(rewriting, self.target)
         try:
@@ -83,9 +86,9 @@ class Calls:
     def __init__(self, name: str, graphs: "GraphCache") -> None:
         self.name, self._graphs = name, graphs
         self.counts = Counter[str | None]()
-        """By the reason why they were not optimized, which is None for those that were."""
+        """The number of calls for each reason why they ran unoptimized. None counts the optimized ones."""
         self._obstacles: dict[Hashable, dict[int, str]] = {}
-        """By the kind of call, and then by the build of the module: a quantized copy has its own."""
+        """Why tracing failed, by kind of call and then by `_build_of`, as a quantized copy may differ."""
         self._builds = WeakKeyDictionary[nn.Module, int]()
         self._tracer: Tracer | None = None
         self.has_norms = True
@@ -146,7 +149,7 @@ class Calls:
             # A thread that has woken meanwhile may have spoilt the trace, by a change of global state.
             reason, is_lasting = str(obstacle), threads.was_asked() or not threads.others_are_running()
         result = self._run_own_code(reason, own_code)
-        # Noted only now, as a call that the model itself refuses says nothing about others.
+        # The obstacle is noted only after the call, as one that the model refuses says nothing of others.
         if is_lasting:
             build = self._builds[module] = _build_of(module)
             self._obstacles.setdefault(kind, {})[build] = reason
@@ -155,7 +158,7 @@ class Calls:
     def _trace(
         self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState
     ) -> Callable[[], Any]:
-        """Gives a function that makes the call through a new graph."""
+        """Traces a new graph, and returns a function that makes the call through it."""
         if reason := FROZEN if state.is_frozen else _declined.get():
             raise _NotNow(reason)
         # An example function may call the model from a thread of its own, while its caller has the turn.
@@ -198,7 +201,7 @@ class GraphCache:
     def __init__(
         self, optimizer: GraphOptimizer | None, target: str | None, boundary: Boundary | None = None
     ) -> None:
-        """A model that is rescaled or converted has a `boundary`."""
+        """`boundary` is given only for a model whose graphs are rescaled or converted to 16 bits."""
         self.journal, self.boundary = Journal(optimizer, target), boundary
         self.calls: dict[str, Calls] = {}
         self._only_shapes: set[Hashable] | None = None
@@ -240,7 +243,7 @@ class GraphCache:
             self.journal.recording = None
 
     def start_check(self) -> None:
-        """Other shapes get their graphs, and their checks, when the user brings them."""
+        """Limits tracing to the example's shapes until `end_check`. Others wait for the user's calls."""
         self._only_shapes = self._example_shapes
 
     def end_check(self) -> None:
@@ -280,12 +283,15 @@ def weight_names(module: nn.Module, prefix: str) -> Mapping[int, str]:
 
 
 def is_training(module: nn.Module) -> bool:
-    """fx leaves the flag of a GraphModule set, and its graph does not read it."""
+    """True in training mode. A GraphModule never counts: fx leaves its flag set, and its graph ignores it."""
     return module.training and not isinstance(module, fx.GraphModule)
 
 
 def _build_of(module: nn.Module) -> int:
-    """By name, as each parametrized layer and each GraphModule has a class of its own."""
+    """A hash of the classes of a module's layers and parameters.
+
+    It uses their names, as each parametrized layer and each GraphModule has a class of its own.
+    """
     kinds = map(type, (*module.modules(), *module.parameters()))
     return hash(tuple((kind.__module__, kind.__name__) for kind in kinds))
 

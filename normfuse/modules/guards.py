@@ -1,4 +1,4 @@
-"""Which of Dynamo's guards a snapshot answers for. The others still run in every call."""
+"""Works out which of Dynamo's guards a snapshot makes redundant. The others still run in every call."""
 
 import re
 from collections.abc import Callable
@@ -16,11 +16,11 @@ from normfuse.torch_internals import NO_ALIASING, SHALLOW_GUARDS, GuardNode, Gua
 
 MODULE = "L['module']"
 CLASSES = "normfuse: the classes of its layers"
-"""The source of a guard on what is in those."""
+"""The source name of the guard on the methods of the layers' classes, which a snapshot covers."""
 
 
 def _attribute(*names: str) -> str:
-    """A pattern. Dynamo spells it the second way in a class with a `__getattr__` of its own."""
+    """A regex for reading one of these attributes. Dynamo uses `__dict__` under a custom `__getattr__`."""
     return rf"(\.({'|'.join(names)})|\.__dict__\['({'|'.join(names)})'\])"
 
 
@@ -30,7 +30,7 @@ WEIGHT_SOURCE = re.compile(
     f"{re.escape(MODULE)}({_attribute(torch_internals.LAYERS)}{_KEY})*"
     f"{_attribute(*torch_internals.WEIGHTS)}{_KEY}"
 )
-"""The source of a parameter or a buffer, which a snapshot covers."""
+"""Matches Dynamo's source name for a parameter or a buffer of the module, which a snapshot covers."""
 
 _CONSTANTS = (bool, int, float, str, NoneType, tuple, torch.dtype)
 
@@ -42,13 +42,13 @@ class _Part(Enum):
     TENSOR = auto()
     CONSTANT = auto()
     PARAMETRIZED_CLASS = auto()
-    """Torch makes one for each such layer."""
+    """The class that torch creates for each parametrized layer."""
     PROPERTY = auto()
-    """Of that class, or a part of one. Nothing changes torch's own closures."""
+    """A property of such a class, or anything inside one. Nothing changes torch's own closures."""
 
 
 class RemainingGuards:
-    """The guards of one graph that no snapshot answers for."""
+    """The guards of one graph that must still run while a snapshot holds."""
 
     def __init__(self, tree: GuardTree) -> None:
         self._tree, self._kept, self._tensors = tree, set[str](), set[str]()
@@ -56,7 +56,7 @@ class RemainingGuards:
         self._keep(tree, None)
 
     def under(self, snapshot: Snapshot) -> Callable[[dict[str, Any]], bool]:
-        """Tests a call's arguments. Make it while all the guards hold, and use it while `snapshot` does."""
+        """A test of a call's arguments, valid while `snapshot` holds. Make it while all the guards hold."""
         tree, weights = self._tree.only(self._kept), frozenset(map(id, snapshot.tensors))
         if self._compares_tensors:
             self._keep_apart(tree, lambda tensor: id(tensor) not in weights)
@@ -64,7 +64,10 @@ class RemainingGuards:
         return lambda arguments: check(arguments) and has_same_tensors()
 
     def _keep(self, node: GuardNode, part: _Part | None) -> bool:
-        """Notes the nodes that are not wholly answered for. `part` is None outside the snapshot."""
+        """Records the nodes whose guards must still run, and returns whether `node` is one of them.
+
+        `part` says what the node's value is to the snapshot, and is None for a value outside it.
+        """
         kept = [
             self._keep(child, _Part.MODULE if child.source == MODULE else _part_of(child, node, part))
             for child in node.children()
@@ -79,7 +82,7 @@ class RemainingGuards:
         return False
 
     def _keep_apart(self, node: GuardNode, is_no_weight: Callable[[Tensor], bool]) -> None:
-        """The guard that an argument is none of the module's buffers has lost sight of those."""
+        """Guards that no argument is a weight, as the pruned no-aliasing guard no longer sees the weights."""
         if NO_ALIASING in node.guards and node.source not in self._tensors:
             node.add(is_no_weight)
         for child in node.children():

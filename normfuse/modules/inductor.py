@@ -18,7 +18,7 @@ def is_inductor(backend: object) -> bool:
 
 
 def keep_kernels(module: fx.GraphModule) -> None:
-    """Inductor would decompose the usual operators. The trial has left only kernels that beat it."""
+    """Makes the kernel calls opaque, as Inductor would decompose them. Only those that beat it are left."""
     for name in KERNEL_OPERATORS:
         for node in module.graph.find_nodes(op="call_function", target=_operator(name)):
             node.target = _operator(f"opaque_{name}")
@@ -30,7 +30,7 @@ def _operator(name: str) -> Any:
 
 
 def _in_known_layout(operator: Callable[..., Any], spec: str, operands: Sequence[Tensor]) -> Any:
-    """Inductor relies on the strides of the fake call, so the real one has to follow the same simple rule."""
+    """Calls a kernel and lays its results out by a simple rule, as Inductor relies on the fake strides."""
     x, result = operands[0], operator(spec, operands)
     innermost = 1 if not x.is_contiguous() and decode(spec).axis == 1 and has_channels_innermost(x) else -1
     if isinstance(result, Tensor):
@@ -39,7 +39,7 @@ def _in_known_layout(operator: Callable[..., Any], spec: str, operands: Sequence
 
 
 def _with_shortcut(function: Callable[..., Any], dispatch: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled code calls it on plain tensors, and need not go through the dispatcher twice."""
+    """Wraps an operator so that a call on plain tensors, as from compiled code, skips the dispatcher."""
 
     def call(spec: str, operands: Sequence[Tensor]) -> Any:
         is_plain = type(operands[0]) is Tensor and not torch_internals.dispatch_mode_count()

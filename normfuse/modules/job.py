@@ -1,4 +1,4 @@
-"""A module on its way through the pipeline."""
+"""The pipeline's job for an `nn.Module`: it copies the module, traces the example and rewrites the graphs."""
 
 import gc
 import os
@@ -43,13 +43,13 @@ from normfuse.passes.remarks import Remark
 _ONE_OPERATOR = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _FEWEST_ELEMENTS = 1 << 14
 _WORTH_COLLECTING = 64 << 20
-"""Bytes of weights. An optimized copy refers to itself, so those that a check made wait for the collector."""
+"""The bytes of weights above which garbage is collected after a check, whose copies are in cycles."""
 
 
 def open_job(
     model: Any, inputs: Any, target: str | None, optimizer: GraphOptimizer, samples: Iterable[Any]
 ) -> Job:
-    """The job of any torch model. A module is traced on `samples` too."""
+    """Makes the job for a module, an exported program or a .pt2 path. A module is traced on `samples` too."""
     if isinstance(model, str | os.PathLike):
         model = files.load(model)
     if isinstance(model, ExportedProgram):
@@ -66,7 +66,7 @@ class UsingModule(nn.Module):
         self.use = lambda model: function(model)  # A copy shares a plain function, and what that holds.
 
     def forward(self) -> Any:
-        with probing.untouched_generators():  # Sampling then repeats.
+        with probing.untouched_generators():  # This makes sampling give the same result each time.
             return trees.clone(self.use(self.model))
 
 
@@ -105,7 +105,7 @@ class ModuleJob:
             is_intact = all(_same_values(*pair) for pair in pairs)
             if not is_intact:
                 self._model = _unoptimized_copy(model)
-            if optimizer.narrows:  # Or a call outside `no_grad` would run in float32.
+            if optimizer.narrows:  # A call outside `no_grad` would otherwise run in float32.
                 self._model.requires_grad_(False)
             self._graphs = GraphCache(optimizer, self.target, Boundary(None) if optimizer.narrows else None)
             self._is_too_small = not optimizer.narrows and _is_too_small(model, self._call)
@@ -138,7 +138,7 @@ class ModuleJob:
                     raise
 
     def attempt(self, compile_: Compile) -> Attempt:
-        """The model is the same in every attempt, and runs the rewrites of the latest."""
+        """Rewrites every recorded graph. All attempts share one model, which runs the latest rewrites."""
         remarks, said, changes = list[Remark](), list[str](), list[Change]()
         if self._is_too_small:
             return Attempt(self._model, list(notes.too_small(self._model)), [], [])
@@ -166,7 +166,7 @@ class ModuleJob:
         return list(calibrations(list(map(list, calls.values())), attempt.changes))
 
     def _holds_norms(self, name: str) -> bool:
-        """A module with none runs its own code, as guarding a graph would cost more than that saves."""
+        """True if the named module holds a norm. Otherwise a graph's guards would cost more than it saves."""
         return any(map(notes.norms_in, self._model.get_submodule(name).modules()))
 
     def pair(self, model: Any, example_inputs: Any) -> tuple[Any, Any, Any]:
@@ -229,7 +229,7 @@ class ModuleJob:
         return model, self._function or self._call_for(model)
 
     def _call_for(self, model: nn.Module) -> trees.ModuleCall:
-        """The example, converted as the model has been since."""
+        """The example call, moved to the device and dtype that the model has been moved to since."""
         tensors, template = trees.flatten(self._call)
         for (device, dtype), weight in zip(self._first_weight, model.parameters(), strict=False):
             tensors = [t.to(weight.device) if t.device == device else t for t in tensors]
@@ -237,7 +237,7 @@ class ModuleJob:
         return trees.unflatten(tensors, template)
 
     def _scratch(self, copy: Callable[[nn.Module], nn.Module]) -> nn.Module:
-        """The example may change the model's state, and a function anything."""
+        """A copy to run the example on, as a call may change buffers and a function may change anything."""
         if self._function is None:
             return copy(self._model)
         return UsingModule(private_copy(self._model), self._function)
@@ -251,7 +251,7 @@ def _is_too_small(model: nn.Module, call: trees.ModuleCall) -> bool:
 
 
 def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """False where that cannot be told."""
+    """True if two tensors are equal, counting NaN as equal to NaN. False if torch cannot compare them."""
     with suppress(RuntimeError):
         return torch.equal(a, b) or (a.shape == b.shape and bool((a.eq(b) | a.isnan() & b.isnan()).all()))
     return False

@@ -1,4 +1,4 @@
-"""A graph that is made after `optimize` has returned, on its way through the same pipeline."""
+"""The pipeline's job for one graph that is traced or refolded after `optimize` has returned."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ class GraphJob:
 
 
 def _made_up_arguments(rewriting: Rewriting) -> list[Any] | None:
-    """For an export, which has data only in its weights. None if the model does not take them."""
+    """Generates arguments for an export, which has only real weights. None if the graph rejects them."""
     given = zip(rewriting.args, rewriting.traced.inputs, strict=True)
     args = [example_like(node.meta.get("val")) if arg is None else arg for arg, node in given]
     try:

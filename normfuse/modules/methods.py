@@ -8,14 +8,14 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 _PASSED_OVER = ("__call__", "__getattr__", "__getattribute__")
-"""Dynamo does not trace these where they are torch's own."""
+"""Methods that Dynamo skips when they are torch's own, so they never show in the traced code."""
 
 
 class Methods:
-    """Those in the classes of some modules that a graph has been traced through."""
+    """The methods of some modules' classes that a trace went through, with tests that they are unchanged."""
 
     def __init__(self, modules: Iterable[nn.Module], traced: Collection[CodeType]) -> None:
-        # Dynamo does guard the class that each parametrized layer gets. That would keep its layer alive.
+        # Dynamo guards the class of a parametrized layer itself, and holding it would keep the layer alive.
         bases = {base for kind in set(map(type, modules)) for base in kind.__mro__}
         functions = {
             base: {
@@ -24,7 +24,7 @@ class Methods:
             for base in bases
             if not is_made_for_a_layer(base)
         }
-        # By subclass too, which may come to override one.
+        # Each name is also looked up on the subclasses, as one of them may override the method later.
         places = [
             (kind, name)
             for kind in functions

@@ -34,7 +34,7 @@ def too_small(norm: nn.Module) -> Iterator[Remark]:
 def untraced_norms(
     model: nn.Module, graphs: Sequence[tuple[str, TracedGraph]], obstacles: Mapping[str, str]
 ) -> Iterator[Remark]:
-    """One for each norm that no graph shows, as far as names give it away."""
+    """A remark for each norm that is in no graph. Such norms are found by class and function names."""
     fast_paths, shown = set[str](), set[str]()
     for root, traced in graphs:
         shown |= {root, *traced.layers_with_weights}

@@ -37,7 +37,7 @@ class _Traced:
 
 
 def join_compile(graphs: GraphCache, module: nn.Module, name: str, state: InstanceState) -> None:
-    """To be called while Dynamo traces a call of `module`."""
+    """Puts the rewrite before the backend of an outer `torch.compile` that is tracing a call of `module`."""
     output = torch_internals.traced_frame().output
     if tracer.is_tracing() or is_training(module) or graphs.unsupported:
         return
@@ -75,12 +75,12 @@ class _BeforeBackend:
         return partial(self._run, traced, tuple(frozen))
 
     def _run(self, traced: TracedGraph, held: tuple[Tensor, ...], *given: Any) -> Any:
-        """A model that is frozen still gets the first rewrite of the graph that the user has asked for."""
+        """Runs the graph. Even a frozen model gets its first rewrite, as the user has asked to compile it."""
         args, is_frozen = given + held, getattr(self._state(), "is_frozen", False)
         return traced.choose(args, may_fold=not (is_frozen and traced.rewrites)).run(*args)
 
     def _for_freezing(self, traced: TracedGraph, inputs: Sequence[Any], frozen: Sequence[Tensor]) -> Any:
-        """The user has declared the weights constant, so they are folded now, and no call looks at them."""
+        """Folds the weights once, for Inductor's freezing, by which the user declares them constant."""
         given = [
             value if index in traced.weight_names else None for index, value in enumerate((*inputs, *frozen))
         ]
@@ -95,7 +95,7 @@ class _BeforeBackend:
 
 
 def _holding(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.GraphModule:
-    """With its last inputs as attributes again, and its new weights as parameters, which Inductor freezes."""
+    """Turns the last inputs back into attributes, and new weights into parameters, for Inductor to freeze."""
     for name, buffer in list(module.named_buffers(recurse=False)):
         delattr(module, name)
         module.register_parameter(name, nn.Parameter(buffer, requires_grad=False))
@@ -114,7 +114,7 @@ def _holding(module: fx.GraphModule, frozen: Sequence[Tensor]) -> fx.GraphModule
 
 
 def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> Callable[..., Any]:
-    """Folded weights are computed at the first call, so the user's backend gets a new trace."""
+    """Compiles a rewritten graph with the user's backend. It needs a new trace, as folding comes after it."""
     module = _holding(module, frozen)
     placeholders = module.graph.find_nodes(op="placeholder")
     used = [index for index, node in enumerate(placeholders) if node.users]
@@ -129,7 +129,7 @@ def _compile(backend: Any, frozen: Sequence[Tensor], module: fx.GraphModule) -> 
 
 
 def join_export(graphs: GraphCache, module: nn.Module, name: str) -> None:
-    """To be called before a call of `module` on the fake tensors of `torch.export`."""
+    """Has an outer `torch.export` rewrite its graph. Call it before `module` runs on the fake tensors."""
     if is_training(module) or graphs.unsupported:
         return
     # All threads see the tracer of an export, but only the exporting one is in its fake mode.
@@ -184,7 +184,10 @@ def _edit_export(recorder: Any, prefix: str) -> None:
 
 
 def _drop_folded_weights(module: fx.GraphModule, signature: Any, state_dict: dict[str, Any]) -> bool:
-    """The program would accept new values for them, and ignore those. False for another export's program."""
+    """Removes folded weights from a program, which would otherwise accept new values and ignore them.
+
+    Returns False, and changes nothing, if the program comes from another export.
+    """
     inputs = module.graph.find_nodes(op="placeholder") if isinstance(module, fx.GraphModule) else []
     if not any(_WAS_USED in node.meta for node in inputs):
         return False
@@ -202,7 +205,10 @@ def _drop_folded_weights(module: fx.GraphModule, signature: Any, state_dict: dic
 
 
 def _rename_layers(graph: fx.Graph, prefix: str, name: str) -> None:
-    """Remarks and skip lists go by the names in the optimized model. Export's own are kept inside."""
+    """Renames each node's layer as in the optimized model, which remarks and skip lists refer to.
+
+    Export's own module stack is kept inside the new one, to be restored afterwards.
+    """
     for node in graph.nodes:
         stack = node.meta.get("nn_module_stack", {})
         path = next((path for path, _ in reversed(stack.values())), "")

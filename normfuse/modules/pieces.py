@@ -40,7 +40,7 @@ class Piece:
     under_autocast: bool
 
     def flat(self, weights: Mapping[fx.Node, tuple[str, Tensor]]) -> fx.GraphModule:
-        """A functional graph of the inputs that are no `weights`. It holds those, each under its name."""
+        """The piece as a functional graph. `weights` become buffers, and other inputs placeholders."""
         graph, root, copies = fx.Graph(), nn.Module(), dict[fx.Node, fx.Node]()
         for node in sorted(self.inputs, key=weights.__contains__):
             if node in weights:
@@ -62,7 +62,7 @@ class Piece:
     def lowered(
         self, before: fx.GraphModule, after: fx.GraphModule, orders: Mapping[str, Order], *, is_exported: bool
     ) -> fx.Graph:
-        """`after`, a rewrite of the flat graph, with the memory behaviour of these nodes.
+        """Gives `after`, a rewrite of the flat graph, the in-place writes, aliasing and strides of the piece.
 
         `orders` corrects the layouts of fake tensors, as for `restore_strides`.
         """
@@ -82,7 +82,7 @@ class Piece:
 
 
 def cut(graph: fx.Graph, under_autocast: bool) -> list[Piece]:
-    """`under_autocast` is the state in which the graph is called."""
+    """Splits a graph into pieces at its side effects. `under_autocast` is the state at its start."""
     pure = _local_writes(graph)
     pieces, autocasts = [], [under_autocast]
     body = (node for node in graph.nodes if node.op not in (*_SOURCES, "output"))
@@ -140,7 +140,7 @@ def splice(
 
 
 def _show_autocast(norm: Any) -> None:
-    """A GPU's autocast widens a norm's input. The passes need to see that cast; a kernel does it."""
+    """Inserts the upcast that CUDA autocast applies to a norm's input, so that the passes can see it."""
     if norm.target not in _WIDENED:
         return
     x, y = norm.args[0], norm.meta["val"]

@@ -18,11 +18,11 @@ Shortcut = tuple[Callable[[dict[str, Any]], bool], Any, Callable[..., Any]]
 
 
 class Snapshot:
-    """Covers the classes, attributes and `MODULE_TABLES` of a module and its layers."""
+    """Records the classes, attributes and `MODULE_TABLES` of a module and its layers, to detect changes."""
 
     def __init__(self, root: nn.Module) -> None:
         self.shortcuts: list[Shortcut] = []
-        """They are valid as long as the snapshot holds."""
+        """The graphs that calls have used, which are valid for as long as the snapshot holds."""
         self._modules, tables, self.tensors = _parts_of(root)
         self._types = list(map(type, self._modules))
         self._orders = {kind: kind.__mro__ for kind in self._types}
@@ -44,7 +44,7 @@ class Snapshot:
         return self._read() == self._state and not any(self._empty)
 
     def tensor_test(self) -> Callable[[], bool]:
-        """Tests that the weights keep their types, sizes and devices, and this thread its dispatch modes."""
+        """A test that the weights' dtypes, sizes and devices, and the dispatch modes, are unchanged."""
         with torch.inference_mode(False):
             tensors = (torch.empty(0, device="cpu"), *self.tensors)
         guards = torch_internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -62,7 +62,7 @@ class Snapshot:
 
 
 class InstanceState:
-    """What is kept for one module alone. Its graphs are shared with its copies."""
+    """The state of one module instance. Its graphs are kept elsewhere, as its copies share them."""
 
     def __init__(self, *, is_frozen: bool = False) -> None:
         self.is_frozen = is_frozen
@@ -78,7 +78,7 @@ class InstanceState:
         return None
 
     def new_snapshot(self, module: nn.Module) -> Snapshot | None:
-        """Taken in the second call without one, the fourth and so on, as a module may change in each."""
+        """Takes a snapshot in the 2nd, 4th, 8th... call without one, as a module may change in every call."""
         calls = self._calls_without = self._calls_without + 1
         if calls == 1 or calls.bit_count() > 1:
             return None

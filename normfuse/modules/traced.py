@@ -28,7 +28,7 @@ _MOST_FOLDS_IN_A_ROW = 8
 """Weights that are new in so many calls in a row are treated as inputs, until a call finds them unchanged."""
 _LARGEST_COPIED = 1 << 14
 UNDER_AUTOCAST = ("bake", "fold", "merge")
-"""The passes that are left out there: new weights are judged for their own type, and not for a narrower."""
+"""The passes that are skipped under autocast, as new weights are judged only in their own dtype."""
 
 CHANGED = "its weights changed while they were folded"
 FROZEN = "the model is frozen"
@@ -38,26 +38,26 @@ _numbers = count()
 @dataclass(frozen=True)
 class Rewritten:
     graph: fx.GraphModule
-    """It takes what the traced graph takes, and holds only new weights."""
+    """The rewritten graph. It has the traced graph's inputs, and holds only the new weights."""
     digests: Mapping[int, bytes]
-    """The values that it was made from, by the index of each input that it depends on."""
+    """The hash of each weight that the rewrite was computed from, by input index."""
     skipped: frozenset[int]
-    """The weights that it could not fold."""
+    """The input indices of the weights that were not available for folding."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What a call runs."""
+    """The function that a call runs, with a quick test of whether later calls can run it too."""
 
     run: Callable[..., Any]
     holds: Callable[[Sequence[Any]], bool] = lambda _: False
-    """True if it also serves a call with these arguments."""
+    """True if `run` is also valid for a call with these arguments."""
     reason: str | None = None
-    """Why `run` is the graph as it was traced."""
+    """Why `run` is the unoptimized graph, or None if it is a rewrite."""
 
 
 _NO_CHOICE = Choice(len)
-"""It serves no call."""
+"""A placeholder whose `holds` is never true."""
 
 
 class TracedGraph:
@@ -83,7 +83,7 @@ class TracedGraph:
         self.layers_with_weights = {name.rpartition(".")[0] for name in weight_names.values()}
         self.consumer = Consumer.MODULE
         self.rewrites: dict[tuple[weakref.ref[Any], ...], tuple[Rewritten, Callable[..., Any]]] = {}
-        """One for each copy of the model, by the storages of its weights. Equal copies share theirs."""
+        """The rewrite for each copy of the model, keyed by its weights' storages. Equal copies share one."""
         self._latest, self._folds_in_a_row = _NO_CHOICE, 0
         self._restless = frozenset[int]()
         self._restless_watch: weights.Watch | None = None
@@ -111,11 +111,11 @@ class TracedGraph:
         return self._look_up(args)
 
     def start_with(self, rewritten: Rewritten) -> None:
-        """Forgets all other rewrites. This one waits for the copies that will use it, until the next fold."""
+        """Replaces all rewrites with this one, which is kept for any copy to use until the next fold."""
         self.rewrites, self._latest = {(): self._finished(rewritten)}, _NO_CHOICE
 
     def forget_copies(self) -> None:
-        """Those that a check has made would keep the first rewrite alive until they are collected."""
+        """Forgets the model copies that a check made, which would keep the first rewrite alive."""
         if () in self.rewrites:
             self.rewrites, self._latest = {(): self.rewrites[()]}, _NO_CHOICE
 
@@ -124,11 +124,14 @@ class TracedGraph:
         return self._restless | {index for index in self.weight_names if not weights.can_watch(args[index])}
 
     def _finished(self, rewritten: Rewritten) -> tuple[Rewritten, Callable[..., Any]]:
-        """Only the function is kept, as the graph still holds the sources of packed weights."""
+        """Makes a rewrite callable, and drops its graph, which still holds the sources of packed weights."""
         return replace(rewritten, graph=self.module), self._finish(rewritten.graph)
 
     def _look_up(self, args: Sequence[Any], *, wants_all: bool = True) -> Choice:
-        """With `wants_all`, a rewrite does not serve if it has skipped a weight that can now be folded."""
+        """Finds a rewrite that was made from weights with the same values as those in `args`.
+
+        With `wants_all`, a rewrite is passed over if it skipped a weight that can now be folded.
+        """
         skipped = self.skipped(args)
         for rewritten, run in {id(run): (each, run) for each, run in list(self.rewrites.values())}.values():
             left_out = rewritten.skipped if wants_all else frozenset()
@@ -185,7 +188,7 @@ class Rewriting:
     def __init__(
         self, traced: TracedGraph, args: Sequence[Any], *, is_real: bool = True, is_checked: bool = True
     ) -> None:
-        """Unless `is_real`, only the weights among `args` have data. Only a check needs inputs."""
+        """Without `is_real`, only the weights in `args` have data. `is_checked` records example inputs."""
         self.traced, self.args, self.is_real = traced, args, is_real
         self.autocast = probing.current_autocast()
         self._label = f"{next(_numbers)}."
@@ -209,7 +212,7 @@ class Rewriting:
         return next((device for device in devices if device != "cpu"), "cpu")
 
     def attempt(self, target: str, compile_: Compile) -> Attempt:
-        """Its model is the list of changes, for `assemble` or `splice_into`."""
+        """Runs the passes on each piece. The attempt's `model` is the list of changes, for `assemble`."""
         remarks, notes, changes = list(nested_norms(self.traced.module)), [], []
         for number, (piece, flat, inputs) in enumerate(
             zip(self.traced.pieces, self.flats, self.inputs, strict=True)
@@ -228,7 +231,7 @@ class Rewriting:
         return f"{self._label}{piece}/"
 
     def start_narrowing(self) -> None:
-        """Later attempts are rescaled, by ranges that depend on every weight."""
+        """Prepares for rescaled attempts. Their ranges depend on every weight, so all count as read."""
         self._is_narrowed = True
         self._reads.read(tensor for _, tensor in self._weights.values())
 
@@ -251,7 +254,10 @@ class Rewriting:
 
     @probing.neutral_modes()
     def splice_into(self, root: nn.Module, nodes: dict[fx.Node, fx.Node], changes: Sequence[Change]) -> None:
-        """Rewrites the graph in which `nodes` has the traced graph's. `root` gets the new weights."""
+        """Applies `changes` to a copy of the traced graph, and registers the new weights on `root`.
+
+        `nodes` maps each node of the traced graph to its counterpart in the copy.
+        """
         graph = next(iter(nodes.values())).graph
         sources = {name: node for node, (name, _) in self._weights.items()}
 
@@ -289,7 +295,7 @@ class Rewriting:
         return named
 
     def _examples(self) -> list[Callable[[fx.Node], Any]]:
-        """For each piece, what its inputs hold when it starts."""
+        """For each piece, a function that gives the value of an input node when the piece starts."""
         traced = self.traced
         if not self.is_real:
             return [lambda node: example_like(node.meta.get("val"))] * len(traced.pieces)
@@ -338,5 +344,5 @@ def _for_skipped(remark: Remark) -> Remark:
 
 
 def _plain(value: Any) -> Any:
-    """A copy, which is no inference tensor outside inference mode."""
+    """Copies a tensor. Outside inference mode, the copy of an inference tensor is an ordinary one."""
     return value.detach().clone() if isinstance(value, torch.Tensor) else value

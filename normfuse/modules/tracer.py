@@ -25,10 +25,10 @@ from normfuse.modules.methods import Methods
 from normfuse.modules.snapshot import InstanceState, Snapshot
 
 MISS = object()
-"""No graph covers the call, and nothing of it has run."""
+"""Returned in place of a result if no graph covers a call. Nothing of the call has run then."""
 MOST_GRAPHS = 32
 MOST_GRAPHS_IN_A_ROW = 8
-"""With none used twice. A forward that counts its calls in Python would be traced anew for each."""
+"""The limit on new graphs with no reuse between. A forward that counts its calls needs one for each."""
 
 Backend = Callable[[nn.Module, fx.GraphModule, Sequence[Any]], ModuleGraph]
 
@@ -59,7 +59,7 @@ def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 class Tracer:
     def __init__(self, *, frees_sizes: bool) -> None:
-        """Without `frees_sizes`, a size of an argument becomes free only once it has changed."""
+        """With `frees_sizes`, the arguments' sizes are dynamic at once, and otherwise once they change."""
         # Dynamo keeps graphs, limits and what it learns of sizes by code object, so each tracer has its own.
         scope = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch, "MISS": MISS}
         code = _call.__code__.replace(co_name=f"{_NAME}{next(_numbers)}")
@@ -84,7 +84,7 @@ class Tracer:
         return function(forward, module, args, kwargs)
 
     def _look_up(self, arguments: dict[str, Any], state: InstanceState, snapshot: Snapshot | None) -> Any:
-        """By all the guards. The snapshot gets a shortcut for the next such call."""
+        """Finds a call's function by running all the guards, and gives the snapshot a shortcut to it."""
         if (found := torch_internals.guarded_code(self._call.__code__, arguments)) is None:
             return None
         (code, guards), module = found, arguments["module"]
@@ -103,7 +103,7 @@ class Tracer:
     def trace(
         self, backend: Backend, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: InstanceState
     ) -> Callable[[], Any]:
-        """Gives the function that makes the call. Raises `Untraceable` before anything has run."""
+        """Traces a call and returns a function that makes it. If `Untraceable`, nothing of it has run."""
         graphs = len(torch_internals.cache_entries(self._call.__code__))
         if graphs >= MOST_GRAPHS or self._in_a_row >= MOST_GRAPHS_IN_A_ROW:
             raise Untraceable("it needed a new graph too often, as one that keeps Python state does")
@@ -111,7 +111,7 @@ class Tracer:
         trace = _Trace(guarded, self._frees_sizes, eager.Watcher(follows_masks=True))
         while True:
             try:
-                result = self._compile(trace, call)  # Returns if it needs no graph.
+                result = self._compile(trace, call)  # It returns only if the call needs no graph.
                 break
             except _Reached as reached:
                 self._in_a_row += 1
@@ -125,7 +125,7 @@ class Tracer:
         return lambda: result
 
     def _compile(self, trace: _Trace, call: tuple[Any, ...]) -> Any:
-        """What torch would say of a failed trace is no news to the user: the report has it."""
+        """Runs Dynamo on a call. Its logs are silenced, as the report says why a trace failed."""
         settings = torch_internals.dynamo_settings(2 * MOST_GRAPHS, _ARGUMENTS if trace.frees_sizes else "")
         manners = nullcontext() if threads.is_alone() else torch_internals.dynamo_beside_threads()
         token = _trace.set(trace)
@@ -150,19 +150,19 @@ class Tracer:
 
 
 class _Reached(Exception):
-    """Dynamo's new code has come to its graph, before which it changes nothing."""
+    """Stops Dynamo's newly compiled code just before its graph, when it has not changed anything yet."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
 
 
 def is_tracing() -> bool:
-    """Whether the Dynamo that is at work is normfuse's own."""
+    """True during a trace that normfuse started, as opposed to one by the user's `torch.compile`."""
     return _trace.get() is not None
 
 
 def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Calls of one kind mostly meet the same obstacle."""
+    """A key of the grad mode and the arguments' types. Calls with one key mostly fail to trace alike."""
     values = [(type(v), v.requires_grad, v.is_nested) if isinstance(v, Tensor) else type(v) for v in args]
     named = [(name, value if type(value) is bool else type(value)) for name, value in kwargs.items()]
     return (torch.is_grad_enabled(), *values, *named)
@@ -200,7 +200,7 @@ def _compile(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]
         raise
 
     def stop(*_: Any) -> NoReturn:
-        """The graph runs only once it is bound to a module."""
+        """Stands in for the graph, which can run only after it has been bound to a module's weights."""
         frames = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
         raise _Reached(next(code for code in frames if code.co_name.startswith(_NAME)))
 
@@ -209,7 +209,7 @@ def _compile(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]
 
 
 def _obstacle(error: Exception, trace: _Trace) -> Exception:
-    """An error of normfuse's own backend stays what it is."""
+    """The error to raise for a failed trace: our backend's own if it failed, and else an `Untraceable`."""
     if trace.failure is not None:
         return trace.failure
     cause = first_line(error)

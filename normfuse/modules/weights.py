@@ -23,7 +23,7 @@ from normfuse import threads, torch_internals
 
 _MOST_BYTES_COMPARED = 1 << 15
 _LONGEST_WRITE = 1.0
-"""In seconds. Another thread's write that began before a mark was set is taken to end within this time."""
+"""The seconds within which another thread's write is assumed to end, if it began before a mark was set."""
 
 
 class _Mark:
@@ -36,7 +36,7 @@ class _Mark:
         self.old_memory: Tensor | None = None
 
     def end(self) -> None:
-        """Marking the storage again, or new storage at its address, would hide a write from its watches."""
+        """Ends the watches, as a new mark or new storage at the same address would hide a write from them."""
         for watch in list(self.watches):
             watch.has_ended = True
 
@@ -115,13 +115,13 @@ def write_counts(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def shared(tensor: Tensor) -> Tensor:
-    """One tensor for all the graphs that fold the same weight."""
+    """A live tensor that is equal to this one, or else this one, so that graphs share folded weights."""
     key = (digest(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
     return _shared.setdefault(key, tensor)
 
 
 def shared_result(tensor: Tensor, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-    """What `make` derives from a weight, once for all the graphs that give it the same values and key."""
+    """Calls `make` to derive a tensor from a weight, unless equal values and `key` have a live result."""
     key = (digest(tensor), tensor.shape, tensor.dtype, key)
     return result if (result := _shared.get(key)) is not None else _shared.setdefault(key, make())
 
@@ -200,7 +200,7 @@ def _can_mark(tensor: Tensor) -> bool:
             except RuntimeError:
                 _markable[storage] = address, False
             else:
-                storage.data_ptr()  # Takes the mark off, as most weights are never folded.
+                storage.data_ptr()  # This takes the mark off, as most weights are never folded.
                 _markable[storage] = address, True
         return _markable[storage][1]
 
@@ -215,5 +215,5 @@ def _has_room(tensor: Tensor) -> bool:
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
-    """A view of a contiguous tensor. Unlike that of `numpy()`, it leaves the storage resizable."""
+    """A NumPy view of a contiguous tensor's bytes. Unlike `numpy()`, it leaves the storage resizable."""
     return np.from_dlpack(tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8))

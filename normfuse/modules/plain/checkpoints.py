@@ -1,4 +1,4 @@
-"""A checkpoint holds a configuration and weights, and has no place for a layer of another kind."""
+"""Makes `save_pretrained` refuse a model whose layers `from_pretrained` would not rebuild from its config."""
 
 import copy
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def built_from(module: Any, config: Any) -> nn.Module | None:
 
 
 def _is_as_configured(module: Any) -> bool:
-    """True if its class builds these very layers, as a vocoder's does once its weight norm is removed."""
+    """True if a module's config builds the same layers, as a vocoder's does without its weight norm."""
     built = built_from(module, copy.deepcopy(getattr(module, "config", None)))
     return built is not None and _layout(built) == _layout(module)
 

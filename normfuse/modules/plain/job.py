@@ -1,4 +1,4 @@
-"""The passes, on one layer and its batch norm at a time. What they make is written into the layer."""
+"""Runs the passes on one layer and its batch norm at a time, and writes the new weights into the layer."""
 
 import copy
 import inspect
@@ -162,7 +162,7 @@ def _why_more_than_a_norm(chain: Mapping[str, nn.Module], layer: str) -> str | N
 
 
 def _only_path(module: nn.Module) -> fx.Graph | None:
-    """What a subclass does, if it does so for every call."""
+    """The fx graph of a module's `forward` if every call takes the same path, and otherwise None."""
     forward = type(module).forward
     # Tracing cannot see a test of an argument's type or identity.
     if len(inspect.signature(forward).parameters) != 2 or "isinstance" in source.names(forward.__code__):
@@ -172,7 +172,7 @@ def _only_path(module: nn.Module) -> fx.Graph | None:
 
 
 def _flat_graph(chain: Mapping[str, nn.Module], x: Tensor) -> fx.GraphModule | None:
-    """None if it cannot be traced as one functional graph."""
+    """Traces the modules in `chain`, applied in order, as one functional graph. None if that fails."""
 
     def run(x: Tensor) -> tuple[Tensor]:
         graph = torch_internals.get_proxy_mode().tracer.graph

@@ -17,7 +17,7 @@ from normfuse.modules.plain.wiring import LAYERS, Wiring, is_layer_or_norm
 
 
 def wiring_of(model: nn.Module, use: Callable[[nn.Module], Any]) -> Wiring:
-    """`use` runs the example, which shows the calls from outside the model."""
+    """Finds which modules feed which. `use` runs the example, which shows calls from outside the model."""
     wiring, scratch = Wiring(), private_copy(model)
     names = {module: name for name, module in scratch.named_modules()}
     parents = Counter(module for _, module in scratch.named_modules(remove_duplicate=False))

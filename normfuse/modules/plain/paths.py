@@ -27,7 +27,7 @@ class _Path(fx.Tracer):
         self._thread = threading.get_ident()
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """While it traces, fx sends the calls and the attributes of every thread's modules through here."""
+        """Records a call by this thread only. While fx traces, the modules of all threads come here."""
         is_ours = threading.get_ident() == self._thread
         return super().call_module(m, forward, args, kwargs) if is_ours else forward(*args, **kwargs)
 
@@ -74,7 +74,10 @@ class _Root(nn.Module):
 
 
 def paths_of(owner: nn.Module, method: Callable[..., Any]) -> list[fx.Graph] | None:
-    """Targets are relative to `owner`, as "owner.conv"."""
+    """One fx graph for each path through `method`, or None if some cannot be traced.
+
+    Targets are relative to `owner`, as in "owner.conv".
+    """
     graphs, pending = [], [list[bool]()]
     for _ in range(_MOST_PATHS):
         given = pending.pop()
@@ -90,7 +93,7 @@ def paths_of(owner: nn.Module, method: Callable[..., Any]) -> list[fx.Graph] | N
         try:
             with threads.silenced():
                 graphs.append(path.trace(_Root(owner, call)))
-        except Exception as error:  # The user's code, on values that it never expected.
+        except Exception as error:  # The user's code runs on proxies here, and may raise anything.
             is_refusal = type(error) in (AssertionError, ValueError) and path.choices
             if not is_refusal and not path.omits_an_input:
                 return None

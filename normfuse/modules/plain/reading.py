@@ -31,7 +31,7 @@ class Listener(Protocol):
 
 
 class Reading:
-    """One call of one function."""
+    """An abstract interpretation of one call of one function, which reports to a `Listener`."""
 
     def __init__(self, uses: Listener, function: Any, scope: Scope) -> None:
         self._uses, self._function, self._scope = uses, function, scope
@@ -48,7 +48,7 @@ class Reading:
         return either(self._results) or ANY
 
     def _run(self, block: list[ast.stmt]) -> bool:
-        """Whether it may reach its end."""
+        """Interprets a block of statements, and returns whether control may reach its end."""
         return all(map(self._step, block))
 
     def _step(self, node: ast.stmt) -> bool:
@@ -137,7 +137,7 @@ class Reading:
         self._branch([node.orelse, []])
 
     def _widen(self, before: Scope) -> None:
-        """A counter or a list that a loop extends would take new values for ever."""
+        """Turns the constants and lists that a loop has added to variables into unknowns, so it converges."""
         for name, old in before.items():
             new = frozenset(each for each in self._scope[name] - old if isinstance(each, int | str | tuple))
             if new:
@@ -165,7 +165,7 @@ class Reading:
                 self._lose(ast.iter_child_nodes(target))
 
     def _lose(self, nodes: Iterable[ast.AST]) -> Value:
-        """The rule for everything that has no rule of its own. Statements may be left at any point."""
+        """Interprets nodes that have no rule, and loses their values. Any statement may exit early."""
         for node in nodes:
             if isinstance(node, ast.expr):
                 self._uses.lose(self._value(node))
@@ -178,7 +178,7 @@ class Reading:
         return ANY
 
     def _closure(self, node: Definition) -> Value:
-        """It may be called with anything, also after the variables that it shares have changed."""
+        """Reads an inner function, which may be called with anything and after its free variables change."""
         own = dict.fromkeys((each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)), ANY)
         self._lose([node.args])
         self._uses.lose(Reading(self._uses, self._function, self._scope | own).result(node))
@@ -234,7 +234,7 @@ class Reading:
 
     def _outside(self, name: str) -> Value:
         cells = dict(zip(self._function.__code__.co_freevars, self._function.__closure__ or (), strict=True))
-        with suppress(ValueError, KeyError):  # An empty cell, or none.
+        with suppress(ValueError, KeyError):  # The cell is empty, or the name is no free variable.
             return values.of(cells[name].cell_contents)
         return values.of(self._function.__globals__.get(name, getattr(builtins, name, None)))
 
@@ -267,7 +267,7 @@ class Reading:
         return self._element(one(item))
 
     def _position(self, node: ast.expr | None) -> Value:
-        """One that an attribute sets, as in `layers[: self.depth]`, may be changed like a flag."""
+        """Evaluates an index. One that reads an attribute, as in `layers[: self.depth]`, may change later."""
         is_setting = node and any(isinstance(each, ast.Attribute) for each in ast.walk(node))
         return self._value(node) | ANY if is_setting else self._value(node)
 

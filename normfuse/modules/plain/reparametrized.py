@@ -1,4 +1,4 @@
-"""Weight norm and spectral norm, in both of torch's APIs, as plain weights."""
+"""Turns weight norm and spectral norm, in both of torch's APIs, into plain weights."""
 
 import re
 
@@ -15,7 +15,7 @@ _KINDS = {"spectral": "spectral norm", "standard|std": "weight standardization",
 
 @torch.no_grad()
 def remove(layer: nn.Module) -> list[str]:
-    """Gives the kind of each that it removed."""
+    """Removes the normalizing reparametrizations of a layer, and returns the kind of each."""
     kinds = []
     for hook in list(torch_internals.forward_pre_hooks(layer).values()):
         if isinstance(hook, WeightNorm):
@@ -36,7 +36,10 @@ def remove(layer: nn.Module) -> list[str]:
 
 
 def _remove_parametrizations(layer: nn.Module) -> list[str]:
-    """Not by `remove_parametrizations`, which damages the class that a copy shares with the original."""
+    """Replaces parametrized weights by their values, if every parametrization is a known norm.
+
+    torch's `remove_parametrizations` would damage the class that a copy shares with the original.
+    """
     lists = dict(layer.parametrizations.items())  # type: ignore[operator, union-attr]
     kinds = [_kind(step) for steps in lists.values() for step in steps]
     if not all(kinds):

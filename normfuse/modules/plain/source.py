@@ -13,7 +13,7 @@ Definition = ast.FunctionDef | ast.Lambda
 
 
 def definition(function: Any) -> Definition | None:
-    """None if it was typed at a prompt, or shares its line with another lambda."""
+    """A function's syntax tree. None if it was typed at a prompt, or shares its line with another lambda."""
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     found = _definitions(text).get((code.co_name, code.co_firstlineno), [])
@@ -21,7 +21,7 @@ def definition(function: Any) -> Definition | None:
 
 
 def names(code: CodeType) -> set[str]:
-    """The attributes, globals and strings that it and the functions inside it mention."""
+    """The attributes, globals and strings that a code object and its inner functions mention."""
     inner = (names(each) for each in code.co_consts if isinstance(each, CodeType))
     return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}.union(*inner)
 

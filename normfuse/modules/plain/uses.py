@@ -1,4 +1,4 @@
-"""What one method does with the modules below its owner, written into the wiring."""
+"""Records in the wiring what one method does with the submodules of its owner."""
 
 import inspect
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ from normfuse.modules.plain.values import (
 from normfuse.modules.plain.wiring import Wiring, is_batch_norm, is_layer_or_norm
 
 _UNCHANGED = ("dtype", "device", "shape", "ndim", "size", "dim", "is_cuda")
-"""What a fold leaves as it is in a tensor."""
+"""The attributes of a tensor that a fold does not change, so that reading them is harmless."""
 _DEEPEST = 12
 _MOST_STEPS = 50_000
 """The number of expressions that are evaluated for one method. Nested loops multiply it."""
@@ -71,7 +71,7 @@ class Uses:
             raise TooIntricate
 
     def lose(self, value: Value) -> Value:
-        """`value` goes where it cannot be followed."""
+        """Records that `value` escapes to code that cannot be followed, and so counts as observed."""
         for item in values.leaves(value):
             if isinstance(item, Output):
                 self._wiring.readers[self._names[item.module]].add(None)
@@ -94,7 +94,7 @@ class Uses:
         return either(self._attribute(item, name) for item in base)
 
     def named(self, base: Value, key: Value) -> Value:
-        """An attribute or an entry whose name is computed."""
+        """The value of an attribute or a `ModuleDict` entry whose name is computed."""
         if all(isinstance(name, str) for name in key):
             return either(self.attribute(base, name) for name in key)
         self.lose(base | key)
@@ -240,7 +240,7 @@ class Uses:
         return ANY if name in ("train", "eval", "to", "keys") else None
 
     def _trace(self, owner: nn.Module, function: Any) -> bool:
-        """Without its source, a function is known only if it has no condition and can be traced."""
+        """Follows a function without source by tracing it. False if it branches or cannot be traced."""
         graphs = None if source.branches(function.__code__) else paths_of(owner, function)
         for graph in graphs or ():
             seen: dict[fx.Node, Value] = {}

@@ -14,7 +14,7 @@ from torch import nn
 Value = frozenset[Any]
 ANY: Value = frozenset({...})
 _LONGEST_RANGE = 40
-"""A longer one counts channels, not layers, and is not worth unrolling."""
+"""The longest `range` that is unrolled. A longer one is likely to count channels, and not layers."""
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -30,7 +30,7 @@ class WeightRead:
 
 @dataclass(frozen=True)
 class Within:
-    """Any of `module.modules()`."""
+    """Stands for any one of `module.modules()`."""
 
     module: nn.Module
 
@@ -61,7 +61,7 @@ def only(value: Value) -> Any:
 
 
 def of(item: Any) -> Value:
-    """For an attribute or a global. A flag or a None may be set to something else before the next call."""
+    """The abstract value of an attribute or a global. A flag or a None is unknown, as it may be set later."""
     if isinstance(item, list | tuple) and all(isinstance(each, nn.Module | str) for each in item):
         return one(tuple(map(of, item)))
     kinds = (nn.Module, str, type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
@@ -74,7 +74,7 @@ def some_of(value: Value) -> Value:
 
 
 def elements(item: Any) -> tuple[Value, ...] | None:
-    """What a loop over it gives, if that is known."""
+    """The values that a loop over `item` gives, or None if they are unknown."""
     if isinstance(item, _CONTAINERS):
         return tuple(map(of, item))
     return item.steps if isinstance(item, Chain) else item if isinstance(item, tuple) else None
@@ -95,7 +95,7 @@ def holds_modules(value: Value) -> bool:
 
 
 def is_container(module: nn.Module) -> bool:
-    """Code that knows nothing of the model can take it apart."""
+    """True for a module whose children generic code can reach, such as a `Sequential` or a `ModuleList`."""
     return isinstance(module, _CONTAINERS) or type(module).forward is nn.Module.forward
 
 

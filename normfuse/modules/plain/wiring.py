@@ -22,16 +22,16 @@ def is_layer_or_norm(module: nn.Module) -> bool:
 
 @dataclass
 class Wiring:
-    """By module name. None stands for anything but one plain call of a module."""
+    """The dataflow between modules, by name. None is a reader or source other than a plain module call."""
 
     readers: dict[str, set[str | None]] = field(default_factory=lambda: defaultdict(set))
     sources: dict[str, set[str | None]] = field(default_factory=lambda: defaultdict(set))
     observed: dict[str, str] = field(default_factory=dict)
     """Why a module's input or output may be seen apart from its calls."""
     exposed: dict[str, str] = field(default_factory=dict)
-    """Why its weights may be."""
+    """Why a module's weights may be used apart from its calls."""
     ranks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    """Of the inputs that the example gives each."""
+    """The ranks of the inputs that each module gets in the example."""
     counts: Counter[str] = field(default_factory=Counter)
 
     def pairs(self) -> Iterator[tuple[str, str]]:
