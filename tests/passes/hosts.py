@@ -69,13 +69,18 @@ class Optimized:
         return sum(self.operators[name] for name in FAMILIES.get(family, (family,)))
 
     @property
+    def remarks(self):
+        """The remarks, without those on layers that a case shares with others and never calls."""
+        return [remark for remark in self.report.remarks if "runs no graph" not in remark.detail]
+
+    @property
     def fates(self):
         """For each norm, the reason it stayed, or else its outcome."""
-        return [str(r.reason if r.outcome == "kept" else r.outcome) for r in self.report.remarks]
+        return [str(r.reason if r.outcome == "kept" else r.outcome) for r in self.remarks]
 
     @property
     def kinds(self):
-        return [remark.kind for remark in self.report.remarks]
+        return [remark.kind for remark in self.remarks]
 
 
 def assert_close(actual, expected):

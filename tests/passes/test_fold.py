@@ -119,7 +119,7 @@ def test_region_absorbs(optimize, name):
     )
     needs_inverse = name in ("other reader compensated", "sum forward")
     result = optimize(randomized(model, positive=needs_inverse), IMAGE, dynamic=[0] * ("split" not in name))
-    assert [r.outcome for r in result.report.remarks if r.kind == "batch norm"] == ["folded"]
+    assert [r.outcome for r in result.remarks if r.kind == "batch norm"] == ["folded"]
     assert result.count("batch_norm") == 0
     assert result.count("conv") <= 2
 

@@ -82,7 +82,7 @@ def test_neighbours(optimize, name):
     shape, forward, taken = CASES[name]
     result = optimize(block(forward), shape, target="cpu", dynamic=[0])
     assert result.count("kernel") == 1
-    (remark,) = (remark for remark in result.report.remarks if "norm" in remark.kind)
+    (remark,) = (remark for remark in result.remarks if "norm" in remark.kind)
     assert taken is None or remark.detail == "into a kernel" + (taken and f", with {taken}")
 
 
@@ -169,7 +169,7 @@ def test_transposes_that_do_not_undo_each_other_stay():
 
 def test_batch_norm_that_stays_takes_its_activation_and_says_why_it_stayed():
     result = through_torch(block(lambda m, x: m.bn(x.relu()).relu()), IMAGE, target="cpu")
-    (remark,) = result.report.remarks
+    (remark,) = result.remarks
     assert (remark.outcome, remark.reason, result.count("batch_norm")) == ("fused", "nonlinear", 0)
 
 
