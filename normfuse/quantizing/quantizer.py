@@ -35,6 +35,8 @@ class QuantizedLayer:
     """The name of its float input. An embedding has none."""
     y: str
     weights: int
+    is_head: bool
+    """True if its result is an output of the model, at most with a bias added."""
 
     @property
     def is_matrix_product(self) -> bool:
@@ -63,9 +65,14 @@ def layers_of(model: ir.Model) -> list[QuantizedLayer]:
         x = node.inputs[0].name if position and node.inputs[0] else None
         y = next(value.name for value in node.outputs if value.name)
         found[node.name] = QuantizedLayer(
-            name, node.op_type, x, y, math.prod(weight.const_value.shape.numpy())
+            name, node.op_type, x, y, math.prod(weight.const_value.shape.numpy()), _is_head(node)
         )
     return list(found.values())
+
+
+def _is_head(node: ir.Node) -> bool:
+    biased = (each.outputs[0] for each in node.successors() if each.op_type == "Add")
+    return any(value.is_graph_output() for value in (*node.outputs, *biased))
 
 
 class Quantizer:

@@ -34,6 +34,7 @@ _SHARE_OF_BUDGET = 0.9
 _STEPS_OF_WORK = 15
 _WEIGHTS_FOR_TRIALS, _MOST_TRIALS = 400_000_000, 12
 """A larger model gets fewer trials for sparing single layers, since each quantizes all of it."""
+_LAYERS_IN_A_BLOCK = 6
 _NOISIEST = 5
 
 
@@ -135,7 +136,9 @@ def _fewest_excluded(
     is_good = cache(is_good)
     if not noise or is_good(frozenset()):
         return set()
-    ranked = sorted(noise, key=lambda layer: -(noise[layer] ** 2) / layer.work)
+    # A head's noise is all in the output. That of other layers is diluted by the stream that they add to.
+    dilution = max(len(noise) / _LAYERS_IN_A_BLOCK, 1)
+    ranked = sorted(noise, key=lambda each: -(noise[each] ** 2) * dilution**each.is_head / each.work)
     work = list(accumulate(layer.work for layer in ranked))
     # The steps are finest where few layers are excluded.
     shares = ((step / _STEPS_OF_WORK) ** 2 for step in range(1, _STEPS_OF_WORK + 1))
