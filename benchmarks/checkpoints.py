@@ -132,7 +132,12 @@ def main() -> None:
                 print(memory(name, Path(folder)), flush=True)
             else:
                 found = errors(name, Path(folder)).items()
-                print(f"{name:14}", *(f"{form}: {error:.2%}" for form, error in found), sep="  ", flush=True)
+                print(
+                    f"{name:14}",
+                    *(f"{form}: {error:.2%}".replace("inf%", "NaN") for form, error in found),
+                    sep="  ",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -76,7 +76,10 @@ class Checkpoint:
         """
         if getattr(model, "generation_config", None):  # The library refuses to write many that it reads.
             model.generation_config = type(model.generation_config)()
-        model.save_pretrained(folder)
+        try:
+            model.save_pretrained(folder)
+        except _library("safetensors").SafetensorError as error:  # That is how it reports a full disk.
+            raise OSError(first_line(error)) from error
         for file in (each for each in folder.iterdir() if ".safetensors" not in each.name):
             file.unlink()
         config = _with_type(self.config, dtype) if dtype else json.loads(json.dumps(self.config))

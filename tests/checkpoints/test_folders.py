@@ -163,6 +163,12 @@ def test_a_config_that_cannot_be_followed_is_refused(llama, fields, message):
         normfuse.inspect(llama[1])
 
 
+def test_texts_need_a_tokenizer_that_is_there(llama):
+    (llama[1] / "tokenizer.json").unlink()
+    with pytest.raises(normfuse.NormfuseError, match=r"No tokenizer\.json lies beside"):
+        normfuse.inspect(llama[1], samples=[llama[2]])
+
+
 def test_a_damaged_file_and_a_pipeline_are_refused(llama, tmp_path):
     (llama[1] / "model.safetensors").write_bytes(b"version https")
     with pytest.raises(normfuse.NormfuseError, match="is damaged"):

@@ -129,7 +129,10 @@ def _tokenizer_beside(models: Sequence[Any]) -> str | Path:
                 if any((folder / name).is_file() for name in _TOKENIZER_FILES):
                     return folder
         elif name := getattr(model, "name_or_path", None):
-            return name
+            # For a folder that holds none, transformers makes up a tokenizer that knows no word.
+            files = (file for glob in ("tokenizer*", "vocab*", "*.model") for file in Path(name).glob(glob))
+            if not Path(name).is_dir() or any(files):
+                return name
     raise NormfuseError("No tokenizer.json lies beside the model, so name a tokenizer with --tokenizer.")
 
 

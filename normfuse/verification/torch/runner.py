@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 import normfuse.runtime.torch  # noqa: F401  (registers the operators that an optimized model calls)
-from normfuse import torch_internals
+from normfuse import threads, torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import exported, files, trees
 from normfuse.frontends.torch.accepting import accept_module
@@ -186,7 +186,8 @@ class TorchRunner(Runner):
 
     def run_perturbed(self, inputs: Inputs, perturbation: Perturbation) -> Arrays:
         # Python code that checks types, as nn.LSTM does, refuses float64 beside a weight that is not.
-        with suppress(CannotRun):
+        # Torch's warnings about that mixture are no news to the user.
+        with suppress(CannotRun), threads.silenced():
             if perturbation.widens:
                 return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=True))
         return self._run(inputs, partial(PerturbedMode, perturbation=perturbation, widens=False))
