@@ -32,10 +32,11 @@ _SIZES = {
 }
 
 
-def convert(source: Path, out: Path, inputs: Path) -> None:
+def convert(source: Path, out: Path, inputs: Path, budget: str = "0.01") -> None:
     with suppress(SystemExit), redirect_stdout(StringIO()):
-        command(["optimize", str(source), "-o", str(out), "--dtype", "float16", "--inputs", str(inputs)])
-    assert out.exists()
+        options = ["--dtype", "float16", "--inputs", str(inputs), "--max-error", budget]
+        command(["optimize", str(source), "-o", str(out), *options])
+    assert out.exists(), f"{source} was refused"
 
 
 def outputs(model: Any, unseen: list[dict[str, torch.Tensor]]) -> list[dict[str, np.ndarray]]:
@@ -99,12 +100,13 @@ def memory(size: str, folder: Path) -> str:
     del model, small, weights, copies
     (folder / "prompts.txt").write_text(_PROMPTS)
     child = [sys.executable, "-m", "benchmarks.checkpoints", "--peak-in", str(folder)]
+    child += ["--budget", "0.01" if size == "135M" else "0.1"]  # The larger one has an error of 1.8%.
     peak = int(subprocess.run(child, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
     file = sum(each.stat().st_size for each in source.glob("*.safetensors"))
     return f"{count / 1e6:,.0f}M: file {file / 1e6:,.0f} MB, peak {peak / 1e6:,.0f} MB, {peak / file:.2f}x"
 
 
-def peak_of_conversion(folder: Path) -> int:
+def peak_of_conversion(folder: Path, budget: str) -> int:
     """The resident memory that it adds to a process which has imported all it needs, with mapped files."""
 
     def resident(field: str) -> int:
@@ -112,7 +114,7 @@ def peak_of_conversion(folder: Path) -> int:
 
     convert(planted.save(planted.llama(), folder / "tiny"), folder / "tiny_out", folder / "prompts.txt")
     before = resident("VmRSS")
-    convert(folder / "in", folder / "out", folder / "prompts.txt")
+    convert(folder / "in", folder / "out", folder / "prompts.txt", budget)
     return resident("VmHWM") - before
 
 
@@ -120,10 +122,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*planted.MODELS, *PRETRAINED, *_SIZES])
     parser.add_argument("--peak-in", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--budget", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     if arguments.peak_in:
-        print(peak_of_conversion(arguments.peak_in))
+        print(peak_of_conversion(arguments.peak_in, arguments.budget))
         return
     for name in arguments.names:
         torch.manual_seed(0)
