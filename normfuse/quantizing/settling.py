@@ -87,7 +87,8 @@ def _quantized_unmeasured(model: Any, gates: Gates) -> tuple[Any, Verdict]:
 
 def _after(exact: Verdict, quantized: Verdict) -> Verdict:
     """The verdict on the quantized model, with what the check of the exact rewrites found."""
-    return replace(quantized, regions=exact.regions, notes=(*quantized.notes, f"In float32: {exact.cause}"))
+    note = f"The check of the rewrites in float32 said: {exact.status}. {exact.cause}".strip()
+    return replace(quantized, regions=exact.regions, notes=(*quantized.notes, note))
 
 
 def _cannot_quantize(failure: Exception) -> NormfuseError:
