@@ -69,6 +69,21 @@ def to_aten(
     return traced
 
 
+def fix_pinned_sizes(graph: fx.Graph) -> None:
+    """Makes free sizes static if a layer's width depends on them, as it does after a flatten.
+
+    Dynamo only guards their product, and a norm cannot fold across a flatten of unknown sizes.
+    """
+    channel_axes = {torch.ops.aten.linear.default: -1, torch.ops.aten.batch_norm.default: 1}
+    layers = (node for node in graph.nodes if node.target in channel_axes)
+    widths = (node.all_input_nodes[0].meta["val"].shape[channel_axes[node.target]] for node in layers)
+    pinned = {s for width in widths if isinstance(width, torch.SymInt) for s in width.node.expr.free_symbols}
+    for value in (node.meta.get("val") for node in graph.find_nodes(op="placeholder")):
+        for size in value.shape if isinstance(value, Tensor) else ():
+            if isinstance(size, torch.SymInt) and size.node.expr in pinned:
+                int(size)  # Asking for the number adds a guard on it.
+
+
 def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 

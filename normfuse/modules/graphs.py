@@ -28,6 +28,9 @@ from normfuse.modules.tracer import MISS, Tracer
 NO_NORMS = "it has no norms"
 BUSY = "another thread was tracing or folding"
 THREADS_RUN = "other threads were running, which a trace would disturb"
+NO_MEMORY = "there was too little memory to rewrite its graph"
+_MOST_RECORDS = 256
+"""For one module. A server that reloads its weights adds a record each time."""
 RECORDED = "the example is being recorded"
 _declined = ContextVar[str | None]("declined", default=None)
 """Why the enclosing module was not traced for this call. Its children are then not traced either."""
@@ -62,15 +65,19 @@ class Journal:
             if not is_free:
                 return BUSY
             stored = [args[index] for index in traced.weight_names]
-            before, rewriting = weights.write_counts(stored), Rewriting(traced, args)
-            changes = self.settle(name, rewriting)
-            # A write during the check may have failed a sound rewrite.
-            return rewriting.assemble(changes) if weights.write_counts(stored) == before else CHANGED
+            try:
+                before, rewriting = weights.write_counts(stored), Rewriting(traced, args)
+                changes = self.settle(name, rewriting)
+                # A write during the check may have failed a sound rewrite.
+                return rewriting.assemble(changes) if weights.write_counts(stored) == before else CHANGED
+            except (MemoryError, torch.OutOfMemoryError):  # The call itself needs less, and may well fit.
+                return NO_MEMORY
 
     def settle(self, name: str, rewriting: Rewriting) -> Any:
         """Optimizes one graph, records the outcome, and returns the changes that passed their check."""
         assert self.optimizer is not None
         job = GraphJob(rewriting, self.target)
+        del self.records[name][: 1 - _MOST_RECORDS]
         try:
             attempt, verdict = self.optimizer(job)
         except NormfuseError as refusal:  # The user's call must not be refused with it.
@@ -184,6 +191,7 @@ class Calls:
         inputs = bound.weights_first(graph.graph, inputs)
         layers = layer_names(module, self.name)
         traced = aten.to_aten(graph, inputs, layers, root=self.name, opens_fast_paths=self._graphs.converts)
+        aten.fix_pinned_sizes(traced.graph)
         known, names = weight_names(module, self.name), {}
         for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
             source = torch_internals.source_of(node)

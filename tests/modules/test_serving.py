@@ -360,3 +360,23 @@ def test_a_call_does_not_join_the_export_of_another_thread():
     before = graph_count(result)
     torch.export.export(Lambda(serve_meanwhile), (IMAGE,))
     assert graph_count(result) == before
+
+
+@torch.no_grad()
+def test_a_refold_neither_fails_the_call_for_lack_of_memory_nor_piles_up_records(monkeypatch):
+    from normfuse.modules import graphs
+
+    def out_of_memory(*_):
+        raise MemoryError
+
+    x, model = torch.randn(4, 3), nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
+    result = normfuse.optimize(model, x, verify=False)
+    monkeypatch.setattr(graphs, "_MOST_RECORDS", 2)
+    for reload in range(4):
+        if reload == 3:
+            monkeypatch.setattr(graphs, "Rewriting", out_of_memory)
+        model[1].running_var.add_(1)
+        result.model.load_state_dict(model.state_dict())
+        torch.testing.assert_close(result.model(x), model(x))
+    (row,) = result.report.coverage()
+    assert len(row.graphs) == 2 and row.unoptimized == {graphs.NO_MEMORY: 1}
