@@ -14,12 +14,12 @@ from normfuse.passes.fold.crossing import TRANSFERS, piece
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.ir.maps import ChannelMap
+from normfuse.passes.ir.shapes import Shape
 from normfuse.passes.plans import Plan, Veto
 from normfuse.passes.precision import layers
 from normfuse.passes.precision.laws import WIDE, shape_sources
 
 _MOST_FACTOR = 64.0
-
 """No channel is made louder, which would widen the range of the first layer's weights."""
 
 
@@ -74,7 +74,7 @@ class _ChannelFlow:
             for node in graph.readers(value):
                 if layers.is_dense(node) and set(sources.axes) <= {sources.rank - 1}:
                     self.readers[node] = np.broadcast_to(_indices(sources), layers.channels(node)[0])
-                elif node.y not in self.sources and (found := _crossed(node, value, sources)):
+                elif node.y not in self.sources and (found := _crossed(graph, node, value, sources)):
                     self.sources.update(zip(node.outputs, found, strict=True))
                     waiting += node.outputs
                 elif node.parts or value not in shape_sources(node):
@@ -86,7 +86,13 @@ def _indices(sources: ChannelMap) -> np.ndarray:
     return sources.scale.astype(int).ravel() - 1
 
 
-def _crossed(node: Node, value: Value, sources: ChannelMap) -> list[ChannelMap]:
+def _dims_as_read(graph: Graph, value: Value) -> Shape:
+    """The shape of a value. If a dense layer reads it, that fixes a last size which was given as -1."""
+    widths = (layers.channels(reader)[0] for reader in graph.readers(value) if layers.is_dense(reader))
+    return (*value.dims[:-1], next(widths, value.dims[-1]))
+
+
+def _crossed(graph: Graph, node: Node, value: Value, sources: ChannelMap) -> list[ChannelMap]:
     """The sources of a node's outputs, if scaling those channels of `value` scales them alike."""
     op = node.op
     if node.operands.count(value) > 1 or any(y.dtype != WIDE or not y.shape for y in node.outputs):
@@ -108,6 +114,9 @@ def _crossed(node: Node, value: Value, sources: ChannelMap) -> list[ChannelMap]:
             return []
         case ops.Affine(found):
             return [] if found.shifts else broadcast
+        case ops.Reshape():
+            moved = sources.reshaped(value.dims, _dims_as_read(graph, node.y))
+            return [moved] if moved else []
         case ops.Expand():
             return broadcast
         case ops.Split(axis, positions) if positions is not None:

@@ -150,6 +150,12 @@ def attention(m, x, *, gives_cache=False):
     return (y, v) if gives_cache else y
 
 
+def heads_merged_at_run_time(m, x):
+    """The last size is given as -1, and the others are not known to be those of the heads."""
+    heads = m.fused(m.norm(x))[..., :WIDTH].reshape(2, WIDTH, 4, 6)
+    return m.out(heads.reshape(2, x[0, :, 0].isfinite().sum(), -1))
+
+
 def halves(function):
     return lambda m, x: m.out(function(*m.fused(m.norm(x)).chunk(2, -1)))
 
@@ -159,6 +165,7 @@ SMOOTHED = {
     "both factors": (halves(lambda a, b: a * b), True),
     "ReLU": (halves(lambda a, b: a.relu()), True),
     "values of shared heads": (attention, True),
+    "heads merged at run time": (heads_merged_at_run_time, True),
     "values in a cache": (lambda m, x: attention(m, x, gives_cache=True), False),
     "GELU": (halves(lambda a, b: F.gelu(a)), False),
     "square": (halves(lambda a, b: a * a), False),
