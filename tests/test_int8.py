@@ -13,7 +13,8 @@ from torch import nn
 import normfuse
 from normfuse.errors import NormfuseError
 from normfuse.passes.precision.outliers import Remedy
-from tests.passes.hosts import Net, export, run_onnx
+from normfuse.quantizing.quantizer import QuantizerFailed
+from tests.passes.hosts import Net, export, parse, run_onnx
 from tests.passes.test_rotation import WIDTH, Blocks
 
 SAMPLES = [{"input0": tokens} for tokens in np.random.default_rng(0).integers(50, size=(9, 1, 32))]
@@ -100,6 +101,38 @@ def test_the_list_to_exclude_is_what_the_quantizer_takes(model, tmp_path):
     int8 = quantized(result.model, tmp_path, nodes_to_exclude=names)
     assert count(int8, "MatMulInteger") == 7 - sum("Gather" not in name for name in names) < 7
     assert error(int8, model) < 0.006
+
+
+def test_excluding_nearly_everything_is_not_advised(model):
+    report = normfuse.optimize(model, samples=GIVEN, ready_for="int8", max_error=1e-5).report
+    for text in (str(report), report.to_html()):
+        assert "out of reach" in text and "Exclude" not in text
+
+
+def test_a_ready_model_is_delivered_even_if_it_cannot_be_measured(model, monkeypatch):
+    def fail(*_):
+        raise QuantizerFailed("no such operator")
+
+    monkeypatch.setattr("normfuse.quantizing.search.Int8Search.finish", fail)
+    report = normfuse.optimize(model, samples=GIVEN, ready_for="int8").report
+    assert report.verdict and "no such operator" in str(report)
+
+
+@pytest.mark.parametrize("samples", [None, GIVEN])
+def test_dtype_refuses_a_model_with_nothing_to_quantize(model, tmp_path, samples):
+    with pytest.raises(NormfuseError, match="nothing to quantize"):
+        normfuse.optimize(quantized(model, tmp_path), samples=samples, dtype="int8")
+
+
+def test_dtype_does_not_write_a_model_that_cannot_be_loaded():
+    text = """mixed (int64[4] ids) => (float[4, 8] y) {
+        rows = Gather(table, ids)
+        wide = Cast<to = 1>(rows)
+        y = MatMul(wide, weight)
+    }"""
+    mixed = parse(text, table=np.eye(8, dtype=np.float16), weight=np.eye(8, dtype=np.float32))
+    with pytest.raises(NormfuseError, match="cannot quantize"):
+        normfuse.optimize(mixed, dtype="int8")
 
 
 def test_dtype_leaves_more_layers_in_float_for_a_smaller_budget(model, monkeypatch):

@@ -10,15 +10,17 @@ from normfuse.frontends.job import Attempt, Rewritable
 from normfuse.options import Options
 from normfuse.passes.precision.outliers import Recipe
 from normfuse.passes.precision.quantization import Quantization
-from normfuse.quantizing.quantizer import Quantizer, QuantizerFailed
+from normfuse.quantizing.quantizer import Quantizer, QuantizerFailed, layers_of
 from normfuse.quantizing.search import Int8Search
 from normfuse.report.progress import stage
 from normfuse.verification import Gates, Status, Verdict
+from normfuse.verification.onnx.runner import OnnxRunner
 from normfuse.verification.running.dataflow import CannotRun
 
 DEFAULT_MAX_ERROR = 0.1
 """Hardly a layer could be int8 within the 1% that suits float16."""
 _NO_INPUTS = "that takes real --inputs"
+_NOT_RUN = "its int8 form could not be made or run ({})"
 
 
 def settle_int8(
@@ -40,7 +42,7 @@ def settle_int8(
         except (QuantizerFailed, CannotRun) as failure:
             if quantizes:
                 raise _cannot_quantize(failure) from failure
-            search, why_unmeasured = None, f"its int8 form could not be made or run ({failure})"
+            search, why_unmeasured = None, _NOT_RUN.format(failure)
 
     def compare(model: Any) -> Verdict:
         """No region stands for a rotated stream, so the regions alone cannot pass the model."""
@@ -50,6 +52,11 @@ def settle_int8(
     outcome = Quantization(quantizes, tuple(attempt.int8_steps), None, why_unmeasured)
     if search is None and not quantizes:
         return replace(attempt, quantization=outcome), exact
+    if quantizes and not layers_of(attempt.model):
+        raise NormfuseError(
+            "The model has no layer with float32 weights outside branches and loops, so there is nothing "
+            "to quantize. If it is in float16 or already quantized, start from its float32 form."
+        )
     try:
         with stage("Quantizing"):
             if search is None:
@@ -58,7 +65,9 @@ def settle_int8(
                 model, verdict, errors = search.finish(attempt.model, gates)
                 outcome = replace(outcome, errors=errors, why_unmeasured="")
     except (QuantizerFailed, CannotRun) as failure:
-        raise _cannot_quantize(failure) from failure
+        if quantizes:
+            raise _cannot_quantize(failure) from failure
+        outcome = replace(outcome, why_unmeasured=_NOT_RUN.format(failure))
     if not quantizes:
         return replace(attempt, quantization=outcome), exact
     if outcome.errors and (verdict.status is Status.DIFFERENT or outcome.errors.excluded_share == 1):
@@ -81,8 +90,11 @@ def _quantized_unmeasured(model: Any, gates: Gates) -> tuple[Any, Verdict]:
     if gates.allows_loss:
         raise NormfuseError("An int8 model's error can be measured only on real data, so give --inputs.")
     with Quantizer(model, per_channel=True) as quantizer:
+        quantized = quantizer.quantized()
+    # The quantizer can write a model that does not load, as it does for float16 layers.
+    with OnnxRunner(quantized).loaded():
         cause = "Its error in int8 is unknown, so give real data with --inputs."
-        return quantizer.quantized(), Verdict(Status.INCONCLUSIVE, cause, precision="int8")
+        return quantized, Verdict(Status.INCONCLUSIVE, cause, precision="int8")
 
 
 def _after(exact: Verdict, quantized: Verdict) -> Verdict:

@@ -9,6 +9,17 @@ from normfuse.passes.precision.quantization import Int8Errors, Quantization
 from normfuse.report.wording import counted
 from normfuse.verification.verdict import percent
 
+_MOST_SHARE_TO_EXCLUDE = 0.75
+"""With more of its weights in float, a model gains too little from int8 for the list to be good advice."""
+
+
+def listed_layers(quantization: Quantization) -> tuple[str, ...]:
+    """The layers to show as those that stay float. The JSON report has them in any case."""
+    errors = quantization.errors
+    if errors is None or (not quantization.is_quantized and errors.excluded_share > _MOST_SHARE_TO_EXCLUDE):
+        return ()
+    return errors.excluded
+
 
 def headline(quantization: Quantization) -> str:
     errors = quantization.errors
@@ -41,13 +52,14 @@ def sentences(quantization: Quantization) -> Iterator[str]:
             else "No rewrite for int8 applies."
         )
     if quantization.errors:
-        yield from _measured(quantization.errors, is_quantized=quantization.is_quantized)
+        yield from _measured(quantization, quantization.errors)
     else:
         why = quantization.why_unmeasured
         yield for_the_caller(f"Only what needs no data was tried. The gain was not measured, as {why}.")
 
 
-def _measured(errors: Int8Errors, *, is_quantized: bool) -> Iterator[str]:
+def _measured(quantization: Quantization, errors: Int8Errors) -> Iterator[str]:
+    is_quantized = quantization.is_quantized
     how = "per channel" if is_quantized else "with its defaults"
     seen = counted(errors.chosen_on, "input")
     where = f"{counted(errors.unseen, 'input')} that the choice on {seen} did not see"
@@ -65,6 +77,12 @@ def _measured(errors: Int8Errors, *, is_quantized: bool) -> Iterator[str]:
         layers = (
             f"{counted(len(errors.excluded), 'layer')} with {percent(errors.excluded_share)} of the weights"
         )
+        if not listed_layers(quantization):
+            yield for_the_caller(
+                f"The budget is out of reach with these defaults: {layers} would have to stay float. "
+                "Try --dtype int8, which quantizes per channel, or allow more with --max-error."
+            )
+            return
         action = f"It leaves {layers} in float" if is_quantized else f"Exclude {layers}"
         chosen = " They were chosen on all the inputs." * errors.excluded_saw_all
         yield f"{action} to meet the budget, for an error of {percent(errors.with_excluded)}.{chosen}"

@@ -122,11 +122,7 @@ def _int8(quantization: Quantization | None) -> Iterator[Markup]:
         return
     yield element("h2", int8.headline(quantization))
     yield _bullets(int8.sentences(quantization))
-    if (
-        rows := [(element("code", name),) for name in quantization.errors.excluded]
-        if quantization.errors
-        else []
-    ):
+    if rows := [(element("code", name),) for name in int8.listed_layers(quantization)]:
         yield _folded([wording.counted(len(rows), "excluded layer")], _table(("Layer",), rows), len(rows))
 
 

@@ -151,7 +151,7 @@ def _narrowing(narrowing: Narrowing, most: int) -> Iterator[Text]:
 def _int8(quantization: Quantization, most: int) -> Iterator[Text]:
     yield line((int8.headline(quantization), "bold"))
     yield from (line("  ", sentence) for sentence in int8.sentences(quantization))
-    excluded = quantization.errors.excluded if quantization.errors else ()
+    excluded = int8.listed_layers(quantization)
     yield from _capped([f"  {name}" for name in excluded], most, "layers, which --report lists")
 
 
