@@ -63,7 +63,7 @@ def main() -> None:
         side: {model: judged(rows) for model in ZOO if (rows := stored(side, model))} for side in SIDES
     }
     results = {side: models for side, models in results.items() if models}
-    print(publish.headlines(results), publish.targets(results), sep="\n\n")
+    print(publish.summary(results))
     if not options.no_docs:
         publish.write_docs(results)
 

@@ -62,15 +62,14 @@ def measure(name: str) -> str:
             )
     total, spent = sum(times.values()), times["norms"] + times["neighbours"]
     shares = " | ".join(f"{times[role] / total:.1%}" for role in ("norms", "neighbours", "reorders"))
-    is_met = spent < 0.05 * total or spent <= 1.5 * copy
     ratio = f"{spent / copy:.1f}x" if copy else ""
-    return f"| {name} | {shares} | {ratio} | {'met' if is_met else '**missed**'} |"
+    return f"| {name} | {shares} | {ratio} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.field.norm_time", description=__doc__)
     parser.add_argument("models", nargs="*", default=list(zoo.ZOO))
-    print("| model | norms | neighbours | reorders | both over a copy | target |\n" + "| --- " * 6 + "|")
+    print("| model | norms | neighbours | reorders | both over a copy |\n" + "| --- " * 5 + "|")
     for name in parser.parse_args().models:
         print(measure(name), flush=True)
 

@@ -1,14 +1,15 @@
-"""The field's results as the tables and the plot of docs/benchmarks.md."""
+"""The field's results as the summary in docs/benchmarks.md, its plot, and a CSV file for each side."""
 
+import csv
 import os
 import platform
 import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.field.measure import WRONG, Row
+from benchmarks.field.measure import Row
 from benchmarks.zoo import ZOO
 
 Rows = dict[str, Row]
@@ -19,17 +20,7 @@ Results = dict[str, dict[str, Rows]]
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 _MARK = "<!-- `make field` writes everything below this line. -->"
 _TITLES = {"onnx": "ONNX Runtime", "openvino": "OpenVINO", "torch": "PyTorch"}
-_NO_SLOWER = 0.98
-# The speed-up that each model is held to, on top of the targets that hold for all.
-_HEADLINES = {
-    ("onnx", "mobileone_s0", "normfuse"): 3.0,
-    ("onnx", "repvgg_a0", "normfuse"): 1.1,
-    ("onnx", "scaler_mlp", "normfuse"): 1.0,
-    ("onnx", "conv_tasnet", "normfuse cpu"): 2.0,
-    ("onnx", "convnextv2_atto", "normfuse cpu"): 1.3,
-    ("onnx", "resnet50_gn", "normfuse cpu"): 1.25,
-    ("torch", "resnetv2_50x1_bit", "normfuse"): 1.25,
-}
+_COLUMNS = "model family original_ms tool result norms_left speedup pass_seconds error"
 
 
 def describe(row: Row) -> str:
@@ -38,66 +29,31 @@ def describe(row: Row) -> str:
     )
 
 
-def headlines(results: Results) -> str:
-    lines = []
-    for (side, model, tool), goal in _HEADLINES.items():
-        rows = results.get(side, {}).get(model, {})
-        if tool in rows and "original" in rows:
-            ours = rows[tool]
-            goal_told = f"{goal:g}x, {'met' if ours.speedup >= goal else '**missed**'}"
-            left = [_norms(rows["original"]), str(_fewest_of_peers(rows)), _norms(ours)]
-            lines.append([model, _TITLES[side], tool, *left, _speedup(ours), goal_told])
-    header = [
-        "model",
-        "runs in",
-        "tool",
-        "norms before",
-        "best peer",
-        "norms left",
-        "speed-up (quartiles)",
-        "target",
-    ]
-    return _table(header, lines)
-
-
-def targets(results: Results) -> str:
-    """The three promises, each with the cases that break it."""
-    promises: dict[str, Callable[[Row, Rows], bool]] = {
-        f"Runs, with an error under {WRONG:g} or twice the original's": lambda row, _: row.is_right,
-        "No more norms left than the best peer": lambda row, rows: (row.norms or 0) <= _fewest_of_peers(rows),
-        "No more than 2% slower than the original": lambda row, _: row.speedup >= _NO_SLOWER,
-    }
-    cases = [
-        (f"{model} ({side}, {tool})", row, rows)
+def summary(results: Results) -> str:
+    """A section in Markdown for each side, with one row for each tool."""
+    return "\n\n".join(
+        f"### In {_TITLES[side]}\n\n{_overall(models)}\n\n"
+        f"Each model: [field-{side}.csv](figures/field-{side}.csv)."
         for side, models in results.items()
-        for model, rows in models.items()
-        for tool, row in rows.items()
-        if _is_ours(tool) and (side, tool) != ("openvino", "normfuse cpu")
-    ]
-    lines = []
-    for promise, holds in promises.items():
-        missed = [name for name, row, rows in cases if not holds(row, rows)]
-        lines.append([promise, f"{len(cases) - len(missed)} of {len(cases)}", ", ".join(missed) or "none"])
-    return _table(["target", "holds in", "missed on"], lines)
+    )
 
 
 def write_docs(results: Results) -> None:
     _plot(results, PAGE.with_name("field.svg"))
-    parts = [PAGE.read_text().partition(_MARK)[0] + _MARK, "## Results", _machine()]
-    parts += ["![Speed-up of each tool on each model](field.svg)", targets(results), headlines(results)]
     for side, models in results.items():
-        parts += [f"## In {_TITLES[side]}", _overall(models), "### Norms left, and speed-up"]
-        parts += [_by_tool(models, _outcome), "### Pass time in seconds, and error", _by_tool(models, _cost)]
+        with (PAGE.parent / "figures" / f"field-{side}.csv").open("w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows([_COLUMNS.split(), *_records(models)])
+    parts = [
+        PAGE.read_text().partition(_MARK)[0] + _MARK,
+        "## Results",
+        f"{_machine()} The [plot](field.svg) shows every model.",
+        summary(results),
+    ]
     PAGE.write_text("\n\n".join(parts) + "\n")
 
 
 def _is_ours(tool: str) -> bool:
     return tool.startswith("normfuse")
-
-
-def _fewest_of_peers(rows: Rows) -> float:
-    peers = (row for tool, row in rows.items() if not _is_ours(tool) and row.is_right)
-    return min((row.norms for row in peers if row.norms is not None), default=float("inf"))
 
 
 def _tools(models: dict[str, Rows]) -> list[str]:
@@ -126,27 +82,22 @@ def _overall(models: dict[str, Rows]) -> str:
     )
 
 
-def _by_tool(models: dict[str, Rows], cell: Callable[[Row], str]) -> str:
-    def told(row: Row | None) -> str:
-        return "not run" if row is None else "fails" if row.failure else cell(row)
-
-    tools, lines = _tools(models), []
+def _records(models: dict[str, Rows]) -> Iterator[list[str]]:
+    """One line of the CSV file for each model and each tool that was tried on it."""
+    tools = _tools(models)
     for model, rows in models.items():
-        milliseconds = 1000 * statistics.median(
-            row.original_seconds for row in rows.values() if not row.failure
-        )
-        lines.append(
-            [model, ZOO[model].family, f"{milliseconds:.3g}", *(told(rows.get(tool)) for tool in tools)]
-        )
-    return _table(["model", "family", "ms", *tools], lines)
+        times = [row.original_seconds for row in rows.values() if not row.failure]
+        milliseconds = f"{1000 * statistics.median(times):.3g}" if times else ""
+        for tool in tools:
+            if tool in rows:
+                yield [model, ZOO[model].family, milliseconds, tool, *_figures(rows[tool])]
 
 
-def _outcome(row: Row) -> str:
-    return f"{_norms(row)}, {row.speedup:.2f}x" if row.is_right else "**wrong**"
-
-
-def _cost(row: Row) -> str:
-    return f"{_seconds(row)}, {_error(row)}"
+def _figures(row: Row) -> list[str]:
+    if row.failure:
+        return ["fails", "", "", "", ""]
+    result = "right" if row.is_right else "wrong"
+    return [result, _norms(row), f"{row.speedup:.2f}", _seconds(row), _error(row)]
 
 
 def _norms(row: Row) -> str:
