@@ -16,6 +16,8 @@ from normfuse.modules import fast_paths
 ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
 # Calls without a result that an ATen graph keeps, or can do without.
 _STATEMENTS = {ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD, "_log_api_usage_once", "_check", "_assert_async"}
+_GET_DATA = "_get_data_attr"
+"""What Dynamo calls for `tensor.data`."""
 NEEDS_GRADIENTS = "gradients are needed"
 
 
@@ -108,7 +110,10 @@ class _Naming(fx.Interpreter):
         self._names, self.extra_traceback = {str(key): name for key, name in names.items()}, False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return self._decompositions.get(getattr(target, "__name__", ""), target)(*args, **kwargs)
+        name = getattr(target, "__name__", "")
+        if name == _GET_DATA:  # It is no operator, so the trace would keep its fake result as a constant.
+            return args[0].detach()
+        return self._decompositions.get(name, target)(*args, **kwargs)
 
     def run_node(self, n: fx.Node) -> Any:
         recording = torch_internals.get_proxy_mode().tracer.graph

@@ -257,3 +257,20 @@ def test_a_patched_method_of_a_module_that_is_no_layer_is_honoured(monkeypatch):
     result = warm(optimized(model, IMAGE, target="portable"), IMAGE)
     monkeypatch.setattr(Scaled, "scale", lambda _, x: -x)
     assert_agree(result, model, IMAGE)
+
+
+def test_a_forward_may_read_and_write_through_data():
+    class Decaying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            self.layer.weight.data[:2] *= 0.5
+            return self.norm(self.layer(x.data)) + self.layer.bias.data
+
+    model, x = Decaying().eval(), torch.randn(3, 4)
+    optimized = normfuse.optimize(model, x, target="portable").model
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(optimized(x), model(x))
