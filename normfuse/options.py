@@ -28,6 +28,8 @@ class Options:
     gates: Gates = field(default_factory=Gates)
     tokenizer: str | os.PathLike[str] | None = None
     avoid: str | Iterable[str] = ()
+    is_rescaled: bool = False
+    """Not the user's: the module's own layers are rescaled already, so `ready_for` only declines rewrites."""
 
     @classmethod
     def of(cls, **options: Any) -> "Options":
@@ -64,8 +66,9 @@ class Options:
 
     @property
     def narrows(self) -> bool:
-        """Whether the model is rescaled or converted."""
-        return not self.is_for_int8 and (self.dtype is not None or self.ready_for == "float16")
+        """Whether the model is still to be rescaled or converted."""
+        is_wanted = not self.is_for_int8 and (self.dtype is not None or self.ready_for == "float16")
+        return is_wanted and not self.is_rescaled
 
     @property
     def is_for_int8(self) -> bool:
@@ -83,7 +86,8 @@ class Options:
     def to_dict(self) -> dict[str, Any]:
         """As a JSON report states them."""
         shapes = self.shapes and {name: list(map(int, shape)) for name, shape in self.shapes.items()}
-        stated = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "gates"}
+        names = (name for name in self.__dataclass_fields__ if name not in ("gates", "is_rescaled"))
+        stated = {name: getattr(self, name) for name in names}
         return (
             stated
             | {

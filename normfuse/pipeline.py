@@ -298,9 +298,8 @@ def _convert_module(
 
     try:
         found = module.convert(model, [example_inputs, *narrowing.loaded(samples or ())], options)
-        exact = replace(
-            options, dtype=None, ready_for=None, gates=Gates(only_inputs=options.gates.only_inputs)
-        )
+        gates = Gates(only_inputs=options.gates.only_inputs)
+        exact = replace(options, dtype=None, is_rescaled=True, gates=gates)
         example, *others = found.inputs
         result = _compile(found.model, example, others or None, exact, tries_kernels, found.conclude)
         notes, outcome = found.notes, found.narrowing
@@ -369,7 +368,8 @@ class _Optimizer:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return saved_module.encode(self.options.to_dict(), narrowing.encode_peaks(self.peaks))
+        options = self.options.to_dict() | {"is_rescaled": self.options.is_rescaled}
+        return saved_module.encode(options, narrowing.encode_peaks(self.peaks))
 
 
 def restore_optimizer(record: Mapping[str, Any]) -> GraphOptimizer:

@@ -3,7 +3,8 @@
 Version 3 is the user's own model, pickled as torch always does. Its `forward` is a call of
 `normfuse.restore_forward` with a dict of plain data: the options below, the `target`, and the `boundary` of a
 float16 model. It holds no graph and no folded weight: those are made again, and checked, at the first call.
-A layer with casts around it has a call of `normfuse.restore_adapter`, with its `steps` and `in_float32`.
+A layer with casts around it has a call of `normfuse.restore_adapter`, with its `steps`, `in_float32`
+and `arguments`.
 
 Version 2 has the same options, in classes that `_OLD_NAMES` finds. `module_v1` reads version 1.
 """
@@ -47,6 +48,8 @@ _OLD_NAMES = {
 }
 """The names that older files use in `normfuse.frontends.torch`, by module, with their place in `normfuse`."""
 _OPTIONS = ("skip", "ready_for", "verify")
+_RESCALED = "is_rescaled"
+"""Present if the module's own layers are rescaled, so that `ready_for` must not rescale its graphs too."""
 _GATES = ("max_error", "min_cosine", "min_top1", "rtol", "atol")
 """The thresholds of verification. A record holds only those that the user gave."""
 
@@ -55,6 +58,7 @@ def encode(options: Mapping[str, Any], peaks: list[Any]) -> dict[str, Any]:
     """The record to save. `peaks` are the ranges measured for float16, as rows of strings and numbers."""
     kept = {name: options[name] for name in _OPTIONS}
     kept |= {name: options[name] for name in _GATES if options[name] is not None}
+    kept |= {_RESCALED: True} if options.get(_RESCALED) else {}
     return {"version": VERSION, **kept, "dtype": options["dtype"], "peaks": peaks}
 
 
@@ -68,7 +72,7 @@ def check_version(record: Mapping[str, Any]) -> None:
 
 def decode(record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     check_version(record)
-    optional = {name: record.get(name) for name in ("dtype", *_GATES)}
+    optional = {name: record.get(name) for name in ("dtype", *_GATES)} | {_RESCALED: _RESCALED in record}
     return {name: record[name] for name in _OPTIONS} | optional, record.get("peaks", [])
 
 

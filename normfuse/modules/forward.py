@@ -24,11 +24,32 @@ from normfuse.modules.boundary import NARROW, Boundary, keeping_float32, type_af
 from normfuse.modules.graphs import GraphCache
 from normfuse.modules.snapshot import InstanceState
 
-OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
+_OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
 _numbers = count()
 
 
-class Forward:
+class ForwardWrapper:
+    """Takes the place of a module's `forward`, and looks like it to code that inspects it."""
+
+    module: nn.Module
+    patched: Callable[..., Any] | None
+    """A `forward` that the module had as an attribute."""
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.patched or MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OF_A_FUNCTION:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class Forward(ForwardWrapper):
     """The `forward` of an optimized model."""
 
     def __init__(self, module: nn.Module, patched: Callable[..., Any] | None, graphs: GraphCache) -> None:
@@ -76,19 +97,6 @@ class Forward:
 
     def _call_patched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return self.patched(*args, **kwargs)  # type: ignore[misc]
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.patched or MethodType(type(self.module).forward, self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in OF_A_FUNCTION:
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
 
     def reduce_module(self, protocol: int) -> Any:
         """The module's `__reduce_ex__`. It leaves out the methods that each new `Forward` sets again."""

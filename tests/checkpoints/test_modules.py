@@ -149,6 +149,46 @@ def test_a_ready_module_is_exact_and_any_cast_of_it_holds():
         assert error(ready.half()(UNSEEN.half()), MODEL(UNSEEN)) < 3e-3 and types(ready) == {torch.float16}
 
 
+@pytest.mark.filterwarnings("ignore:The plain model keeps")
+def test_a_ready_module_keeps_a_large_mean_unfolded():
+    model = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 4)).eval()
+    model[0].running_mean.fill_(300)
+    result = converted(model, SEEN + 300, dtype=None, ready_for="float16", verify=False)
+    assert [each.outcome for each in result.report.remarks] == ["kept"]
+    with torch.no_grad():
+        for form in (result.model, reloaded(result.model), result.plain()):
+            assert "batch_norm" in str(torch.export.export(form, (SEEN,)).graph)
+        assert types(reloaded(result.model).half()) == {torch.float16}
+
+
+class TakesAnAddend(Stream):
+    def forward(self, x, addend=None):
+        stream = self.stem(x)
+        return self.head(self.last(self.grown(stream if addend is None else stream + addend)))
+
+
+def test_floats_in_an_argument_that_no_input_had_are_refused():
+    model, addend = TakesAnAddend(), SEEN / 50
+    without = converted(model, verify=False).model
+    for form in (without, copy.deepcopy(without), reloaded(without)):
+        with pytest.raises(normfuse.NormfuseError, match="no floats in the argument addend"):
+            form(UNSEEN, addend)
+    assert error(without(x=UNSEEN, addend=None), model(UNSEEN)) < 3e-3
+    given = converted(model, samples=[(SEEN, addend)], verify=False).model
+    assert error(given(UNSEEN, addend=addend), model(UNSEEN, addend)) < 3e-3
+
+
+def test_two_arguments_that_come_in_turn_each_get_their_multiplication():
+    class Either(StartsAtTheInput):
+        def forward(self, x=None, y=None):
+            return super().forward(y if x is None else x)
+
+    result = converted(model := Either(), {"x": SEEN}, samples=[{"y": SEEN}], verify=False)
+    assert types(result.model) == {torch.float16}
+    for call in ({"x": UNSEEN}, {"y": UNSEEN}):
+        assert error(result.model(**call), model(**call)) < 3e-3
+
+
 def test_bfloat16_is_read_without_a_float32_copy():
     model = copy.deepcopy(MODEL).bfloat16()
     stand_in = CastView(model, torch.float32).module.block.weight
@@ -211,9 +251,16 @@ class WritesToAWeight(Stream):
         return super().forward(x)
 
 
+class WritesThroughData(Stream):
+    def forward(self, x):
+        self.head.weight.data[:4] = 0
+        return super().forward(x)
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
+        (WritesThroughData, "writes to its own parameters"),
         (WritesToItsArgument, "writes to an argument"),
         (WritesToAWeight, "writes to its own parameters"),
         (ReadsANumber, "Python code reads"),

@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
-from types import MethodType
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,28 +12,44 @@ from normfuse import restore_adapter, torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.formats import saved_module
 from normfuse.modules.boundary import flatten
-from normfuse.modules.forward import OF_A_FUNCTION
+from normfuse.modules.forward import ForwardWrapper
 from normfuse.modules.rescaled.stand_ins import FLOATS
 
 RESULT = "result "
 """A step's key is an argument's name, or this and a result's place."""
 
 
-class Adapter:
+class Adapter(ForwardWrapper):
     """Around a whole model, it gives the arguments the type of the parameters.
 
     Around a layer that is `in_float32`, it gives the results the type that the arguments had.
     """
 
-    def __init__(self, module: nn.Module, inner: Any, steps: Mapping[str, int], in_float32: bool) -> None:
-        """`inner` is a `forward` that the module had as an attribute. `steps` has powers of two by key."""
-        self.module, self.inner, self.steps, self.in_float32 = module, inner, dict(steps), in_float32
+    def __init__(
+        self,
+        module: nn.Module,
+        patched: Any,
+        steps: Mapping[str, int],
+        in_float32: bool,
+        arguments: Collection[str] | None,
+    ) -> None:
+        """`steps` has powers of two by key. With `arguments`, only those of these names may hold floats."""
+        self.arguments = None if arguments is None else tuple(sorted(arguments))
+        self.module, self.patched, self.steps, self.in_float32 = module, patched, dict(steps), in_float32
         self.scaled_results = tuple(key for key in steps if key.startswith(RESULT))
         self.names = tuple(inspect.signature(self.__wrapped__).parameters)
 
     @classmethod
-    def install(cls, module: nn.Module, steps: Mapping[str, int], *, in_float32: bool = False) -> Any:
-        adapter = vars(module)["forward"] = cls(module, vars(module).get("forward"), steps, in_float32)
+    def install(
+        cls,
+        module: nn.Module,
+        steps: Mapping[str, int],
+        *,
+        in_float32: bool = False,
+        arguments: Collection[str] | None = None,
+    ) -> Any:
+        adapter = cls(module, vars(module).get("forward"), steps, in_float32, arguments)
+        vars(module)["forward"] = adapter
         return adapter
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -43,16 +58,22 @@ class Adapter:
         names = [self.names[index] if index < len(self.names) else str(index) for index in range(len(args))]
         args = tuple(self._argument(name, value, dtype) for name, value in zip(names, args))  # noqa: B905
         kwargs = {name: self._argument(name, value, dtype) for name, value in kwargs.items()}
-        if self.inner is None:
+        if self.patched is None:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:
-            result = self.inner(*args, **kwargs)
+            result = self.patched(*args, **kwargs)
         return self._results(result, given[0] if self.in_float32 and given else None)
 
     def step(self, key: str, tensor: Tensor) -> Tensor:
         return _cast(tensor, torch.float32) * 2.0 ** self.steps[key] if key in self.steps else tensor
 
     def _argument(self, name: str, value: Any, dtype: torch.dtype) -> Any:
+        is_unseen = self.arguments is not None and name not in self.arguments
+        if is_unseen and any(map(_is_float, flatten(value)[0])):
+            raise NormfuseError(
+                f"The model was rescaled for float16 on calls with no floats in the argument {name}, which "
+                "may meet a value of another scale, so give a call like this one in `samples`."
+            )
         return _with_floats(value, lambda _, x: _cast(self.step(name, x), dtype))
 
     def _results(self, result: Any, dtype: torch.dtype | None) -> Any:
@@ -69,30 +90,18 @@ class Adapter:
 
         return _with_floats(result, convert)
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.inner or MethodType(type(self.module).forward, self.module)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in OF_A_FUNCTION:
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Adapter":
-        return Adapter(*copy.deepcopy((self.module, self.inner), memo), self.steps, self.in_float32)
+        module, patched = copy.deepcopy((self.module, self.patched), memo)
+        return Adapter(module, patched, self.steps, self.in_float32, self.arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         record = {"version": saved_module.VERSION, "steps": self.steps, "in_float32": self.in_float32}
-        return restore_adapter, (record, self.module, self.inner)
+        return restore_adapter, (record | {"arguments": self.arguments}, self.module, self.patched)
 
 
-def restore(record: Mapping[str, Any], module: nn.Module, inner: Any) -> Adapter:
+def restore(record: Mapping[str, Any], module: nn.Module, patched: Any) -> Adapter:
     saved_module.check_version(record)
-    return Adapter(module, inner, record["steps"], record["in_float32"])
+    return Adapter(module, patched, record["steps"], record["in_float32"], record["arguments"])
 
 
 def remove_casts(model: nn.Module) -> None:
@@ -105,7 +114,7 @@ def remove_casts(model: nn.Module) -> None:
                     "or a cast that no layer can hold, so use `model`, or save it as a .pt2 file."
                 )
             del vars(layer)["forward"]
-            vars(layer).update({"forward": adapter.inner} if adapter.inner else {})
+            vars(layer).update({"forward": adapter.patched} if adapter.patched else {})
 
 
 def _with_floats(tree: Any, convert: Callable[[int, Tensor], Tensor]) -> Any:

@@ -42,6 +42,8 @@ class LayerPlan:
     """The steps of each layer that gets an adapter. All but the model itself then run in float32."""
     kept: frozenset[str] = frozenset()
     """The buffers that keep their type, as the code reads them only in float32."""
+    arguments: frozenset[str] | None = field(default=None, compare=False)
+    """The model's arguments that may hold floats, as it is known what they meet. None allows all."""
     is_checkpoint: bool = field(default=True, compare=False)
     """Whether a config and weights can say all of it."""
     norms: Mapping[str, tuple[float, bool]] = field(default_factory=dict, compare=False)
@@ -129,11 +131,15 @@ class Planner:
         adapters = {layer: dict[str, int]() for layer, key in ports if not key.startswith(RESULT)}
         for (layer, key), exponent in found.steps.items():  # type: ignore[misc]
             adapters.setdefault(layer, {})[key] = exponent  # type: ignore[has-type]
+        moved = {name: move for name, move in weights.items() if move[0]}
+        # `generate` hands the model's own values back to it, such as an encoder's results, at their scale.
+        is_guarded = bool(moved) and not hasattr(self._model, "generate")
         return LayerPlan(
-            {name: move for name, move in weights.items() if move[0]},
+            moved,
             {path: self._epsilons[path] * 2.0**exponent for path, exponent in exponents.items() if exponent},
             adapters,
             self._kept,
+            frozenset(key for layer, key in ports if not layer) if is_guarded else None,
             norms=found.norms,
             is_exact=found.is_exact,
             unseen=self._unseen,
@@ -200,7 +206,8 @@ def apply(plan: LayerPlan, model: nn.Module, dtype: torch.dtype | None, *, owns_
     for path, number in plan.epsilons.items():
         epsilons.assign(model, path, number)
     for name, steps in plan.adapters.items():
-        Adapter.install(model.get_submodule(name), steps, in_float32=bool(name))
+        arguments = None if name else plan.arguments
+        Adapter.install(model.get_submodule(name), steps, in_float32=bool(name), arguments=arguments)
     for part in map(model.get_submodule, epsilons.checkpoints_in(model)) if dtype else ():
         _declare_type(part, dtype)
     if not plan.is_checkpoint:

@@ -62,6 +62,8 @@ class Recorder(CastView):
         self._pinned: dict[fx.Node, str] = {}
         self._aliases: dict[tuple[fx.Node, fx.Node], None] = {}
         self._arguments: list[Tensor] = []
+        self._entering: str | None = None
+        """The name of the argument that is being taken in. Another argument must not share its node."""
         self._layers = [""]
         for name, layer in self.module.named_modules():
             layer.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
@@ -145,6 +147,7 @@ class Recorder(CastView):
         key: Hashable = (
             op,
             self._layers[-1],
+            self._entering,
             traits,
             tuple((each.dim(), each.dtype) for each in tensors_in(result)),
         )
@@ -200,7 +203,9 @@ class Recorder(CastView):
         self._narrow.update([node] * (dtype == torch.bfloat16))
 
     def _step(self, layer: str, key: str, tensor: Tensor) -> Tensor:
+        self._entering = None if key.startswith(RESULT) else key
         duplicate = tensor.clone()
+        self._entering = None
         self.steps[node := self._nodes[duplicate]] = layer, key
         self._narrow.discard(node)  # A product is float32, and without one the cast after it is measured.
         if not key.startswith(RESULT):
