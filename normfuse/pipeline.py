@@ -155,7 +155,7 @@ def optimize(
         dtype: "float16" to rescale and then convert, or "bfloat16" to convert. The ranges are measured on
             the example and the samples, or else on generated inputs. "int8" makes an ONNX model ready, and
             has ONNX Runtime quantize it.
-        skip: globs of passes ("bake", "fold", "merge", "rescale", "fuse", "layout") or layers to leave alone.
+        skip: globs of passes, such as "fold", "fuse" or "layout", or of layers to leave alone.
         verify: check the result, and do without any rewrite that fails.
         shapes: by input name, the shapes of the inputs that are generated for that check.
         trust: load a .pt2 file or a checkpoint even if that runs code which it holds.
