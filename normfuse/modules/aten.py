@@ -71,19 +71,28 @@ def to_aten(
     return traced
 
 
-def fix_pinned_sizes(graph: fx.Graph) -> None:
+def fix_pinned_sizes(graph: fx.Graph, *, guesses_widths: bool) -> None:
     """Makes free sizes static if a layer's width depends on them, as it does after a flatten.
 
-    Dynamo only guards their product, and a norm cannot fold across a flatten of unknown sizes.
+    Dynamo only guards their product, and a norm cannot fold across a flatten of unknown sizes. With
+    `guesses_widths`, the last axis of a hand-written norm counts as a width too, since a kernel needs one.
     """
     channel_axes = {torch.ops.aten.linear.default: -1, torch.ops.aten.batch_norm.default: 1}
-    layers = (node for node in graph.nodes if node.target in channel_axes)
-    widths = (node.all_input_nodes[0].meta["val"].shape[channel_axes[node.target]] for node in layers)
+    layers = [node for node in graph.nodes if node.target in channel_axes]
+    layers += [node for node in graph.nodes if guesses_widths and _is_statistic_of_rows(node)]
+    widths = (node.all_input_nodes[0].meta["val"].shape[channel_axes.get(node.target, -1)] for node in layers)
     pinned = {s for width in widths if isinstance(width, torch.SymInt) for s in width.node.expr.free_symbols}
     for value in (node.meta.get("val") for node in graph.find_nodes(op="placeholder")):
         for size in value.shape if isinstance(value, Tensor) else ():
             if isinstance(size, torch.SymInt) and size.node.expr in pinned:
                 int(size)  # Asking for the number adds a guard on it.
+
+
+def _is_statistic_of_rows(node: fx.Node) -> bool:
+    if name_of(node).partition(".")[0] not in ("mean", "var", "linalg_vector_norm"):
+        return False
+    named, rank = functional.arguments(node), node.all_input_nodes[0].meta["val"].dim()
+    return rank > 0 and bool(named.get("keepdim")) and list(named["dim"] or ()) in ([-1], [rank - 1])
 
 
 def name_of(node: fx.Node) -> str:

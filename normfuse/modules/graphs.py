@@ -99,6 +99,7 @@ class Calls:
         self._builds = WeakKeyDictionary[nn.Module, int]()
         self._tracer: Tracer | None = None
         self.has_norms = True
+        self._has_a_graph = False
         # An outer `torch.compile` that has given up on a caller would go on to trace normfuse itself.
         self.run_untraced = self.run if graphs.unsupported else torch.compiler.disable(self.run)
         self.is_intercepted = bool if graphs.unsupported else torch_internals.frame_callback
@@ -191,7 +192,9 @@ class Calls:
         inputs = bound.weights_first(graph.graph, inputs)
         layers = layer_names(module, self.name)
         traced = aten.to_aten(graph, inputs, layers, root=self.name, opens_fast_paths=self._graphs.converts)
-        aten.fix_pinned_sizes(traced.graph)
+        # If the guess is wrong, as for a norm over time, the next graph leaves that size free.
+        aten.fix_pinned_sizes(traced.graph, guesses_widths=not self._has_a_graph)
+        self._has_a_graph = True
         known, names = weight_names(module, self.name), {}
         for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
             source = torch_internals.source_of(node)

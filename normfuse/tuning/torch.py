@@ -19,6 +19,7 @@ from normfuse.frontends.torch.lowering import copy_graph, reuse_memory
 from normfuse.frontends.torch.probing import neutral_modes, node_draws
 from normfuse.frontends.torch.rewriting import COMPILATION
 from normfuse.frontends.torch.strides import restore_strides
+from normfuse.frontends.torch.write import WITH_BIAS
 from normfuse.frontends.torch.write_target import Consumer
 from normfuse.passes.ir.graph import ancestry
 from normfuse.passes.spec import KernelSpec
@@ -178,9 +179,11 @@ class _Visitor(fx.Interpreter):
             if self._is_compiled:
                 return in_a_row(_by_inductor(spec, operands), device)
             results = {user.name for user in n.users} if len(spec.outputs) > 1 else {n.name}
-            given = {node.name: self.env[node] for node in n.all_input_nodes if node.op != "get_attr"}
+            sources = [node for node in n.all_input_nodes if node.op != "get_attr"]
+            given = {node.meta.get(WITH_BIAS, node.name): self.env[node] for node in sources}
+            unbiased = {node.meta[WITH_BIAS] for node in sources if WITH_BIAS in node.meta}
             return in_a_row(
-                _excerpt(self._plain(), results, given) or partial(standard, spec, operands), device
+                _excerpt(self._plain(), results, given, unbiased) or partial(standard, spec, operands), device
             )
 
         site, results = n.meta[KERNEL_SITE], partial(_results, operands)
@@ -255,9 +258,12 @@ def _results(operands: Sequence[torch.Tensor], spec: KernelSpec) -> tuple[Output
 
 
 def _excerpt(
-    module: fx.GraphModule, results: set[str], given: Mapping[str, Any]
+    module: fx.GraphModule, results: set[str], given: Mapping[str, Any], unbiased: set[str]
 ) -> Callable[[], object] | None:
-    """The nodes that compute `results` from `given`, as the model calls them. None if they need more."""
+    """The nodes that compute `results` from `given`, as the model calls them. None if they need more.
+
+    The values in `unbiased` lack their convolution's bias, so each costs one more pass.
+    """
 
     def is_size(node: fx.Node) -> bool:
         return isinstance(node.meta.get("val"), torch.SymInt)
@@ -281,6 +287,9 @@ def _excerpt(
         or any(node.op == "placeholder" for node in inner)
     ):
         return None
+    for node in nodes:
+        if node.name in unbiased:
+            copies[node] = graph.call_function(torch.add, (copies[node], 0))
     for node in inner:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in inner if node.name in results])

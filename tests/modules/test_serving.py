@@ -380,3 +380,18 @@ def test_a_refold_neither_fails_the_call_for_lack_of_memory_nor_piles_up_records
         torch.testing.assert_close(result.model(x), model(x))
     (row,) = result.report.coverage()
     assert len(row.graphs) == 2 and row.unoptimized == {graphs.NO_MEMORY: 1}
+
+
+@torch.no_grad()
+def test_a_norm_over_time_costs_one_more_graph_and_no_more():
+    class OverTime(nn.Module):
+        def forward(self, x):
+            return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    model = OverTime().eval()
+    result = normfuse.optimize(model, torch.randn(2, 3, 8), verify=False)
+    assert result.report.counts["fused"] == 1
+    for length in (9, 10, 11):
+        torch.testing.assert_close(result.model(x := torch.randn(2, 3, length)), model(x))
+    (row,) = result.report.coverage()
+    assert (len(row.graphs), row.optimized) == (2, 3)

@@ -22,6 +22,8 @@ from normfuse.passes.rounding import rounded
 from normfuse.runtime.torch import operator_call
 
 aten = torch.ops.aten
+WITH_BIAS = "normfuse.with_bias"
+"""In the `meta` of a convolution that has lost its bias: the name of the model's own result."""
 _IN_2D = {
     aten.conv1d.default: aten.conv2d.default,
     aten.conv1d.padding: aten.conv2d.padding,
@@ -67,9 +69,15 @@ class _FxWriter:
         self._place = place
         with self._graph.inserting_before(place):
             result = self._emit(node, source)
+            if node.y.host is None and (isinstance(node.op, ops.Conv) or self._moves_a_bare_conv(node)):
+                result.meta[WITH_BIAS] = place.name
             is_split = _gives_tuple(result) and not (source and source.y.host is source.host)
             for index, value in enumerate(node.outputs):
                 self._define(value, self._call(operator.getitem, result, index) if is_split else result)
+
+    def _moves_a_bare_conv(self, node: Node) -> bool:
+        source = self._written.get(node.x) if isinstance(node.op, ops.Transpose) else None
+        return source is not None and WITH_BIAS in source.meta
 
     def finish(self) -> None:
         while self._replaced:
