@@ -68,6 +68,9 @@ _LIVE = {
     # These settings are patched only while normfuse traces.
     "dynamo_config": "torch._dynamo.config",
     "inductor_config": "torch._inductor.config",
+    # Compiles a graph with no guards before it, apart from any trace that is under way.
+    "inductor_compile": "torch._inductor:compile",
+    "tracing": "torch._guards:tracing",
     # Runs a function while an outer `torch.compile` traces, to put the rewrite before its backend.
     "comptime": "torch._dynamo.comptime:comptime",
     "InstructionTranslator": "torch._dynamo.symbolic_convert:InstructionTranslator",
@@ -266,6 +269,7 @@ def forget_tracer(module: nn.Module) -> None:
 
 @contextmanager
 def patched(holder: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for the length of the block, where export or Dynamo offers no hook."""
     own = vars(holder).get(name)
     setattr(holder, name, value)
     try:
@@ -616,9 +620,6 @@ def traced_local(context: Any, name: str) -> Any:
 
 def compile_by_inductor(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
     """Inductor's code for a function of tensors, with no guards before it. A backend may call this too."""
-    from torch._guards import tracing
-    from torch._inductor import compile as compile_graph
-
-    with tracing(None):
+    with _get("tracing")(None):
         graph = _get("make_fx")(function, tracing_mode="fake")(*inputs)
-        return compile_graph(graph, list(inputs), {"freezing": False})
+        return _get("inductor_compile")(graph, list(inputs), {"freezing": False})
