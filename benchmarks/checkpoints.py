@@ -19,8 +19,8 @@ import torch
 
 from benchmarks import planted
 from benchmarks.float16_models import TEXTS
-from normfuse.checkpoints.folder import Checkpoint
 from normfuse.cli import main as command
+from normfuse.driver.checkpoints.folder import Checkpoint
 from normfuse.modules.rescaled.stand_ins import CastView
 from normfuse.verification import hold_to_budget
 

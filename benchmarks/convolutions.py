@@ -17,8 +17,8 @@ from diffusers.models.autoencoders.vae import Decoder
 
 import normfuse
 from benchmarks import zoo
-from normfuse.timing import compare
-from normfuse.tuning.torch import in_a_row
+from normfuse.driver.tuning.torch import in_a_row
+from normfuse.support.timing import compare
 
 
 def vae_decoder(size):

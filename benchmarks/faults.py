@@ -13,7 +13,7 @@ FAULTS = (
     "epsilon moved",
     "unbiased variance",
     "wrong axis",
-    "one gain off by 1%",
+    "one weight off by 1%",
     "bias lost",
     "only at the border",
     "only at batch above 1",
@@ -29,8 +29,8 @@ class WrittenOut(nn.Module):
         super().__init__()
         self.layer, self.fault = copy.deepcopy(layer), fault
         self.channels_last = isinstance(layer, nn.LayerNorm | nn.RMSNorm)
-        if fault in ("one gain off by 1%", "tiny outputs"):
-            self.layer.weight.data[channel] *= 1.01 if fault == "one gain off by 1%" else 1.5
+        if fault in ("one weight off by 1%", "tiny outputs"):
+            self.layer.weight.data[channel] *= 1.01 if fault == "one weight off by 1%" else 1.5
         self.eval()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

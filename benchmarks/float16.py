@@ -57,7 +57,7 @@ def ours(case: Case, samples: list[Arrays] | None) -> Outcome:
     result = normfuse.optimize(case.path, samples=samples, dtype="float16")
     found, status = result.report.narrowing.findings, result.report.verdict.status
     kept = [each.name for each in found.wide if each.reason == "budget"]
-    remark = f"{status}, {found.wide_work / found.work:.1%} of matrix work in float32"
+    remark = f"{status}, {found.float32_work / found.work:.1%} of matrix work in float32"
     return strictly(result.model, case.unseen), remark + f", {len(kept)} operators for the budget" * bool(
         kept
     )

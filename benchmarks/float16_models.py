@@ -17,7 +17,7 @@ from benchmarks import verifier_models, zoo
 from benchmarks.planted import plant
 from benchmarks.verifier_models import Named
 from benchmarks.zoo import FirstOutput
-from normfuse.atomic import all_or_nothing
+from normfuse.support.atomic import all_or_nothing
 
 Arrays = dict[str, np.ndarray]
 Inputs = tuple[torch.Tensor, ...]

@@ -10,7 +10,7 @@ import torch
 
 from normfuse.doctor.cases import ADD, Eager, maps, rows
 from normfuse.runtime.torch import operator_call
-from normfuse.timing import compare
+from normfuse.support.timing import compare
 
 CASES = [
     *rows("LayerNorm", "layer", [(1, 768)], dtype="float16"),

@@ -22,7 +22,7 @@ from scipy.special import log_softmax
 
 import normfuse
 from benchmarks.int8_models import HELD_OUT, MODELS, TUNED_ON, Case, case
-from normfuse import timing
+from normfuse.support import timing
 
 
 def defaults(model: Case, path: Path) -> None:

@@ -31,7 +31,9 @@ def large_model() -> ir.Model:
     weights = []
     for layer in range(LAYERS):
         matrix = weight(f"w{layer}", (WIDTH, WIDTH), -0.03, 0.03)
-        statistics = [weight(f"{role}{layer}", (WIDTH,), 0.5, 1) for role in ("gain", "bias", "mean", "var")]
+        statistics = [
+            weight(f"{role}{layer}", (WIDTH,), 0.5, 1) for role in ("weight", "bias", "mean", "var")
+        ]
         y = tape.op("Relu", [tape.op("BatchNormalization", [tape.op("MatMul", [y, matrix]), *statistics])])
         weights += [matrix, *statistics]
     y.type, y.shape = x.type, x.shape

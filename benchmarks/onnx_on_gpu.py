@@ -19,9 +19,9 @@ import torch
 
 import normfuse
 from benchmarks import zoo
-from normfuse import timing
 from normfuse.kernels import c_compiler
 from normfuse.kernels.cuda import build, nvrtc
+from normfuse.support import timing
 
 
 def _vae_decoder(size):

@@ -19,12 +19,12 @@ import onnx_ir
 import torch
 
 from benchmarks.zoo import ZOO, module, onnx_export
+from normfuse.driver.pipeline import rewrite
 from normfuse.formats.variant import Variant
 from normfuse.kernels.compiler import import_generator
 from normfuse.passes.compiler import observing
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.text import to_text
-from normfuse.pipeline import rewrite
 
 
 def digest(array):

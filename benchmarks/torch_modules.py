@@ -21,7 +21,7 @@ from torch import nn
 import normfuse
 from benchmarks import zoo
 from normfuse.modules import weights
-from normfuse.timing import compare
+from normfuse.support.timing import compare
 
 TOKENS = 16
 

@@ -184,7 +184,7 @@ FAULTS: dict[str, Fault] = {
     "attention window of 512": _window,
     "a rare token's row zeroed": _editing(_vocabulary, 29_000, lambda w: 0),
     "two rare tokens swapped": _editing(_vocabulary, [20_000, 20_001], lambda w: w[::-1]),
-    "one gain off by 5%": _editing(
+    "one weight off by 5%": _editing(
         lambda g: next(_weights(g, "LayerNormalization", 1)), 3, lambda w: w * 1.05
     ),
     "a norm's bias lost": _editing(lambda g: next(_weights(g, "LayerNormalization", 2)), ..., lambda w: 0),

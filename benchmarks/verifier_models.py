@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks import zoo
-from normfuse.atomic import all_or_nothing
+from normfuse.support.atomic import all_or_nothing
 
 Built = tuple[nn.Module, list[dict[str, torch.Tensor]]]
 TEXTS = (

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from benchmarks import nets
-from normfuse.atomic import all_or_nothing
+from normfuse.support.atomic import all_or_nothing
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "normfuse-benchmarks"
 

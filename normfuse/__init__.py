@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from normfuse.errors import NormfuseError
 
 if TYPE_CHECKING:
-    from normfuse.pipeline import Result, freeze, inspect, optimize, verify
+    from normfuse.driver.api import freeze, inspect, optimize, verify
+    from normfuse.driver.pipeline import Result
     from normfuse.report import Report
     from normfuse.verification import Verdict
 
@@ -18,19 +19,19 @@ __all__ = ["NormfuseError", "Report", "Result", "Verdict", "freeze", "inspect", 
 if os.path.isfile(os.path.join(__path__[0], "passes")):
     __path__.append(os.path.dirname(__path__[0]))
 
-_HOMES = {"Report": "report", "Verdict": "verification"}
+_HOMES = {"Report": "report", "Result": "driver.pipeline", "Verdict": "verification"}
 
 
 def __getattr__(name: str) -> Any:
     """Loaded on first use: `normfuse --help` and a saved module need none of the compiler."""
     if name not in __all__:
         raise AttributeError(f"module 'normfuse' has no attribute {name!r}")
-    return getattr(import_module(f"normfuse.{_HOMES.get(name, 'pipeline')}"), name)
+    return getattr(import_module(f"normfuse.{_HOMES.get(name, 'driver.api')}"), name)
 
 
 def restore_forward(*saved: Any) -> Any:
     """A module that `torch.save` has written names only this and `restore_adapter`, so both must stay."""
-    return import_module("normfuse.pipeline").restore_forward(*saved)
+    return import_module("normfuse.driver.optimizer").restore_forward(*saved)
 
 
 def restore_adapter(*saved: Any) -> Any:

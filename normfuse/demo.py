@@ -30,7 +30,7 @@ class _Layers:
         return self.constant(f"{layer}.weight", self.random.normal(0, np.prod(shape[1:]) ** -0.5, shape))
 
     def per_channel(self, layer: str, *roles: str) -> list[str]:
-        centres = {"gain": 0.8, "bias": 0.0, "mean": 0.0, "var": 1.0}
+        centres = {"weight": 0.8, "bias": 0.0, "mean": 0.0, "var": 1.0}
         return [
             self.constant(f"{layer}.{r}", centres[r] + self.random.uniform(-0.4, 0.4, _WIDTH)) for r in roles
         ]
@@ -39,7 +39,9 @@ class _Layers:
         return self.op("Conv", name, x, self.weight(name, _WIDTH, _WIDTH, size, size), pads=[size // 2] * 4)
 
     def batch_norm(self, name: str, x: str) -> str:
-        return self.op("BatchNormalization", name, x, *self.per_channel(name, "gain", "bias", "mean", "var"))
+        return self.op(
+            "BatchNormalization", name, x, *self.per_channel(name, "weight", "bias", "mean", "var")
+        )
 
     def stem(self, image: str) -> str:
         mean = self.constant("pixels.mean", np.reshape([0.485, 0.456, 0.406], (3, 1, 1)))
@@ -50,9 +52,9 @@ class _Layers:
 
     def block(self, name: str, x: str) -> str:
         """Appends a RepVGG block: a 3x3, a 1x1 and an identity branch, each with its own batch norm."""
-        wide = self.batch_norm(f"{name}.bn3x3", self.conv(f"{name}.conv3x3", x, 3))
-        narrow = self.batch_norm(f"{name}.bn1x1", self.conv(f"{name}.conv1x1", x, 1))
-        both = self.op("Add", f"{name}.add", wide, narrow)
+        large = self.batch_norm(f"{name}.bn3x3", self.conv(f"{name}.conv3x3", x, 3))
+        small = self.batch_norm(f"{name}.bn1x1", self.conv(f"{name}.conv1x1", x, 1))
+        both = self.op("Add", f"{name}.add", large, small)
         total = self.op("Add", f"{name}.sum", both, self.batch_norm(f"{name}.bn_identity", x))
         return self.op("Relu", f"{name}.relu", total)
 
@@ -60,7 +62,7 @@ class _Layers:
         """Appends the classifier, with two norms that algebra cannot remove."""
         x = self.op("Relu", "head.relu", self.batch_norm("head.bn", x))
         x = self.op("Flatten", "head.flatten", self.op("GlobalAveragePool", "head.pool", x))
-        x = self.op("LayerNormalization", "head.ln", x, *self.per_channel("head.ln", "gain", "bias"))
+        x = self.op("LayerNormalization", "head.ln", x, *self.per_channel("head.ln", "weight", "bias"))
         x = self.op("Tanh", "head.tanh", x)
         return self.op("Gemm", "logits", x, self.weight("logits", _CLASSES, _WIDTH), transB=1)
 

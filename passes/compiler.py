@@ -19,7 +19,7 @@ from normfuse.passes.layout import has_convolutions, in_channels_last
 from normfuse.passes.legalize import legalize
 from normfuse.passes.merge import merge_branches
 from normfuse.passes.notes import sentences
-from normfuse.passes.precision.narrow import CONVERT, RESCALE, Narrowed, Precision, narrow
+from normfuse.passes.precision.convert import CONVERT, RESCALE, ConvertedGraph, Precision, rescale_and_convert
 from normfuse.passes.precision.outliers import ROTATE, Int8Step, Recipe, Remedy, spread_outliers
 from normfuse.passes.recognize import activations, affines, look_alikes, norms, response, surroundings
 from normfuse.passes.regions import Region, changed_regions
@@ -71,7 +71,7 @@ class Compiled:
     notes: list[str]
     offers_layout: bool = False
     """True if the layout pass could change the graph. It does so only after a successful timing trial."""
-    narrowed: Narrowed | None = None
+    converted: ConvertedGraph | None = None
     int8_steps: Sequence[Int8Step] = ()
     unchecked: Sequence[str] = ()
     """The keys of the rewrites that only the check of the whole model covers."""
@@ -98,7 +98,7 @@ def compile_graph(
     """
     committer = Committer(graph, label, skip, dropped, ready_for, None if precision else trials)
     before: Sequence[Node] = graph.original
-    regions, narrowed = list[Region](), None
+    regions, converted = list[Region](), None
 
     def ended(stage: str, nodes: Sequence[Node] = ()) -> None:
         for observer in _observers.get():
@@ -121,7 +121,7 @@ def compile_graph(
             _fuse(committer, target.portable, label, {}, skip)
             if not precision.dtype and not target.has_kernel:
                 regions = changed_regions(before, graph.expanded(), committer.made_by)
-            narrowed = narrow(committer, target.portable, precision, label)
+            converted = rescale_and_convert(committer, target.portable, precision, label)
             before = graph.expanded()
             committer.resume(trials or {})
         ended(RESCALE)
@@ -139,7 +139,7 @@ def compile_graph(
         key for region in regions if streams.intersection(region.rewrites) for key in region.rewrites
     ]
     regions = [region for region in regions if streams.isdisjoint(region.rewrites)]
-    narrowed = narrowed and narrowed.among(nodes)
+    converted = converted and converted.among(nodes)
     nodes = legalize(nodes, graph.as_read, target)
     ended("legalize", nodes)
     notes, site = list(sentences(committer.notes())), site_of(label, "layout")
@@ -154,7 +154,7 @@ def compile_graph(
             notes.append(f"Convolutions and norms run channels-last, at {trial.speedup:.2f}x the speed.")
     ended("layout", nodes)
     return Compiled(
-        nodes, committer.remarks(), regions, notes, offers_layout, narrowed, int8_steps, unchecked
+        nodes, committer.remarks(), regions, notes, offers_layout, converted, int8_steps, unchecked
     )
 
 
@@ -178,7 +178,7 @@ def _norm_extensions(target: Target) -> list[Rule]:
 
     They are urgent, or a fold would take a norm's own weight for a separate affine.
     """
-    functions = (surroundings.gain_and_bias, surroundings.between_reshapes, surroundings.between_casts)
+    functions = (surroundings.weight_and_bias, surroundings.between_reshapes, surroundings.between_casts)
     return [Rule("recognize", function, urgent=True, target=target) for function in functions]
 
 

@@ -22,7 +22,7 @@ _DEVIATIONS = 3.0
 
 def features_differ_widely(scaler: ops.Affine) -> bool:
     """A layer reads raw features in place of the scaler's output. Their sizes follow from its scales."""
-    # A batch norm's own gain and bias say nothing of the features.
+    # A batch norm's own weight and bias say nothing of the features.
     stored = scaler.output_statistics
     found = scaler.map.then(stored.inverse) if stored else scaler.map
     known = np.isfinite(found.scale) & np.isfinite(found.shift) & (found.scale != 0)

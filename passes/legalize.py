@@ -18,7 +18,7 @@ def legalize(nodes: Iterable[Node], original: Container[Node], target: Target) -
     """`nodes` with each new `Norm` and `Affine` lowered. The framework's own nodes stay as they are."""
     legal = []
     for node in nodes:
-        is_copy = node.keeps_operator and node.host is not None
+        is_copy = node.keeps_operator and node.origin is not None
         if node in original or is_copy or not isinstance(node.op, ops.Norm | ops.Affine):
             legal.append(node)
         else:
@@ -42,7 +42,7 @@ class _Steps:
         step = Node(op, inputs, (self.last,), node.name, node.position)
         if isinstance(op, ops.StandardNorm):
             # The new node inherits the attributes and metadata of the operator that it replaces.
-            step = replace(step, host=node.host, operator=node.operator)
+            step = replace(step, origin=node.origin, operator=node.operator)
         self._nodes.append(step)
 
     def apply(self, op: ops.Op, operand: Value | None) -> None:
@@ -74,7 +74,7 @@ def _lower_norm(steps: _Steps, norm: Node[ops.Norm], target: Target) -> None:
         steps.add(ops.Transpose(order), steps.last)
     groups = norms.group_count(norm) if form == "group" else None
     op = ops.StandardNorm(form, norm.op.eps, len(axes), groups)
-    steps.add(op, steps.last, norm.gain, norm.bias if operator.takes_bias else None)
+    steps.add(op, steps.last, norm.weight, norm.bias if operator.takes_bias else None)
     steps.apply(_ADD, None if operator.takes_bias else norm.bias)
     if order:
         steps.add(ops.Transpose(tuple(np.argsort(order).tolist())), steps.last)

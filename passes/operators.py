@@ -11,7 +11,7 @@ from normfuse.passes.remarks import Reason
 from normfuse.passes.rounding import BITS
 from normfuse.passes.target import Target
 
-_LARGEST_BROADCAST_GAIN = 16384
+_LARGEST_BROADCAST_WEIGHT = 16384
 _SMALLEST_GROUP_NORM_EPS = 1e-8
 
 
@@ -68,13 +68,13 @@ def norm_form(norm: Node[ops.Norm], target: Target) -> ops.NormForm:
             Reason.NO_OPERATOR, None, f"{target.format.name} has no operator for this norm over these axes"
         )
     form = "layer" if norm.op.statistic == "variance" else "rms"
-    needs_gain = "gain" in target.format.norms[form].requires
+    needs_weight = "weight" in target.format.norms[form].requires
     if not (sizes := static(norm.x.dims[axis] for axis in axes)):
-        reason = Reason.UNKNOWN_SHAPE if needs_gain else Reason.NO_OPERATOR
+        reason = Reason.UNKNOWN_SHAPE if needs_weight else Reason.NO_OPERATOR
         raise Veto(reason, None, "the operator needs a fixed size of the normalized axes")
     stored = math.prod(size for axis, size in zip(axes, sizes, strict=True) if axis in norm.op.along)
-    is_broadcast = len(axes) > 1 and not norm.native and needs_gain
-    if is_broadcast and math.prod(sizes) > max(stored, _LARGEST_BROADCAST_GAIN):
+    is_broadcast = len(axes) > 1 and not norm.native and needs_weight
+    if is_broadcast and math.prod(sizes) > max(stored, _LARGEST_BROADCAST_WEIGHT):
         raise Veto(Reason.NO_OPERATOR, None, "the operator needs a weight as large as a feature map")
     return form
 
@@ -90,8 +90,10 @@ def _channel_form(norm: Node[ops.Norm], target: Target) -> ops.NormForm | None:
         return None
     if "instance" in target.format.norms and groups and groups == shape[1] and len(shape) > 2:
         return "instance"
-    # Only a gain or a bias needs the number of channels before run time.
-    fits = (groups and static(shape[1:2])) if norm.gain or norm.bias else (groups or kind == "instance norm")
+    # Only a weight or a bias needs the number of channels before run time.
+    fits = (
+        (groups and static(shape[1:2])) if norm.weight or norm.bias else (groups or kind == "instance norm")
+    )
     return "group" if fits and target.runtime.fast_group_norm else None
 
 
@@ -162,6 +164,6 @@ def _affine_cost(affine: Node[ops.Affine], target: Target) -> int:
     return affine.op.map.scales + affine.op.map.shifts if affine_form(affine, target) == "steps" else 1
 
 
-def gain_cost(norm: Node[ops.Norm], target: Target) -> int:
-    """How many passes over a tensor the standard operator spends on a norm's gain."""
-    return target.runtime.slow_rms_gain and norm.op.statistic == "mean_square" and bool(norm.gain)
+def weight_cost(norm: Node[ops.Norm], target: Target) -> int:
+    """How many passes over a tensor the standard operator spends on a norm's weight."""
+    return target.runtime.slow_rms_weight and norm.op.statistic == "mean_square" and bool(norm.weight)

@@ -58,12 +58,12 @@ class Reason(StrEnum):
     FAILED_CHECK = "failed-check", "Please report this model: a rewrite did not pass verification."
 
 
-class WideReason(StrEnum):
+class Float32Reason(StrEnum):
     """Why an operator stays float32, the gravest reason first. The values are stable: reports store them."""
 
     detail: str
 
-    def __new__(cls, code: str, detail: str = "") -> "WideReason":
+    def __new__(cls, code: str, detail: str = "") -> "Float32Reason":
         member = str.__new__(cls, code)
         member._value_ = code
         member.detail = detail

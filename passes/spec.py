@@ -10,7 +10,7 @@ Kind = Literal["layer", "rms", "l2", "group", "response", "affine"]
 EpsilonPlace = Literal["inside", "outside", "floor", "none"]
 PadMode = Literal["zeros", "reflect", "edge"]
 
-PARAMETERS = ("gain", "bias", "pre_bias", "weight", "offset")
+PARAMETERS = ("weight", "bias", "pre_bias", "factor", "offset")
 """The names of per-channel operands. Any name may end in a number."""
 TENSORS = ("residual", "gate", "scale", "shift", "table")
 """The names of operands that broadcast.
@@ -41,7 +41,7 @@ class KernelSpec:
     """One kernel, for any number of rows and any spatial extent: a reduction between elementwise expressions.
 
         before  = an expression of x and other operands
-        norm    = normalize(before) * gain + bias
+        norm    = normalize(before) * weight + bias
         outputs = one expression each, of norm, before and operands
 
     | kind     | normalize(v)                | statistics run over                                 |
@@ -58,7 +58,7 @@ class KernelSpec:
     sqrt(s) + eps "outside" or max(sqrt(s), eps) "floor"; with "none" it is sqrt(s), and s = 0 gives zeros.
 
     All operands broadcast with each other, and every output has the resulting shape, whose rank is that of
-    `before`. Each step of `before` rounds to `dtype` unless `wide_sum` is set; an output is rounded once.
+    `before`. Each step of `before` rounds to `dtype` unless `float32_sum` is set; an output is rounded once.
     """
 
     kind: Kind
@@ -75,15 +75,15 @@ class KernelSpec:
 
     If the channels are the last axis, they may read one of the `EXCHANGES`.
     """
-    gain: bool = False
+    weight: bool = False
     bias: bool = False
-    wide_parameters: bool = False
-    """True if `gain` and `bias` are float32 although `dtype` is half precision."""
-    wide_tables: bool = False
+    float32_parameters: bool = False
+    """True if `weight` and `bias` are float32 although `dtype` is half precision."""
+    float32_tables: bool = False
     """True if the rotary tables are float32 although `dtype` is half precision."""
-    rounds_before_gain: bool = False
-    """True if the model rounds normalize(before) to `dtype` before it applies the gain."""
-    wide_sum: bool = False
+    rounds_before_weight: bool = False
+    """True if the model rounds normalize(before) to `dtype` before it applies the weight."""
+    float32_sum: bool = False
     """True if `before` stays in float32, as in SkipLayerNormalization or a chain of float16 steps."""
     keeps_dtype: bool = False
     """True if the model's norm keeps its input's dtype under CUDA autocast, where most norms give float32."""
@@ -107,7 +107,7 @@ class KernelSpec:
             name for name in expression.operands(*map(expression.parse, self.after)) if name not in RESULTS
         )
         return tuple(
-            dict.fromkeys([*self.before_operands, *["gain"] * self.gain, *["bias"] * self.bias, *later])
+            dict.fromkeys([*self.before_operands, *["weight"] * self.weight, *["bias"] * self.bias, *later])
         )
 
     @cached_property

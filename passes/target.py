@@ -7,7 +7,7 @@ from functools import cached_property
 from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.ir.norms import kernel_spec
 from normfuse.passes.ir.ops import NormForm
-from normfuse.passes.remarks import WideReason
+from normfuse.passes.remarks import Float32Reason
 from normfuse.passes.spec import KernelSpec
 
 
@@ -17,7 +17,7 @@ class StandardOperator:
     read_as: tuple[str, ...] = ()
     """Other names under which a frontend may read this operator."""
     requires: tuple[str, ...] = ()
-    """The parameters, of "gain" and "bias", that cannot be left out."""
+    """The parameters, of "weight" and "bias", that cannot be left out."""
     takes_bias: bool = True
     since: int = 0
     """The first opset that has this operator."""
@@ -66,8 +66,8 @@ class RuntimeCosts:
     """Whether the graph chooses its tensors' memory formats, which ONNX Runtime does by itself."""
     packs_conv_weights: bool = False
     """Whether a channels-last convolution can keep its weight in the layout that it computes with."""
-    slow_rms_gain: bool = False
-    """Whether RMS norm multiplies by its gain in a pass of its own."""
+    slow_rms_weight: bool = False
+    """Whether RMS norm multiplies by its weight in a pass of its own."""
     slow_without: Mapping[NormForm, tuple[str, ...]] = field(default_factory=dict)
     """The parameters that make an operator faster when they are given, even as ones or zeros."""
 
@@ -76,7 +76,7 @@ class RuntimeCosts:
 class TypeSupport:
     """What a target can do with one node in float16 or bfloat16."""
 
-    obstacle: WideReason | None = None
+    obstacle: Float32Reason | None = None
     """The reason why the node has to stay float32, if it has to."""
     float32_operands: Collection[Value] = ()
     """The operands that are float32 whatever the others are, such as the scales of a resize."""

@@ -32,9 +32,9 @@ def correct_outside(graph: Graph, node: Node[ops.Norm], target: Target) -> Answe
         steps.append(Node(product, (value, factor), (value.fresh(),), node.name, node.position))
         return steps[-1].y
 
-    name = "gain" if elements(node.x.dims[1:2]) and not node.scale else "scale"
-    if name == "gain":
-        norm = norms.broadcast_parameters(norm, range(1, 2), fill=("gain",))
-    gain = getattr(norm, name) or constant(f"{node.name}.scale", np.ones(()), dtype)
-    norm = norm.with_operands(x=times_factor(node.x, 1), **{name: times_factor(gain, -1)})
+    name = "weight" if elements(node.x.dims[1:2]) and not node.scale else "scale"
+    if name == "weight":
+        norm = norms.broadcast_parameters(norm, range(1, 2), fill=("weight",))
+    weight = getattr(norm, name) or constant(f"{node.name}.scale", np.ones(()), dtype)
+    norm = norm.with_operands(x=times_factor(node.x, 1), **{name: times_factor(weight, -1)})
     return Plan((node,), (*steps, norm), node.subjects, None, "its unbiased variance is corrected outside")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse import bisection
+from normfuse.driver import bisection
 from normfuse.passes import compiler
 from normfuse.passes.fold import absorbing
 from normfuse.passes.ir import ops

@@ -11,9 +11,9 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import normfuse
+from normfuse.driver.int8.quantizer import QuantizerFailed
 from normfuse.errors import NormfuseError
 from normfuse.passes.precision.outliers import Remedy
-from normfuse.quantizing.quantizer import QuantizerFailed
 from tests.passes.hosts import Net, export, parse, run_onnx
 from tests.passes.test_rotation import WIDTH, Blocks
 
@@ -43,7 +43,7 @@ def loud_channels(model):
 
 
 def hidden_giant(model):
-    """One huge channel of the stream, which the gains hide and a rotation would smear over all."""
+    """One huge channel of the stream, which the weights hide and a rotation would smear over all."""
     model.blocks.downs[1].bias[0] = 300
     model.blocks.downs[1].bias[1] = -300
     model.last.weight[:2] = 0
@@ -69,7 +69,7 @@ def count(model, operator):
     return sum(node.op_type == operator for node in model.graph.node)
 
 
-def test_the_plain_quantizer_gets_the_gain_that_the_report_gives(model, tmp_path):
+def test_the_plain_quantizer_gets_the_weight_that_the_report_gives(model, tmp_path):
     result = normfuse.optimize(model, samples=GIVEN, ready_for="int8")
     before, after = (error(quantized(each, tmp_path), model) for each in (model, result.model))
     errors = result.report.quantization.errors
@@ -113,7 +113,7 @@ def test_a_ready_model_is_delivered_even_if_it_cannot_be_measured(model, monkeyp
     def fail(*_):
         raise QuantizerFailed("no such operator")
 
-    monkeypatch.setattr("normfuse.quantizing.search.Int8Search.finish", fail)
+    monkeypatch.setattr("normfuse.driver.int8.search.Int8Search.finish", fail)
     report = normfuse.optimize(model, samples=GIVEN, ready_for="int8").report
     assert report.verdict and "no such operator" in str(report)
 

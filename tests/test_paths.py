@@ -14,7 +14,8 @@ import pytest
 from onnx import numpy_helper
 
 import normfuse
-from normfuse import cli, pipeline
+from normfuse import cli
+from normfuse.driver import pipeline
 from normfuse.frontends.onnx import files
 
 WIDTH = 32

@@ -1,6 +1,6 @@
 import pytest
 
-from normfuse import timing
+from normfuse.support import timing
 
 
 def test_a_drifting_machine_does_not_bias_the_ratio(monkeypatch):

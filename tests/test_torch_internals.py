@@ -1,4 +1,4 @@
-"""Private and experimental torch is reached through `normfuse/torch_internals.py` alone."""
+"""Private and experimental torch is reached through `normfuse.torch_internals` alone."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ import normfuse
 from normfuse import torch_internals
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(normfuse.__file__).parent.rglob("*.py")}
-DOOR = Path(torch_internals.__file__)
+DOOR = Path(torch_internals.__file__).parent
 PRIVATE_MODULE = re.compile(r"^unittest|^torch\b.*\.(_|experimental)|torch_internals\.")
 
 
@@ -41,6 +41,7 @@ def private_uses(tree, ours):
         f"{torch_internals.__name__}.{name}"
         for name in vars(torch_internals).keys() - torch_internals._PATHS.keys()
     }
+    own |= {name for name in names if re.search(r"torch_internals\.(dynamo|guard_tree)\b", name)}
     yield from (name for name in names if PRIVATE_MODULE.search(name) and name not in own)
     if any(name.partition(".")[0] == "torch" for name in names):
         for node in ast.walk(tree):
@@ -56,14 +57,12 @@ def private_uses(tree, ours):
 
 def test_no_other_file_uses_private_torch():
     ours = {name for tree in SOURCES.values() for name in defined(tree)}
-    found = {path.name: uses for path, tree in SOURCES.items() if (uses := list(private_uses(tree, ours)))}
-    assert found.keys() == {DOOR.name}, found
+    found = {path: uses for path, tree in SOURCES.items() if (uses := list(private_uses(tree, ours)))}
+    assert {path.parent for path in found} == {DOOR}, found
 
 
 def test_every_name_is_used_and_exists_in_this_torch():
-    text = (
-        "".join(path.read_text() for path in SOURCES if path != DOOR) + DOOR.read_text().split("_PATHS =")[1]
-    )
+    text = "".join(path.read_text().split("_PATHS = _GRAPHS")[-1] for path in SOURCES)
     for name in torch_internals._PATHS:
         assert name.removesuffix("cpu").removesuffix("cuda") in text
         if torch.version.cuda or "cuda" not in torch_internals._PATHS[name]:

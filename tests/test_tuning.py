@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from normfuse import timing
+from normfuse.driver.tuning import Tuner
+from normfuse.driver.tuning.choice import KernelCall
+from normfuse.driver.tuning.results import agree
 from normfuse.errors import KernelError
 from normfuse.passes.spec import KernelSpec
 from normfuse.passes.trials import KernelTrial
-from normfuse.tuning import Tuner
-from normfuse.tuning.choice import KernelCall
-from normfuse.tuning.results import agree
+from normfuse.support import timing
 
 
 class Device:

@@ -14,7 +14,7 @@ import normfuse
 from benchmarks.cpu_kernels.grid import GRID, SECOND_GRID
 from benchmarks.cpu_kernels.hosts import Fused, bare_kernel, onnx_calls
 from normfuse.doctor.cases import Eager
-from normfuse.timing import compare
+from normfuse.support.timing import compare
 
 PEERS = ("eager", "torch.compile", "ONNX Runtime")
 

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from benchmarks.zoo import CACHE
-from normfuse import timing
-from normfuse.atomic import all_or_nothing
+from normfuse.support import timing
+from normfuse.support.atomic import all_or_nothing
 
 WRONG = 1e-3
 """An error above this share of the output's largest magnitude is no rounding."""

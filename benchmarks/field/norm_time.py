@@ -12,9 +12,9 @@ import torch
 
 import normfuse
 from benchmarks import zoo
-from normfuse import timing
 from normfuse.bench.onnx_profile import is_norm_event, name_by_role, profile
 from normfuse.frontends.onnx import files
+from normfuse.support import timing
 
 _ELEMENTWISE = (
     "Add Sub Mul Div Pow Sqrt Neg Relu LeakyRelu PRelu Elu Clip Sigmoid Tanh Erf Gelu HardSwish Pad"

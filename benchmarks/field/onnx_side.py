@@ -106,7 +106,7 @@ def _takes_statistics(node: ir.Node) -> bool:
 
 
 def _is_lone_scaling(node: ir.Node) -> bool:
-    """A product with a constant vector that is not the gain of a norm just before it."""
+    """A product with a constant vector that is not the weight of a norm just before it."""
     if node.op_type not in ("Mul", "Div"):
         return False
     constants = [value.const_value for value in node.inputs if value.const_value is not None]

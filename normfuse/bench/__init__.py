@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from normfuse import timing
 from normfuse.errors import NormfuseError
 from normfuse.report.latency import Latency
 from normfuse.report.progress import stage
+from normfuse.support import timing
 from normfuse.verification.inputs.signature import Inputs, Shapes
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.runner import Runner, first_run, open_pair, with_texts_encoded

@@ -43,7 +43,7 @@ def is_norm_event(event: dict[str, Any]) -> bool:
 
 def name_by_role(model: ir.Model) -> None:
     target = OnnxTarget(None, model.opset_imports.get("", 1))
-    norms = {host for graph in read(model).values() for host in norm_nodes(graph, target)}
+    norms = {origin for graph in read(model).values() for origin in norm_nodes(graph, target)}
     for number, node in enumerate(model.graph.all_nodes()):
         node.name = f"{'norm' if node in norms or node.domain == DOMAIN else 'other'} {number}"
 

@@ -14,7 +14,7 @@ RUNS = 7
 def norm_nodes(graph: Graph, target: Target) -> set[Any]:
     """The ONNX or fx nodes that make up a norm. With every pass skipped, the compiler only recognizes."""
     compile_graph(graph, target, skip=PASSES)
-    return {part.host for node in graph if node.subjects for part in node.primitives}
+    return {part.origin for node in graph if node.subjects for part in node.primitives}
 
 
 def share(durations: Mapping[Any, list[float]], norms: Iterable[Any]) -> float:

@@ -14,9 +14,8 @@ from normfuse.cli.arguments import ExitStatus
 from normfuse.cli.comparing import bench, verify
 from normfuse.cli.machine import doctor, kernels
 from normfuse.cli.optimizing import demo, inspect, optimize
-from normfuse.errors import NormfuseError
-from normfuse.option_names import on_command_line
-from normfuse.signals import exit_on_signals
+from normfuse.cli.signals import exit_on_signals
+from normfuse.errors import NormfuseError, on_command_line
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -62,7 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit(ExitStatus.REFUSED)
         sys.exit(ending.code or settings.status)
     except BaseException as error:
-        from normfuse import console
+        from normfuse.cli import console
 
         if settings.debug:
             console.write_aside(traceback.format_exc())

@@ -32,7 +32,7 @@ class LaterStep(StrEnum):
     FLOAT32 = "float32"
 
 
-class NarrowType(StrEnum):
+class LossyType(StrEnum):
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     INT8 = "int8"
@@ -57,7 +57,7 @@ ReadyFor = Annotated[
     LaterStep | None, Option(help="Keep the types, and leave the model fit for this later step.")
 ]
 Dtype = Annotated[
-    NarrowType | None, Option(help="Convert to this type, after the exact rewrites that help it.")
+    LossyType | None, Option(help="Convert to this type, after the exact rewrites that help it.")
 ]
 Skip = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Passes or layers to leave alone. Repeatable.")

@@ -9,7 +9,6 @@ import typer
 from typer import Option
 
 import normfuse
-from normfuse import paths
 from normfuse.cli.arguments import (
     AsJson,
     Atol,
@@ -29,8 +28,9 @@ from normfuse.cli.arguments import (
     parse_max_error,
     parse_shapes,
 )
+from normfuse.driver import paths
 from normfuse.errors import NormfuseError
-from normfuse.trust import trusting
+from normfuse.support.trust import trusting
 
 
 def verify(
@@ -55,11 +55,11 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check that any two models compute the same function."""
-    from normfuse import console
-    from normfuse.atomic import all_or_nothing, together
+    from normfuse.cli import console
     from normfuse.formats import json_report
     from normfuse.report import page, terminal
     from normfuse.report.report import check_report_format
+    from normfuse.support.atomic import all_or_nothing, together
 
     for report in reports or ():
         check_report_format(report)
@@ -106,8 +106,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time two models in turns, and their norms' share of that time."""
-    from normfuse import console
     from normfuse.bench import measure
+    from normfuse.cli import console
 
     chosen: dict[str, Any] = {"shapes": parse_shapes(shapes), "seconds": seconds, "tokenizer": tokenizer}
     with console.working(f"Timing {a.name} and {b.name}"), trusting(trust):

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from normfuse import paths
 from normfuse.cli.arguments import AsJson, ExitStatus, Trust
+from normfuse.driver import paths
 from normfuse.errors import NormfuseError
 
 
@@ -21,9 +21,9 @@ def kernels(
     trust: Trust = False,
 ) -> None:
     """Build CUDA kernels ahead of time, on a machine with no GPU."""
-    from normfuse import console
+    from normfuse.cli import console
+    from normfuse.driver.pipeline import rewrite
     from normfuse.kernels.cuda import bundle
-    from normfuse.pipeline import rewrite
     from normfuse.report import terminal, wording
 
     if model is None and not benchmark:
@@ -57,7 +57,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Run the main job on each device and runtime, and say how to mend the rest."""
-    from normfuse import console
+    from normfuse.cli import console
     from normfuse.doctor import examine, findings, versions
     from normfuse.formats import json_report
     from normfuse.kernels.cuda.bundle import load

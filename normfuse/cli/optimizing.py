@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import normfuse
-from normfuse import paths
 from normfuse.cli.arguments import (
     PORTABLE,
     AsJson,
@@ -32,6 +31,7 @@ from normfuse.cli.arguments import (
     parse_max_error,
     parse_shapes,
 )
+from normfuse.driver import paths
 from normfuse.errors import NormfuseError
 
 
@@ -59,8 +59,8 @@ def optimize(
     trust: Trust = False,
 ) -> None:
     """Fold, bake and fuse norms, then check and write the result."""
-    from normfuse import console
-    from normfuse.pipeline import check_save
+    from normfuse.cli import console
+    from normfuse.driver.pipeline import check_save
     from normfuse.report import progress, terminal
 
     check_save(model, inputs, output, reports or ())
@@ -115,8 +115,8 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Say what optimize would do to every norm, and where float16 would overflow. Writes nothing."""
-    from normfuse import console
-    from normfuse.ir_text import ir_text
+    from normfuse.cli import console
+    from normfuse.driver.ir_text import ir_text
     from normfuse.passes.compiler import STAGES
     from normfuse.report import terminal
 
@@ -159,8 +159,8 @@ def demo(
     ] = None,
 ) -> None:
     """Optimize, check and time a small built-in model."""
-    from normfuse import console
     from normfuse.bench import measure
+    from normfuse.cli import console
     from normfuse.demo import demo_model
     from normfuse.frontends.onnx import files
     from normfuse.report import terminal

@@ -10,10 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from normfuse import pipeline, timing
 from normfuse.doctor.cases import CASES, Eager, NormCase
 from normfuse.doctor.findings import Timing, cause_of
 from normfuse.doctor.models import MODELS, SMALL, Model
+from normfuse.driver import api, pipeline
+from normfuse.driver.tuning.torch import CALLS, in_a_row
 from normfuse.errors import KernelError
 from normfuse.formats.variant import Variant
 from normfuse.kernels.cuda import bundle
@@ -22,7 +23,7 @@ from normfuse.passes.remarks import Reason
 from normfuse.report.progress import stage
 from normfuse.runtime.torch import operator_call
 from normfuse.runtime.torch.launch import kernel_call
-from normfuse.tuning.torch import CALLS, in_a_row
+from normfuse.support import timing
 
 LAST_START = 7 * 60
 """No case starts later than so many seconds in, which keeps the whole run under eight minutes."""
@@ -80,7 +81,7 @@ def gpu_variants() -> Iterator[Variant]:
 
 def _time_model(model: Model, device: str) -> Timing:
     module, x = model.on(device)
-    result = pipeline.optimize(module, x, verify=False)
+    result = api.optimize(module, x, verify=False)
     if failed := [remark for remark in result.report.remarks if remark.reason is Reason.KERNEL_FAILED]:
         raise KernelError(failed[0].detail)
     expected = module(x)

@@ -98,14 +98,14 @@ class Eager(nn.Module):
 
 
 def rows(name: str, kind: Kind, shapes: Sequence[Shape], **options: Any) -> list[NormCase]:
-    options = {"eps": EPS, "gain": True, "bias": kind == "layer", **options}
+    options = {"eps": EPS, "weight": True, "bias": kind == "layer", **options}
     return [NormCase(name, KernelSpec(kind, shape[-1], **options), shape) for shape in shapes]
 
 
 def maps(
     name: str, kind: Kind, shapes: Sequence[Shape], channels_last: bool = False, **options: Any
 ) -> list[NormCase]:
-    options = {"eps": EPS, "gain": True, "bias": True, **options}
+    options = {"eps": EPS, "weight": True, "bias": True, **options}
     return [
         NormCase(name, KernelSpec(kind, shape[1], 1, **options), shape, channels_last) for shape in shapes
     ]
@@ -116,7 +116,7 @@ _DIFFUSION = [
     *[(1, 512, 128, 128), (2, 320, 128, 128), (16, 320, 64, 64), (1, 128, 512, 512), (1, 256, 1024, 1024)],
 ]
 _RESPONSE = KernelSpec(
-    "response", 384, -1, 384, "float16", EPS, before="gelu(x)", after=("before + (norm * weight + offset)",)
+    "response", 384, -1, 384, "float16", EPS, before="gelu(x)", after=("before + (norm * factor + offset)",)
 )
 _GROUPS: dict[str, Any] = {"groups": 32, "after": ("silu(norm)",)}
 ADD: dict[str, Any] = {"before": "x + residual"}

@@ -8,11 +8,11 @@ from onnx import numpy_helper
 _LAYER_NORM = """
     (TYPE[2, 4, WIDTH] x, TYPE[2, 4, WIDTH] residual) => (TYPE[2, 4, WIDTH] y) {
         sum = Add(x, residual)
-        y = LayerNormalization(sum, gain, bias)
+        y = LayerNormalization(sum, weight, bias)
     }"""
 _GROUP_NORM = """
     (TYPE[2, WIDTH, 4, 4] x) => (TYPE[2, WIDTH, 4, 4] y) {
-        norm = GroupNormalization<num_groups = 32>(x, gain, bias)
+        norm = GroupNormalization<num_groups = 32>(x, weight, bias)
         gate = Sigmoid(norm)
         y = Mul(norm, gate)
     }"""
@@ -29,7 +29,7 @@ def real_widths() -> onnx.ModelProto:
     for text, dtype, width in _NORMS:
         text = text.replace("TYPE", dtype.removesuffix("32")).replace("WIDTH", str(width))
         graph = onnx.parser.parse_graph(f"widths {text}")
-        for name, (first, last) in {"gain": (0.5, 1.5), "bias": (-0.5, 0.5)}.items():
+        for name, (first, last) in {"weight": (0.5, 1.5), "bias": (-0.5, 0.5)}.items():
             graph.initializer.append(
                 numpy_helper.from_array(np.linspace(first, last, width, dtype=dtype), name)
             )

@@ -7,8 +7,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from normfuse import __version__
-from normfuse.option_names import for_the_caller
-from normfuse.passes.precision.findings import Narrowing
+from normfuse.errors import for_the_caller
+from normfuse.passes.precision.findings import Conversion
 from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.remarks import Remark
 
@@ -36,7 +36,7 @@ def of_report(report: Report) -> Document:
         "counts": {outcome.value: count for outcome, count in report.counts.items()},
         "remarks": [_remark(remark) for remark in report.remarks],
         "notes": list(report.notes),
-        "narrowing": report.narrowing and _narrowing(report.narrowing),
+        "narrowing": report.narrowing and _conversion(report.narrowing),
         "quantization": report.quantization and _quantization(report.quantization),
         "verdict": None if report.verdict is None else of_verdict(report.verdict),
     }
@@ -79,16 +79,16 @@ def _remark(remark: Remark) -> Document:
     }
 
 
-def _narrowing(narrowing: Narrowing) -> Document:
-    found = narrowing.findings
+def _conversion(conversion: Conversion) -> Document:
+    found = conversion.findings
     return {
-        "dtype": narrowing.dtype,
-        "converted": narrowing.converts,
-        "measured_inputs": narrowing.examples,
+        "dtype": conversion.dtype,
+        "converted": conversion.converts,
+        "measured_inputs": conversion.examples,
         "overflows": list(dict.fromkeys(layer.name for layer in found.overflows)),
         "headroom": found.headroom,
         "multiplications": found.steps,
-        "float32_share_of_matrix_work": found.wide_work / found.work if found.work else 0.0,
+        "float32_share_of_matrix_work": found.float32_work / found.work if found.work else 0.0,
         "regions": [
             {
                 "first": region.first,

@@ -23,7 +23,13 @@ from normfuse.passes.spec import (
 )
 
 VERSION = 3
-"""The spec version. Version 3 only adds tables and `swapped_pairs`, so one reader serves 2 and 3."""
+_RENAMED_FIELDS = {
+    "gain": "weight",
+    "rounds_before_gain": "rounds_before_weight",
+    "wide_parameters": "float32_parameters",
+    "wide_sum": "float32_sum",
+}
+"""The fields that had other names before version 3."""
 
 
 def encode(spec: KernelSpec) -> str:
@@ -39,7 +45,7 @@ def _stated(spec: KernelSpec) -> dict[str, Any]:
 def decode(text: str) -> KernelSpec:
     try:
         stated = json.loads(text)
-        spec = {1: from_version_1, 2: _from_version_2, 3: _from_version_2}[stated.pop("version")](**stated)
+        spec = {1: from_version_1, 2: _from_version_2, 3: _from_fields}[stated.pop("version")](**stated)
         if _is_sound(spec):
             return spec
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
@@ -50,9 +56,22 @@ def decode(text: str) -> KernelSpec:
     )
 
 
-def _from_version_2(after: Any = ("norm",), pads: Any = (), then: Any = None, **others: Any) -> KernelSpec:
+def _from_fields(after: Any = ("norm",), pads: Any = (), then: Any = None, **others: Any) -> KernelSpec:
     pads = tuple((int(before), int(after)) for before, after in pads)
-    return KernelSpec(**others, after=tuple(after), pads=pads, then=then and _from_version_2(**then))
+    return KernelSpec(**others, after=tuple(after), pads=pads, then=then and _from_fields(**then))
+
+
+def _from_version_2(**stated: Any) -> KernelSpec:
+    return _from_fields(**_renamed(stated))
+
+
+def _renamed(stated: dict[str, Any]) -> dict[str, Any]:
+    """Give a spec of version 2 today's names. Its expressions call a `factor` a `weight`."""
+    found = {_RENAMED_FIELDS.get(name, name): value for name, value in stated.items()}
+    found["before"] = stated.get("before", "x").replace("weight", "factor")
+    found["after"] = [text.replace("weight", "factor") for text in stated.get("after", ["norm"])]
+    found["then"] = stated.get("then") and _renamed(stated["then"])
+    return found
 
 
 def from_version_1(
@@ -72,7 +91,7 @@ def from_version_1(
     before = "x" + " + pre_bias" * pre_bias + " + residual" * residual
     y = "norm" + " * scale" * scale + " + shift" * shift
     after = (f"{activation}({y})" if activation else y, *["before"] * gives_sum)
-    return KernelSpec(**others, before=before, after=after)
+    return _from_version_2(**others, before=before, after=after)
 
 
 def _has_sound_fields(spec: KernelSpec) -> bool:
@@ -103,7 +122,7 @@ def _is_sound(spec: KernelSpec) -> bool:
     if (
         "x" not in early
         or not (late and all(late))
-        or not stems <= {*PARAMETERS, *TENSORS} - {"gain", "bias"}
+        or not stems <= {*PARAMETERS, *TENSORS} - {"weight", "bias"}
     ):
         return False
     if len(spec.operands) > MOST_OPERANDS or len(spec.outputs) > MOST_OUTPUTS:

@@ -47,6 +47,8 @@ _OLD_NAMES = {
     "live.graphs": {"GraphCache": "modules.graphs:GraphCache"},
 }
 """The names that older files use in `normfuse.frontends.torch`, by module, with their place in `normfuse`."""
+_OLD_PIPELINE = {"restore_optimizer": "driver.optimizer:restore_optimizer"}
+"""What version 2 names in `normfuse.pipeline`. That always follows one of `_OLD_NAMES` in the file."""
 _OPTIONS = ("skip", "ready_for", "verify")
 _RESCALED = "is_rescaled"
 """Present if the module's own layers are rescaled, so that `ready_for` must not rescale its graphs too."""
@@ -78,8 +80,9 @@ def decode(record: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
 
 def register_old_names() -> None:
     """Lets pickle import the modules of `_OLD_NAMES`. Their parent package calls this as it is imported."""
-    for path, homes in _OLD_NAMES.items():
-        module = ModuleType(f"normfuse.frontends.torch.{path}")
+    old = {f"frontends.torch.{path}": homes for path, homes in _OLD_NAMES.items()}
+    for path, homes in (old | {"pipeline": _OLD_PIPELINE}).items():
+        module = ModuleType(f"normfuse.{path}")
         vars(module).update(__path__=[], __getattr__=partial(_look_up, homes))
         sys.modules[module.__name__] = module
 

@@ -71,7 +71,9 @@ def dtype_of(spec: KernelSpec, tensor: str) -> str:
     """The dtype of an operand or an output."""
     if spec.then and tensor.startswith(NEXT):
         return dtype_of(spec.then, tensor.removeprefix(NEXT))
-    is_wide = (
-        spec.wide_tables if tensor in spec.tables else spec.wide_parameters and tensor in ("gain", "bias")
+    is_float32 = (
+        spec.float32_tables
+        if tensor in spec.tables
+        else spec.float32_parameters and tensor in ("weight", "bias")
     )
-    return "float32" if is_wide else spec.dtype
+    return "float32" if is_float32 else spec.dtype

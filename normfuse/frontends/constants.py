@@ -9,7 +9,7 @@ import numpy as np
 from normfuse.passes.ir.graph import Value, ancestry
 from normfuse.passes.ir.shapes import elements
 
-# Gains, statistics and shapes are asked for often. Weights are not kept, so that they need not all fit.
+# Vectors and shapes are asked for often. Large weights are not kept, so that they need not all fit.
 _LARGEST_KEPT = 1 << 14
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from normfuse.passes.compiler import Compiled
 from normfuse.passes.ir.graph import Graph
-from normfuse.passes.precision.findings import Narrowing
+from normfuse.passes.precision.findings import Conversion
 from normfuse.passes.precision.outliers import Int8Step
 from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.regions import Region
@@ -30,8 +30,8 @@ class Calibration:
     """An attempt's ONNX or fx graph, and the inputs to measure its values on."""
 
     labels: Sequence[str]
-    """The labels of the graphs in `host` that may be rescaled and converted."""
-    host: Any
+    """The labels of the graphs in `graph` that may be rescaled and converted."""
+    graph: Any
     examples: list[Any]
     is_made_up: bool = False
     """True for generated examples, which count only for values that no real example has reached."""
@@ -54,7 +54,7 @@ class Attempt:
     remarks: Sequence[Remark]
     notes: Sequence[str]
     changes: Sequence[Change]
-    narrowing: Narrowing | None = None
+    conversion: Conversion | None = None
     unchecked: Sequence[str] = ()
     """The keys of the exact rewrites that no region stands for."""
     labels: tuple[str, ...] = ()
@@ -95,22 +95,22 @@ class Rewritable(Protocol):
     def attempt(self, compile_: Compile) -> Attempt: ...
 
 
-class Narrowable(Rewritable, Protocol):
-    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
+class Convertible(Rewritable, Protocol):
+    def start_conversion(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
         """Return the graphs of `attempt` whose ranges are to be measured.
 
         Later attempts are rescaled, and converted unless `dtype` is float32.
         """
 
 
-class LaterGraph(Narrowable, Protocol):
+class LaterGraph(Convertible, Protocol):
     def pair(self, model: Any) -> tuple[Any, Any, Any] | None:
         """The original, an attempt's model and inputs, as the verifier takes them. None without data."""
 
 
 class GraphOptimizer(Protocol):
     @property
-    def narrows(self) -> bool:
+    def is_for_half(self) -> bool:
         """True if the optimizer rescales or converts."""
 
     @property
@@ -129,7 +129,7 @@ class GraphOptimizer(Protocol):
         """A copy that converts to `dtype`. With None it keeps the types, and only rescales."""
 
 
-class Job(Narrowable, Protocol):
+class Job(Convertible, Protocol):
     """A private copy of the user's model, which can be rewritten any number of times."""
 
     original: Any

@@ -5,8 +5,8 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from normfuse import threads
 from normfuse.errors import KernelError
+from normfuse.support import threads
 
 building = threads.lock_that_forks_wait_for()
 """The lock that is held while a kernel is built or loaded.

@@ -115,7 +115,7 @@ class Arithmetic:
         value = T.Bind(value)
         bits = bits_as(value, "uint32")
         # Only float32 parameters can bring a NaN with low bits set, which rounding would turn into zero.
-        if self.spec.wide_parameters:
+        if self.spec.float32_parameters:
             bits = T.Bind(T.Select(T.isnan(value), splat(T.uint32(0x7FC00000), lanes(value)), bits))
         return cast((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, "uint16")
 
@@ -125,7 +125,7 @@ class Arithmetic:
     def before(self, operand: Operands) -> Expr:
         """Compute `before`, the norm's input."""
         x = T.Bind(operand("x"))
-        each = T.Bind if self.spec.wide_sum else self.rounded
+        each = T.Bind if self.spec.float32_sum else self.rounded
         return self._evaluate((self.spec.before,), {"x": x}, operand, each)[0]
 
     def rstd(self, mean_square: Expr) -> Expr:
@@ -144,9 +144,9 @@ class Arithmetic:
 
     def affine(self, normalized: Expr, operand: Operands) -> Expr:
         """Apply the weight and bias to normalized values, which gives the spec's `norm`."""
-        value = self.rounded(normalized) if self.spec.rounds_before_gain else normalized
-        if self.spec.gain:
-            value = value * operand("gain")
+        value = self.rounded(normalized) if self.spec.rounds_before_weight else normalized
+        if self.spec.weight:
+            value = value * operand("weight")
         return self.opaque(value + operand("bias") if self.spec.bias else value)
 
     def after(self, norm: Expr, before: Expr, operand: Operands, swapped: Expr = None) -> list[Expr]:

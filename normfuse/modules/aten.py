@@ -12,6 +12,7 @@ from normfuse import torch_internals
 from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.copying import first_line, is_ours
 from normfuse.modules import fast_paths
+from normfuse.torch_internals import dynamo
 
 ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
 # Calls without a result that an ATen graph keeps, or can do without.
@@ -45,7 +46,7 @@ def to_aten(
     attributes = attributes_of(graph)
     _require_traceable(graph.graph, [*inputs, *attributes.values()])
     mode = torch_internals.TracingContext.get().fake_mode
-    fakes = list(map(torch_internals.fake_input, graph.graph.find_nodes(op="placeholder"), inputs))
+    fakes = list(map(dynamo.fake_input, graph.graph.find_nodes(op="placeholder"), inputs))
     fakes += [mode.from_tensor(tensor, static_shapes=True) for tensor in attributes.values()]
     interpreter = _Naming(graph, names, fast_paths.DECOMPOSITIONS if opens_fast_paths else {})
 

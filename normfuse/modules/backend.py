@@ -10,6 +10,7 @@ from normfuse.modules import aten
 from normfuse.modules.later import GraphJob
 from normfuse.modules.traced import Rewriting, Rewritten, TracedGraph
 from normfuse.passes import compiler
+from normfuse.torch_internals import dynamo
 
 
 def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -33,7 +34,7 @@ def _fuse(traced: TracedGraph, args: Sequence[Any]) -> Rewritten:
 
 def _compile_encoders() -> None:
     """Compiles the encoder of a compiled encoder-decoder model, as `generate()` calls it directly."""
-    for value in torch_internals.traced_frame().f_locals.values():
+    for value in dynamo.traced_frame().f_locals.values():
         is_compiled = isinstance(value, nn.Module) and torch_internals.call_override(value) is not None
         if is_compiled and getattr(getattr(value, "config", None), "is_encoder_decoder", False):
             encoder = value.get_encoder()

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx, nn
 
-from normfuse import torch_internals
 from normfuse.modules.guards import WEIGHT_SOURCE
 from normfuse.modules.snapshot import InstanceState
 from normfuse.modules.traced import TracedGraph
+from normfuse.torch_internals import dynamo, guard_tree
 
 
 class GraphFailed(Exception):
@@ -27,7 +27,7 @@ def weights_first(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
 
 def _weight_inputs(graph: fx.Graph) -> list[fx.Node]:
     inputs = graph.find_nodes(op="placeholder")
-    return [node for node in inputs if WEIGHT_SOURCE.fullmatch(torch_internals.source_of(node))]
+    return [node for node in inputs if WEIGHT_SOURCE.fullmatch(dynamo.source_of(node))]
 
 
 class ModuleGraph:
@@ -37,7 +37,7 @@ class ModuleGraph:
         """Takes the weights off the inputs of Dynamo's `graph`, so that Dynamo's code does not pass them."""
         self._traced, self._counts, self._can_retry = traced, counts, can_retry
         inputs = _weight_inputs(graph)
-        self._weights_of = torch_internals.reader_at(*map(torch_internals.source_of, inputs))
+        self._weights_of = guard_tree.reader_at(*map(dynamo.source_of, inputs))
         for node in inputs:
             node.replace_all_uses_with(None)  # type: ignore[arg-type]
             graph.erase_node(node)

@@ -1,6 +1,6 @@
 """The casts around a module that is converted to 16 bits only in its traced graphs.
 
-Its own code and its parameters stay float32 and unscaled. Only its graphs hold narrow, rescaled weights, each
+Its own code and its parameters stay float32 and unscaled. Only its graphs hold 16-bit, rescaled weights, each
 with the epsilons that go with them, so a call that no graph covers is still right. This serves a module whose
 own layers cannot hold a conversion, and every float16 module that was saved in version 2.
 """
@@ -17,7 +17,7 @@ from normfuse.errors import NormfuseError
 from normfuse.frontends.torch.copying import own_copy
 from normfuse.passes.precision.windows import LEAST_HEADROOM
 
-NARROW = (torch.float16, torch.bfloat16)
+HALF_TYPES = (torch.float16, torch.bfloat16)
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -48,11 +48,11 @@ class Boundary:
         """Like `call`, for an outer tracer. That cannot count writes, so nothing is copied back."""
         if devices := self.overrides_autocast():
             with torch.autocast(devices[0], enabled=False):
-                return self.traced_call(run, *widened((args, kwargs)))
-        return run(args, kwargs) if self.dtype is None else run(*widened((args, kwargs)))
+                return self.traced_call(run, *to_float32((args, kwargs)))
+        return run(args, kwargs) if self.dtype is None else run(*to_float32((args, kwargs)))
 
     def overrides_autocast(self) -> list[str]:
-        """The devices on which the caller's autocast would run the unscaled weights in a narrow type."""
+        """The devices on which the caller's autocast would run the unscaled weights in a 16-bit type."""
         return [
             device
             for device in _DEVICES
@@ -78,10 +78,10 @@ class Boundary:
 
 def _in_float32(run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
     given, structure = flatten((args, kwargs))
-    if not any(map(_is_narrow, given)):
+    if not any(map(_is_half, given)):
         return run(args, kwargs)
     with torch.inference_mode(False):  # An inference tensor would not count the writes to it.
-        copies = {id(x): x.float() for x in given if _is_narrow(x)}
+        copies = {id(x): x.float() for x in given if _is_half(x)}
     result = run(*torch_internals.pytree.tree_unflatten([copies.get(id(x), x) for x in given], structure))
     for x in given:
         if id(x) in copies and torch_internals.write_count(copies[id(x)]):
@@ -99,23 +99,21 @@ def require_whole(module: nn.Module, name: str) -> None:
             )
 
 
-def widened(value: Any) -> Any:
+def to_float32(value: Any) -> Any:
     """Casts the float16 and bfloat16 tensors in a nested value to float32."""
     leaves, structure = flatten(value)
-    return torch_internals.pytree.tree_unflatten(
-        [x.float() if _is_narrow(x) else x for x in leaves], structure
-    )
+    return torch_internals.pytree.tree_unflatten([x.float() if _is_half(x) else x for x in leaves], structure)
 
 
-def narrowed(value: Any, dtype: torch.dtype) -> Any:
+def to_half(value: Any, dtype: torch.dtype) -> Any:
     leaves, structure = flatten(value)
     found = [x.to(dtype) if isinstance(x, Tensor) and x.dtype == torch.float32 else x for x in leaves]
     return torch_internals.pytree.tree_unflatten(found, structure)
 
 
 def in_float32(model: nn.Module) -> nn.Module:
-    """The model itself, or a float32 copy of one that was loaded in a narrow type."""
-    return own_copy(model).float() if any(map(_is_narrow, model.parameters())) else model
+    """The model itself, or a float32 copy of one that was loaded in a 16-bit type."""
+    return own_copy(model).float() if any(map(_is_half, model.parameters())) else model
 
 
 def type_after(convert: Callable[[Tensor], Tensor]) -> torch.dtype | None:
@@ -144,5 +142,5 @@ def _is_whole(value: Any) -> bool:
     return not isinstance(value, tuple | list | dict)
 
 
-def _is_narrow(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in NARROW
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in HALF_TYPES

@@ -14,7 +14,7 @@ def calibrations(calls: Sequence[Sequence[Rewriting]], changes: Sequence[Change]
     pending = iter(changes)
     is_made_up = not all(first.is_real for first, *_ in calls)
     for first, *others in calls:
-        first.start_narrowing()
+        first.start_conversion()
         for index, (piece, change) in enumerate(zip(first.traced.pieces, pending, strict=False)):
             if not piece.under_autocast:  # Under autocast, the dtypes are autocast's to choose.
                 examples = [each.inputs[index] for each in (first, *others)]

@@ -15,6 +15,7 @@ from torch import SymInt, Tensor, fx, nn
 from normfuse import torch_internals
 from normfuse.modules.aten import name_of
 from normfuse.passes.ir.graph import ancestry
+from normfuse.torch_internals import dynamo, guard_tree
 
 _UNREPEATABLE = re.compile("rand|bernoulli|dropout|multinomial|normal|poisson|empty")
 
@@ -30,7 +31,7 @@ class Condition:
         return self.decide(*self.read(arguments)) is self.outcome
 
 
-def condition_of(result: fx.Node, frame: torch_internals.TracedFrame) -> Condition | None:
+def condition_of(result: fx.Node, frame: dynamo.TracedFrame) -> Condition | None:
     """A guard on the truth of `result`, a node of Dynamo's graph. None if it cannot run before the call."""
     nodes = ancestry([result], lambda node: [] if _is_size(node) else node.all_input_nodes)
     if not all(map(_is_repeatable, nodes)):
@@ -44,11 +45,9 @@ def condition_of(result: fx.Node, frame: torch_internals.TracedFrame) -> Conditi
     graph.output(graph.call_function(bool, (copies[result],)))
     decide: Any = fx.GraphModule(nn.Module(), graph).forward
     decide = lru_cache(decide) if all(map(_is_size, inputs)) else partial(_unless_capturing, decide)
-    sources = [
-        frame.source_of_size(_value(n)) if _is_size(n) else torch_internals.source_of(n) for n in inputs
-    ]
+    sources = [frame.source_of_size(_value(n)) if _is_size(n) else dynamo.source_of(n) for n in inputs]
     try:
-        read = torch_internals.reader_at(*sources)
+        read = guard_tree.reader_at(*sources)
         with torch_internals.dispatch_modes_disabled():
             return Condition(read, decide, bool(decide(*read(frame.root_locals))))
     except Exception:  # A source may name a global, or a helper of Dynamo's.

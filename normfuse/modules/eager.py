@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Size, SymInt, Tensor, fx
 
-from normfuse import torch_internals
 from normfuse.frontends.torch import probing
 from normfuse.modules.aten import ENTER_AUTOCAST, SET_GRAD, Untraceable, name_of
 from normfuse.modules.conditions import Condition, condition_of
 from normfuse.modules.traced import TracedGraph
-from normfuse.torch_internals import TracedFrame
+from normfuse.torch_internals import guard_tree
+from normfuse.torch_internals.dynamo import TracedFrame
 
 _LIBRARIES = frozenset({
     "normfuse", "torch", "torchvision", "transformers", "diffusers", "timm", "kernels", "accelerate", "peft",
@@ -69,7 +69,7 @@ class Watcher:
     def add_guards(self) -> None:
         """Guards the graph so that it serves only calls that take the same branches. Call it in a backend."""
         for condition in self._conditions:
-            torch_internals.add_last_guard(condition.holds)
+            guard_tree.add_last_guard(condition.holds)
 
     def _follows(self, frame: TracedFrame) -> bool:
         return self.follows_masks and frame.module_name in _MASK_CODE

@@ -54,11 +54,11 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)
 
-    for block, (gain, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+    for block, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
         if norms_first:
-            x = x + block(F.layer_norm(x, (width,), gain, bias, eps))
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
         else:
-            x = F.layer_norm(x + block(x), (width,), gain, bias, eps)
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
     return x
 
 

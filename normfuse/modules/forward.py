@@ -20,9 +20,10 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from normfuse import restore_forward, torch_internals
 from normfuse.frontends.job import GraphOptimizer
 from normfuse.modules import outer
-from normfuse.modules.boundary import NARROW, Boundary, keeping_float32, type_after
+from normfuse.modules.boundary import HALF_TYPES, Boundary, keeping_float32, type_after
 from normfuse.modules.graphs import GraphCache
 from normfuse.modules.snapshot import InstanceState
+from normfuse.torch_internals import dynamo
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__globals__")
 _numbers = count()
@@ -84,16 +85,14 @@ class Forward(ForwardWrapper):
         module, journal, boundary = self.module, self.graphs.journal, self.graphs.boundary
         assert boundary is not None and journal.optimizer is not None
         dtype = type_after(convert)
-        narrow = dtype if dtype in NARROW else None
-        if dtype is not None and narrow != boundary.dtype:
-            optimizer = journal.optimizer.converting_to(
-                str(narrow).removeprefix("torch.") if narrow else None
-            )
-            install(module, GraphCache(optimizer, journal.target, Boundary(narrow, dict(boundary.fits))))
+        half = dtype if dtype in HALF_TYPES else None
+        if dtype is not None and half != boundary.dtype:
+            optimizer = journal.optimizer.converting_to(str(half).removeprefix("torch.") if half else None)
+            install(module, GraphCache(optimizer, journal.target, Boundary(half, dict(boundary.fits))))
             if self.state.is_frozen:
                 freeze(module)
         method = getattr(type(module), torch_internals.CONVERTING_METHOD)
-        return method(module, keeping_float32(convert) if narrow else convert, recurse)
+        return method(module, keeping_float32(convert) if half else convert, recurse)
 
     def _call_patched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return self.patched(*args, **kwargs)  # type: ignore[misc]
@@ -181,7 +180,7 @@ class _InnerCall:
 
 
 def _join_compile(context: Any) -> None:
-    entry = torch_internals.traced_local(context, "self")
+    entry = dynamo.traced_local(context, "self")
     outer.join_compile(entry.graphs, entry.module, entry.name, entry.state)
 
 
@@ -246,7 +245,7 @@ def graphs_in(model: nn.Module) -> list[GraphCache]:
     return list(dict.fromkeys(forward.graphs for forward in forwards if isinstance(forward, Forward)))
 
 
-def narrow_types(model: nn.Module) -> frozenset[str]:
+def half_types(model: nn.Module) -> frozenset[str]:
     """The names of the 16-bit dtypes that a model's graphs run in, which its parameters do not show."""
     dtypes = (graphs.boundary.dtype for graphs in graphs_in(model) if graphs.boundary)
     return frozenset(str(dtype).removeprefix("torch.") for dtype in dtypes if dtype)
@@ -256,10 +255,10 @@ def _with_own_calls(model: nn.Module, graphs: GraphCache) -> list[tuple[str, nn.
     # The model's own hooks, such as that of weight norm, run outside its `forward`.
     found = [("", model)] if torch_internals.forward_pre_hooks(model) else []
     for name, layer in list(model.named_modules())[1:]:
-        # One stock layer on its own gains less than a graph's guards cost, unless it is to be narrow.
+        # One stock layer on its own gains less than a graph's guards cost, unless it is to be converted.
         is_stock = type(layer).__module__.startswith("torch.") and not list(layer.children())
-        is_narrowed = graphs.boundary is not None and next(layer.parameters(), None) is not None
-        if (is_narrowed or not is_stock) and ".parametrizations" not in f".{name}":
+        is_converted = graphs.boundary is not None and next(layer.parameters(), None) is not None
+        if (is_converted or not is_stock) and ".parametrizations" not in f".{name}":
             found.append((name, layer))
     return found
 

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx, nn
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import Change, Coverage, GraphOptimizer, GraphRecord
 from normfuse.frontends.torch import trees
@@ -24,6 +24,8 @@ from normfuse.modules.later import GraphJob
 from normfuse.modules.snapshot import InstanceState
 from normfuse.modules.traced import CHANGED, FROZEN, Rewriting, Rewritten, TracedGraph
 from normfuse.modules.tracer import MISS, Tracer
+from normfuse.support import threads
+from normfuse.torch_internals import dynamo, guard_tree
 
 NO_NORMS = "it has no norms"
 BUSY = "another thread was tracing or folding"
@@ -58,7 +60,7 @@ class Journal:
         if self.recording is not None:
             # A conversion to 16 bits measures ranges on every call, so it keeps repeated calls too.
             is_new = all(other.traced is not traced for _, other in self.recording)
-            if is_new or (self.optimizer and self.optimizer.narrows):
+            if is_new or (self.optimizer and self.optimizer.is_for_half):
                 self.recording.append((name, Rewriting(traced, args)))
             return RECORDED
         with threads.turn(wait=False) as is_free:
@@ -188,7 +190,7 @@ class Calls:
 
     def _backend(self, module: nn.Module, graph: fx.GraphModule, inputs: Sequence[Any]) -> bound.ModuleGraph:
         tracer.require_same_as_eager(module, graph.graph)
-        torch_internals.forget_copied_identities()
+        guard_tree.forget_copied_identities()
         inputs = bound.weights_first(graph.graph, inputs)
         layers = layer_names(module, self.name)
         traced = aten.to_aten(graph, inputs, layers, root=self.name, opens_fast_paths=self._graphs.converts)
@@ -197,10 +199,10 @@ class Calls:
         self._has_a_graph = True
         known, names = weight_names(module, self.name), {}
         for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-            source = torch_internals.source_of(node)
+            source = dynamo.source_of(node)
             # What is converted from NumPy has a source that starts with the conversion.
             is_stored = source.startswith(("L['module']", "L['forward']", "G["))
-            if is_stored and isinstance(inputs[index], Tensor) and not torch_internals.is_number(node):
+            if is_stored and isinstance(inputs[index], Tensor) and not dynamo.is_number(node):
                 names[index] = known.get(id(inputs[index]), "constant")
         rewritable = TracedGraph(traced, names, partial(self._graphs.journal.optimize, self.name))
         return bound.ModuleGraph(

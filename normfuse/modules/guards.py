@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from normfuse import torch_internals
 from normfuse.modules.methods import is_made_for_a_layer
 from normfuse.modules.snapshot import Snapshot
-from normfuse.torch_internals import NO_ALIASING, SHALLOW_GUARDS, GuardNode, GuardStep, GuardTree
+from normfuse.torch_internals import guard_tree
+from normfuse.torch_internals.guard_tree import NO_ALIASING, SHALLOW_GUARDS, GuardNode, GuardStep, GuardTree
 
 MODULE = "L['module']"
 CLASSES = "normfuse: the classes of its layers"
@@ -91,10 +92,10 @@ class RemainingGuards:
 
 def _answered(node: GuardNode, part: _Part) -> frozenset[str]:
     if part in (_Part.CONSTANT, _Part.PROPERTY):
-        return SHALLOW_GUARDS | torch_internals.VALUE_GUARDS
+        return SHALLOW_GUARDS | guard_tree.VALUE_GUARDS
     lookups = ("__getattr__", "__getattribute__")
     if part is _Part.MODULE and all(getattr(node.kind, name) is getattr(nn.Module, name) for name in lookups):
-        return SHALLOW_GUARDS | {torch_internals.NO_ATTRIBUTE}
+        return SHALLOW_GUARDS | {guard_tree.NO_ATTRIBUTE}
     return SHALLOW_GUARDS
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.job import (
     Attempt,
@@ -37,8 +37,9 @@ from normfuse.modules.calibrating import calibrations
 from normfuse.modules.graphs import GraphCache
 from normfuse.modules.later import GraphJob
 from normfuse.modules.traced import Rewriting, TracedGraph
-from normfuse.passes.precision.laws import WIDE
+from normfuse.passes.precision.laws import FLOAT32
 from normfuse.passes.remarks import Remark
+from normfuse.support import threads
 
 _ONE_OPERATOR = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _FEWEST_ELEMENTS = 1 << 14
@@ -79,14 +80,14 @@ class ModuleJob:
         optimizer: GraphOptimizer,
         samples: Iterable[Any] = (),
     ) -> None:
-        if converted := forward.narrow_types(model):
+        if converted := forward.half_types(model):
             raise NormfuseError(
                 f"The model is converted to {min(converted)} already, so call float() on it first, "
                 "or optimize the original."
             )
-        if optimizer.narrows:
+        if optimizer.is_for_half:
             model = boundary.in_float32(model)
-            inputs, samples = boundary.widened((inputs, list(samples)))
+            inputs, samples = boundary.to_float32((inputs, list(samples)))
         self.original: Any = model
         self._first_weight = [(weight.device, weight.dtype) for weight in islice(model.parameters(), 1)]
         self._function = inputs if callable(inputs) else None
@@ -97,7 +98,7 @@ class ModuleJob:
         with probing.neutral_modes(), threads.turn():
             self._model = _unoptimized_copy(model)
             probing.check_fit(self._scratch(sharing_copy), self._call, is_function=self._function is not None)
-            further = list(map(as_call, samples)) if optimizer.narrows else []
+            further = list(map(as_call, samples)) if optimizer.is_for_half else []
             for call in further:
                 probing.check_fit(self._scratch(sharing_copy), call)
             # Most examples write no parameter, and then one more copy of the weights is saved.
@@ -105,15 +106,17 @@ class ModuleJob:
             is_intact = all(_same_values(*pair) for pair in pairs)
             if not is_intact:
                 self._model = _unoptimized_copy(model)
-            if optimizer.narrows:  # A call outside `no_grad` would otherwise run in float32.
+            if optimizer.is_for_half:  # A call outside `no_grad` would otherwise run in float32.
                 self._model.requires_grad_(False)
-            self._graphs = GraphCache(optimizer, self.target, Boundary(None) if optimizer.narrows else None)
-            self._is_too_small = not optimizer.narrows and _is_too_small(model, self._call)
+            self._graphs = GraphCache(
+                optimizer, self.target, Boundary(None) if optimizer.is_for_half else None
+            )
+            self._is_too_small = not optimizer.is_for_half and _is_too_small(model, self._call)
             if not self._is_too_small:
                 forward.install(self._model, self._graphs)
             copy = sharing_copy if is_intact else private_copy
             self._runs = [_record(self._scratch(copy), call, self._graphs) for call in (self._call, *further)]
-            if not optimizer.narrows and not self._is_too_small:
+            if not optimizer.is_for_half and not self._is_too_small:
                 self._runs += self._warm_up(samples)
         firsts: dict[TracedGraph, tuple[str, Rewriting]] = {}
         for name, rewriting in chain(*self._runs):
@@ -157,11 +160,11 @@ class ModuleJob:
         said += notes.on_obstacles(self._obstacles)
         return Attempt(self._model, remarks, list(dict.fromkeys(said)), changes)
 
-    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
+    def start_conversion(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
         calls = {rewriting.traced: {rewriting: None} for _, rewriting in self._recorded}
         for _, rewriting in chain(*self._runs[: 1 + len(samples)]):
             calls[rewriting.traced][rewriting] = None
-        if dtype != WIDE:
+        if dtype != FLOAT32:
             self._graphs.boundary = Boundary(getattr(torch, dtype))
         return list(calibrations(list(map(list, calls.values())), attempt.changes))
 
@@ -171,7 +174,7 @@ class ModuleJob:
 
     def pair(self, model: Any, example_inputs: Any) -> tuple[Any, Any, Any]:
         if self._graphs.boundary:
-            example_inputs = boundary.widened(example_inputs)
+            example_inputs = boundary.to_float32(example_inputs)
         if self._function is None:
             return self.original, model, example_inputs
         return UsingModule(self.original, self._function), UsingModule(model, self._function), ()
@@ -218,7 +221,7 @@ class ModuleJob:
             result = probing.stateless_result(scratch, call)
             graphs = next(iter(forward.graphs_in(model)), self._graphs)
             if graphs.boundary and graphs.boundary.dtype:
-                call = boundary.narrowed(call, graphs.boundary.dtype)
+                call = boundary.to_half(call, graphs.boundary.dtype)
             return files.save(model, path, call, result)
 
     def plain_source(self) -> tuple[nn.Module, Any]:

@@ -24,7 +24,7 @@ class GraphJob:
     def attempt(self, compile_: Compile) -> Attempt:
         return self._rewriting.attempt(self.target, compile_)
 
-    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
+    def start_conversion(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
         return list(calibrations([[self._rewriting]], attempt.changes))
 
     def pair(self, model: Any) -> tuple[Any, Any, Any] | None:

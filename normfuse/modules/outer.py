@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
 from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.write_target import Consumer
 from normfuse.modules import aten, inductor, tracer
@@ -17,6 +17,8 @@ from normfuse.modules.aten import Untraceable
 from normfuse.modules.graphs import GraphCache, is_training, layer_names, warn_of_lost_rewrites, weight_names
 from normfuse.modules.snapshot import InstanceState
 from normfuse.modules.traced import Rewriting, TracedGraph
+from normfuse.support import threads
+from normfuse.torch_internals import dynamo
 
 _EDIT, _WAS_USED = "normfuse_edit", "normfuse_was_used"
 
@@ -38,7 +40,7 @@ class _Traced:
 
 def join_compile(graphs: GraphCache, module: nn.Module, name: str, state: InstanceState) -> None:
     """Puts the rewrite before the backend of an outer `torch.compile` that is tracing a call of `module`."""
-    output = torch_internals.traced_frame().output
+    output = dynamo.traced_frame().output
     if tracer.is_tracing() or is_training(module) or graphs.unsupported:
         return
     if output.export:

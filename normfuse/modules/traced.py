@@ -204,7 +204,7 @@ class Rewriting:
                 for piece, example in zip(traced.pieces, examples, strict=True)
             ]
         self._reads = weights.CopyOnRead(tensor for _, tensor in self._weights.values())
-        self._is_narrowed = False
+        self._is_converted = False
 
     @property
     def device(self) -> str:
@@ -230,9 +230,9 @@ class Rewriting:
     def label_of(self, piece: int) -> str:
         return f"{self._label}{piece}/"
 
-    def start_narrowing(self) -> None:
+    def start_conversion(self) -> None:
         """Prepares for rescaled attempts. Their ranges depend on every weight, so all count as read."""
-        self._is_narrowed = True
+        self._is_converted = True
         self._reads.read(tensor for _, tensor in self._weights.values())
 
     def arguments_as_read(self) -> list[Any]:
@@ -275,7 +275,7 @@ class Rewriting:
 
         is_exported = not self.is_real and self.traced.consumer is not Consumer.INDUCTOR
         for piece, change in zip(self.traced.pieces, changes, strict=True):
-            if change.regions or self._is_narrowed:
+            if change.regions or self._is_converted:
                 lowered = piece.lowered(change.before, change.after, self._orders, is_exported=is_exported)
                 pieces.splice(piece, lowered, nodes, partial(attribute, change.after))
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx, nn
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
 from normfuse.frontends.torch.copying import first_line
 from normfuse.modules import aten, eager
 from normfuse.modules.aten import Untraceable
@@ -23,6 +23,8 @@ from normfuse.modules.bound import ModuleGraph
 from normfuse.modules.guards import CLASSES, RemainingGuards
 from normfuse.modules.methods import Methods
 from normfuse.modules.snapshot import InstanceState, Snapshot
+from normfuse.support import threads
+from normfuse.torch_internals import dynamo, guard_tree
 
 MISS = object()
 """Returned in place of a result if no graph covers a call. Nothing of the call has run then."""
@@ -65,7 +67,7 @@ class Tracer:
         code = _call.__code__.replace(co_name=f"{_NAME}{next(_numbers)}")
         self._call = FunctionType(code, scope)
         weakref.finalize(self, _release, self._call)
-        self._compiled = torch_internals.compile_whole(self._call, _compile)
+        self._compiled = dynamo.compile_whole(self._call, _compile)
         self._remaining: dict[Any, RemainingGuards] = {}
         self._frees_sizes, self._in_a_row = frees_sizes, 0
 
@@ -75,7 +77,7 @@ class Tracer:
         snapshot = state.snapshot()
         with _guarding:
             for fits, guards, function in snapshot.shortcuts if snapshot else ():  # noqa: B007
-                if fits(arguments) and torch_internals.are_in_use(guards, self._call.__code__):
+                if fits(arguments) and guard_tree.are_in_use(guards, self._call.__code__):
                     break
             else:
                 if (function := self._look_up(arguments, state, snapshot)) is None:
@@ -85,13 +87,13 @@ class Tracer:
 
     def _look_up(self, arguments: dict[str, Any], state: InstanceState, snapshot: Snapshot | None) -> Any:
         """Finds a call's function by running all the guards, and gives the snapshot a shortcut to it."""
-        if (found := torch_internals.guarded_code(self._call.__code__, arguments)) is None:
+        if (found := guard_tree.guarded_code(self._call.__code__, arguments)) is None:
             return None
         (code, guards), module = found, arguments["module"]
         snapshot = snapshot or state.new_snapshot(module)
         function = self._bound(code, module, state)
         if snapshot is not None:
-            tree = torch_internals.guard_tree(guards)
+            tree = guard_tree.tree_of(guards)
             if guards not in self._remaining:
                 self._remaining[guards] = RemainingGuards(tree)
             fits = self._remaining[guards].under(snapshot)
@@ -126,8 +128,8 @@ class Tracer:
 
     def _compile(self, trace: _Trace, call: tuple[Any, ...]) -> Any:
         """Runs Dynamo on a call. Its logs are silenced, as the report says why a trace failed."""
-        settings = torch_internals.dynamo_settings(2 * MOST_GRAPHS, _ARGUMENTS if trace.frees_sizes else "")
-        manners = nullcontext() if threads.is_alone() else torch_internals.dynamo_beside_threads()
+        settings = dynamo.settings(2 * MOST_GRAPHS, _ARGUMENTS if trace.frees_sizes else "")
+        manners = nullcontext() if threads.is_alone() else dynamo.beside_threads()
         token = _trace.set(trace)
         try:
             with (
@@ -135,7 +137,7 @@ class Tracer:
                 threads.silenced(),
                 settings,
                 manners,
-                torch_internals.watching_dynamo(trace.watcher),
+                dynamo.watching_dynamo(trace.watcher),
             ):
                 return self._compiled(*call)
         finally:
@@ -144,7 +146,7 @@ class Tracer:
     def _bound(self, code: CodeType, module: nn.Module, state: InstanceState) -> Callable[..., Any]:
         """Dynamo's code as a function, whose graph has the weights of `module`."""
         scope = self._call.__globals__
-        names = torch_internals.graphs_called_by(code)
+        names = guard_tree.graphs_called_by(code)
         graphs = {name: vars(scope[name])[_GRAPH].bound_to(module, state) for name in names}
         return FunctionType(code, scope | graphs)
 
@@ -181,11 +183,11 @@ def _more_modest(trace: _Trace, obstacle: Exception) -> _Trace:
 
 
 def _with_methods_guarded(backend: Backend, module: nn.Module, *graph_and_inputs: Any) -> ModuleGraph:
-    layers, others = list(module.modules()), torch_internals.traced_modules()
-    methods = Methods((*layers, *others), torch_internals.traced_code())
+    layers, others = list(module.modules()), dynamo.traced_modules()
+    methods = Methods((*layers, *others), dynamo.traced_code())
     is_covered = set(map(type, others)) <= set(map(type, layers))
-    torch_internals.add_guard(methods.are_in_place, CLASSES if is_covered else "normfuse: other classes")
-    torch_internals.add_guard(methods.have_their_code, "normfuse: code")
+    guard_tree.add_guard(methods.are_in_place, CLASSES if is_covered else "normfuse: other classes")
+    guard_tree.add_guard(methods.have_their_code, "normfuse: code")
     return backend(module, *graph_and_inputs)
 
 
@@ -219,12 +221,12 @@ def _obstacle(error: Exception, trace: _Trace) -> Exception:
 
 
 def _release(function: FunctionType) -> None:
-    torch_internals.forget_graphs(function.__code__)
+    guard_tree.forget_graphs(function.__code__)
 
 
 def require_same_as_eager(module: nn.Module, graph: fx.Graph) -> None:
     """Refuses what Dynamo is known to trace into another function."""
-    if torch_internals.draws_python_randoms():
+    if dynamo.draws_python_randoms():
         raise Untraceable("it draws random numbers outside torch")
     # Traced, `nn.TransformerEncoder` leaves its nested-tensor path, which zeroes the padded positions.
     encoders = {str(id(m)) for m in module.modules() if getattr(m, "use_nested_tensor", False)}

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
+from normfuse.support import threads
 
 _MOST_BYTES_COMPARED = 1 << 15
 _LONGEST_WRITE = 1.0

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from normfuse.option_names import for_the_caller
+from normfuse.errors import for_the_caller
 from normfuse.passes.precision.outliers import Remedy
 from normfuse.passes.precision.quantization import Int8Errors, Quantization
 from normfuse.report.wording import counted

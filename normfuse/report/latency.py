@@ -8,7 +8,7 @@ from rich.text import Text
 
 from normfuse.formats.json_report import SCHEMA_VERSION, Document
 from normfuse.report.terminal import line
-from normfuse.timing import PairedTimes
+from normfuse.support.timing import PairedTimes
 
 
 @dataclass(frozen=True)

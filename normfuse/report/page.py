@@ -9,8 +9,8 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from normfuse import __version__
-from normfuse.option_names import for_the_caller
-from normfuse.passes.precision.findings import Narrowing
+from normfuse.errors import for_the_caller
+from normfuse.passes.precision.findings import Conversion
 from normfuse.passes.precision.quantization import Quantization
 from normfuse.report import int8, ranges, wording
 from normfuse.report.markup import Markup, element
@@ -97,20 +97,20 @@ def _norms(report: Report) -> Iterator[Markup]:
         yield _folded(title, _table(("Layer", "Kind", "Detail"), rows), len(rows))
 
 
-def _ranges(narrowing: Narrowing | None) -> Iterator[Markup]:
-    if narrowing is None:
+def _ranges(conversion: Conversion | None) -> Iterator[Markup]:
+    if conversion is None:
         return
-    yield element("h2", ranges.headline(narrowing))
-    yield _bullets(ranges.sentences(narrowing))
-    if peaks := narrowing.findings.peaks:
+    yield element("h2", ranges.headline(conversion))
+    yield _bullets(ranges.sentences(conversion))
+    if peaks := conversion.findings.peaks:
         yield element("figure", peaks_by_depth(peaks), element("figcaption", _PEAKS_CAPTION))
     if rows := [
-        (element("code", name), *rest) for name, *rest in map(ranges.row, narrowing.findings.regions)
+        (element("code", name), *rest) for name, *rest in map(ranges.row, conversion.findings.regions)
     ]:
         yield _folded(
             [wording.counted(len(rows), "rescaled region")], _table(ranges.COLUMNS, rows), len(rows)
         )
-    for reason, operators in ranges.wide_by_reason(narrowing):
+    for reason, operators in ranges.float32_by_reason(conversion):
         count = wording.counted(len(operators), "operator")
         title = [f"{count} in float32 ", element("code", reason), element("small", reason.detail)]
         cells = [(element("code", operator.name), operator.operator) for operator in operators]

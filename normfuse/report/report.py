@@ -6,15 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from normfuse.atomic import all_or_nothing
-from normfuse.errors import NormfuseError
+from normfuse.errors import NormfuseError, for_the_caller
 from normfuse.formats import json_report
 from normfuse.frontends.job import Coverage
-from normfuse.option_names import for_the_caller
-from normfuse.passes.precision.findings import Narrowing
+from normfuse.passes.precision.findings import Conversion
 from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.remarks import Outcome, Remark
 from normfuse.report import page, terminal, wording
+from normfuse.support.atomic import all_or_nothing
 from normfuse.verification.verdict import Verdict
 
 
@@ -33,7 +32,7 @@ class Report:
     """What `optimize` was called with, as plain data."""
     coverage: Callable[[], list[Coverage]] = field(default=list, compare=False)
     """Call it to learn which calls of the model have run optimized so far, and why the others have not."""
-    narrowing: Narrowing | None = None
+    narrowing: Conversion | None = None
     """What was rescaled for float16, and what stays float32."""
     quantization: Quantization | None = None
     """What was rewritten for int8, and the errors under the quantizer."""

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from normfuse.option_names import for_the_caller
-from normfuse.passes.precision.findings import Narrowing
+from normfuse.errors import for_the_caller
+from normfuse.passes.precision.findings import Conversion
 from normfuse.passes.precision.quantization import Quantization
 from normfuse.passes.remarks import Outcome
 from normfuse.report import int8, ranges, wording
@@ -126,7 +126,7 @@ def _totals(report: Report, most_notes: int, most_regions: int) -> Iterator[Text
     yield line((wording.headline(report), "bold"))
     yield from _capped(report.notes, most_notes, "notes")
     if report.narrowing is not None:
-        yield from _narrowing(report.narrowing, most_regions)
+        yield from _conversion(report.narrowing, most_regions)
     if report.quantization is not None:
         yield from _int8(report.quantization, most_regions)
     if report.verdict is None:
@@ -135,12 +135,12 @@ def _totals(report: Report, most_notes: int, most_regions: int) -> Iterator[Text
         yield from of_verdict(report.verdict, _MOST_OF_A_KIND)
 
 
-def _narrowing(narrowing: Narrowing, most: int) -> Iterator[Text]:
-    yield line((ranges.headline(narrowing), "bold"))
-    yield from (line("  ", sentence) for sentence in ranges.sentences(narrowing))
-    rows = map(ranges.row, ranges.by_peak(narrowing))
+def _conversion(conversion: Conversion, most: int) -> Iterator[Text]:
+    yield line((ranges.headline(conversion), "bold"))
+    yield from (line("  ", sentence) for sentence in ranges.sentences(conversion))
+    rows = map(ranges.row, ranges.by_peak(conversion))
     yield from _capped(["  {}: {} x {} = {}, headroom {}".format(*row) for row in rows], most, "regions")
-    for reason, operators in ranges.wide_by_reason(narrowing):
+    for reason, operators in ranges.float32_by_reason(conversion):
         names = _some(list(dict.fromkeys(operator.name for operator in operators)), _WIDEST_COLUMN)
         count = wording.counted(len(operators), "operator")
         yield line(

@@ -239,8 +239,8 @@ def _with_weights_and_layers(whole: Verdict, check: OutputCheck) -> Verdict:
     try:
         ours, theirs = _dataflows(check)
         layers = tuple(each for k in ours if k in theirs for each in layer_errors(ours[k], theirs[k]))
-        narrow = (ours, check.pair.first), (theirs, check.pair.second)
-        graphs = [g for flows, each in narrow if each.formats & FLOAT_FORMATS.keys() for g in flows.values()]
+        sides = (ours, check.pair.first), (theirs, check.pair.second)
+        graphs = [g for flows, each in sides if each.formats & FLOAT_FORMATS.keys() for g in flows.values()]
         found = first_out_of_range(each for graph in graphs for each in ranges_in(*graph, only_suspects=True))
     except (CannotRun, NormfuseError) as failure:
         note = f"The layers' errors could not be measured: {str(failure).rstrip('.')}."

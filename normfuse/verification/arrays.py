@@ -11,8 +11,8 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-NARROW = (np.dtype(np.float16), BFLOAT16)
-FLOATS = (*NARROW, np.dtype(np.float32), np.dtype(np.float64))
+HALF_TYPES = (np.dtype(np.float16), BFLOAT16)
+FLOATS = (*HALF_TYPES, np.dtype(np.float32), np.dtype(np.float64))
 FLOAT_FORMATS = {"bfloat16": BFLOAT16, "float16": np.dtype(np.float16)}
 _LONGEST_SETTINGS = 5
 
@@ -26,8 +26,8 @@ def is_data(value: Any) -> bool:
     return is_float(value) and (value.ndim > 1 or value.size > _LONGEST_SETTINGS)
 
 
-def is_narrow(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype in NARROW
+def is_half(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in HALF_TYPES
 
 
 def is_matrix(value: Any) -> bool:
@@ -40,7 +40,7 @@ def limits(dtype: np.dtype) -> Any:
 
 def for_arithmetic(array: np.ndarray) -> np.ndarray:
     """Widen float16 and bfloat16 to float32, in which NumPy is fast and accurate."""
-    return array.astype(np.float32) if is_narrow(array) else array
+    return array.astype(np.float32) if is_half(array) else array
 
 
 def converted(value: Any, dtype: np.dtype | None) -> Any:

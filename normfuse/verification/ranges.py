@@ -13,7 +13,7 @@ import numpy as np
 
 from normfuse.errors import NormfuseError
 from normfuse.passes.precision.ranges import TensorRange
-from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, is_narrow, limits, named_leaves
+from normfuse.verification.arrays import Arrays, for_arithmetic, is_float, is_half, limits, named_leaves
 from normfuse.verification.inputs.extremes import extremes
 from normfuse.verification.inputs.signature import Inputs, Shapes
 from normfuse.verification.inputs.variations import variations
@@ -194,9 +194,9 @@ def _range(
 
 
 def _is_suspect(array: np.ndarray) -> bool:
-    if not is_narrow(array) or not array.size:
+    if not is_half(array) or not array.size:
         return False
-    # Magnitudes sort as their bits do, and NumPy is many times faster on those than on narrow floats.
+    # Magnitudes sort as their bits do, and NumPy is many times faster on those than on 16-bit floats.
     peak = float((array.view(np.uint16) & 0x7FFF).max().view(array.dtype))
     return not _UNDERFLOW * float(limits(array.dtype).tiny) <= peak < np.inf
 
@@ -205,7 +205,7 @@ def _unrounded(
     flow: Dataflow, step: Step, operands: list[Any], position: int, path: str
 ) -> np.ndarray | None:
     """The step's result in float64, from the same operands."""
-    wide = [
+    in_float64 = [
         flow.from_array(name, array.astype(np.float64))
         if is_float(array := flow.to_array(operand))
         else operand
@@ -213,14 +213,14 @@ def _unrounded(
     ]
     with suppress(CannotRun):
         if operands:
-            leaves = dict(named_leaves(step.outputs[position], step.compute(wide, True)[position]))
+            leaves = dict(named_leaves(step.outputs[position], step.compute(in_float64, True)[position]))
             return flow.to_array(leaves[path]).astype(np.float64)
     return None
 
 
 def _holds_infinity(array: np.ndarray) -> bool:
     """Of a stored value. A lone infinity is a bound, and minus infinity is a mask."""
-    return is_narrow(array) and array.size > 1 and bool(np.isposinf(for_arithmetic(array)).any())
+    return is_half(array) and array.size > 1 and bool(np.isposinf(for_arithmetic(array)).any())
 
 
 def _is_fill(array: np.ndarray) -> np.ndarray:
@@ -228,6 +228,6 @@ def _is_fill(array: np.ndarray) -> np.ndarray:
 
 
 def _magnitude(array: np.ndarray) -> TensorRange:
-    """A narrow type's mask is left out, as its size does not tell it from a number."""
+    """A 16-bit type's mask is left out, as its size does not tell it from a number."""
     numbers = for_arithmetic(array)
-    return TensorRange.of(np.where(_is_fill(array), 0, numbers) if is_narrow(array) else numbers)
+    return TensorRange.of(np.where(_is_fill(array), 0, numbers) if is_half(array) else numbers)

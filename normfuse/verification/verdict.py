@@ -7,7 +7,7 @@ from enum import StrEnum
 from os import PathLike
 from typing import Any
 
-from normfuse.option_names import for_the_caller
+from normfuse.errors import for_the_caller
 from normfuse.passes.regions import Region
 from normfuse.verification.running.effects import is_effect
 

@@ -185,7 +185,7 @@ def rewritten_affine(node: Node, op: ops.Affine) -> Node:
     """
     if len(op.map.axes) > 1:
         raise Veto(Reason.OTHER_AXIS, node, f"it runs along another axis than {node.name}")
-    node = replace(node, op=op, inputs=(node.x,), host=None, parts=())
+    node = replace(node, op=op, inputs=(node.x,), origin=None, parts=())
     check_storable(op.map.scale, node.y, node, rows=op.map.scale.size)
     check_storable(op.map.shift, node.y, node, rows=0)
     if np.count_nonzero(rounded(op.map.scale, node.y.dtype)) < np.count_nonzero(op.map.scale):

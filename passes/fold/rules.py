@@ -13,7 +13,7 @@ from normfuse.passes.ir.graph import Graph, Node, Subject, Value
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import elements
 from normfuse.passes.notes import Note, Topic
-from normfuse.passes.operators import can_write, cost, gain_cost, has_operator
+from normfuse.passes.operators import can_write, cost, has_operator, weight_cost
 from normfuse.passes.plans import Answer, Decline, Plan, Veto
 from normfuse.passes.recognize.affines import is_input, norm_behind
 from normfuse.passes.recognize.look_alikes import takes_root
@@ -28,7 +28,7 @@ def fold_affine(graph: Graph, node: Node[ops.Affine], target: Target, reach: int
     if node.y.is_constant or not graph.is_used(node.y):
         return None
     if not node.subjects and (norm := norm_behind(graph, node.x)):
-        return _fold_detached_gain(graph, node, norm, target, reach)
+        return _fold_detached_weight(graph, node, norm, target, reach)
     if (subjects := node.subjects or _arithmetic_subjects(graph, node, node.op.map)) is None:
         return None
     affine, whole, rest = _between_casts(graph, node)
@@ -77,10 +77,10 @@ def _is_norm(node: Node) -> bool:
     return bool(node.subjects or (node.op.map.scales and node.op.map.axes and not node.parts))
 
 
-def _fold_detached_gain(graph: Graph, node: Node, norm: Node, target: Target, reach: int) -> Answer:
+def _fold_detached_weight(graph: Graph, node: Node, norm: Node, target: Target, reach: int) -> Answer:
     """Fold a norm's weight that a reshape or a cast separates from the norm."""
     # A runtime fuses a decomposed norm only if its whole pattern is there.
-    if node.parts and norm.host is None and not (isinstance(norm.op, ops.Norm) and can_write(norm, target)):
+    if node.parts and norm.origin is None and not (isinstance(norm.op, ops.Norm) and can_write(norm, target)):
         return None
     transposed = sorted(map(str, norm.y.dims)) == sorted(map(str, node.x.dims))
     for backward in (True, False) if transposed else (False,):
@@ -104,10 +104,10 @@ def _arithmetic_subjects(graph: Graph, node: Node, found: ChannelMap) -> tuple[S
         return None
     if is_input(graph, node.x):
         return (Subject(node.position, node.name, "input scaling"),)
-    # An untrained gain is the same in every channel, but is still stored for each.
+    # An untrained weight is the same in every channel, but is still stored for each.
     products = (part for part in node.parts if isinstance(part.op, ops.Product | ops.MultiplyAdd))
-    has_gains = any(v.is_constant and elements(v.shape) != 1 for part in products for v in part.operands)
-    if has_gains or (found.scales and found.axes):
+    has_weights = any(v.is_constant and elements(v.shape) != 1 for part in products for v in part.operands)
+    if has_weights or (found.scales and found.axes):
         return (Subject(node.position, node.name, "scale"),)
     neighbours = graph.producer(node.x), graph.sole_reader(node.y)
     beside_layer = any(neighbour and isinstance(neighbour.op, ops.Linear) for neighbour in neighbours)
@@ -226,9 +226,9 @@ def fold_norm_affine(graph: Graph, node: Node[ops.Norm], target: Target, reach: 
     """W (g * n + b) = (W g) n + W b, where only layers read a norm and that saves it an operator."""
     if not is_plain_norm(node) or (own := norms.affine_of(node)) is None or own.is_identity:
         return None
-    bare = replace(node.with_operands(gain=None, bias=None), outputs=(node.y.fresh(),), parts=())
-    bare = replace(bare, op=replace(node.op, along=(), rounds_before_gain=False))
-    if not has_operator(bare, target) or not _gain_costs(node, target):
+    bare = replace(node.with_operands(weight=None, bias=None), outputs=(node.y.fresh(),), parts=())
+    bare = replace(bare, op=replace(node.op, along=(), rounds_before_weight=False))
+    if not has_operator(bare, target) or not _weight_costs(node, target):
         return None
     affine = Node(ops.Affine(own, own), bare.outputs, node.outputs, node.name, node.position, parts=(node,))
     try:
@@ -244,15 +244,15 @@ def fold_norm_affine(graph: Graph, node: Node[ops.Norm], target: Target, reach: 
     return replace(_with_weight_notes(plan), added=(bare, *plan.added), subjects=node.subjects, detail=detail)
 
 
-def _gain_costs(norm: Node, target: Target) -> bool:
+def _weight_costs(norm: Node, target: Target) -> bool:
     """True if a norm's weight and bias take extra operators.
 
     Inside a kernel or a fused operator they are free.
     """
     if target.kernel_for(norm):
         return False
-    stays_decomposed = norm.host is None and not has_operator(norm, target)
-    return stays_decomposed or cost(norm, target) + gain_cost(norm, target) > 0
+    stays_decomposed = norm.origin is None and not has_operator(norm, target)
+    return stays_decomposed or cost(norm, target) + weight_cost(norm, target) > 0
 
 
 def drop_cancelled_bias(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
@@ -279,7 +279,7 @@ def drop_cancelled_bias(graph: Graph, node: Node[ops.Norm], target: Target) -> A
 
 def drop_round_trip(graph: Graph, node: Node[ops.Dense]) -> Answer:
     """unflatten(flatten(W x)) = W x, where the reshapes were only there for a norm that is now in W."""
-    if node.parts or all(value.host for value in node.operands[1:]):
+    if node.parts or all(value.origin for value in node.operands[1:]):
         return None
     there = graph.sole_reader(node.y)
     back = there and graph.sole_reader(there.y)

@@ -245,14 +245,19 @@ class FoldSearch:
         """Note where `layer` will read unnormalized values, which int8 or float16 may not resolve."""
         op = self.affine.op
         # Scikit-learn's linear models are operators that no tool quantizes or converts.
-        can_narrow = layer.x.dtype != "float64" and not getattr(layer.op, "has_postprocessing", False)
-        if can_narrow and not self.backward and self._scales_input() and int8.features_differ_widely(op):
+        can_be_quantized = layer.x.dtype != "float64" and not getattr(layer.op, "has_postprocessing", False)
+        if (
+            can_be_quantized
+            and not self.backward
+            and self._scales_input()
+            and int8.features_differ_widely(op)
+        ):
             self.notes.append(Note(Topic.RAW_FEATURES, layer.name))
         # Going backward, the layer gets the normalized values, and only its weights spread.
         if int8.input_widens(before.without_shift() if self.backward else before, op.typical_size):
             self.notes.append(Note(Topic.INT8, layer.name))
-        is_wide = self.affine.y.dtype in ("float32", "float64")
-        if is_wide and not self.backward and mean_cancels(op, "float16", already_rounded=False):
+        is_full_precision = self.affine.y.dtype in ("float32", "float64")
+        if is_full_precision and not self.backward and mean_cancels(op, "float16", already_rounded=False):
             self.notes.append(Note(Topic.FLOAT16, self.affine.name))
 
     def _scales_input(self) -> bool:

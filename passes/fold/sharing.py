@@ -20,7 +20,7 @@ def copy_notes(graph: Graph, old: Node, new: Node, *, may_copy: bool) -> list[No
         return []
     size, others = (elements(weight.shape) or 0) * _BYTES[str(weight.dtype)], 0
     source = weight if weight.is_constant else None
-    while source is not None and source.host is not None:
+    while source is not None and source.origin is not None:
         if graph.sole_reader(source) is None:
             others += max(len(graph.readers(source)) - 1, 1)
         producer = graph.producer(source)

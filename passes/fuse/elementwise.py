@@ -65,7 +65,7 @@ def _literal(value: Value) -> float | None:
     short = round(number, _LITERAL_DIGITS)
     if np.float32(short) == np.float32(number):
         return short
-    is_in_the_code = value.host is None and value.shape == ()
+    is_in_the_code = value.origin is None and value.shape == ()
     return number if is_in_the_code else None
 
 

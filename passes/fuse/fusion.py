@@ -79,7 +79,7 @@ class Fusion:
             self.spec,
             before=expression.show(self._before, names.get),
             after=tuple(expression.show(each, {**names, self._before: "before"}.get) for each in after),
-            wide_sum=self.spec.wide_sum or self._could_overflow_midway(),
+            float32_sum=self.spec.float32_sum or self._could_overflow_midway(),
         )
         given = {name: value for value, name in names.items() if isinstance(value, Value)}
         if len(spec.operands) > MOST_OPERANDS or len(outputs) > MOST_OUTPUTS:
@@ -222,7 +222,7 @@ class Fusion:
 
     def _operand_role(self, value: Value, is_added: bool, is_early: bool) -> str:
         if self._is_vector(value):
-            return "weight" if not is_added else "pre_bias" if is_early else "offset"
+            return "factor" if not is_added else "pre_bias" if is_early else "offset"
         if is_early or self._may_be_full_size(value):
             return "residual" if is_added else "gate"
         return "shift" if is_added else "scale"

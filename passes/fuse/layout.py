@@ -82,15 +82,15 @@ def _late_weight(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidat
 def _transposed_weight(graph: Graph, norm: Node[ops.Norm], target: Target) -> Candidates:
     """Absorb a weight that is applied between two transposes, as in speech separation models."""
     there = graph.sole_reader(norm.y) if is_plain_norm(norm) else None
-    gain = there and graph.sole_reader(there.y)
-    back, own = gain and graph.sole_reader(gain.y), norms.affine_of(norm)
-    if not (there and gain and back and own and own.is_identity and isinstance(gain.op, ops.Affine)):
+    weight = there and graph.sole_reader(there.y)
+    back, own = weight and graph.sole_reader(weight.y), norms.affine_of(norm)
+    if not (there and weight and back and own and own.is_identity and isinstance(weight.op, ops.Affine)):
         return
-    if isinstance(there.op, ops.Transpose) and isinstance(back.op, ops.Transpose) and not gain.subjects:
+    if isinstance(there.op, ops.Transpose) and isinstance(back.op, ops.Transpose) and not weight.subjects:
         order = back.op.order
         if _undoes(order, there.op.order):
-            moved = gain.op.map.moved(lambda array: array.transpose(order))
-            yield [there, gain, back], norms.with_affine(_with_output_of(norm, back), moved, norm.y.dtype)
+            moved = weight.op.map.moved(lambda array: array.transpose(order))
+            yield [there, weight, back], norms.with_affine(_with_output_of(norm, back), moved, norm.y.dtype)
 
 
 def _undoes(back: tuple[int, ...], there: tuple[int, ...]) -> bool:

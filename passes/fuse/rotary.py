@@ -42,8 +42,8 @@ class Rotary:
         """`spec` with the rotation added, or None if `spec` does more than normalize rows."""
         if not spec.is_by_rows or (spec.before, spec.after, spec.then) != ("x", ("norm",), None):
             return None
-        rotation = f"norm * table + {self.exchange} * weight * table2"
-        return replace(spec, after=(rotation,), wide_tables=self.cos.dtype != spec.dtype)
+        rotation = f"norm * table + {self.exchange} * factor * table2"
+        return replace(spec, after=(rotation,), float32_tables=self.cos.dtype != spec.dtype)
 
 
 def take_rotary(graph: Graph, kernel: Node[ops.Kernel], target: Target) -> Answer:

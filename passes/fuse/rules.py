@@ -92,7 +92,7 @@ _OPAQUE_NORMS = {
 
 def _is_new_batch_norm(node: Node) -> bool:
     """True if a fold has turned some other affine, such as a negation, into a per-channel scale and shift."""
-    if not isinstance(node.op, ops.Affine) or node.host is not None or node.parts:
+    if not isinstance(node.op, ops.Affine) or node.origin is not None or node.parts:
         return False
     return node.op.map.axes == (1,) and node.op.map.scales and node.op.map.shifts
 
@@ -132,7 +132,7 @@ _OPERAND_WORDS = {
     **dict.fromkeys(("scale", "shift"), "modulation"),
     "residual": "a residual",
     "gate": "a gate",
-    "weight": "a scale",
+    "factor": "a scale",
 }
 
 
@@ -148,7 +148,7 @@ def _neighbours_in(spec: KernelSpec) -> str:
 
 
 def _use_standard_operator(node: Node, target: Target) -> Answer:
-    if node.host is not None or _is_already_standard(node):
+    if node.origin is not None or _is_already_standard(node):
         if norms.kind(node) == "batch norm":
             return Decline(
                 node.subjects, Reason.BATCH_STATISTICS, _OPAQUE_NORMS[Reason.BATCH_STATISTICS], node

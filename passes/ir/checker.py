@@ -31,7 +31,7 @@ def _program_faults(graph: Graph, nodes: Sequence[Node]) -> Iterator[str]:
     defined: set[Value] = set()
 
     def is_available(value: Value) -> bool:
-        is_external = value not in computed and (value.host is not None or value.is_constant)
+        is_external = value not in computed and (value.origin is not None or value.is_constant)
         return value in defined or is_external
 
     for node in nodes:
@@ -56,7 +56,7 @@ def _node_faults(node: Node) -> Iterator[str]:
     has_one_type = isinstance(op, ops.Linear | ops.Sum | ops.Product | ops.Concat | ops.MatMul | ops.Select)
     types = {value.dtype for value in (*node.operands, *node.outputs)}
     if node.y.has_fixed_name and has_one_type and "float32" in types and types & {"float16", "bfloat16"}:
-        yield "mixes float32 with a narrow type"
+        yield "mixes float32 with a 16-bit type"
 
 
 def _shape_faults(node: Node, rank: int) -> Iterator[str]:

@@ -31,7 +31,7 @@ class Value:
     """Loads or computes the array of a constant. New constants are float64, and are rounded when written."""
     count: Dim | None = None
     """The run-time size that this value holds as its only element."""
-    host: Any = None
+    origin: Any = None
     """The ONNX value or fx node that this value was read from. None if a pass made it."""
     source: "Value | None" = None
     """The operator's original operand, if the frontend made this constant by reshaping or scaling it."""
@@ -100,7 +100,7 @@ class Node(Generic[OpT]):
     """The layer's name in the user's model."""
     position: int
     """The place in topological order. A new node shares the position of a node that it replaces."""
-    host: Any = None
+    origin: Any = None
     """The ONNX or fx node that this node was read from, or is a changed copy of."""
     subjects: tuple[Subject, ...] = ()
     parts: tuple["Node", ...] = ()
@@ -109,13 +109,13 @@ class Node(Generic[OpT]):
     They are written in its place unless a rule rewrites it.
     """
     operator: str = ""
-    """The name of the operator of `host`, such as "MatMul" or "aten::layer_norm"."""
+    """The name of the operator of `origin`, such as "MatMul" or "aten::layer_norm"."""
     keeps_operator: bool = False
-    """True if the node is written as a copy of `host`, with only other operands, dtypes and epsilon."""
+    """True if the node is written as a copy of `origin`, with only other operands, dtypes and epsilon."""
 
     weight = _Operand()
     bias = _Operand()
-    gain = _Operand()
+    weight = _Operand()
     pre_bias = _Operand()
     residual = _Operand()
     scale = _Operand()
@@ -131,7 +131,7 @@ class Node(Generic[OpT]):
     @property
     def native(self) -> str:
         """The name of the framework's operator, or "" if the node no longer corresponds to one."""
-        return "" if self.host is None else self.operator
+        return "" if self.origin is None else self.operator
 
     @property
     def x(self) -> Value:

@@ -1,4 +1,4 @@
-"""Reading and changing `Norm` nodes: their kind, their gain and bias, and the kernel that computes them."""
+"""Reading and changing `Norm` nodes: their kind, their weight and bias, and the kernel that computes them."""
 
 from dataclasses import replace
 
@@ -80,11 +80,11 @@ def kind(norm: Node[ops.Norm]) -> str:
 
 def affine_of(norm: Node[ops.Norm]) -> ChannelMap | None:
     """A norm's weight and bias as a `ChannelMap`, or None if they are not constants."""
-    gain, bias, along = norm.gain, norm.bias, norm.op.along
+    weight, bias, along = norm.weight, norm.bias, norm.op.along
     shape = static(dim if axis in along else 1 for axis, dim in enumerate(norm.x.dims))
-    if shape is None or any(value and not value.is_constant for value in (gain, bias)):
+    if shape is None or any(value and not value.is_constant for value in (weight, bias)):
         return None
-    scale = gain.array().reshape(shape) if gain else 1.0
+    scale = weight.array().reshape(shape) if weight else 1.0
     return ChannelMap.of(scale, bias.array().reshape(shape) if bias else 0.0, len(shape))
 
 
@@ -93,9 +93,11 @@ def as_affine(batch_norm: Node[ops.BatchNorm]) -> Node[ops.Affine]:
     rank = len(batch_norm.x.dims)
     given = zip(batch_norm.inputs[1:], (1.0, 0.0, 0.0, 1.0), strict=True)
     arrays = (value.array() if value else np.array([neutral]) for value, neutral in given)
-    gain, bias, mean, variance = (each.reshape(each.shape + (1,) * (rank - 1 - each.ndim)) for each in arrays)
+    weight, bias, mean, variance = (
+        each.reshape(each.shape + (1,) * (rank - 1 - each.ndim)) for each in arrays
+    )
     affine: Node = replace(batch_norm, inputs=(batch_norm.x,))
-    return replace(affine, op=ops.Affine.batch_norm(mean, variance, batch_norm.op.eps, gain, bias, rank))
+    return replace(affine, op=ops.Affine.batch_norm(mean, variance, batch_norm.op.eps, weight, bias, rank))
 
 
 def with_affine(norm: Node[ops.Norm], own: ChannelMap, dtype: str | None) -> Node:
@@ -104,12 +106,14 @@ def with_affine(norm: Node[ops.Norm], own: ChannelMap, dtype: str | None) -> Nod
     def parameter(name: str, array: np.ndarray, neutral: float) -> Value | None:
         return None if (array == neutral).all() else constant(f"{norm.name}.{name}", array, dtype)
 
-    changed = norm.with_operands(gain=parameter("weight", own.scale, 1), bias=parameter("bias", own.shift, 0))
+    changed = norm.with_operands(
+        weight=parameter("weight", own.scale, 1), bias=parameter("bias", own.shift, 0)
+    )
     return replace(changed, op=replace(norm.op, along=own.axes))
 
 
 def parameter_dtype(norm: Node[ops.Norm]) -> str | None:
-    parameter = norm.gain or norm.bias
+    parameter = norm.weight or norm.bias
     return (parameter or norm.y).dtype
 
 
@@ -131,7 +135,7 @@ def broadcast_parameters(norm: Node[ops.Norm], axes: range, fill: tuple[str, ...
         return constant(value.name, np.broadcast_to(value.array().reshape(stored), shape), value.dtype)
 
     changed = norm.with_operands(
-        pre_bias=broadcast("pre_bias", 0), gain=broadcast("gain", 1), bias=broadcast("bias", 0)
+        pre_bias=broadcast("pre_bias", 0), weight=broadcast("weight", 1), bias=broadcast("bias", 0)
     )
     return replace(changed, op=replace(norm.op, along=tuple(axes)))
 
@@ -144,8 +148,8 @@ def kernel_spec(norm: Node[ops.Norm]) -> KernelSpec | None:
     """The kernel spec for a norm with its weight and bias, or None. Fusing adds the neighbours later."""
     op, shape = norm.op, norm.x.dims
     present = {name: value for name, value in zip(op.OPERANDS, norm.inputs, strict=True) if value}
-    wide = parameter_dtype(norm) == "float32" != norm.y.dtype
-    expected = {"gain": "float32", "bias": "float32"} if wide else {}
+    float32_parameters = parameter_dtype(norm) == "float32" != norm.y.dtype
+    expected = {"weight": "float32", "bias": "float32"} if float32_parameters else {}
     if norm.y.dtype not in KERNEL_DTYPES or op.correction or (geometry := _geometry(norm)) is None:
         return None
     if any(value.dtype != expected.get(name, norm.y.dtype) for name, value in present.items()):
@@ -160,11 +164,11 @@ def kernel_spec(norm: Node[ops.Norm]) -> KernelSpec | None:
     return replace(
         spec,
         channels=channels,
-        gain=bool(norm.gain),
+        weight=bool(norm.weight),
         bias=bool(norm.bias),
-        wide_parameters=wide,
-        rounds_before_gain=op.rounds_before_gain,
-        wide_sum=op.wide_sum and norm.y.dtype != "float32",
+        float32_parameters=float32_parameters,
+        rounds_before_weight=op.rounds_before_weight,
+        float32_sum=op.float32_sum and norm.y.dtype != "float32",
         keeps_dtype=op.keeps_dtype,
     )
 
@@ -184,7 +188,7 @@ def _geometry(norm: Node[ops.Norm]) -> tuple[Kind, int, int] | None:
     if family == "affine":
         return (family, 1 if op.along == (1,) else -1, 1) if op.along in ((1,), (rank - 1,)) else None
     trailing, groups = trailing_axes(norm), group_count(norm)
-    # As a layer norm, one group would need a gain as large as a feature map, and run on one thread.
+    # As a layer norm, one group would need a weight as large as a feature map, and run on one thread.
     if groups and (kind(norm) != "layer norm" or len(trailing or ()) > 1):
         return "group", 1, groups
     if trailing and static(norm.x.dims[trailing.start :]):

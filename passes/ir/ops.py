@@ -268,13 +268,13 @@ class Affine(Op):
 
     @staticmethod
     def batch_norm(
-        mean: np.ndarray, variance: np.ndarray, eps: float, gain: np.ndarray, bias: np.ndarray, rank: int
+        mean: np.ndarray, variance: np.ndarray, eps: float, weight: np.ndarray, bias: np.ndarray, rank: int
     ) -> "Affine":
         """The affine of a batch norm in eval mode. The arrays broadcast against an input of `rank`."""
-        scale = gain / np.sqrt(variance + eps)
+        scale = weight / np.sqrt(variance + eps)
         # A mean of 0 and a variance of 1 are not measurements: exporters write a plain affine that way.
         is_measured = np.any(mean) or np.any(variance + eps != 1)
-        statistics = ChannelMap.of(gain, bias, rank) if is_measured else None
+        statistics = ChannelMap.of(weight, bias, rank) if is_measured else None
         return Affine(ChannelMap.of(scale, bias - mean * scale, rank), statistics, "batch norm")
 
     @property
@@ -292,12 +292,12 @@ class Affine(Op):
 
 @dataclass(frozen=True)
 class Norm(Op):
-    """(normalize(x + pre_bias + residual) * gain + bias) * scale + shift, as in `KernelSpec`, over any axes.
+    """(normalize(x + pre_bias + residual) * weight + bias) * scale + shift, over any axes.
 
     A second output, if there is one, is the sum that it normalizes.
     """
 
-    OPERANDS = ("x", "pre_bias", "residual", "gain", "bias", "scale", "shift")
+    OPERANDS = ("x", "pre_bias", "residual", "weight", "bias", "scale", "shift")
 
     statistic: Literal["variance", "mean_square", "sum_of_squares"] | None
     """The statistic whose root divides the input.
@@ -310,9 +310,9 @@ class Norm(Op):
     groups: int | None = None
     """If set, axis 1 is among `axes`, and is cut into this many groups with statistics of their own."""
     along: tuple[int, ...] = ()
-    """The axes that `pre_bias`, `gain` and `bias` run along, with one element for each position."""
-    rounds_before_gain: bool = False
-    wide_sum: bool = False
+    """The axes that `pre_bias`, `weight` and `bias` run along, with one element for each position."""
+    rounds_before_weight: bool = False
+    float32_sum: bool = False
     keeps_dtype: bool = False
     scales_first: bool = False
     """True if the model computes x * k + (b - mean * k), as the group and instance norm operators do."""
@@ -356,7 +356,7 @@ class Kernel(Op):
 class StandardNorm(Op):
     """The target's own operator for the norm `form`. Layer and RMS norm run over the last `rank` axes."""
 
-    OPERANDS = ("x", "gain", "bias")
+    OPERANDS = ("x", "weight", "bias")
 
     form: NormForm
     eps: float
@@ -369,7 +369,7 @@ class StandardNorm(Op):
 class BatchNorm(Op):
     """The framework's batch norm with running statistics. The recognizer views it as an `Affine`."""
 
-    OPERANDS = ("x", "gain", "bias", "mean", "variance")
+    OPERANDS = ("x", "weight", "bias", "mean", "variance")
 
     eps: float
 

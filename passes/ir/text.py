@@ -170,7 +170,7 @@ def _value(name: str, annotation: ast.expr) -> Value:
     shape = None
     if isinstance(annotation, ast.Subscript):
         shape, annotation = tuple(map(_parse_dim, _items(annotation.slice))), annotation.value
-    return Value(name, annotation.id if isinstance(annotation, ast.Name) else None, shape, host=name)
+    return Value(name, annotation.id if isinstance(annotation, ast.Name) else None, shape, origin=name)
 
 
 def _parse_dim(part: ast.expr) -> Dim:
@@ -194,7 +194,7 @@ def _node(call: ast.Call, outputs: tuple[Value, ...], values: dict[str, Value], 
     attributes = {name: _literal(given) for name, given in keywords.items()}
     name, native = attributes.pop("layer", outputs[0].name), attributes.pop("native", "")
     inputs = tuple(map(operand, [*call.args, *named]))
-    return Node(kind(**attributes), inputs, outputs, name, position, host=name, operator=native)
+    return Node(kind(**attributes), inputs, outputs, name, position, origin=name, operator=native)
 
 
 def _literal(part: ast.expr) -> Any:

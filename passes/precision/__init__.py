@@ -3,5 +3,5 @@
     norm(c * x, c * c * eps) = norm(x, eps)
 
 With c a power of two that is exact in floating point too. A value's *exponent* is the power of two by which
-the new graph holds it: the new value is the old one times 2**exponent. A node is *wide* if it stays float32.
+the new graph holds it: the new value is the old one times 2**exponent.
 """

@@ -12,7 +12,7 @@ from normfuse.passes.ir.shapes import elements
 from normfuse.passes.precision.laws import Laws, is_matmul
 from normfuse.passes.precision.placing import Placement
 from normfuse.passes.precision.windows import Windows
-from normfuse.passes.remarks import WideReason
+from normfuse.passes.remarks import Float32Reason
 from normfuse.passes.rounding import LARGEST
 
 _USUAL_SIZE = 64
@@ -51,17 +51,17 @@ class LayerPeak:
 
 
 @dataclass(frozen=True)
-class WideOperator:
-    """One that stays float32, or that would have to if another tool converts the model."""
+class Float32Operator:
+    """An operator that stays float32, or that would have to if another tool converts the model."""
 
     name: str
     operator: str
-    reason: WideReason
+    reason: Float32Reason
     is_matmul: bool
 
 
 @dataclass(frozen=True)
-class NarrowOperator:
+class LossyOperator:
     """An operator that was converted, and that stays float32 if its key is dropped."""
 
     key: str
@@ -76,14 +76,15 @@ class RangeFindings:
     regions: tuple[ScaledRegion, ...] = ()
     peaks: tuple[LayerPeak, ...] = ()
     """In the order of execution."""
-    wide: tuple[WideOperator, ...] = ()
+    wide: tuple[Float32Operator, ...] = ()
+    """The operators that stay float32."""
     operators: int = 0
     """How many have float32 operands or results in the original."""
     steps: int = 0
     """How many multiplications were added."""
     work: float = 0.0
     """The multiplications in all matrix products, on the largest input that was measured."""
-    wide_work: float = 0.0
+    float32_work: float = 0.0
     """The part of `work` that stays float32."""
 
     def __add__(self, other: "RangeFindings") -> "RangeFindings":
@@ -104,8 +105,8 @@ class RangeFindings:
 
 
 @dataclass(frozen=True)
-class Narrowing:
-    """Of a whole model."""
+class Conversion:
+    """What rescaling and converting did to a whole model, which a report has as `narrowing`."""
 
     dtype: str
     converts: bool
@@ -120,10 +121,10 @@ class Narrowing:
         return self.dtype == "float16" and not self.examples
 
 
-def wide_operators(wide: Iterable[tuple[Node, WideReason]]) -> tuple[WideOperator, ...]:
+def float32_operators(kept: Iterable[tuple[Node, Float32Reason]]) -> tuple[Float32Operator, ...]:
     return tuple(
-        WideOperator(node.name, node.operator or type(node.op).__name__, reason, is_matmul(node))
-        for node, reason in sorted(wide, key=lambda pair: pair[0].position)
+        Float32Operator(node.name, node.operator or type(node.op).__name__, reason, is_matmul(node))
+        for node, reason in sorted(kept, key=lambda pair: pair[0].position)
     )
 
 
@@ -154,12 +155,12 @@ def of_ranges(
     peak = windows.peak
 
     def after(node: Node, value: Value) -> float:
-        return 0.0 if node in placement.wide else peak(value) * 2.0 ** placement.exponents[value]
+        return 0.0 if node in placement.in_float32 else peak(value) * 2.0 ** placement.exponents[value]
 
     outputs = [(node, value) for node in laws.nodes for value in laws[node].outputs if peak(value)]
     members = defaultdict[tuple[Hashable, int], list[tuple[str, float]]](list)
     for node, value in outputs:
-        if node not in placement.wide and (exponent := placement.exponents[value]):
+        if node not in placement.in_float32 and (exponent := placement.exponents[value]):
             members[region_of(value), exponent].append((node.name, peak(value)))
     scaled = (
         ScaledRegion(found[0][0], found[-1][0], max(size for _, size in found), exponent)
@@ -176,5 +177,5 @@ def of_ranges(
         for y in node.outputs
         if y.dtype == "float16" and not y.is_constant
     )
-    already_narrow = (LayerPeak(name, size, size) for name, size in halves if size)
-    return RangeFindings(tuple(scaled), (*peaks, *already_narrow), steps=len(placement.steps(laws)))
+    already_half = (LayerPeak(name, size, size) for name, size in halves if size)
+    return RangeFindings(tuple(scaled), (*peaks, *already_half), steps=len(placement.steps(laws)))

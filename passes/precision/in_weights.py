@@ -14,13 +14,13 @@ from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.precision import findings
 from normfuse.passes.precision.equations import Equations
 from normfuse.passes.precision.findings import RangeFindings
+from normfuse.passes.precision.keep_float32 import epsilon_of
 from normfuse.passes.precision.laws import Laws, is_move, is_sum, op_at
 from normfuse.passes.precision.masks import Masks
 from normfuse.passes.precision.placing import Placement
 from normfuse.passes.precision.ranges import TensorRange
-from normfuse.passes.precision.wide import epsilon_of
 from normfuse.passes.precision.windows import LEAST_HEADROOM, WANTED_HEADROOM, Windows
-from normfuse.passes.remarks import WideReason
+from normfuse.passes.remarks import Float32Reason
 from normfuse.passes.rounding import LARGEST
 from normfuse.passes.target import TypeSupport
 
@@ -32,20 +32,20 @@ SMALLEST_HEADROOM = 2
 _OVERFLOW, _LITTLE_HEADROOM, _UNDERFLOW, _FEW_BITS, _INEXACT, _STEP, _MOVE = 1e4, 4, 30, 1, 0.1, 0.5, 0.01
 # An epsilon or an addend that does not follow its sum costs more once it is these shares of it.
 _LAGGING_SHARES = {2.0**-11: 3, 2.0**-7: 30}
-# A gain that is stored as its distance from 1 loses a bit with each halving.
+# A weight that is stored as its distance from 1 loses a bit with each halving.
 _OFFSET_SHARES = {2.0**-2: _FEW_BITS, 2.0**-6: _UNDERFLOW}
 _SMALLEST_HALF = 2.0**-24
 
 
 @dataclass
 class ObservedModel:
-    """What a model did while it ran in a narrow type. The graph calls all those floats float32."""
+    """What a model did while it ran in a 16-bit type. The graph calls all those floats float32."""
 
     graph: Graph
     ranges: dict[str, TensorRange]
     """By name, for the run-time values and the stored ones."""
-    narrow: Collection[Value]
-    """The values that had the narrow type. The model's own code holds the others in float32."""
+    half: Collection[Value]
+    """The values that had the 16-bit type. The model's own code holds the others in float32."""
     pinned: Mapping[Value, str] = field(default_factory=dict)
     """The values that must keep their scale, each with a phrase for what demands it."""
     aliases: Sequence[tuple[Value, Value]] = ()
@@ -118,7 +118,7 @@ class _ObservedWindows(Windows):
         super().__init__(laws, Masks(laws), {}, WANTED_HEADROOM)
 
     def range_of(self, value: Value) -> TensorRange | None:
-        return self._observed.ranges.get(value.name) if value.host else super().range_of(value)
+        return self._observed.ranges.get(value.name) if value.origin else super().range_of(value)
 
     def reads_shared_table(self, node: Node) -> bool:
         return False
@@ -126,7 +126,7 @@ class _ObservedWindows(Windows):
     def peak(self, value: Value) -> float:
         extent = self.extent(value, masked=value in self.masked)
         return (
-            extent.peak if extent and value in self._observed.narrow and value not in self._saturated else 0.0
+            extent.peak if extent and value in self._observed.half and value not in self._saturated else 0.0
         )
 
     def _saturates(self, node: Node) -> bool:
@@ -168,10 +168,10 @@ class _Problem:
             placement.exponents.update((value, exponent(value)) for value in laws[node].outputs)
             placement.reads[node] = {value: exponent(value) for value in laws[node].operands}
         steps = {key: exponent(("step", key)) for key in self._freedom.steps.values()}
-        wide = ((node, WideReason.OWN_CODE) for node in laws.nodes if self._is_wide(node))
+        kept = ((node, Float32Reason.OWN_CODE) for node in laws.nodes if self._is_float32(node))
         found = replace(
             findings.of_ranges(laws, placement, self._windows, self._equations.root),
-            wide=findings.wide_operators(wide),
+            wide=findings.float32_operators(kept),
             operators=len(laws.nodes),
             steps=sum(map(bool, steps.values())),
         )
@@ -193,7 +193,7 @@ class _Problem:
         sums = {}
         for reader, operand in final_readers(self._graph, weight):
             others = [each for each in reader.operands if each is not operand]
-            if reader.op != ops.Sum((1, 1)) or len(others) != 1 or others[0].host or not others[0].scalar():
+            if reader.op != ops.Sum((1, 1)) or len(others) != 1 or others[0].origin or not others[0].scalar():
                 return
             sums[others[0]] = reader.y
         if len(numbers := {each.scalar() or 0.0 for each in sums}) == 1:
@@ -245,7 +245,7 @@ class _Problem:
             moved = ((value, vars(op_at(node, {value: 1}))["eps"] / number) for value in law.operands)
             statistics = [(value, math.log2(factor)) for value, factor in moved if factor != 1]
         elif law.is_tie and (is_sum(node) or isinstance(node.op, ops.Function)):
-            literals = {value.scalar(): value for value in law.operands if value.host is None}
+            literals = {value.scalar(): value for value in law.operands if value.origin is None}
             number = next((each for each in literals if each in named), epsilon_of(self._laws, node))
             holder = literals.get(number)
             statistics = [(value, 1.0) for value in law.operands if holder and value is not holder]
@@ -256,7 +256,7 @@ class _Problem:
             return None
         (value, power), epsilon = statistics[0], self._setting(named.get(number))
         self._norms.append((node.name, value, power, epsilon))
-        if holder and node.y in self._observed.narrow:  # Rounded to zero, it makes NaN of a row of zeros.
+        if holder and node.y in self._observed.half:  # Rounded to zero, it makes NaN of a row of zeros.
             lowest = min(math.ceil(math.log2(_SMALLEST_HALF / number)), 0)
             self._equations.penalize_below([(epsilon, 1)], lowest, _UNDERFLOW)
         extent = self._windows.extent(value)
@@ -335,7 +335,7 @@ class _Problem:
             found = [windows.of_operand(reader, value) for reader in self._laws.readers[value]]
         else:
             producer = self._graph.producer(value)
-            is_held = producer and value in self._observed.narrow and value in self._laws[producer].outputs
+            is_held = producer and value in self._observed.half and value in self._laws[producer].outputs
             found = [windows.of_output(value)] if is_held else []
         for window in found if windows.extent(value) else ():
             yield from ((window.low, _UNDERFLOW), (window.precise, _FEW_BITS))
@@ -344,11 +344,9 @@ class _Problem:
         self._equations.penalize_above(terms, 0, cost)
         self._equations.penalize_below(terms, 0, cost)
 
-    def _is_wide(self, node: Node) -> bool:
+    def _is_float32(self, node: Node) -> bool:
         results = self._laws[node].results
-        return (
-            bool(results) and not is_move(node) and not any(map(self._observed.narrow.__contains__, results))
-        )
+        return bool(results) and not is_move(node) and not any(map(self._observed.half.__contains__, results))
 
     def _obstacle(self, by_root: Mapping[Hashable, int]) -> str | None:
         def overflows(value: Value) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
-from normfuse.passes.remarks import WideReason
+from normfuse.passes.remarks import Float32Reason
 from normfuse.passes.target import TypeSupport
 
-WIDE = "float32"
+FLOAT32 = "float32"
 
 _EXACT_POWERS = (1, 2, 3, 0.5, -0.5, -1, -2)
 """Runtimes compute these by products and roots, which commute with a power of two to the last bit."""
@@ -91,8 +91,8 @@ def _product(values: Iterable[Value | None], powers: Iterable[float], *addends: 
     return ScalingLaw(tuple(Factor((value,), power) for value, power in total.items()), _present(addends))
 
 
-def _norm(inputs: Sequence[Value | None], gain: Value | None, *addends: Value | None) -> ScalingLaw:
-    return ScalingLaw((Factor(_present(inputs), 0), Factor(_present([gain]))), _present(addends))
+def _norm(inputs: Sequence[Value | None], weight: Value | None, *addends: Value | None) -> ScalingLaw:
+    return ScalingLaw((Factor(_present(inputs), 0), Factor(_present([weight]))), _present(addends))
 
 
 def _law(node: Node) -> ScalingLaw:
@@ -128,20 +128,20 @@ def _law(node: Node) -> ScalingLaw:
         case ops.Attention(keeps_values=keeps_values):
             return replace(ScalingLaw() if keeps_values else _tied(inputs[2]), logits=_present(inputs[3:4]))
         case ops.BatchNorm():
-            x, gain, bias, mean, variance = inputs
+            x, weight, bias, mean, variance = inputs
             factors = (
                 Factor(_present([x, mean])),
-                Factor(_present([gain])),
+                Factor(_present([weight])),
                 Factor(_present([variance]), -0.5),
             )
             return ScalingLaw(factors, _present([bias]))
         case ops.Norm() if node.scale:
             law = _norm(inputs[:3], node.scale, node.shift)
             return replace(
-                law, factors=(*law.factors, Factor(_present([node.gain, node.gain and node.bias])))
+                law, factors=(*law.factors, Factor(_present([node.weight, node.weight and node.bias])))
             )
         case ops.Norm():
-            return replace(_norm(inputs[:3], node.gain, node.bias, node.shift), passed=node.outputs[1:])
+            return replace(_norm(inputs[:3], node.weight, node.bias, node.shift), passed=node.outputs[1:])
         case ops.Opaque(eps=float()):
             return _norm(inputs[:1], *inputs[1:3])
     return _tied(node.x) if isinstance(node.op, _MOVES) else ScalingLaw()
@@ -214,8 +214,8 @@ class Laws:
     def __init__(self, graph: Graph, support: Mapping[Node, TypeSupport], pinned: Collection[Node]) -> None:
         """`support` has the graph's nodes in order. No power of two may cross the `pinned` ones."""
         self.graph, self.support = graph, support
-        self.obstacles: dict[Node, WideReason] = {}
-        """Why a node cannot take a narrow type, whatever its values are."""
+        self.obstacles: dict[Node, Float32Reason] = {}
+        """Why a node cannot take a 16-bit type, whatever its values are."""
         self.nodes: list[Node] = []
         """Those that read or give float32 values on each call, in order."""
         self.readers: dict[Value, list[Node]] = defaultdict(list)
@@ -240,19 +240,21 @@ class Laws:
         outputs = [value for value in node.outputs if self.graph.is_used(value)] or [node.y]
         tensors = (*(value for value in operands if not _is_number(value)), *outputs)
         has_other_floats = any(
-            value.dtype is None or (value.is_float and value.dtype != WIDE) for value in tensors
+            value.dtype is None or (value.is_float and value.dtype != FLOAT32) for value in tensors
         )
-        if obstacle := support.obstacle or (WideReason.UNSUPPORTED if has_other_floats else None):
+        if obstacle := support.obstacle or (Float32Reason.UNSUPPORTED if has_other_floats else None):
             self.obstacles[node] = obstacle
         # An integer cannot be scaled along with a float, and no value can have two exponents.
-        mixes_types = _wide(law.addends) != law.addends or any(0 < len(_wide(g)) < len(g) for g in groups)
+        mixes_types = _float32_only(law.addends) != law.addends or any(
+            0 < len(_float32_only(g)) < len(g) for g in groups
+        )
         has_two_roles = len(set(named)) < len(named) or _reads_twice(node, named)
         if is_pinned or not support.scales or has_other_floats or mixes_types or has_two_roles:
             law = ScalingLaw(logits=law.logits)
-        factors = tuple(factor for factor in law.factors if _wide(factor.values))
-        passed = _wide(value for value in outputs if value in law.passed)
-        results = _wide(value for value in outputs if value not in passed)
-        return replace(law, factors=factors, passed=passed, operands=_wide(operands), results=results)
+        factors = tuple(factor for factor in law.factors if _float32_only(factor.values))
+        passed = _float32_only(value for value in outputs if value in law.passed)
+        results = _float32_only(value for value in outputs if value not in passed)
+        return replace(law, factors=factors, passed=passed, operands=_float32_only(operands), results=results)
 
 
 def _reads_twice(node: Node, named: Collection[Value]) -> bool:
@@ -267,8 +269,8 @@ def _present(values: Iterable[Value | None]) -> tuple[Value, ...]:
     return tuple(value for value in values if value is not None)
 
 
-def _wide(values: Iterable[Value]) -> tuple[Value, ...]:
-    return tuple(value for value in values if value.dtype == WIDE)
+def _float32_only(values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(value for value in values if value.dtype == FLOAT32)
 
 
 def _is_number(value: Value) -> bool:

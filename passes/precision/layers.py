@@ -7,7 +7,7 @@ import numpy as np
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.ir.shapes import elements, static
-from normfuse.passes.precision.laws import WIDE
+from normfuse.passes.precision.laws import FLOAT32
 from normfuse.passes.precision.matrices import lazily_times
 
 Array = np.ndarray | None
@@ -69,7 +69,7 @@ def _full_bias(layer: Node) -> Value:
     bias = layer.bias
     shape = np.broadcast_shapes((bias and static(bias.shape)) or (), channels(layer)[1:])
     name = bias.name if bias else f"{layer.name}.bias"
-    return Value(name, WIDE, shape, lambda: np.zeros(shape) + (bias.array() if bias else 0))
+    return Value(name, FLOAT32, shape, lambda: np.zeros(shape) + (bias.array() if bias else 0))
 
 
 def _inputs_first(layer: Node) -> bool:
@@ -77,8 +77,8 @@ def _inputs_first(layer: Node) -> bool:
 
 
 def _has_weights(layer: Node) -> bool:
-    if layer.y.is_constant or not layer.x.shape or not layer.y.shape or layer.x.dtype != WIDE:
+    if layer.y.is_constant or not layer.x.shape or not layer.y.shape or layer.x.dtype != FLOAT32:
         return False
     return all(
-        each.is_constant and each.dtype == WIDE and elements(each.shape) for each in layer.operands[1:]
+        each.is_constant and each.dtype == FLOAT32 and elements(each.shape) for each in layer.operands[1:]
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Iterator
 
 from normfuse.passes.ir.graph import Node, Value
-from normfuse.passes.precision.laws import WIDE, Laws, is_lookup, is_matmul, is_move, is_norm, is_sum
+from normfuse.passes.precision.laws import FLOAT32, Laws, is_lookup, is_matmul, is_move, is_norm, is_sum
 from normfuse.passes.rounding import LARGEST
 
 _SMALLEST_POSITIVE_FILL = 1e8
@@ -53,7 +53,7 @@ class Masks:
             if any(law.powers):
                 fills.update(dict.fromkeys(law.results, fill))
             # Two masks add up to minus infinity in float16, which is right only if they do in float32.
-            is_single = len(held) == 1 or is_move(node) or max(held) < -LARGEST[WIDE] / 2
+            is_single = len(held) == 1 or is_move(node) or max(held) < -LARGEST[FLOAT32] / 2
             if not (self._gives_scores(node) and is_single and max(held) < 0):
                 yield node
 

@@ -11,14 +11,14 @@ from normfuse.passes.ir.graph import Node, Value
 from normfuse.passes.precision.laws import Factor, Laws
 from normfuse.passes.precision.regions import Regions
 from normfuse.passes.precision.windows import ANY, SPARE_BITS, Exponents, Windows, common
-from normfuse.passes.remarks import WideReason
+from normfuse.passes.remarks import Float32Reason
 
 
 @dataclass
 class Placement:
     """The plan for a graph, as data. Any one in which every law holds computes the same function."""
 
-    wide: dict[Node, WideReason]
+    in_float32: dict[Node, Float32Reason]
     exponents: dict[Value, int] = field(default_factory=dict)
     """The exponent at which each run-time value is given. Any that is missing is 0."""
     reads: dict[Node, dict[Value, int]] = field(default_factory=dict)
@@ -36,23 +36,25 @@ class Placement:
         return {(value, exponent) for value, exponent in wanted if exponent != self.exponents.get(value, 0)}
 
 
-def place(laws: Laws, windows: Windows, regions: Regions, wide: Mapping[Node, WideReason]) -> Placement:
-    placement = Placement(dict(wide))
+def place(
+    laws: Laws, windows: Windows, regions: Regions, in_float32: Mapping[Node, Float32Reason]
+) -> Placement:
+    placement = Placement(dict(in_float32))
     for node in laws.nodes:
-        if node in wide or not _Fitting(node, laws, placement, regions, windows).place():
-            placement.wide[node] = wide.get(node) or _why_unfit(node, laws, windows)
+        if node in in_float32 or not _Fitting(node, laws, placement, regions, windows).place():
+            placement.in_float32[node] = in_float32.get(node) or _why_unfit(node, laws, windows)
             is_placed = _Fitting(node, laws, placement, regions, None).place()
             assert is_placed
     return placement
 
 
-def _why_unfit(node: Node, laws: Laws, windows: Windows) -> WideReason:
+def _why_unfit(node: Node, laws: Laws, windows: Windows) -> Float32Reason:
     extents = [windows.extent(value) for value in (*laws[node].operands, *laws[node].outputs)]
     if any(extent and extent.is_bound for extent in extents):
-        return WideReason.BOUND
+        return Float32Reason.BOUND
     if not windows.of_statistics(node):
-        return WideReason.STATISTICS
-    return WideReason.RANGE if all(extents) else WideReason.UNMEASURED
+        return Float32Reason.STATISTICS
+    return Float32Reason.RANGE if all(extents) else Float32Reason.UNMEASURED
 
 
 class _Fitting:

@@ -11,8 +11,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from normfuse.passes.ir.graph import Node, Value
+from normfuse.passes.precision.keep_float32 import epsilon_of
 from normfuse.passes.precision.laws import Laws, is_sum
-from normfuse.passes.precision.wide import epsilon_of
 from normfuse.passes.precision.windows import (
     ANY,
     LEAST_HEADROOM,
@@ -28,7 +28,7 @@ from normfuse.passes.rounding import LARGEST
 
 
 class Regions:
-    def __init__(self, laws: Laws, windows: Windows, wide: Container[Node]) -> None:
+    def __init__(self, laws: Laws, windows: Windows, in_float32: Container[Node]) -> None:
         self._laws, self._windows = laws, windows
         self._parents: dict[Value, Value] = {}
         self._allowed: dict[Value, Exponents] = {}
@@ -39,17 +39,17 @@ class Regions:
         """Values that cost one multiplication unless their exponent is 0."""
         for node in laws.nodes:
             for value in laws[node].outputs:
-                is_narrow = any(each not in wide for each in (node, *laws.readers[value]))
-                self._allowed[value] = (windows.of_output(value) if is_narrow else ANY) or ANY
-            self._add(node, is_narrow=node not in wide)
+                is_half = any(each not in in_float32 for each in (node, *laws.readers[value]))
+                self._allowed[value] = (windows.of_output(value) if is_half else ANY) or ANY
+            self._add(node, is_half=node not in in_float32)
         # Only now, or a stream would start at 0 and its early part be left with the least headroom.
         for value in (*self._loose, *(v for v in self._allowed if v in laws.graph.outputs)):
             if self.window(value).roomy >= -SPARE_BITS:
                 self._restrict(value, PINNED)
-        narrow = [node for node in laws.nodes if node not in wide]
-        self._leave_room_for_squares(narrow)
-        self._keep_epsilons(narrow)
-        for node in narrow:
+        half = [node for node in laws.nodes if node not in in_float32]
+        self._leave_room_for_squares(half)
+        self._keep_epsilons(half)
+        for node in half:
             if laws.support[node].rounds_statistics:
                 self._restrict(node.x, windows.of_statistics(node))
 
@@ -63,7 +63,7 @@ class Regions:
         """The exponents that suit the value's whole region."""
         return self._allowed.get(self.root(value), PINNED)
 
-    def _add(self, node: Node, *, is_narrow: bool) -> None:
+    def _add(self, node: Node, *, is_half: bool) -> None:
         law = self._laws[node]
         for value in law.pinned:
             self._restrict(value, PINNED)
@@ -84,14 +84,14 @@ class Regions:
             if self._statistics.intersection(law.operands):
                 self._statistics.update(law.results)
         else:
-            self._follow_product(node, is_narrow=is_narrow)
+            self._follow_product(node, is_half=is_half)
         self._tie([result, *(value for value in law.addends if not value.is_constant)])
         tied = (*law.addends, *(law.factors[0].values if law.is_tie else ()))
-        for value in tied if is_narrow and not reads_table else ():
+        for value in tied if is_half and not reads_table else ():
             if value.is_constant:
                 self._restrict(result, self._windows.of_operand(node, value))
 
-    def _follow_product(self, node: Node, *, is_narrow: bool) -> None:
+    def _follow_product(self, node: Node, *, is_half: bool) -> None:
         law = self._laws[node]
         result = law.results[0]
         varying = [factor for factor in law.factors if factor.power and factor.run_time]
@@ -106,7 +106,7 @@ class Regions:
             reach = common(self._windows.of_operand(node, value) for value in weights[0].values)
             ends = sorted(int(end * weights[0].power) for end in (reach.precise, reach.high))
             start = sum(self.window(value).best for value in bases)
-            self._restrict(result, between(start + ends[0], start + ends[1]) if is_narrow else ANY)
+            self._restrict(result, between(start + ends[0], start + ends[1]) if is_half else ANY)
         elif free := [value for value in bases if not self.window(value).is_pinned]:
             largest = min(free, key=lambda value: self.window(value).high)
             if not any(self.window(value).best for value in bases if value is not largest):

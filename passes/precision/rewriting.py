@@ -8,7 +8,7 @@ import numpy as np
 
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
-from normfuse.passes.precision.laws import WIDE, Laws, is_move, op_at, shape_sources
+from normfuse.passes.precision.laws import FLOAT32, Laws, is_move, op_at, shape_sources
 from normfuse.passes.precision.masks import Masks
 from normfuse.passes.precision.placing import Placement
 from normfuse.passes.rounding import LARGEST
@@ -40,13 +40,13 @@ class _Form:
     """One way to hold a value. The default is the value itself."""
 
     exponent: int = 0
-    dtype: str = WIDE
+    dtype: str = FLOAT32
     is_mask: bool = False
 
 
 class Rewriter:
     def __init__(self, laws: Laws, masks: Masks, placement: Placement, dtype: str, names: Names) -> None:
-        """`dtype` is the type of the nodes that are not wide. It is float32 to keep all types."""
+        """`dtype` is the type of the nodes that are converted. With float32, all types stay."""
         self._laws, self._masks, self._placement = laws, masks, placement
         self._dtype, self._names = dtype, names
         self._active, self._roots = set(laws.nodes), set(laws.graph.roots)
@@ -59,12 +59,12 @@ class Rewriter:
     def rewrite(self, node: Node) -> Node:
         """Add the graph's next node in its new form, which is returned, and the steps around it."""
         reads, is_active = self._placement.reads.get(node, {}), node in self._active
-        dtype = self._dtype if is_active and node not in self._placement.wide else WIDE
+        dtype = self._dtype if is_active and node not in self._placement.in_float32 else FLOAT32
         forms = {}
         for value in self._laws[node].operands if is_active else ():
-            is_narrowed = dtype != WIDE == self._own.get(value, _Form()).dtype
+            is_converted = dtype != FLOAT32 == self._own.get(value, _Form()).dtype
             forms[value] = _Form(
-                reads.get(value, 0), dtype, is_narrowed and self._masks.is_held_by(value, node)
+                reads.get(value, 0), dtype, is_converted and self._masks.is_held_by(value, node)
             )
         inputs = self._inputs(node, forms)
         outputs = tuple(self._result(value, dtype) for value in node.outputs) if is_active else node.outputs
@@ -88,7 +88,7 @@ class Rewriter:
 
     def _result(self, value: Value, dtype: str) -> Value:
         form = _Form(self._placement.exponents.get(value, 0), dtype)
-        if value.dtype != WIDE or form == _Form():
+        if value.dtype != FLOAT32 or form == _Form():
             return value
         self._own[value] = form
         # A value that is only rounded still holds what its name stands for.
@@ -116,9 +116,9 @@ class Rewriter:
             return _stored(value, form)
         law = self._laws[source]
         factor = next((factor for factor in law.factors if factor.power == 1), None)
-        can_repeat = form.dtype == WIDE or (is_move(source) and source not in self._laws.obstacles)
+        can_repeat = form.dtype == FLOAT32 or (is_move(source) and source not in self._laws.obstacles)
         if not (factor and can_repeat and len(source.outputs) == 1):
-            keeps_arithmetic = form.dtype == WIDE and not is_move(source)
+            keeps_arithmetic = form.dtype == FLOAT32 and not is_move(source)
             return self._convert(value, form, reader) if keeps_arithmetic else _stored(value, form)
         moved = dict.fromkeys((*factor.values, *law.addends), form.exponent)
         inputs, result = self._inputs(source, dict.fromkeys(moved, form)), _stored(value, form)
@@ -130,7 +130,7 @@ class Rewriter:
         own = self._own.get(value, _Form())
         x = self._made.get((value, own), value)
         steps: list[tuple[ops.Op, str, tuple[Value, ...]]] = []
-        dtype = WIDE if WIDE in (own.dtype, form.dtype) else form.dtype
+        dtype = FLOAT32 if FLOAT32 in (own.dtype, form.dtype) else form.dtype
         if own.dtype != dtype:
             steps.append((ops.Cast(), dtype, ()))
         distance = form.exponent - own.exponent
@@ -155,12 +155,12 @@ class Rewriter:
 
 
 def in_type(value: Value, dtype: str) -> Value:
-    """A constant in a narrow type. Its numbers saturate, so that a bound stays finite."""
+    """A constant in a 16-bit type. Its numbers saturate, so that a bound stays finite."""
     return _stored(value, _Form(0, dtype))
 
 
 def _stored(value: Value, form: _Form) -> Value:
-    name = f"{value.name}.{'scaled' if form.dtype == WIDE else form.dtype}"
+    name = f"{value.name}.{'scaled' if form.dtype == FLOAT32 else form.dtype}"
     source = value.source and _stored(value.source, form)
     return Value(name, form.dtype, value.shape, _Scaled(value, form), source=source)
 
@@ -176,7 +176,7 @@ class _Scaled:
         form = self.form
         assert self.value.load is not None
         array = np.ldexp(self.value.load(), form.exponent) if form.exponent else self.value.load()
-        if form.dtype == WIDE:
+        if form.dtype == FLOAT32:
             return np.asarray(array)
         lowest, largest = _MASKED[form.dtype] if form.is_mask else -LARGEST[form.dtype], LARGEST[form.dtype]
         if not array.size or lowest <= array.min() <= array.max() <= largest:

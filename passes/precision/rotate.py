@@ -2,7 +2,7 @@
 
     norm(x @ Q) = norm(x) @ Q
 
-That holds for a norm with no gain and bias, and any orthogonal Q that keeps the all-ones vector.
+That holds for a norm with no weight and bias, and any orthogonal Q that keeps the all-ones vector.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from normfuse.passes.notes import Note, Topic
 from normfuse.passes.operators import has_operator
 from normfuse.passes.plans import Plan, Veto, view
 from normfuse.passes.precision import layers, matrices
-from normfuse.passes.precision.laws import WIDE, shape_sources
+from normfuse.passes.precision.laws import FLOAT32, shape_sources
 from normfuse.passes.precision.streams import Stream
 from normfuse.passes.recognize.affines import as_affine
 from normfuse.passes.remarks import Outcome, Reason
@@ -40,7 +40,7 @@ def block_size(width: int) -> int | None:
 def rotate_blocks(readers: Sequence[Node], size: int) -> Plan:
     """W x = (W H) (H' x), for dense layers that read one value. H' x is computed at run time."""
     first, matrix = readers[0], matrices.hadamard(size)
-    rotated = Value(first.x.name, WIDE, (*first.x.dims[:-1], layers.channels(first)[0]))
+    rotated = Value(first.x.name, FLOAT32, (*first.x.dims[:-1], layers.channels(first)[0]))
     product = _product(first.x, rotated, len(rotated.dims) - 1, matrix, first)
     return Plan(tuple(readers), (*product, *(layers.reading(each, rotated, matrix) for each in readers)))
 
@@ -104,7 +104,7 @@ class _Rotation:
         axis = data[node.x]
         shape = [self._stream.width if each == axis else size for each, size in enumerate(op.map.shift.shape)]
         shift = matrices.times(np.broadcast_to(op.map.shift, shape), axis, self._matrix)
-        return replace(changed, op=ops.Affine(ChannelMap.of(op.map.scale, shift)), host=None, parts=())
+        return replace(changed, op=ops.Affine(ChannelMap.of(op.map.scale, shift)), origin=None, parts=())
 
     def _operand(self, node: Node, value: Value, axis: int) -> Value:
         if not value.is_constant:
@@ -138,17 +138,17 @@ class _Rotation:
             yield from _product(self._rotated[value], unshifted, axis, self._matrix.T, place, pending.scale)
             if pending.shifts:
                 shift = pending.shift.reshape(-1, *(1,) * (len(value.dims) - 1 - axis))
-                inputs = unshifted, constant(f"{place.name}.bias", shift, WIDE)
+                inputs = unshifted, constant(f"{place.name}.bias", shift, FLOAT32)
                 yield Node(ops.Sum((1, 1)), inputs, (value,), f"{place.name}.bias", place.position)
 
     def _bare(self, norm: Node) -> list[Node]:
-        """The nodes for a norm in the rotated basis, without its gain and bias."""
-        bare = norm.with_operands(x=self._rotated[norm.x], gain=None, bias=None)
-        op = replace(norm.op, along=(), rounds_before_gain=False)
+        """The nodes for a norm in the rotated basis, without its weight and bias."""
+        bare = norm.with_operands(x=self._rotated[norm.x], weight=None, bias=None)
+        op = replace(norm.op, along=(), rounds_before_weight=False)
         bare = replace(bare, op=op, outputs=(self._rotated[norm.y],), parts=())
         if has_operator(bare, self._target):
             return [bare]
-        # A runtime fuses a decomposed norm only if its whole pattern is there, so the gain stays as ones.
+        # A runtime fuses a decomposed norm only if its whole pattern is there, so the weight stays as ones.
         renamed, copies = {norm.y: bare.y}, []
         for part in _with_neutral_parameters(norm):
             for value in (each for each in part.operands if each.is_float and not each.is_constant):
@@ -165,12 +165,12 @@ class _Rotation:
 
 
 def _with_neutral_parameters(norm: Node) -> list[Node]:
-    """The operators of a norm in order, with ones and zeros for a gain and a bias that are its last steps."""
+    """The operators of a norm in order. A weight and a bias among its last steps become ones and zeros."""
     parts = {part.y: part for part in sorted(norm.primitives, key=lambda part: part.position)}
     value, taken, untouched = norm.y, ChannelMap.identity(len(norm.y.dims)), set(parts.values())
     while part := parts.get(value):
         if isinstance(part.op, ops.Norm) and (own := norms.affine_of(part)):
-            parts[value] = part.with_operands(gain=_filled(part.gain, 1), bias=_filled(part.bias, 0))
+            parts[value] = part.with_operands(weight=_filled(part.weight, 1), bias=_filled(part.bias, 0))
         elif part.op in _NEUTRAL and (found := as_affine(part)):
             own, neutral = found[1].map, _NEUTRAL[part.op]
             inputs = tuple(each if each is found[0] else _filled(each, neutral) for each in part.inputs)
@@ -199,7 +199,7 @@ def _product(
     x: Value, y: Value, axis: int, matrix: np.ndarray, place: Node, scale: np.ndarray | float = 1.0
 ) -> list[Node]:
     """The nodes for `y = (x @ matrix) * scale` along an axis, with the name and the position of `place`."""
-    factor = Value(matrices.NAME, WIDE, matrix.shape, lambda: matrix * scale)
+    factor = Value(matrices.NAME, FLOAT32, matrix.shape, lambda: matrix * scale)
 
     def step(op: ops.Op, inputs: tuple[Value, ...], output: Value) -> Node:
         return Node(op, inputs, (output,), f"{place.name}.rotation", place.position)
@@ -207,7 +207,7 @@ def _product(
     if axis == (last := len(y.dims) - 1):
         return [step(ops.Rotate(), (x, factor), y)]
     order = tuple({axis: last, last: axis}.get(each, each) for each in range(last + 1))
-    before, after = (Value(y.name, WIDE, tuple(y.dims[each] for each in order)) for _ in range(2))
+    before, after = (Value(y.name, FLOAT32, tuple(y.dims[each] for each in order)) for _ in range(2))
     swap = ops.Transpose(order)
     return [step(swap, (x,), before), step(ops.Rotate(), (before, factor), after), step(swap, (after,), y)]
 

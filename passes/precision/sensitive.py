@@ -1,4 +1,4 @@
-"""Values that a narrow type spoils on longer inputs than were measured, or by more than it rounds them."""
+"""Values that a 16-bit type spoils on longer inputs than were measured, or by more than it rounds them."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -8,7 +8,7 @@ from normfuse.passes.ir.shapes import Size, elements, static
 from normfuse.passes.precision.laws import Laws, is_matmul, is_norm
 
 _GROW_WITH_THE_AXIS = {"sum", "sum_of_squares", "absolute_sum", "length"}
-_LARGEST_NARROW_PHASE = 32.0
+_LARGEST_HALF_PHASE = 32.0
 """Beyond it, float16 resolves an angle no better than to 1/32."""
 _MOST_SIZES = 8
 """How many numbers a tensor that holds a shape may have."""
@@ -69,7 +69,7 @@ def _adds_freely(node: Node) -> bool:
 def _positions_read_by(node: Node, laws: Laws, peak: Callable[[Value], float] | None) -> list[Value]:
     op, operands = node.op, laws[node].operands
     if isinstance(op, ops.Periodic) or op == ops.Function("sin"):
-        return [value for value in operands if peak is None or peak(value) > _LARGEST_NARROW_PHASE]
+        return [value for value in operands if peak is None or peak(value) > _LARGEST_HALF_PHASE]
     if isinstance(op, ops.Interpolate):
         return [value for value in operands if value is not node.x]
     return list(operands) if isinstance(op, ops.Round) or _makes_integers(node) else []

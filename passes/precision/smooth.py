@@ -17,7 +17,7 @@ from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import Shape
 from normfuse.passes.plans import Plan, Veto
 from normfuse.passes.precision import layers
-from normfuse.passes.precision.laws import WIDE, shape_sources
+from normfuse.passes.precision.laws import FLOAT32, shape_sources
 
 _MOST_FACTOR = 64.0
 """No channel is made louder, which would widen the range of the first layer's weights."""
@@ -36,7 +36,7 @@ def smooth(graph: Graph, layer: Node, peaks: Mapping[str, np.ndarray]) -> Plan |
             continue
         inputs = tuple(value and scaled.get(value, value) for value in node.inputs)
         copy = replace(node, inputs=inputs, outputs=tuple(scaled.get(y, y) for y in node.outputs))
-        changed[node] = replace(copy, host=None, parts=()) if isinstance(node.op, ops.Affine) else copy
+        changed[node] = replace(copy, origin=None, parts=()) if isinstance(node.op, ops.Affine) else copy
     return Plan(tuple(changed), tuple(changed.values()))
 
 
@@ -44,7 +44,7 @@ def _factors(flow: "_ChannelFlow", peaks: Mapping[str, np.ndarray]) -> np.ndarra
     """What to divide each channel by. Activations and weights share the difference in range, half each."""
     activations, weights = np.zeros((2, len(flow.is_pinned)))
     for reader, sources in flow.readers.items():
-        if reader.x.host is None or reader.x.name not in peaks:
+        if reader.x.origin is None or reader.x.name not in peaks:
             return None
         np.maximum.at(activations, sources, peaks[reader.x.name])
         np.maximum.at(weights, sources, layers.input_peaks(reader))
@@ -95,7 +95,7 @@ def _dims_as_read(graph: Graph, value: Value) -> Shape:
 def _crossed(graph: Graph, node: Node, value: Value, sources: ChannelMap) -> list[ChannelMap]:
     """The sources of a node's outputs, if scaling those channels of `value` scales them alike."""
     op = node.op
-    if node.operands.count(value) > 1 or any(y.dtype != WIDE or not y.shape for y in node.outputs):
+    if node.operands.count(value) > 1 or any(y.dtype != FLOAT32 or not y.shape for y in node.outputs):
         return []
     if node.parts and not isinstance(op, ops.Affine):
         return []

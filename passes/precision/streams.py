@@ -11,7 +11,7 @@ from normfuse.passes.ir import norms, ops
 from normfuse.passes.ir.graph import Graph, Node, Value
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.ir.shapes import elements, regroup
-from normfuse.passes.precision.laws import WIDE, shape_sources
+from normfuse.passes.precision.laws import FLOAT32, shape_sources
 from normfuse.passes.precision.layers import is_dense, written_axis
 from normfuse.passes.recognize.surroundings import is_plain_norm
 
@@ -20,7 +20,7 @@ Axes = dict[Value, int]
 
 
 def norm_axis(node: Node) -> int | None:
-    """The channel axis of a norm that is blind to a rotation, once its gain and bias are gone."""
+    """The channel axis of a norm that is blind to a rotation, once its weight and bias are gone."""
     if not is_plain_norm(node) or len(node.outputs) > 1 or not _are_float32(node.x, node.y):
         return None
     has_constants = all(value.is_constant for value in node.operands[1:])
@@ -82,7 +82,7 @@ def _tied_operands(node: Node, axis: int) -> Axes:
 
 
 def _are_float32(*values: Value) -> bool:
-    return all(value.dtype == WIDE and value.shape for value in values)
+    return all(value.dtype == FLOAT32 and value.shape for value in values)
 
 
 def _output_axis(node: Node, value: Value, axis: int) -> int | None:
@@ -103,7 +103,7 @@ def _passes_shifts(node: Node) -> bool:
 
 def _channel_affine(node: Node, axis: int, width: int) -> ChannelMap | None:
     """An affine along the axis, as two vectors."""
-    if not isinstance(node.op, ops.Affine) or set(node.op.map.axes) - {axis} or node.y.dtype != WIDE:
+    if not isinstance(node.op, ops.Affine) or set(node.op.map.axes) - {axis} or node.y.dtype != FLOAT32:
         return None
     return ChannelMap(*node.op.map.vectors(width))
 
@@ -115,12 +115,12 @@ class Stream:
     axes: Axes = field(default_factory=dict)
     """The run-time values that are rotated, and those between the norms and the layers that read them."""
     pending: dict[Value, ChannelMap] = field(default_factory=dict)
-    """For the latter, the gain and bias that their readers have to apply."""
+    """For the latter, the weight and bias that their readers have to apply."""
     ties: dict[Node, Axes] = field(default_factory=dict)
     """The nodes that work in any basis, with their data."""
     norms: list[Node] = field(default_factory=list)
     affines: list[Node] = field(default_factory=list)
-    """Those after a norm, which count as its gain and bias."""
+    """Those after a norm, which count as its weight and bias."""
     writers: dict[Node, Node | None] = field(default_factory=dict)
     """Layers, each with any affine between it and the stream."""
     readers: list[Node] = field(default_factory=list)

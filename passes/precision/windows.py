@@ -103,8 +103,8 @@ class Windows:
         if value.load is None:
             return self._measured.get(value.name)
         # Only a weight of the model has a name that is unique.
-        known: dict[Any, TensorRange] = self._constants if value.host is None else self._measured
-        key = value if value.host is None else f"weight {value.name}"
+        known: dict[Any, TensorRange] = self._constants if value.origin is None else self._measured
+        key = value if value.origin is None else f"weight {value.name}"
         if key not in known:
             known[key] = TensorRange.of(value.load())
         return known[key]

@@ -21,9 +21,9 @@ class Formula:
     over: Axes
     eps: float
     eps_place: EpsilonPlace
-    gain: Polynomial
+    weight: Polynomial
     bias: Polynomial
-    """Gain and bias are polynomials in external tensors alone."""
+    """Weight and bias are polynomials in external tensors alone."""
     correction: float
 
 
@@ -42,18 +42,20 @@ def match(polynomial: Polynomial, x: Polynomial, frame: Frame) -> Formula | None
     (numerator,) = parts.values()
     factor, square, eps, place = _root(*divisors[0])
     square, correction, count = _biased(square)
-    statistic, over, weight = _statistic(square, x, frame)
+    statistic, over, coefficient = _statistic(square, x, frame)
     if correction and (statistic != "variance" or count != algebra.count(frame.size(over))):
         raise LookAlike("its statistic is rescaled by a run-time size")
     centred = x - algebra.mean(x, over) if statistic == "variance" else x
-    gain = numerator.split(lambda atom: not isinstance(atom, External)).get(next(iter(x.terms)), Polynomial())
-    if not gain or numerator != gain * centred:
+    weight = numerator.split(lambda atom: not isinstance(atom, External)).get(
+        next(iter(x.terms)), Polynomial()
+    )
+    if not weight or numerator != weight * centred:
         raise LookAlike("what it divides is not centred the way its statistic is")
-    # factor * sqrt(weight * s + eps) = factor * sqrt(weight) * sqrt(s + eps / weight), and likewise outside.
-    unit = factor * math.sqrt(weight)
-    eps /= weight if place == "inside" else unit
+    # factor * sqrt(c * s + eps) = factor * sqrt(c) * sqrt(s + eps / c), and likewise outside the root.
+    unit = factor * math.sqrt(coefficient)
+    eps /= coefficient if place == "inside" else unit
     return Formula(
-        statistic, over, eps, place, gain * (1.0 if close(unit, 1) else 1 / unit), bias, correction
+        statistic, over, eps, place, weight * (1.0 if close(unit, 1) else 1 / unit), bias, correction
     )
 
 
@@ -118,9 +120,11 @@ def _statistic(square: Polynomial, x: Polynomial, frame: Frame) -> tuple[Statist
             "mean_square": mean_square,
             "sum_of_squares": mean_square * algebra.count(frame.size(over)),
         }
-        weights = {name: weight for name, p in candidates.items() if (weight := square.ratio(p) or 0) > 0}
-        for name, weight in sorted(weights.items(), key=lambda item: not close(item[1], 1)):
-            return name, over, 1.0 if close(weight, 1) else weight
+        weights = {
+            name: coefficient for name, p in candidates.items() if (coefficient := square.ratio(p) or 0) > 0
+        }
+        for name, coefficient in sorted(weights.items(), key=lambda item: not close(item[1], 1)):
+            return name, over, 1.0 if close(coefficient, 1) else coefficient
     atoms = algebra.nested_atoms(square)
     if any(isinstance(atom, External) for atom in atoms):
         raise LookAlike("its epsilon is not one constant, or its statistic reads another tensor")

@@ -136,15 +136,15 @@ def _enclose(walk: Walk, steps: list[Node], norm: Node) -> Plan | Decline:
 
 
 def _build(walk: Walk, formula: Formula, last: Node) -> Node:
-    """Build the node (norm * gain + bias) * scale + shift for a formula, with constant gain and bias."""
+    """Build the node (norm * weight + bias) * scale + shift for a formula, with constant weight and bias."""
     frame, x = walk.frame, walk.x
     if (geometry := frame.norm_axes(formula.over)) is None:
         raise LookAlike("its statistics run over part of an axis that does not hold channels")
-    gain, scale = _separate(formula.gain, frame)
+    weight, scale = _separate(formula.weight, frame)
     bias, shift = _separate(formula.bias, frame)
     if shift and not np.array_equal(bias, np.ones_like(bias)):
         raise LookAlike("its run-time bias is not a plain tensor")
-    fixed = ChannelMap.of(gain, 0.0 if shift or scale else bias, len(frame.sizes)).reshaped(
+    fixed = ChannelMap.of(weight, 0.0 if shift or scale else bias, len(frame.sizes)).reshaped(
         frame.sizes, x.dims
     )
     late = ChannelMap.of(1.0, bias if scale and not shift else 0.0, len(frame.sizes)).reshaped(

@@ -13,7 +13,7 @@ from normfuse.passes.target import Target
 
 
 def is_plain_norm(node: Node) -> bool:
-    """Whether the node is a norm with nothing but a gain and a bias."""
+    """Whether the node is a norm with nothing but a weight and a bias."""
     if not isinstance(node.op, ops.Norm) or node.y.is_constant:
         return False
     return not norms.has_prologue(node) and not norms.has_epilogue(node)
@@ -56,7 +56,7 @@ def between_reshapes(graph: Graph, node: Node[ops.Norm], target: Target) -> Answ
         geometry = frame.norm_axes(frozenset(a for axis in node.op.axes for a in frame.view[axis]))
         if geometry and geometry[0] and (moved := own.reshaped(node.x.dims, x.dims)):
             op = replace(node.op, axes=geometry[0], groups=geometry[1])
-            whole = replace(node.with_operands(x=x), op=op, outputs=back.outputs, host=None)
+            whole = replace(node.with_operands(x=x), op=op, outputs=back.outputs, origin=None)
             whole = norms.with_affine(whole, moved, norms.parameter_dtype(node))
             whole = replace(whole, position=back.position, subjects=_renamed(node, whole))
             if can_write(whole, target):
@@ -81,28 +81,30 @@ def between_casts(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
     if BITS[str(back.y.dtype)] >= BITS[str(node.y.dtype)] or node.y.dtype != "float32":
         return None
     for x, steps in [(node.x, []), *source_of(graph, node, ops.Cast)[:1]]:
-        narrow = replace(node.with_operands(x=x), outputs=back.outputs, position=back.position, host=None)
-        narrow = replace(narrow, op=replace(node.op, keeps_dtype=True))
-        if x.dtype == back.y.dtype and can_write(narrow, target):
-            return view([*steps, node, back], narrow)
+        without_casts = replace(
+            node.with_operands(x=x), outputs=back.outputs, position=back.position, origin=None
+        )
+        without_casts = replace(without_casts, op=replace(node.op, keeps_dtype=True))
+        if x.dtype == back.y.dtype and can_write(without_casts, target):
+            return view([*steps, node, back], without_casts)
     return None
 
 
-def gain_and_bias(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
+def weight_and_bias(graph: Graph, node: Node[ops.Norm], target: Target) -> Answer:
     """View the constant scale and shift after a norm as its weight and bias."""
     copies = copies_after(graph, node)
     after = graph.sole_reader([node, *copies][-1].y) if is_plain_norm(node) else None
     if after is None or not isinstance(after.op, ops.Affine) or (own := norms.affine_of(node)) is None:
         return None
-    narrow = BITS[str(node.y.dtype)] < BITS["float32"]
+    is_half = BITS[str(node.y.dtype)] < BITS["float32"]
     # A batch norm is left for the fold pass to report. So is a second weight, which would be rounded again.
-    if after.subjects or (narrow and not own.is_identity):
+    if after.subjects or (is_half and not own.is_identity):
         return None
     if rounds(own.shift, after.op.map.scale, after.op.map.shift, node.y.dtype):
         return None
     whole = norms.with_affine(node, own.then(after.op.map), node.y.dtype)
-    op = replace(whole.op, rounds_before_gain=narrow)
-    whole = replace(whole, op=op, outputs=after.outputs, position=after.position, host=None)
+    op = replace(whole.op, rounds_before_weight=is_half)
+    whole = replace(whole, op=op, outputs=after.outputs, position=after.position, origin=None)
     if can_write(node, target) and not can_write(whole, target):
         return None
     return view([node, *copies, after], replace(whole, subjects=_renamed(node, whole)))

@@ -10,8 +10,8 @@ import torch
 
 import normfuse
 from benchmarks import planted
-from normfuse.checkpoints.folder import Checkpoint
 from normfuse.cli import main
+from normfuse.driver.checkpoints.folder import Checkpoint
 
 PROMPTS = "The old bridge was closed for repairs.\nWhy does ice float?\n"
 

@@ -38,10 +38,10 @@ class Handwritten(nn.Module):
 
     def __init__(self, width):
         super().__init__()
-        self.gain, self.eps = nn.Parameter(torch.rand(width) + 0.5), 1e-5
+        self.weight, self.eps = nn.Parameter(torch.rand(width) + 0.5), 1e-5
 
     def forward(self, x):
-        return x * (x.pow(2).mean(-1, keepdim=True) + self.eps).rsqrt() * self.gain
+        return x * (x.pow(2).mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
 
 
 def converted(model, example=SEEN, **options):
@@ -266,7 +266,7 @@ class WritesThroughData(Stream):
         (ReadsANumber, "Python code reads"),
         (KeepsTheStream, "outlives the call"),
         (HasAnotherWay, "other.weight, which none of the inputs uses"),
-        (FillsWithALargeNumber, "does not run in a narrow type"),
+        (FillsWithALargeNumber, "does not run in a 16-bit type"),
     ],
 )
 def test_what_its_layers_cannot_hold_is_left_to_its_graphs(kind, cause):

@@ -8,7 +8,7 @@ import torch
 from tests.fuzz import layers, spellings
 from tests.fuzz import operators as op
 from tests.fuzz.net import Net, Unfit
-from tests.fuzz.parameters import along, biases, epsilon, gains, variances
+from tests.fuzz.parameters import along, biases, epsilon, variances, weights
 
 _OPSETS = (9, 10, 11, 13, 15, 17, 17, 18, 20, 21, 23, 23)
 _DTYPES = (*[torch.float32] * 12, torch.float16, torch.float16, torch.bfloat16, torch.float64)
@@ -101,7 +101,7 @@ def _weight(x, shape):
     if form == "norm":
         axis = net.choose(0, 0, 1)
         return layers.weight_norm(
-            stored, gains(x, [n if a == axis else 1 for a, n in enumerate(shape)]), axis
+            stored, weights(x, [n if a == axis else 1 for a, n in enumerate(shape)]), axis
         )
     if form == "standard":
         centred = op.sub(stored, op.reduce_mean(stored, rest))
@@ -187,14 +187,14 @@ def batch_norm(g, x):
     net, size = x.net, _channels(x, 2)
 
     def parameters():
-        gain, bias = (gains(x, size), biases(x, size)) if net.chance(0.85) else (None, None)
-        return gain, bias, biases(x, size), variances(x, size), epsilon(x)
+        weight, bias = (weights(x, size), biases(x, size)) if net.chance(0.85) else (None, None)
+        return weight, bias, biases(x, size), variances(x, size), epsilon(x)
 
-    gain, bias, mean, variance, eps = g.shared(("batch norm", x.dtype, size), parameters)
-    if gain is None or net.chance(0.85):
-        return layers.batch_norm(x, gain, bias, mean, variance, eps)
-    gain, bias, mean, variance = (op.reshape(p, along(x, 1)) for p in (gain, bias, mean, variance))
-    scale = op.mul(gain, op.rsqrt(op.add(variance, eps)))
+    weight, bias, mean, variance, eps = g.shared(("batch norm", x.dtype, size), parameters)
+    if weight is None or net.chance(0.85):
+        return layers.batch_norm(x, weight, bias, mean, variance, eps)
+    weight, bias, mean, variance = (op.reshape(p, along(x, 1)) for p in (weight, bias, mean, variance))
+    scale = op.mul(weight, op.rsqrt(op.add(variance, eps)))
     return op.add(op.mul(x, scale), op.sub(bias, op.mul(mean, scale)))
 
 
@@ -210,7 +210,9 @@ def arithmetic(g, x):
             net.choose(op.mul, op.add, op.sub, op.div),
         )
         operand = (
-            biases(x, shape) if function in (op.add, op.sub) else gains(x, shape, divisor=function is op.div)
+            biases(x, shape)
+            if function in (op.add, op.sub)
+            else weights(x, shape, divisor=function is op.div)
         )
         operand = net.choose(-1.5, 0.5, 1.0, 2.0) if net.chance(0.12) else operand
         x = function(operand, x) if function is not op.div and net.chance(0.3) else function(x, operand)
@@ -225,14 +227,14 @@ def native_norm(g, x):
     count = min(net.choose(1, 1, 2), x.rank)
     shape = x.shape[-count:] if kind in ("layer", "rms") else (_channels(x),)
     _require(all(shape))
-    gain, bias = (make(x, shape) if net.chance(0.75) else None for make in (gains, biases))
+    weight, bias = (make(x, shape) if net.chance(0.75) else None for make in (weights, biases))
     if kind == "layer":
-        return layers.layer_norm(x, count, gain, bias, eps)
+        return layers.layer_norm(x, count, weight, bias, eps)
     if kind == "rms":
-        return layers.rms_norm(x, count, gain, eps)
+        return layers.rms_norm(x, count, weight, eps)
     if kind == "group":
-        return layers.group_norm(x, _divisor(x, shape[0]), gain, bias, eps)
-    return layers.instance_norm(x, gain, bias, eps)
+        return layers.group_norm(x, _divisor(x, shape[0]), weight, bias, eps)
+    return layers.instance_norm(x, weight, bias, eps)
 
 
 @step(4)
@@ -251,7 +253,7 @@ def activation(g, x):
         op.identity,
         lambda x: op.gelu(x, x.net.choose("none", "tanh")),
         lambda x: op.leaky_relu(x, x.net.choose(0.125, -0.5)),
-        lambda x: op.prelu(x, gains(x, _channels(x, 2))),
+        lambda x: op.prelu(x, weights(x, _channels(x, 2))),
         lambda x: op.clip(x, x.net.choose(0.0, 0.5), x.net.choose(None, 2.0)),
     )(x)
 

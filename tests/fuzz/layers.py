@@ -134,52 +134,52 @@ def pixel_unshuffle(x):
 
 
 def _filled(x, parameter, shape, value):
-    """ONNX wants the gain or bias that torch lets one leave out."""
+    """ONNX wants the weight or bias that torch lets one leave out."""
     return parameter or np.full(shape, value, numpy_type(x.dtype))
 
 
-def _per_channel(x, gain, bias):
-    return _filled(x, gain, x.shape[1], 1), _filled(x, bias, x.shape[1], 0)
+def _per_channel(x, weight, bias):
+    return _filled(x, weight, x.shape[1], 1), _filled(x, bias, x.shape[1], 0)
 
 
-def _apply(y, gain, bias):
-    y = op.mul(y, gain) if gain else y
+def _apply(y, weight, bias):
+    y = op.mul(y, weight) if weight else y
     return op.add(y, bias) if bias else y
 
 
-def batch_norm(x, gain, bias, mean, variance, eps=1e-5):
-    net, common = x.net, (x, gain, bias, mean, variance)
+def batch_norm(x, weight, bias, mean, variance, eps=1e-5):
+    net, common = x.net, (x, weight, bias, mean, variance)
     if net.chance(0.3):
         node = net.item(net.aten(aten._native_batch_norm_legit_no_training.default, *common, 0.1, eps), 0)
     else:
         node = net.aten(aten.batch_norm.default, *common, False, 0.1, eps, False)
-    name = net.onnx("BatchNormalization", x, *_per_channel(x, gain, bias), mean, variance, epsilon=eps)
+    name = net.onnx("BatchNormalization", x, *_per_channel(x, weight, bias), mean, variance, epsilon=eps)
     return net.both(node, name)
 
 
-def layer_norm(x, count, gain=None, bias=None, eps=1e-5):
+def layer_norm(x, count, weight=None, bias=None, eps=1e-5):
     """Over the last `count` axes."""
     net, shape, axes = x.net, list(x.shape[-count:]), range(x.rank - count, x.rank)
     if np.prod(shape) == 2:
         raise Unfit  # Any two numbers give 1 and -1, so disturbing them shows nothing of the norm's rounding.
     if net.chance(0.3):
-        node = net.item(net.aten(aten.native_layer_norm.default, x, shape, gain, bias, eps), 0)
+        node = net.item(net.aten(aten.native_layer_norm.default, x, shape, weight, bias, eps), 0)
     else:
-        node = net.aten(aten.layer_norm.default, x, shape, gain, bias, eps)
+        node = net.aten(aten.layer_norm.default, x, shape, weight, bias, eps)
     if net.opset >= 17:
-        operands = _filled(x, gain, shape, 1), bias
+        operands = _filled(x, weight, shape, 1), bias
         return net.both(node, net.onnx("LayerNormalization", x, *operands, axis=-count, epsilon=eps))
     centred = op.sub(x, op.reduce_mean(x, axes))
-    return net.both(node, _apply(_divide_by_root(centred, axes, eps), gain, bias).name)
+    return net.both(node, _apply(_divide_by_root(centred, axes, eps), weight, bias).name)
 
 
-def rms_norm(x, count, gain=None, eps=1e-5):
+def rms_norm(x, count, weight=None, eps=1e-5):
     net, shape, axes = x.net, list(x.shape[-count:]), range(x.rank - count, x.rank)
-    node = net.aten(aten.rms_norm.default, x, shape, gain, eps)
+    node = net.aten(aten.rms_norm.default, x, shape, weight, eps)
     if net.opset >= 23:
-        gain = _filled(x, gain, shape, 1)
-        return net.both(node, net.onnx("RMSNormalization", x, gain, axis=-count, epsilon=eps))
-    return net.both(node, _apply(_divide_by_root(x, axes, eps), gain, None).name)
+        weight = _filled(x, weight, shape, 1)
+        return net.both(node, net.onnx("RMSNormalization", x, weight, axis=-count, epsilon=eps))
+    return net.both(node, _apply(_divide_by_root(x, axes, eps), weight, None).name)
 
 
 def _divide_by_root(x, axes, eps):
@@ -192,25 +192,27 @@ def _require_spread(x, groups):
         raise Unfit
 
 
-def instance_norm(x, gain=None, bias=None, eps=1e-5):
+def instance_norm(x, weight=None, bias=None, eps=1e-5):
     _require_spread(x, x.shape[1])
-    node = x.net.aten(aten.instance_norm.default, x, gain, bias, None, None, True, 0.1, eps, False)
-    return x.net.both(node, x.net.onnx("InstanceNormalization", x, *_per_channel(x, gain, bias), epsilon=eps))
+    node = x.net.aten(aten.instance_norm.default, x, weight, bias, None, None, True, 0.1, eps, False)
+    return x.net.both(
+        node, x.net.onnx("InstanceNormalization", x, *_per_channel(x, weight, bias), epsilon=eps)
+    )
 
 
-def group_norm(x, groups, gain=None, bias=None, eps=1e-5):
+def group_norm(x, groups, weight=None, bias=None, eps=1e-5):
     _require_spread(x, groups)
-    net, node = x.net, x.net.aten(aten.group_norm.default, x, groups, gain, bias, eps)
+    net, node = x.net, x.net.aten(aten.group_norm.default, x, groups, weight, bias, eps)
     if net.opset >= 21 and net.choose(True, False):
-        operands = _per_channel(x, gain, bias)
+        operands = _per_channel(x, weight, bias)
         return net.both(node, net.onnx("GroupNormalization", x, *operands, num_groups=groups, epsilon=eps))
     neutral = (_filled(x, None, groups, value) for value in (1, 0))
     grouped = net.onnx(
         "InstanceNormalization", net.onnx("Reshape", x, [0, groups, -1]), *neutral, epsilon=eps
     )
     y = net.both(node, net.onnx("Reshape", grouped, net.onnx("Shape", x)))
-    gain, bias = (p and op.reshape(p, (-1, *[1] * (x.rank - 2))) for p in (gain, bias))
-    return net.both(node, _apply(y, gain, bias).name)
+    weight, bias = (p and op.reshape(p, (-1, *[1] * (x.rank - 2))) for p in (weight, bias))
+    return net.both(node, _apply(y, weight, bias).name)
 
 
 def normalize(x, axis, eps=1e-12):

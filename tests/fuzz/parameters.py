@@ -1,14 +1,14 @@
-"""Random constants. At their default values, gains, biases and statistics make a wrong fold look right."""
+"""Random constants. At their default values, weights, biases and statistics make a wrong fold look right."""
 
 import numpy as np
 import torch
 
 
-def is_narrow(dtype):
+def is_half(dtype):
     return dtype in (torch.float16, torch.bfloat16)
 
 
-def gains(x, shape, *, divisor=False):
+def weights(x, shape, *, divisor=False):
     """Often all positive, since only those cross a ReLU, and sometimes with a zero or an extreme one."""
     net = x.net
     values = np.array(net.numbers.uniform(0.4, 1.8, shape))
@@ -20,7 +20,7 @@ def gains(x, shape, *, divisor=False):
 
 
 def biases(x, shape):
-    spread = x.net.choose(*[1] * 16, 0, 0, 20, 20 if is_narrow(x.dtype) else 1e5)
+    spread = x.net.choose(*[1] * 16, 0, 0, 20, 20 if is_half(x.dtype) else 1e5)
     return x.net.constant(x.net.numbers.normal(0, spread, shape), x.dtype)
 
 
@@ -30,7 +30,7 @@ def variances(x, shape):
 
 def epsilon(x):
     """Mostly large enough to show when it is dropped or moved. ONNX holds it in float32."""
-    small = () if is_narrow(x.dtype) else (1e-5, 1e-12)
+    small = () if is_half(x.dtype) else (1e-5, 1e-12)
     return float(np.float32(x.net.choose(0.3, 0.1, 1e-2, 1e-3, *small)))
 
 

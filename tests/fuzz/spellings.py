@@ -10,7 +10,7 @@ import torch
 from tests.fuzz import layers
 from tests.fuzz import operators as op
 from tests.fuzz.net import Net, Tensor, Unfit
-from tests.fuzz.parameters import biases, epsilon, gains, is_narrow
+from tests.fuzz.parameters import biases, epsilon, is_half, weights
 
 _FAMILIES = (
     (op.add, op.sub, op.mul, op.div),
@@ -109,7 +109,7 @@ class Speller:
             return dice.randrange(x.rank + 1)
         if isinstance(old, int | float) and function in (*_FAMILIES[0], op.power, op.clip):
             if function is op.add and x is not old and dice.random() < 0.3:
-                return op.absolute(gains(x, x.shape[-1] or 1))
+                return op.absolute(weights(x, x.shape[-1] or 1))
             return dice.choice([-old, old + 1, old * 2, old * 1.001])
         raise Unfit
 
@@ -120,16 +120,16 @@ class Speller:
         axes, along, groups = self._geometry(x, kind)
         self.eps, self.place = epsilon(x), net.choose(*["inside"] * 4, "outside", "floor")
         self.place = net.choose("floor", "floor", "inside", "outside") if kind == "L2" else self.place
-        widened = is_narrow(dtype) and net.chance(0.7)
+        widened = is_half(dtype) and net.chance(0.7)
         wide = self.do(op.cast, x, torch.float32) if widened else x
         early = not widened or net.chance(0.5)
-        gain, bias, run_time = self._parameters(wide if early else x, along)
+        weight, bias, run_time = self._parameters(wide if early else x, along)
         if early and kind in ("layer", "instance") and net.chance(0.15):
-            y = self._keras(wide, axes, gain, bias)
+            y = self._keras(wide, axes, weight, bias)
         else:
             y = self._grouped(wide, groups) if groups else self._placed(wide, axes, kind)
             y = y if early else self.do(op.cast, y, dtype)
-            y = self._either(op.mul, y, gain) if gain else y
+            y = self._either(op.mul, y, weight) if weight else y
             y = self._either(op.add, y, bias) if bias else y
         y = self.do(op.cast, y, dtype) if widened and early else y
         return y, self._meaning(x, kind, axes, groups, plain=not (run_time or widened))
@@ -146,7 +146,7 @@ class Speller:
         return Meaning(frozenset(kinds), has_operator and plain and self.place == "inside")
 
     def _geometry(self, x, kind):
-        """The axes of the statistics, those of the gain, and the number of groups."""
+        """The axes of the statistics, those of the weight, and the number of groups."""
         net, last, groups = self.net, x.rank - 1, None
         if kind in ("group", "instance"):
             if x.rank < 3 or not x.shape[1]:
@@ -167,13 +167,13 @@ class Speller:
             raise Unfit
         if net.chance(0.15):
             batch = tuple(sample.shape[0] for sample in x.samples) if x.shape[0] is None else x.shape[0]
-            gain, bias = (net.input([batch, *shape[1:]], x.dtype) for _ in range(2))
+            weight, bias = (net.input([batch, *shape[1:]], x.dtype) for _ in range(2))
             run_time = True
         else:
             shape, run_time = shape[net.choose(along[0], 0) :], False
-            gain, bias = gains(x, shape, divisor=True), biases(x, shape)
-        gain = self._either(op.add, gain, 1.0) if net.chance(0.2) else gain
-        return gain if net.chance(0.8) else None, bias if net.chance(0.7) else None, run_time
+            weight, bias = weights(x, shape, divisor=True), biases(x, shape)
+        weight = self._either(op.add, weight, 1.0) if net.chance(0.2) else weight
+        return weight if net.chance(0.8) else None, bias if net.chance(0.7) else None, run_time
 
     def _either(self, function, a, b):
         return self.do(function, *self.net.choose((a, b), (b, a)))
@@ -217,11 +217,11 @@ class Speller:
             return self.do(layers.rms_norm, x, len(axes), None, self.eps)
         return self.do(layers.layer_norm, x, len(axes), None, None, self.eps)
 
-    def _keras(self, x, axes, gain, bias):
+    def _keras(self, x, axes, weight, bias):
         """x * k + (bias - mean * k)"""
         mean = self._mean(x, axes)
         k = self._inverse_root(self._variance(x, axes, mean, self._centre(x, mean)))
-        k = self._either(op.mul, k, gain) if gain else k
+        k = self._either(op.mul, k, weight) if weight else k
         moved = self._either(op.mul, mean, k)
         offset = self.do(op.sub, bias, moved) if bias else self.do(op.neg, moved)
         return self._either(op.add, self._either(op.mul, x, k), offset)
@@ -240,7 +240,7 @@ class Speller:
     def _mean(self, x, axes):
         form = self.net.choose("mean", "mean", "mean", "sum", "by axis")
         # A narrow type cannot hold a run-time count, or the reciprocal of a fixed one, closely enough.
-        narrow = is_narrow(x.dtype)
+        narrow = is_half(x.dtype)
         if form == "mean" or (narrow and not all(x.shape[axis] for axis in axes)):
             return self._reduce(op.reduce_mean, x, axes)
         if form == "by axis":
@@ -273,7 +273,7 @@ class Speller:
         net, form = self.net, self.net.choose("centred", "centred", "again", "moments", "var", "unbiased")
         if form == "moments":
             spread = self.do(op.sub, self._mean(self._square(x), axes), self._square(mean))
-            return self.do(op.clip, spread, 0.0) if is_narrow(x.dtype) or net.chance(0.5) else spread
+            return self.do(op.clip, spread, 0.0) if is_half(x.dtype) or net.chance(0.5) else spread
         if form in ("var", "unbiased"):
             fixed = math.prod(x.shape[axis] or 0 for axis in axes) > 1
             return self._reduce(op.variance, net.choose(x, centred), axes, int(form == "unbiased" and fixed))

@@ -5,10 +5,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import normfuse
-from normfuse.attempts import settle_narrow
+from normfuse.driver.float16 import rewrite_for_half
+from normfuse.driver.options import Options
 from normfuse.frontends.job import Attempt, Calibration
 from normfuse.frontends.torch.rewriting import rewrite
-from normfuse.options import Options
 from normfuse.passes.compiler import PASSES
 from normfuse.verification import run_strictly
 from normfuse.verification.ranges import ranges_in
@@ -59,8 +59,8 @@ def block(g, x):
     return norm(total) if form == "post" or net.chance(0.5) else total
 
 
-class NarrowedOnnx(hosts.Onnx):
-    def narrow(self, **options):
+class ConvertedOnnx(hosts.Onnx):
+    def convert(self, **options):
         feeds = self._feeds()
         result = normfuse.optimize(self.original, samples=feeds, skip=PASSES, verify=False, **options)
         self.check_valid(result.model)
@@ -83,20 +83,20 @@ class _FlatJob:
     def attempt(self, compile_):
         return Attempt(rewrite(self._graph, self.target, compile_)[0], [], [], [])
 
-    def start_narrowing(self, attempt, dtype, samples):
+    def start_conversion(self, attempt, dtype, samples):
         return [Calibration(attempt.labels, attempt.model, self._feeds)]
 
 
-class NarrowedFlatGraph(hosts.FlatGraph):
-    def narrow(self, **options):
+class ConvertedFlatGraph(hosts.FlatGraph):
+    def convert(self, **options):
         hosts.annotate(self.original, self._net.feeds())
         for node in self.original.graph.nodes:
             node.meta["val"] = tree_map_only(torch.Tensor, _fake, node.meta.get("val"))
         job = _FlatJob(self.original, self._net.feeds())
         options = Options(skip=PASSES, verify=False, **options)
-        attempt, _ = settle_narrow(job, options, None, peaks={}, tries_kernels=False)
+        attempt, _ = rewrite_for_half(job, options, None, peaks={}, tries_kernels=False)
         self.check_valid(attempt.model)
-        return attempt.model, attempt.narrowing.findings
+        return attempt.model, attempt.conversion.findings
 
     def run_strictly(self, model):
         with opened_graphs(model) as (flow,):
@@ -111,7 +111,7 @@ def _fake(tensor):
 def judge_rescaled(net, kind):
     """Bit for bit the same. Gives the findings."""
     host = kind(net, "portable")
-    model, findings = host.narrow(ready_for="float16")
+    model, findings = host.convert(ready_for="float16")
     for before, after in zip(host.run(host.original), host.run(model), strict=True):
         for a, b in zip(before, after, strict=True):
             assert np.array_equal(a, b, equal_nan=True), f"{host.show(host.original)}\n{host.show(model)}"
@@ -121,7 +121,7 @@ def judge_rescaled(net, kind):
 def judge_converted(net, kind):
     """Nothing overflows, and the outputs are as close as 11 bits allow with no limit on the range."""
     host = kind(net, "portable")
-    model, findings = host.narrow(dtype="float16")
+    model, findings = host.convert(dtype="float16")
     exact, *disturbed = Reference(net, _is_function).outputs(torch.float16)
     noises = [max(np.abs(run[index] - y).max() for run in disturbed) for index, y in enumerate(exact)]
     if _normalizes_one_number(net) or not all(

@@ -89,7 +89,7 @@ def test_a_factor_that_took_a_batch_norm_is_folded_on(host):
     assert ops_after(net, host) == "Function Affine* Reduce* Conv*"
 
 
-def test_a_distant_gain_that_took_a_shift_is_folded(host):
+def test_a_distant_weight_that_took_a_shift_is_folded(host):
     net = Net()
     y = op.transpose(layers.layer_norm(net.input((2, 3, 4)), 1), (0, 2, 1))
     y = op.transpose(op.mul(y, varied(net, 4, 1)), (0, 2, 1))
@@ -112,7 +112,7 @@ def test_a_native_norm_with_a_tiny_epsilon_takes_no_bias(host):
     assert ops_after(net, host) == "Norm Sum"
 
 
-def test_one_group_takes_its_gain(host):
+def test_one_group_takes_its_weight(host):
     net = Net()
     view = op.reshape(net.input((3, 4, 2)), (3, 1, -1))
     y = op.div(op.sub(view, op.reduce_mean(view, [2])), op.sqrt(op.add(op.variance(view, [2]), 0.1)))
@@ -127,7 +127,7 @@ def test_two_chains_that_meet_after_a_fold_are_joined(host):
     assert ops_after(net, host) == "Affine* Sum*"
 
 
-def test_a_gain_that_no_kernel_takes_stays_outside_it(host):
+def test_a_weight_that_no_kernel_takes_stays_outside_it(host):
     net = Net()
     y = op.transpose(layers.rms_norm(net.input((2, 3, 4)), 1), (0, 2, 1))
     net.output(op.add(op.mul(y, varied(net, 3)), varied(net, 3)))
@@ -182,11 +182,11 @@ def test_a_constant_in_a_sum_of_merged_branches_folds(host):
     assert ops_after(net, host) == "Conv* Sum*"
 
 
-def test_two_tiny_float16_gains_do_not_collapse_into_zero(host):
+def test_two_tiny_float16_weights_do_not_collapse_into_zero(host):
     net = Net()
     x = op.cast(net.input((2, 3, 4, 4)), torch.float16)
-    gain = net.constant(np.array([1, 1, 1e-6]).reshape(3, 1, 1), torch.float16)
-    y = op.mul(op.reshape(op.mul(x, gain), (2, 3, 4, 4)), gain)
+    weight = net.constant(np.array([1, 1, 1e-6]).reshape(3, 1, 1), torch.float16)
+    y = op.mul(op.reshape(op.mul(x, weight), (2, 3, 4, 4)), weight)
     assert (
         ops_after(net.output(layers.conv(y, net.constant(np.full((3, 3, 1, 1), 0.01), torch.float16))), host)
         == "Cast Product Reshape Product Conv"
@@ -239,10 +239,10 @@ def test_a_weight_that_a_fold_leaves_unshared_takes_a_scale(host):
 def test_chunks_whose_maps_are_equal_once_rounded_join(host):
     net = Net()
     a, b = op.split(net.input((4, 3)), [2, 2], 0)
-    gain, factor = net.numbers.uniform(0.5, 2, (2, 3)).astype(np.float32)
-    twice = op.mul(op.mul(a, net.constant(gain)), net.constant(factor))
+    weight, factor = net.numbers.uniform(0.5, 2, (2, 3)).astype(np.float32)
+    twice = op.mul(op.mul(a, net.constant(weight)), net.constant(factor))
     assert (
-        ops_after(net.output(op.concat([twice, op.mul(b, net.constant(gain * factor))], 0)), host)
+        ops_after(net.output(op.concat([twice, op.mul(b, net.constant(weight * factor))], 0)), host)
         == "Affine*"
     )
 

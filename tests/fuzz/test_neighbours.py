@@ -23,7 +23,11 @@ UNARY = [
     "Elu",
     "LeakyRelu<alpha=0.3>",
 ]
-NORMS = ["LayerNormalization({}, gain, bias)", "InstanceNormalization({}, gain, bias)", "LpNormalization({})"]
+NORMS = [
+    "LayerNormalization({}, weight, bias)",
+    "InstanceNormalization({}, weight, bias)",
+    "LpNormalization({})",
+]
 
 
 def graph(seed):
@@ -33,7 +37,7 @@ def graph(seed):
     full = [first, "4", last, "4"]
     inputs = {"x": full, "z": choose.choice([full, ["m", "4", "t", "4"]])}
     inputs |= {f"small{i}": [choose.choice([d, "1"]) for d in full][choose.randrange(2) :] for i in range(2)}
-    shapes = {"gain": [4], "bias": [4], "c0": [], "c1": [4], "c2": [4, 1, 1], "c3": [4, 1], "c4": [4, 4, 4]}
+    shapes = {"weight": [4], "bias": [4], "c0": [], "c1": [4], "c2": [4, 1, 1], "c3": [4, 1], "c4": [4, 4, 4]}
     weights = {name: numbers.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     weights["pads"] = np.array([0, 0, 1, 0, 0, 0, 0, 2])
     values, lines, outputs = ["z", "x"], [], []

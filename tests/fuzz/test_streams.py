@@ -5,10 +5,16 @@ import pytest
 from hypothesis import strategies as st
 
 from tests.fuzz.seeded import SEEDS, for_each
-from tests.fuzz.streams import NarrowedFlatGraph, NarrowedOnnx, judge_converted, judge_rescaled, planted_graph
+from tests.fuzz.streams import (
+    ConvertedFlatGraph,
+    ConvertedOnnx,
+    judge_converted,
+    judge_rescaled,
+    planted_graph,
+)
 
 RECIPES = st.tuples(SEEDS, st.lists(SEEDS, min_size=2, max_size=8))
-HOSTS = pytest.mark.parametrize("host", [NarrowedOnnx, NarrowedFlatGraph])
+HOSTS = pytest.mark.parametrize("host", [ConvertedOnnx, ConvertedFlatGraph])
 
 
 @HOSTS

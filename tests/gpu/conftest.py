@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from normfuse import timing
 from normfuse.kernels.cuda import bundle
+from normfuse.support import timing
 from tests import emulator as machine
 from tests.gpu.gpus import Gpu
 

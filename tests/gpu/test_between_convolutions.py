@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch.nn import functional as F
 
 import normfuse
-from normfuse import timing, tuning
+from normfuse.driver import tuning
 from normfuse.formats.kernel_spec import decode
 from normfuse.formats.variant import Variant
 from normfuse.modules.traced import Rewriting
@@ -21,6 +21,7 @@ from normfuse.passes.trials import KernelTrial
 from normfuse.runtime import cuda
 from normfuse.runtime.torch import convolution
 from normfuse.runtime.torch.geometry import geometry_of
+from normfuse.support import timing
 from tests.kernels.cases import PAIRS, ROTARY_TABLES, Case, assert_right, spec
 from tests.passes.hosts import Net, randomized
 
@@ -157,7 +158,7 @@ def test_rotary_embeddings_read_their_tables_in_place(census, name):
     [
         Case(PAIRS, (2, 5, 3, 40), ROTARY_TABLES),
         Case(
-            spec("affine", 6, gain=False, bias=False, after=PAIRS.after), (3, 2, 2, 6), {"table": (2, 1, 6)}
+            spec("affine", 6, weight=False, bias=False, after=PAIRS.after), (3, 2, 2, 6), {"table": (2, 1, 6)}
         ),
         Case(spec("rms", 40, bias=False, after=("norm * scale",)), (3, 7, 40), {"scale": (3, 7, 1)}),
     ],

@@ -13,7 +13,7 @@ SMALLER = """
 from dataclasses import replace
 from functools import partial
 import os, sys, torch
-from normfuse import timing
+from normfuse.support import timing
 from normfuse.cli import main
 from normfuse.doctor import benchmark, cases, models
 

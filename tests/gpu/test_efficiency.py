@@ -16,7 +16,7 @@ LARGE = [case for case in CASES["cuda"] if math.prod(case.shape) * case.dtype.it
 GROUPS = {"groups": 32, "dtype": "float16"}
 _EMBEDDING = {"before": "x + pre_bias + shift", "after": ("silu(norm)",)}
 _SUM = {"before": "residual + (x + pre_bias)", "after": ("silu(norm)", "before")}
-_FOLDED = {"before": "x + pre_bias + residual", "after": ("relu(norm)",), "gain": False, "bias": False}
+_FOLDED = {"before": "x + pre_bias + residual", "after": ("relu(norm)",), "weight": False, "bias": False}
 BETWEEN_CONVOLUTIONS = [
     *maps("U-Net", "group", [(2, 320, 64, 64), (2, 960, 32, 32)], True, **GROUPS, **_EMBEDDING),
     *maps("decoder", "group", [(1, 512, 64, 64), (1, 256, 256, 256)], True, **GROUPS, **_SUM),
@@ -79,10 +79,10 @@ def run(emulator, case, blocks):
 
 def least_share_of_sectors(case, launch_count):
     """One pass reads a slab of ten-channel groups 80 bytes at a time, and its neighbours use the other 16."""
-    is_narrow = (
+    is_half = (
         case.channels_last and case.spec.groups > 1 and launch_count == 1 and case.spec.channels % 5 == 0
     )
-    return 0.8 if is_narrow else 0.9
+    return 0.8 if is_half else 0.9
 
 
 @pytest.mark.parametrize("case", LARGE + BETWEEN_CONVOLUTIONS, ids=str)

@@ -53,7 +53,7 @@ def test_stops_a_faulty_kernel(run_changed, pattern, replacement, fault):
 def test_stops_a_vector_access_to_a_misaligned_pointer(run_changed, gpu):
     vector_plan = gpu.program(VARIANT).plans[0]
     with pytest.raises(KernelError, match="misaligned"):
-        run_changed(misaligned=["gain"], plans=(replace(vector_plan, lanes=1),))
+        run_changed(misaligned=["weight"], plans=(replace(vector_plan, lanes=1),))
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ BESIDE_EAGER = {
     "layer norm": (spec("layer", 16), lambda x, *p: F.layer_norm(x, (16,), *p), [HALF]),
     "half residual": (ADD, add_and_layer_norm, [HALF, HALF]),
     "float residual": (ADD, add_and_layer_norm, [torch.bfloat16, FLOAT]),
-    "rms norm": (spec("rms", 16, bias=False), lambda x, gain: F.rms_norm(x, (16,), gain, 1e-5), [HALF]),
+    "rms norm": (spec("rms", 16, bias=False), lambda x, weight: F.rms_norm(x, (16,), weight, 1e-5), [HALF]),
     "group norm": (GROUP, group_norm, [HALF]),
     "channels-last group norm": (GROUP, channels_last_group_norm, [HALF]),
     "batch norm": (spec("affine", 16, 1), batch_norm, [HALF]),

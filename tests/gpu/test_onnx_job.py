@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse import timing
 from normfuse.doctor.models import vae_decoder
 from normfuse.formats.kernel_spec import decode
 from normfuse.kernels import c_compiler
 from normfuse.kernels.cuda import build, nvrtc
 from normfuse.runtime.cuda_driver import system_driver
+from normfuse.support import timing
 from normfuse.verification.onnx import gpu
 from normfuse.verification.onnx.operator import Operator
 from tests.gpu.test_torch_job import command, fates
@@ -88,8 +88,8 @@ def test_a_schedule_with_a_wrong_result_is_dropped(clock, monkeypatch):
         return make(replace(variant, spec=spec), architecture)
 
     monkeypatch.setattr(build, "_build", right_only_in_the_last_schedule)
-    text = "g (float[2, 14] x) => (float[2, 14] y) { n = LayerNormalization(x, gain) y = Tanh(n) }"
-    result = normfuse.optimize(model(text, gain=normal(14)), np.zeros((2, 14), "f"), target="cuda")
+    text = "g (float[2, 14] x) => (float[2, 14] y) { n = LayerNormalization(x, weight) y = Tanh(n) }"
+    result = normfuse.optimize(model(text, weight=normal(14)), np.zeros((2, 14), "f"), target="cuda")
     assert fates(result.report) == ["fused"] and result.report.verdict
     (node,) = ir.from_proto(result.model).graph
     assert decode(node.attributes.get_string("spec")).schedule == 2
@@ -97,9 +97,9 @@ def test_a_schedule_with_a_wrong_result_is_dropped(clock, monkeypatch):
 
 def test_a_kernel_in_a_branch_is_tried(clock):
     text = """g (float[2, 64] x, bool c) => (float[2, 64] y) { y = If(c) <
-        then_branch = a () => (float[2, 64] t) { e = Neg(x) n = LayerNormalization(e, gain) t = Tanh(n) },
+        then_branch = a () => (float[2, 64] t) { e = Neg(x) n = LayerNormalization(e, weight) t = Tanh(n) },
         else_branch = b () => (float[2, 64] f) { f = Neg(x) }> }"""
-    report = normfuse.optimize(model(text, gain=normal(64)), target="cuda").report
+    report = normfuse.optimize(model(text, weight=normal(64)), target="cuda").report
     assert "2.00x" in report.remarks[0].detail and report.verdict
 
 

@@ -145,7 +145,7 @@ def test_one_pass_holds_all_that_its_plans_admit(gpu, name):
 
 
 def test_a_wide_sum_is_not_rounded_in_any_plan(gpu):
-    spec = replace(TESTED["decoder-slabs"].spec, channels=16, groups=4, dtype="float16", wide_sum=True)
+    spec = replace(TESTED["decoder-slabs"].spec, channels=16, groups=4, dtype="float16", float32_sum=True)
     operands = Case(spec, (1, 9, 9, 16)).operands()
     operands[0] += 1000  # Rounding the sum would lose a good part of its spread.
     exact = expected(spec, [operand.astype(np.float64) for operand in operands])

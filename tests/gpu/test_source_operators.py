@@ -7,14 +7,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import normfuse
-from normfuse import timing, tuning
+from normfuse.driver import tuning
+from normfuse.support import timing
 
 
 class Model(nn.Module):
     def __init__(self, form):
         super().__init__()
         self.form, self.conv = form, nn.Conv2d(3, 8, 1)
-        self.gain, self.bias = nn.Parameter(torch.rand(8) + 0.5), nn.Parameter(torch.randn(8))
+        self.weight, self.bias = nn.Parameter(torch.rand(8) + 0.5), nn.Parameter(torch.randn(8))
 
     def forward(self, x):
         return self.form(self, self.conv(x))
@@ -27,16 +28,16 @@ def rms_in_float32(x):
 
 # Each with the operator that its baseline must run.
 FORMS = {
-    "instance": (lambda m, x: F.instance_norm(x, weight=m.gain, bias=m.bias).relu(), None),
-    "group": (lambda m, x: F.silu(F.group_norm(x, 8, m.gain, m.bias)), None),
-    "layer": (lambda m, x: F.layer_norm(x, (8,), m.gain, m.bias), None),
+    "instance": (lambda m, x: F.instance_norm(x, weight=m.weight, bias=m.bias).relu(), None),
+    "group": (lambda m, x: F.silu(F.group_norm(x, 8, m.weight, m.bias)), None),
+    "layer": (lambda m, x: F.layer_norm(x, (8,), m.weight, m.bias), None),
     "channels": (
-        lambda m, x: F.layer_norm(x.permute(0, 2, 3, 1), (8,), m.gain, m.bias).permute(0, 3, 1, 2),
+        lambda m, x: F.layer_norm(x.permute(0, 2, 3, 1), (8,), m.weight, m.bias).permute(0, 3, 1, 2),
         "native_layer_norm",
     ),
     "l2": (lambda m, x: F.normalize(x), "linalg_vector_norm"),
     "cast back": (lambda m, x: rms_in_float32(x).type_as(x), None),
-    "cast back after the gain": (lambda m, x: (rms_in_float32(x) * m.gain).type_as(x), None),
+    "cast back after the weight": (lambda m, x: (rms_in_float32(x) * m.weight).type_as(x), None),
 }
 
 

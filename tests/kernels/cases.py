@@ -13,7 +13,7 @@ DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bf
 
 
 def spec(kind, channels, axis=-1, groups=1, **options):
-    return KernelSpec(kind, channels, axis, groups, **{"eps": 1e-5, "gain": True, "bias": True, **options})
+    return KernelSpec(kind, channels, axis, groups, **{"eps": 1e-5, "weight": True, "bias": True, **options})
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ LAYER = spec("layer", 768)
 BLOCK = spec("layer", 77, before="x + pre_bias + residual", after=("gelu(norm * scale + shift)", "before"))
 GROUP = spec("group", 30, 1, 3, before="x + residual", after=("silu(norm)",))
 CHANNELS = spec("layer", 21, 1, after=("gelu_tanh(norm)",))
-ADAIN = spec("group", 12, 1, 12, gain=False, bias=False, dtype="float16", after=("relu(norm * scale)",))
+ADAIN = spec("group", 12, 1, 12, weight=False, bias=False, dtype="float16", after=("relu(norm * scale)",))
 AFFINE = spec("affine", 19, 1, after=("relu(norm)",))
-T5 = spec("rms", 520, bias=False, dtype="float16", rounds_before_gain=True, **ADD)
-BARE = {"gain": False, "bias": False}
+T5 = spec("rms", 520, bias=False, dtype="float16", rounds_before_weight=True, **ADD)
+BARE = {"weight": False, "bias": False}
 DIT = spec(
     "layer",
     48,
@@ -54,17 +54,17 @@ DIT = spec(
     before="residual + gate * x",
     after=("norm * scale + shift", "norm * scale2 + shift2", "before"),
 )
-TASNET = spec("group", 20, 1, before="leaky_relu(x, weight)", after=("hardswish(norm) + residual",))
+TASNET = spec("group", 20, 1, before="leaky_relu(x, factor)", after=("hardswish(norm) + residual",))
 GATED = spec("rms", 40, bias=False, dtype="float16", after=("norm * silu(gate) * scale",))
-RESPONSE = spec("response", 20, 1, 20, **BARE, before="gelu(x)", after=("before + (norm * weight + offset)",))
-ROTARY = spec("rms", 40, bias=False, after=("norm * scale + swapped * weight * scale2",))
+RESPONSE = spec("response", 20, 1, 20, **BARE, before="gelu(x)", after=("before + (norm * factor + offset)",))
+ROTARY = spec("rms", 40, bias=False, after=("norm * scale + swapped * factor * scale2",))
 PAIRS = spec(
     "rms",
     40,
     bias=False,
     dtype="bfloat16",
-    wide_tables=True,
-    after=("norm * table + swapped_pairs * weight * table2",),
+    float32_tables=True,
+    after=("norm * table + swapped_pairs * factor * table2",),
 )
 ROTARY_TABLES = dict.fromkeys(("table", "table2"), (1, 5, 1, 40))
 SANDWICH = spec(
@@ -81,7 +81,7 @@ ADJACENT = [
     Case(ROTARY, (2, 5, 3, 40), {"scale": (1, 5, 1, 40), "scale2": (1, 5, 1, 40)}),
     Case(replace(ROTARY, kind="layer", channels=6, dtype="bfloat16"), (7, 6)),
     Case(PAIRS, (2, 5, 3, 40), ROTARY_TABLES),
-    Case(replace(PAIRS, kind="affine", channels=6, gain=False), (3, 2, 3, 2, 6), {"table": (2, 1, 2, 6)}),
+    Case(replace(PAIRS, kind="affine", channels=6, weight=False), (3, 2, 3, 2, 6), {"table": (2, 1, 2, 6)}),
     Case(SANDWICH, (3, 11, 72), {"next_scale": (3, 1, 72)}),
     Case(PADDED, (2, 6, 5, 21)),
     Case(replace(PADDED, groups=1, pad_mode="edge", **ADD), (1, 6, 131, 127)),
@@ -100,7 +100,7 @@ CASES = [
     Case(spec("layer", 1), (5, 1)),
     Case(spec("layer", 3, eps=0.1, eps_place="outside"), (41, 3)),
     Case(spec("layer", 35, -2), (4, 5, 7)),
-    Case(spec("layer", 4099, dtype="bfloat16", wide_parameters=True), (9, 4099)),
+    Case(spec("layer", 4099, dtype="bfloat16", float32_parameters=True), (9, 4099)),
     Case(BLOCK, (3, 5, 77)),
     Case(BLOCK, (3, 5, 77), {"residual": (1, 5, 77), "scale": (3, 1, 77), "shift": (77,)}),
     Case(BLOCK, (5, 5, 77), {"x": (5, 77), "scale": (5, 5, 1), "shift": ()}),
@@ -158,8 +158,8 @@ def expected(spec, operands, first_output=None):
     before = eval(spec.before, dict(FUNCTIONS), named).astype(dtype).astype(np.float64)
     wide = {name: value.astype(np.float64) for name, value in named.items()}
     y = _normalized(spec, before)
-    y = y.astype(dtype).astype(np.float64) if spec.rounds_before_gain else y
-    y = y * wide.get("gain", 1) + wide.get("bias", 0)
+    y = y.astype(dtype).astype(np.float64) if spec.rounds_before_weight else y
+    y = y * wide.get("weight", 1) + wide.get("bias", 0)
     results = {"before": before, "norm": y, "swapped": np.roll(y, spec.channels // 2, -1)}
     results["swapped_pairs"] = y[..., np.minimum(np.arange(y.shape[-1]) ^ 1, y.shape[-1] - 1)]
     outputs = [eval(text, dict(FUNCTIONS), wide | results) for text in spec.after]
@@ -194,7 +194,7 @@ def assert_right(spec, operands, outputs):
     exact, dtype = expected(spec, operands, outputs[0]), operands[0].dtype
     assert [(o.shape, o.dtype) for o in outputs] == [(y.shape, dtype) for y in exact]
     ulp = float(ml_dtypes.finfo(dtype).eps)
-    roundings = 2 if spec.rounds_before_gain else 0.5
+    roundings = 2 if spec.rounds_before_weight else 0.5
     for output, y in zip(outputs, exact, strict=True):
         atol = 3 * np.finfo(np.float32).eps * np.abs(y).max()
         np.testing.assert_allclose(output.astype(np.float64), y, rtol=roundings * ulp, atol=atol)

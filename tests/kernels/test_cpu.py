@@ -131,12 +131,12 @@ def test_activations_over_their_whole_range(each_level, activation):
 def test_every_narrow_value_rounds_as_in_torch(each_level, dtype):
     narrow = getattr(torch, dtype)
     ulp = torch.finfo(narrow).eps
-    gain = torch.tensor([1, 1.5, 1 + ulp / 2, 1 + 1.5 * ulp, -0.3, 7, 1e30, 0, 1, 0.5]).repeat(9)
-    gain.view(torch.int32)[0] = 0x7FFFFFFF  # The NaN that a GPU makes.
-    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(narrow)[:, None].repeat(1, len(gain))
-    kernel_spec = spec("affine", len(gain), bias=False, dtype=dtype, wide_parameters=True)
-    y = call(kernel_spec, [x, gain])[0]
-    torch.testing.assert_close(y, (x * gain).to(narrow), rtol=0, atol=0, equal_nan=True)
+    weight = torch.tensor([1, 1.5, 1 + ulp / 2, 1 + 1.5 * ulp, -0.3, 7, 1e30, 0, 1, 0.5]).repeat(9)
+    weight.view(torch.int32)[0] = 0x7FFFFFFF  # The NaN that a GPU makes.
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(narrow)[:, None].repeat(1, len(weight))
+    kernel_spec = spec("affine", len(weight), bias=False, dtype=dtype, float32_parameters=True)
+    y = call(kernel_spec, [x, weight])[0]
+    torch.testing.assert_close(y, (x * weight).to(narrow), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("is_touched", [False, True])

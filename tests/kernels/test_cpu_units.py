@@ -38,7 +38,7 @@ CASES = [
     Case(T5, (33, 520)),
     Case(spec("layer", 35, -2), (101, 5, 7)),
     Case(spec("layer", 200, **COSTLY), (41, 200)),
-    Case(spec("layer", 4099, dtype="bfloat16", wide_parameters=True), (9, 4099)),
+    Case(spec("layer", 4099, dtype="bfloat16", float32_parameters=True), (9, 4099)),
     Case(CHANNELS, (2, 21, 21, 31)),
     Case(GROUP, (19, 30, 3, 7)),
     Case(GROUP, (1, 30, 131, 127)),

@@ -9,7 +9,7 @@ from normfuse.formats.kernel_spec import decode, encode
 from normfuse.passes.spec import KernelSpec
 from normfuse.runtime.torch import operator_call
 
-SPEC = KernelSpec("group", 8, axis=1, groups=2, eps=1e-5, gain=True)
+SPEC = KernelSpec("group", 8, axis=1, groups=2, eps=1e-5, weight=True)
 DAMAGE = {
     "kind": ["grouq", None],
     "channels": [0, -8, 8.5, "8"],
@@ -18,7 +18,7 @@ DAMAGE = {
     "dtype": ["float33", 7],
     "eps": ["x", None, float("nan"), 10**400],
     "eps_place": ["insid"],
-    "gain": ["no"],
+    "weight": ["no"],
     "schedule": [[0]],
     "before": [3, "x +", "(" * 5000],
     "after": ["norm", [], ["silo(norm)"], ["silu(norm, norm)"]],

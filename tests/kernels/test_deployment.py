@@ -245,8 +245,8 @@ for threads in (1, 3):
 """
 _SOURCE = f"""
 <ir_version: 8, opset_import: ["": 17]>
-g (float[67, 40] x) => (float[67, 40] y) <float[40] gain = {{{", ".join(["1.5"] * 40)}}}> {{
-    normalized = LayerNormalization(x, gain)
+g (float[67, 40] x) => (float[67, 40] y) <float[40] weight = {{{", ".join(["1.5"] * 40)}}}> {{
+    normalized = LayerNormalization(x, weight)
     y = Relu(normalized)
 }}
 """

@@ -55,7 +55,7 @@ def test_gives_the_formula(case):
 
 @pytest.mark.parametrize("is_read_later", [False, True])
 def test_overwrites_only_what_nothing_else_reads(is_read_later):
-    case = Case(replace(T5, dtype="float32", rounds_before_gain=False), (33, 520))
+    case = Case(replace(T5, dtype="float32", rounds_before_weight=False), (33, 520))
     model = model_of(case)
     graph, kernel = model.graph, model.graph[0]
 
@@ -74,9 +74,9 @@ def test_overwrites_only_what_nothing_else_reads(is_read_later):
         graph.append(ir.node("Sum", [*kernel.inputs[:2], graph.outputs[1]], outputs=[later]))
         graph.outputs.append(later)
     graph.sort()
-    x, residual, gain = case.operands()
+    x, residual, weight = case.operands()
     y, total, *nothing = run(session_of(model), case)
-    assert_right(case.spec, [-x, -residual, gain], [-y, -total])
+    assert_right(case.spec, [-x, -residual, weight], [-y, -total])
     assert not np.any(nothing)
 
 
@@ -93,7 +93,7 @@ def test_one_session_takes_any_shape():
     [
         (Case(BLOCK, (2, 78)), "number of channels"),
         (Case(BLOCK, (2, 77), {"residual": (3, 77)}), "do not broadcast"),
-        (Case(BLOCK, (2, 77), {"gain": (76,)}), "one element a channel"),
+        (Case(BLOCK, (2, 77), {"weight": (76,)}), "one element a channel"),
         (Case(BLOCK, (2, 77), {"scale": (1, 2, 77)}), "more axes"),
         (Case(PADDED, (2, 6, 2, 9)), "too small for its padding"),
         (Case(PADDED, (2, 6, 9)), "too few axes"),

@@ -6,8 +6,8 @@ import pytest
 import normfuse
 
 MODEL = """<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
-g (float16[1, 8, 64] x, float16[1, 8, 64] skip, float16[64] gain) => (float16[1, 8, 64] y)
-{{ y = com.microsoft.{}<epsilon = 1e-5>(x, skip, gain) }}"""
+g (float16[1, 8, 64] x, float16[1, 8, 64] skip, float16[64] weight) => (float16[1, 8, 64] y)
+{{ y = com.microsoft.{}<epsilon = 1e-5>(x, skip, weight) }}"""
 
 
 @pytest.mark.parametrize("operator", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
@@ -20,5 +20,5 @@ def test_a_half_sum_is_rounded_no_more_than_the_runtimes_operator_rounds_it(tmp_
     path, library = normfuse.optimize(model, target="cpu", verify=False).save(tmp_path / "m.onnx")
     options = ort.SessionOptions()
     options.register_custom_ops_library(str(library))
-    (y,) = ort.InferenceSession(path, options).run(None, {"x": x, "skip": skip, "gain": np.ones(64, "f2")})
+    (y,) = ort.InferenceSession(path, options).run(None, {"x": x, "skip": skip, "weight": np.ones(64, "f2")})
     np.testing.assert_allclose(y, exact, rtol=2**-11, atol=1e-5)

@@ -237,10 +237,10 @@ def test_a_rewrite_cannot_make_the_module_overwrite_or_return_its_input():
 def test_results_and_raw_views_keep_their_strides(compile_):
     def forward(self, x):
         x = x.transpose(1, 2)
-        y = self.gain * (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt()
+        y = self.weight * (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt()
         return 2 * y.as_strided((y.shape[0], 3, 6), y.stride()), y[1:]
 
-    model, x = Lambda(forward, gain=nn.Parameter(torch.rand(6) + 1)), torch.randn(2, 6, 4)
+    model, x = Lambda(forward, weight=nn.Parameter(torch.rand(6) + 1)), torch.randn(2, 6, 4)
     with torch.no_grad():
         torch.testing.assert_close(compile_(model, x)(x), model(x), check_stride=True)
 

@@ -408,7 +408,7 @@ def test_an_outer_compile_sees_the_optimized_graph(pair, freezing):
 
 @pytest.fixture
 def kernels_beat_inductor(monkeypatch):
-    monkeypatch.setattr("normfuse.tuning.Tuner.try_out", lambda *_: None)
+    monkeypatch.setattr("normfuse.driver.tuning.Tuner.try_out", lambda *_: None)
 
 
 def test_inductor_with_freezing_gets_the_folds_and_the_kernels_that_beat_it(

@@ -125,9 +125,9 @@ class Pair(nn.Module):
         super().__init__()
         self.conv, self.bn = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
 
-    def forward(self, x, gain=None):
+    def forward(self, x, weight=None):
         y = self.bn(self.conv(x))
-        return y if gain is None or y.sum() > 0 else y * gain
+        return y if weight is None or y.sum() > 0 else y * weight
 
 
 class Flag(Pair):

@@ -21,10 +21,10 @@ import torch
 from torch import nn
 
 import normfuse
-from normfuse import threads
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import probing
 from normfuse.modules import graphs, traced, weights
+from normfuse.support import threads
 from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block
 
 IMAGE = torch.randn(2, 4, 6, 6)

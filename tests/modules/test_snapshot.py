@@ -16,6 +16,7 @@ import normfuse
 from normfuse import torch_internals
 from normfuse.modules import traced, weights
 from normfuse.modules.snapshot import Snapshot
+from normfuse.torch_internals import guard_tree
 from tests.frontends.torch.models import Lambda, assert_agree, batch_norms, conv_block, optimized, warm
 
 IMAGE = torch.randn(2, 4, 6, 6)
@@ -46,7 +47,7 @@ def test_a_warm_call_runs_neither_all_the_guards_nor_the_look_up_of_weights(monk
     model = nn.Sequential(conv_block(), nn.Conv2d(4, 4, 3)).eval()
     model[1].weight = model[0][0].weight
     pair = model, warm(optimized(model, IMAGE, target="portable"), IMAGE)
-    monkeypatch.setattr(torch_internals, "guarded_code", None)
+    monkeypatch.setattr(guard_tree, "guarded_code", None)
     monkeypatch.setattr(weights, "Watch", None)
     assert_agree(*pair, IMAGE)
 

@@ -42,7 +42,7 @@ class Net(nn.Module):
 
 
 def randomized(model, *, positive=False):
-    """At their defaults a wrong fold looks right. Unless `positive`, gains are negative and zero too."""
+    """At their defaults a wrong fold looks right. Unless `positive`, weights are negative and zero too."""
     generator = torch.Generator().manual_seed(0)
     for layer in model.modules():
         if "Norm" not in type(layer).__name__:

@@ -24,7 +24,7 @@ def test_every_spec_is_read_as_it_was_written():
 
 
 def test_a_spec_of_version_1_keeps_the_order_of_its_operands():
-    names = ("pre_bias", "residual", "gain", "bias", "scale", "shift")
+    names = ("pre_bias", "residual", "weight", "bias", "scale", "shift")
     flags = dict.fromkeys((*names, "gives_sum"), True)
     spec = decode(json.dumps({"version": 1, "kind": "rms", "channels": 8, "activation": "silu", **flags}))
     assert spec.operands == ("x", *names)
@@ -40,7 +40,7 @@ def test_a_spec_of_version_1_keeps_the_order_of_its_operands():
         {"before": "x + norm"},
         {"before": "1"},
         {"before": "x + batch"},
-        {"before": "x + gain"},
+        {"before": "x + weight"},
         {"before": "x + next_gate"},
         {"after": ["relu(norm, 1)"]},
         {"after": ["2"]},

@@ -128,9 +128,9 @@ def test_region_absorbs(optimize, name):
 @pytest.mark.parametrize("backward", [True, False])
 def test_positive_scale_crosses_relu(optimize, activation, backward):
     def forward(m, x):
-        return activation(m.conv(x)) * m.gain if backward else m.conv(activation(x * m.gain))
+        return activation(m.conv(x)) * m.weight if backward else m.conv(activation(x * m.weight))
 
-    result = optimize(Net(forward, conv=conv(3, padding=1), gain=column(1.0, 2, 3, 0.5)).eval(), IMAGE)
+    result = optimize(Net(forward, conv=conv(3, padding=1), weight=column(1.0, 2, 3, 0.5)).eval(), IMAGE)
     assert (result.fates, result.count("mul")) == (["folded"], 0)
 
 
@@ -161,7 +161,7 @@ def by_keyword(m, x):
 
 AFFINES = {
     "frozen": FrozenBatchNorm(),
-    "no gain or bias": nn.BatchNorm2d(4, affine=False),
+    "no weight or bias": nn.BatchNorm2d(4, affine=False),
     "sync": nn.SyncBatchNorm(4),
     "subclass": BatchNormAct(4),
     "ghost": GhostBatchNorm(4),
@@ -233,29 +233,29 @@ def attention(norm):
     return randomized(Net(attention_inputs, norm=norm, q=nn.Linear(4, 4), k=nn.Linear(4, 4)))
 
 
-def test_own_gain_that_takes_a_pass_goes_into_all_readers():
+def test_own_weight_that_takes_a_pass_goes_into_all_readers():
     report = through_torch(attention(nn.RMSNorm(4)), (2, 4, 4)).report
     assert "its weight moved into q, k" in report.remarks[0].detail
     assert any(note.endswith("weights of: q, k.") for note in report.notes)
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu"])
-def test_own_gain_that_is_free_stays(optimize, target):
+def test_own_weight_that_is_free_stays(optimize, target):
     report = optimize(attention(nn.LayerNorm(4)), (2, 4, 4), target=target).report
     assert "weight moved" not in report.remarks[0].detail and "changed" not in str(report)
 
 
-def test_gain_of_a_spelled_group_norm_goes_into_the_reader():
+def test_weight_of_a_spelled_group_norm_goes_into_the_reader():
     result = through_onnx(randomized(nn.Sequential(nn.GroupNorm(2, 4), conv())), IMAGE)
     assert (result.kinds, result.count("mul"), result.count("add")) == (["group norm"], 0, 0)
 
 
-def test_own_gain_stays_where_the_residual_reads_it():
+def test_own_weight_stays_where_the_residual_reads_it():
     model = Net(lambda m, x: m.q(y := m.norm(x)) + y, norm=nn.RMSNorm(4), q=nn.Linear(4, 4))
     assert "weight moved" not in through_torch(randomized(model), (2, 4, 4)).report.remarks[0].detail
 
 
-def test_own_gain_does_not_copy_a_tied_embedding():
+def test_own_weight_does_not_copy_a_tied_embedding():
     model = Net(
         lambda m, ids: F.linear(m.norm(m.table(ids)), m.table.weight),
         norm=nn.RMSNorm(4),

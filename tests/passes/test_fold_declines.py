@@ -41,7 +41,7 @@ STAYS = {
         "h has run-time operands",
         X,
         "g: float32[2] = input()",
-        f"h: float32[n, 2] = Norm(x, gain=g, {LAYER_NORM})",
+        f"h: float32[n, 2] = Norm(x, weight=g, {LAYER_NORM})",
         f"y: float32[n, 2] = Affine(h, {MAP})",
     ),
     "a modulated norm": (
@@ -198,7 +198,7 @@ def test_the_weight_of_a_norm_does_not_move_across_a_sum(between, moves):
         W,
         "g: float32[2] = constant([2, 3])",
         "c: float32[2, 2] = constant([5, 6, 7, 8])",
-        "h: float32[2, 2] = Norm(x, gain=g, statistic='mean_square', axes=(1,), eps=0.1, along=(1,))",
+        "h: float32[2, 2] = Norm(x, weight=g, statistic='mean_square', axes=(1,), eps=0.1, along=(1,))",
         f"between: float32[2, 2] = {between}",
         "y: float32[2, 2] = Dense(between, weight=w)",
         "return y",

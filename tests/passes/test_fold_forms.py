@@ -54,7 +54,7 @@ GATHERS = {
     "by an index": ("folded", lambda m, x: m.bn(m.conv(x)[:, m.order - 4])),
     "forward": ("folded", lambda m, x: m.conv(m.bn(x)[:, m.twice])),
     "along another axis": ("folded", lambda m, x: m.bn(m.conv(x)[:, :, m.twice])),
-    "one channel, two gains": ("read-elsewhere", lambda m, x: m.bn(m.conv(x)[:, m.twice])),
+    "one channel, two weights": ("read-elsewhere", lambda m, x: m.bn(m.conv(x)[:, m.twice])),
     "run-time indices": ("other-axis", lambda m, x: m.bn(m.conv(x)[:, x[0, 0].argmax(0)])),
 }
 
@@ -138,7 +138,7 @@ def test_onnx_operators_before_a_batch_norm(body, fate):
     assert optimize_onnx(parse(text, **integers, **weights)).fates == [fate]
 
 
-def test_batch_norm_with_a_quantized_gain_is_called_quantized():
+def test_batch_norm_with_a_quantized_weight_is_called_quantized():
     body = "g = DequantizeLinear(q, step) y = BatchNormalization(x, g, p, p, p)"
     weights = {"q": np.arange(4, dtype=np.int8), "step": floats(), "p": floats(4)}
     model = parse(f"g (float[4, 4] x) => (float[4, 4] y) {{ {body} }}", **weights)

@@ -42,9 +42,9 @@ KEPT = {
     "pad backward": ("zero-padding", lambda m, x: m.bn(F.pad(m.conv(x), (1, 1)))),
     "pad with ones": ("no-absorber", lambda m, x: m.bn(F.pad(m.conv(x), (1, 1), value=1))),
     "pool counts padding": ("zero-padding", lambda m, x: m.bn(F.avg_pool2d(m.conv(x), 3, padding=1))),
-    "negative gain at a max pool": ("negative-scale", lambda m, x: m.bn(F.max_pool2d(m.conv(x), 2))),
-    "negative gain at a maximum": ("negative-scale", lambda m, x: m.bn1(m.conv(x).amax(2))),
-    "negative gain at relu": ("negative-scale", lambda m, x: m.conv(x).relu() * m.vector.view(4, 1, 1)),
+    "negative weight at a max pool": ("negative-scale", lambda m, x: m.bn(F.max_pool2d(m.conv(x), 2))),
+    "negative weight at a maximum": ("negative-scale", lambda m, x: m.bn1(m.conv(x).amax(2))),
+    "negative weight at relu": ("negative-scale", lambda m, x: m.conv(x).relu() * m.vector.view(4, 1, 1)),
     "shift at relu": ("nonlinear", lambda m, x: m.bn(m.conv(x).relu())),
     "relu6": ("nonlinear", lambda m, x: F.relu6(m.conv(x.exp())) * m.vector.abs().view(4, 1, 1)),
     "gelu": ("nonlinear", lambda m, x: F.gelu(m.conv(x)) * m.vector.abs().view(4, 1, 1)),
@@ -53,7 +53,7 @@ KEPT = {
     "inner value meets an activation": ("read-elsewhere", lambda m, x: (m.bn(y := m.conv(x)), y.tanh())),
     "residual reads the input": ("no-absorber", lambda m, x: m.bn(m.conv(x.relu()) + x)),
     "norm and input are added": ("read-elsewhere", lambda m, x: m.other(m.bn(y := m.conv(x)) + y)),
-    "zero gain cannot be inverted": ("precision", lambda m, x: (m.bn(y := m.conv(x)), m.other(y))),
+    "zero weight cannot be inverted": ("precision", lambda m, x: (m.bn(y := m.conv(x)), m.other(y))),
     "run-time weight": ("not-constant", lambda m, x: m.bn(F.conv2d(x, x[:, :, :1, :1]))),
     "run-time statistics": ("not-constant", lambda m, x: F.batch_norm(m.conv(x), x[0, 0, 0], m.vector.abs())),
 }
@@ -87,7 +87,7 @@ def test_huge_mean_is_not_folded_into_a_bias(optimize):
     assert optimize(model.eval(), torch.randn(4, 4) + 1e6).fates == ["precision"]
 
 
-def test_tiny_gain_is_not_inverted(optimize):
+def test_tiny_weight_is_not_inverted(optimize):
     model = randomized(Net(lambda m, x: (m.bn(y := m.conv(x)), m.other(y)), **parts()), positive=True)
     model.bn.weight.data[0] = 1e-5
     assert optimize(model, SQUARE).fates == ["precision"]
@@ -130,7 +130,7 @@ def test_skip(optimize, skip):
 
 
 def test_one_small_channel_does_not_fade_in_float16_when_maps_collapse(optimize):
-    gain = torch.tensor([1, 1, 1, 5e-4])
-    model = Net(lambda m, x: x * m.first * m.second, first=gain, second=gain.clone()).eval()
+    weight = torch.tensor([1, 1, 1, 5e-4])
+    model = Net(lambda m, x: x * m.first * m.second, first=weight, second=weight.clone()).eval()
     x = torch.rand(8, 4) * torch.tensor([0.01, 0.01, 0.01, 6e4])
     assert optimize(model, x.half(), dtype=torch.float16).count("mul") == 2

@@ -100,8 +100,8 @@ def test_any_activation_on_either_side(optimize, activation):
 
 @pytest.mark.parametrize(("skipped", "taken"), [("add", "relu"), ("act", "a residual")])
 def test_a_skipped_neighbour_stays_outside_the_kernel(skipped, taken):
-    steps = "[add] s = Add(x, z) v = LayerNormalization(s, gain) [act] y = Relu(v)"
-    model = parse(f"g (float[2,8] x, float[2,8] z) => (float[2,8] y) {{ {steps} }}", gain=np.ones(8, "f"))
+    steps = "[add] s = Add(x, z) v = LayerNormalization(s, weight) [act] y = Relu(v)"
+    model = parse(f"g (float[2,8] x, float[2,8] z) => (float[2,8] y) {{ {steps} }}", weight=np.ones(8, "f"))
     result = optimize_onnx(model, target="cpu", skip=[skipped])
     assert result.report.remarks[0].detail == f"into a kernel, with {taken}"
 
@@ -124,8 +124,8 @@ def test_one_float16_operator_is_not_split_into_steps_that_overflow(step):
 
 @pytest.mark.parametrize("steps", ["t = Mul(x, x) s = Div(t, c)", "t = Add(x, c) s = Sub(t, c)"])
 def test_float16_steps_before_the_norm_are_as_wide_as_in_onnx_runtime(steps):
-    text = f"g (float16[2, 8] x) => (float16[2, 8] y) {{ {steps} y = LayerNormalization(s, gain) }}"
-    model = parse(text, c=np.array(30000, np.float16), gain=np.ones(8, np.float16))
+    text = f"g (float16[2, 8] x) => (float16[2, 8] y) {{ {steps} y = LayerNormalization(s, weight) }}"
+    model = parse(text, c=np.array(30000, np.float16), weight=np.ones(8, np.float16))
     x = np.linspace(260, 400, 16, dtype=np.float16).reshape(2, 8)
     assert optimize_onnx(model, {"x": x}, target="cpu").operators == {"norm": 1}
 
@@ -144,7 +144,7 @@ def test_a_norm_whose_shape_is_read_between_transposes_is_computed_once():
     assert (result.count("kernel"), result.count("LayerNormalization")) == (1, 0)
 
 
-def test_a_gain_between_transposes_needs_none():
+def test_a_weight_between_transposes_needs_none():
     def forward(m, x):
         y = (x - x.mean((1, 2), True)) / (x.var((1, 2), False, True) + 1e-8).sqrt()
         return (m.bias * y.transpose(1, 2) + m.ln.bias).transpose(1, 2)
@@ -192,7 +192,7 @@ def test_a_scale_goes_into_a_group_norm_before_that_becomes_a_kernel(optimize):
     assert sorted(result.fates) == ["folded", "fused"] and result.count("mul") == 0
 
 
-def test_one_group_keeps_its_gain_per_channel():
+def test_one_group_keeps_its_weight_per_channel():
     result = through_torch(randomized(nn.Sequential(nn.GroupNorm(1, 8))), IMAGE, target="cpu")
     assert result.fates == ["fused"]
     assert {weight.numel() for weight in result.weights} == {8}
@@ -236,7 +236,7 @@ def test_a_layout_that_a_later_operator_needs_is_kept():
     assert through_torch(block(forward), TOKENS, target="cpu").fates == ["fused"]
 
 
-def test_a_gain_is_not_spread_over_a_free_number_of_channels():
+def test_a_weight_is_not_spread_over_a_free_number_of_channels():
     def forward(m, x):
         y = m.conv(x[0])
         return (y - y.mean((1, 2), True)) / (y.var((1, 2), False, True) + 1e-5).sqrt() * 2 + 1
@@ -259,18 +259,18 @@ def test_a_learned_slope_is_an_operand_so_that_layers_share_their_kernel():
     model = nn.Sequential(nn.PReLU(init=0.123456), nn.GroupNorm(1, 8)).eval()
     program = torch.export.export(model, (torch.randn(2, 8, 5),))
     (spec,) = specs_in(normfuse.optimize(program, target="cpu", verify=False).model)
-    assert spec.before == "leaky_relu(x, weight)"
+    assert spec.before == "leaky_relu(x, factor)"
 
 
 @pytest.mark.parametrize(
-    "gain", ["CastLike(stored, total)", "Expand(stored, sizes)"], ids=["its type", "its shape"]
+    "weight", ["CastLike(stored, total)", "Expand(stored, sizes)"], ids=["its type", "its shape"]
 )
-def test_a_gain_that_takes_something_from_the_sum_makes_no_cycle(gain):
+def test_a_weight_that_takes_something_from_the_sum_makes_no_cycle(weight):
     text = f"""g (float[2, 4] x, float[2, 4] skip) => (float[2, 4] y) {{
         total = Add(x, skip)
         sizes = Shape<start = 1>(total)
-        gain = {gain}
-        normed = LayerNormalization(total, gain)
+        weight = {weight}
+        normed = LayerNormalization(total, weight)
         product = MatMul(normed, weight)
         y = Add(total, product)
     }}"""

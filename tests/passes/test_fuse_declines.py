@@ -24,13 +24,13 @@ GRAPHS = {
         "Norm",
         X,
         "g: float16[2] = constant([2, 3])",
-        f"y: float32[n, 2] = Norm(x, gain=g, along=(1,), {OVER_AXIS_1})",
+        f"y: float32[n, 2] = Norm(x, weight=g, along=(1,), {OVER_AXIS_1})",
     ),
     "a run-time weight with one element": (
         "Norm",
         X,
         "g: float32[1] = input()",
-        f"y: float32[n, 2] = Norm(x, gain=g, along=(1,), {OVER_AXIS_1})",
+        f"y: float32[n, 2] = Norm(x, weight=g, along=(1,), {OVER_AXIS_1})",
     ),
     "a run-time number of channels": (
         "Norm",

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from normfuse.driver.ir_text import ir_text
 from normfuse.errors import NormfuseError
-from normfuse.ir_text import ir_text
 from normfuse.passes.compiler import STAGES, observing
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.checker import MalformedGraph, check

@@ -27,10 +27,10 @@ def scaler(mean, deviation):
     return Net(lambda m, x: m.dense((x - m.mean) / m.deviation), **parts).eval()
 
 
-def one_loud_channel(gain):
+def one_loud_channel(weight):
     model = nn.Sequential(nn.Conv2d(4, 64, 1), nn.BatchNorm2d(64)).eval()
     model[0].weight.data.uniform_(0.9, 1)
-    model[1].weight.data[0] = gain
+    model[1].weight.data[0] = weight
     return model
 
 

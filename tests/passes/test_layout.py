@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import normfuse
-from normfuse import timing, tuning
+from normfuse.driver import tuning
+from normfuse.support import timing
 from tests.passes.hosts import Net, randomized
 
 aten = torch.ops.aten
@@ -21,7 +22,7 @@ def speedup(monkeypatch):
     class Speedup:
         value = 2.0
 
-    monkeypatch.setattr("normfuse.tuning.torch.FEWEST_TIMED_ELEMENTS", 0)
+    monkeypatch.setattr("normfuse.driver.tuning.torch.FEWEST_TIMED_ELEMENTS", 0)
     monkeypatch.setattr(tuning.graphs, "_race", lambda *_: timing.PairedTimes((Speedup.value,), (1.0,)))
     return Speedup
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import normfuse
+from normfuse.driver.mixed_precision import fewest_kept
 from normfuse.frontends.onnx import runtime_kernels
-from normfuse.mixing import fewest_kept
-from normfuse.passes.precision.findings import NarrowOperator
+from normfuse.passes.precision.findings import LossyOperator
 from normfuse.verification import run_strictly
 from tests.passes.hosts import Net, export, parse
 from tests.passes.test_rescale import TOKENS, WIDTH, dense, draw, error, exported, findings, reasons, rms  # noqa: F401
@@ -43,10 +43,10 @@ def text_model(loud_token, loudness):
             r = Relu(x)
             d = MatMul(r, down)
             t = Add(x, d)
-            y = LayerNormalization(t, gain) }""",
+            y = LayerNormalization(t, weight) }""",
         table=table,
         down=down * np.array([1, -1] * 4, "f"),
-        gain=np.ones(8, "f"),
+        weight=np.ones(8, "f"),
     )
 
 
@@ -141,7 +141,7 @@ def test_a_model_that_draws_random_numbers_is_judged_on_the_same_ones():
 
 def test_the_search_finds_a_role_in_every_block_in_few_trials():
     choices = [
-        NarrowOperator(f"{n}/{i}", f"layers.{n}.part{i}", "MatMul", 1.0) for n in range(24) for i in range(40)
+        LossyOperator(f"{n}/{i}", f"layers.{n}.part{i}", "MatMul", 1.0) for n in range(24) for i in range(40)
     ]
     needed = {each.key for each in choices if each.name.endswith(("part17", "part18"))}
     assert {each.key for each in fewest_kept(choices, needed.issubset, 32)} == needed
@@ -185,7 +185,7 @@ def test_what_stays_float32_by_rule(exported, name):  # noqa: F811
     reason, function = SENSITIVE[name]
     original = exported(Net(lambda m, x: function(m.a(x)), a=dense()), x := draw([TOKENS]))
     found = normfuse.inspect(original, x, dtype="float16").narrowing.findings
-    assert reason in {each.reason for each in found.wide} and not found.wide_work
+    assert reason in {each.reason for each in found.wide} and not found.float32_work
 
 
 def test_a_small_angle_is_converted(exported):  # noqa: F811
@@ -216,9 +216,9 @@ def instance_norm(batch, size, epsilon):
     return parse(
         f"""g (float[{batch},4,6] x) => (float[{batch},4,6] y) {{
             h = Conv(x, w)
-            y = InstanceNormalization<epsilon = {epsilon}>(h, gain, bias) }}""",
+            y = InstanceNormalization<epsilon = {epsilon}>(h, weight, bias) }}""",
         w=normal(4, 4, 1, size=size),
-        gain=np.ones(4, "f"),
+        weight=np.ones(4, "f"),
         bias=np.zeros(4, "f"),
     )
 
@@ -237,10 +237,10 @@ def test_an_instance_norm_has_room_for_its_variance_and_epsilon(batch, size, dty
 
 
 @pytest.mark.parametrize("norm", [rms, nn.LayerNorm(WIDTH, 1e-6)], ids=["spelled", "native"])
-@pytest.mark.parametrize(("gain", "fits"), [(30, True), (1e6, False)])
-def test_ready_for_keeps_every_epsilon_or_names_the_operator(norm, gain, fits):
+@pytest.mark.parametrize(("weight", "fits"), [(30, True), (1e6, False)])
+def test_ready_for_keeps_every_epsilon_or_names_the_operator(norm, weight, fits):
     model = Net(
-        lambda m, x: norm(m.a(x)), a=dense(gain), norm=norm if isinstance(norm, nn.Module) else dense()
+        lambda m, x: norm(m.a(x)), a=dense(weight), norm=norm if isinstance(norm, nn.Module) else dense()
     )
     result = normfuse.optimize(export(model.eval(), x := draw([TOKENS])), x, ready_for="float16")
     graph = result.model.graph

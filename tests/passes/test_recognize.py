@@ -47,7 +47,7 @@ def grouped(m, x):
 LAYER, RMS = "layer norm", "RMS norm"
 SPELLINGS = {
     "plain": (LAYER, lambda m, x: (x - mean(x)) / torch.sqrt(variance(x) + EPS) * m.g + m.b),
-    "gain first": (LAYER, lambda m, x: m.b + m.g * (x - mean(x)) / (variance(x) + EPS) ** 0.5),
+    "weight first": (LAYER, lambda m, x: m.b + m.g * (x - mean(x)) / (variance(x) + EPS) ** 0.5),
     "one pass": (LAYER, lambda m, x: (x - mean(x)) * torch.rsqrt(mean(x * x) - mean(x) * mean(x) + EPS)),
     "clamped": (LAYER, lambda m, x: (x - mean(x)) / ((mean(x**2) - mean(x) ** 2).clamp(min=0) + EPS).sqrt()),
     "sum over a count": (LAYER, lambda m, x: (x - x.sum(-1, True) / 4) / (variance(x) + EPS).sqrt()),
@@ -62,7 +62,7 @@ SPELLINGS = {
     "keras": (LAYER, keras),
     "var_mean": (LAYER, from_var_mean),
     "rms": (RMS, lambda m, x: m.g * (x * torch.rsqrt(mean(x.pow(2)) + EPS))),
-    "one plus gain": (RMS, lambda m, x: x * (mean(x * x) + EPS).sqrt().reciprocal() * (1 + m.g)),
+    "one plus weight": (RMS, lambda m, x: x * (mean(x * x) + EPS).sqrt().reciprocal() * (1 + m.g)),
     "rms by length": (RMS, lambda m, x: x / (x.norm(dim=-1, keepdim=True) ** 2 / 4 + EPS).sqrt()),
     "groups": ("group norm", grouped),
 }
@@ -89,7 +89,7 @@ def adaptive(m, x, style):
     return style * (x - flat.mean(2)[..., None, None].expand(x.shape)) / deviation + style.tanh()
 
 
-def test_run_time_gain_and_bias(optimize):
+def test_run_time_weight_and_bias(optimize):
     result = optimize(
         fixed(lambda m, x: adaptive(m, x + m.positions[:, None], x[..., :1, :1].sin())), (4, 4, 4, 4)
     )
@@ -145,7 +145,12 @@ def test_look_alike_is_left_alone(optimize, name):
         lambda m, x: x / (mean(x * x) + EPS).sqrt() * m.g.view(4, 1, 1, 1),
         lambda m, x: (d := x - mean(x, 1)) / (mean(d * d) + EPS).sqrt(),
     ],
-    ids=["inner gain on another axis", "gain on another axis", "gain wider than the input", "centred apart"],
+    ids=[
+        "inner weight on another axis",
+        "weight on another axis",
+        "weight wider than the input",
+        "centred apart",
+    ],
 )
 def test_rms_norm_among_other_things_keeps_its_outputs(optimize, function):
     assert RMS in optimize(fixed(function), SQUARE, opset=23).kinds
@@ -182,7 +187,7 @@ def test_unset_epsilon_is_the_one_that_torch_uses(dtype):
         lambda m, x: ((y := x.float()) * torch.rsqrt(mean(y * y) + EPS) * (1 + m.g.float())).type_as(x),
         lambda m, x: m.g * (x * torch.rsqrt(mean(x.float().pow(2)) + EPS)).half(),
     ],
-    ids=["rounded before the gain", "gain in float32", "only the statistic in float32"],
+    ids=["rounded before the weight", "weight in float32", "only the statistic in float32"],
 )
 def test_casts_to_float32_and_back(optimize, function, target):
     result = optimize(
@@ -280,7 +285,7 @@ def test_unbiased_variance_follows_the_size_of_each_call():
     torch.testing.assert_close(through_torch(model, (4, 4, 5, 6)).model(x), model(x))
 
 
-def test_unbiased_instance_norm_with_a_constant_gain(optimize):
+def test_unbiased_instance_norm_with_a_constant_weight(optimize):
     def forward(m, x):
         normed = (x - mean(x, (2, 3))) / (x.var((2, 3), keepdim=True) + EPS).sqrt()
         return normed * m.g[:, None, None] + m.b[:, None, None]

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import normfuse
 from normfuse import cli
-from normfuse.ir_text import ir_text
+from normfuse.driver.ir_text import ir_text
 from normfuse.passes.compiler import PASSES
 from normfuse.passes.precision import laws
 from normfuse.passes.precision.windows import LEAST_HEADROOM
@@ -23,13 +23,13 @@ WIDTH, LOUD = 16, 1e6
 TOKENS, IMAGE = (2, 6, WIDTH), (2, 4, 6, 6)
 
 
-def dense(gain=1.0, inputs=WIDTH, outputs=WIDTH):
-    return louder(nn.Linear(inputs, outputs), gain)
+def dense(weight=1.0, inputs=WIDTH, outputs=WIDTH):
+    return louder(nn.Linear(inputs, outputs), weight)
 
 
-def louder(layer, gain):
+def louder(layer, weight):
     for parameter in layer.parameters():
-        parameter.data *= gain
+        parameter.data *= weight
     return layer
 
 
@@ -37,14 +37,14 @@ def rms(x, eps=1e-6):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
 
 
-def pre_norm(norm, gains=(LOUD, LOUD)):
+def pre_norm(norm, weights=(LOUD, LOUD)):
     def forward(m, x):
         x = m.stem(x)
         for layer in m.layers:
             x = x + layer(F.gelu(m.function_of_norm(x)))
         return m.head(m.function_of_norm(x))
 
-    model = Net(forward, stem=dense(), layers=nn.ModuleList(map(dense, gains)), head=dense())
+    model = Net(forward, stem=dense(), layers=nn.ModuleList(map(dense, weights)), head=dense())
     model.function_of_norm = norm
     return model
 
@@ -55,7 +55,7 @@ def post_norm():
 
 
 def sandwich():
-    """As Gemma, whose gains are 1 + w."""
+    """As Gemma, whose weights are 1 + w."""
 
     def forward(m, x):
         x = m.stem(x)
@@ -259,11 +259,11 @@ def test_a_branch_reads_the_value_that_it_always_did():
     model = parse(
         """g (float[2,4] x, bool c) => (float[2,4] y, float[2,4] z) {
             h = MatMul(x, w)
-            z = LayerNormalization(h, gain)
+            z = LayerNormalization(h, weight)
             y = If(c) <then_branch = a () => (float[2,4] p) {p = Neg(h)},
                        else_branch = b () => (float[2,4] q) {q = Abs(h)}> }""",
         w=np.eye(4, dtype="f") * 1e6,
-        gain=np.ones(4, "f"),
+        weight=np.ones(4, "f"),
     )
     x = {"x": np.random.default_rng(0).normal(size=(2, 4)).astype("f"), "c": np.array(True)}
     result = normfuse.optimize(model, x, dtype="float16")
@@ -373,14 +373,14 @@ def two_branches(loud):
                 then_branch = a () => (float[2,8] p) {
                     h = MatMul(x, loud)
                     t = Add(h, s)
-                    n = LayerNormalization(t, gain)
+                    n = LayerNormalization(t, weight)
                     p = MatMul(n, head)},
                 else_branch = b () => (float[2,8] q) {
-                    m = LayerNormalization(s, gain)
+                    m = LayerNormalization(s, weight)
                     q = MatMul(m, head)}> }""",
         loud=random.normal(size=(8, 8)).astype("f") * loud,
         head=random.normal(size=(8, 8)).astype("f"),
-        gain=np.ones(8, "f"),
+        weight=np.ones(8, "f"),
     )
     return model, [{"x": random.normal(size=(2, 8)).astype("f"), "c": np.array(c)} for c in (True, False) * 2]
 

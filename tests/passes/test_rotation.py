@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import normfuse
+from normfuse.driver.int8.inputs import input_peaks
+from normfuse.driver.int8.quantizer import layers_of
 from normfuse.frontends.onnx import files
 from normfuse.frontends.onnx.job import OnnxJob
 from normfuse.passes.compiler import compile_graph
 from normfuse.passes.precision.matrices import hadamard, mean_keeping_rotation
 from normfuse.passes.precision.outliers import Recipe, Remedy
-from normfuse.quantizing.inputs import input_peaks
-from normfuse.quantizing.quantizer import layers_of
 from tests.passes.hosts import Net, assert_close, export, randomized, run_onnx, through_onnx
 
 WIDTH = 24
@@ -65,11 +65,11 @@ def with_class_token(m, x):
     return m.head(m.last(m.blocks(x))[:, 0])
 
 
-GAINS = torch.linspace(-1, 3, WIDTH)
+WEIGHTS = torch.linspace(-1, 3, WIDTH)
 ROTATED = {
     "input": (net(plain), SQUARE),
     "decomposed RMS norm": (net(plain, Blocks(RmsNorm)), SQUARE),
-    "layer scale": (net(plain, Blocks(join=lambda x, y: x + y * GAINS.exp())), SQUARE),
+    "layer scale": (net(plain, Blocks(join=lambda x, y: x + y * WEIGHTS.exp())), SQUARE),
     "tied embedding and positions": (
         net(lambda m, x: F.linear(m.last(m.blocks(m.table(x) * 3 + m.positions)), m.table.weight)),
         TOKENS,

@@ -18,7 +18,7 @@ TRICKS = {
     "alone": lambda m, x: (x + BIG) - BIG,
     "downward": lambda m, x: m.dense((x - BIG) + BIG),
     "after a layer": lambda m, x: (m.dense(x) + BIG) - BIG,
-    "to a grid": lambda m, x: m.dense(((x * m.gain + BIG) - BIG) / m.gain),
+    "to a grid": lambda m, x: m.dense(((x * m.weight + BIG) - BIG) / m.weight),
     "with a zero point": lambda m, x: m.dense((x + BIG) - (BIG - 128)),
     "across a reshape": lambda m, x: ((x + BIG).reshape(2, 8) - BIG) / 65536,
     "as a bias": lambda m, x: (x @ m.dense.weight + BIG - BIG) / 65536,
@@ -26,14 +26,14 @@ TRICKS = {
     "after a half": lambda m, x: ((x + 0.5).reshape(2, 2, 4) + m.table[0]) - BIG,
     "to a fine grid": lambda m, x: m.dense(x + BIG / 256 - BIG / 256),
     "in a table": lambda m, x: (m.dense(x) + m.table - BIG) / 65536,
-    "after a norm": lambda m, x: (m.norm(x) * m.gain + BIG - BIG) / 65536,
+    "after a norm": lambda m, x: (m.norm(x) * m.weight + BIG - BIG) / 65536,
     "inside a norm": rounded_variance,
 }
 
 
 @pytest.mark.parametrize("name", TRICKS)
 def test_rounding_stays(optimize, name):
-    parts = {"gain": torch.tensor([1.0, 2, 4, 8]), "table": BIG + torch.arange(16.0).view(4, 4)}
+    parts = {"weight": torch.tensor([1.0, 2, 4, 8]), "table": BIG + torch.arange(16.0).view(4, 4)}
     model = Net(TRICKS[name], dense=nn.Linear(4, 4), norm=nn.LayerNorm(4), **parts)
     assert optimize(model.eval(), (4, 4)).count("add") >= 1
 

@@ -48,7 +48,7 @@ def test_recognize_sees_a_decomposed_rms_norm():
         f"""
         {ROWS}
         normed_weight: float32[1, 2] = constant([2, 3])
-        y: float32[n, 2] = Norm(x, gain=normed_weight, statistic='mean_square', axes=(1,), eps=0.25,
+        y: float32[n, 2] = Norm(x, weight=normed_weight, statistic='mean_square', axes=(1,), eps=0.25,
                                 along=(1,), layer='normed')
         return y
         """,
@@ -221,10 +221,10 @@ def test_legalize_transposes_around_an_inner_axis_and_adds_the_bias_of_an_rms_no
         """,
         f"""
         {IMAGE}
-        normed_gain: float32[2] = constant([1, 1])
+        normed_weight: float32[2] = constant([1, 1])
         normed_bias: float32[2] = constant([5, 6])
         y: float32[n, 5, 2] = Transpose(x, order=(0, 2, 1), layer='normed')
-        y_1: float32[n, 5, 2] = StandardNorm(y, gain=normed_gain, form='rms', eps=0.0, layer='normed')
+        y_1: float32[n, 5, 2] = StandardNorm(y, weight=normed_weight, form='rms', eps=0.0, layer='normed')
         y_2: float32[n, 5, 2] = Sum(y_1, normed_bias, coefficients=(1, 1), layer='normed')
         y_3: float32[n, 2, 5] = Transpose(y_2, order=(0, 2, 1), layer='normed')
         return y_3

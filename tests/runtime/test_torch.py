@@ -127,7 +127,7 @@ def test_zero_rows():
     assert [o.shape for o in call(BLOCK, tensors_of(Case(BLOCK, (2, 0, 77))))] == [(2, 0, 77)] * 2
 
 
-@pytest.mark.parametrize("case", [Case(LAYER, (4, 767)), Case(LAYER, (4, 768), {"gain": (700,)})], ids=str)
+@pytest.mark.parametrize("case", [Case(LAYER, (4, 767)), Case(LAYER, (4, 768), {"weight": (700,)})], ids=str)
 def test_operands_that_do_not_fit_raise(case):
     with pytest.raises(RuntimeError, match="shape"):
         call(LAYER, tensors_of(case))
@@ -141,26 +141,26 @@ def test_a_spec_of_another_version_is_refused():
 
 @pytest.mark.parametrize(("dtype", "runs"), [(torch.bfloat16, 1), (torch.float64, 0)])
 def test_a_module_cast_to_another_dtype(dtype, runs, kernel_runs):
-    x, gain, bias = (tensor.to(dtype) for tensor in tensors_of(ROWS))
-    torch.testing.assert_close(call(LAYER, [x, gain, bias])[0], F.layer_norm(x, (768,), gain, bias))
+    x, weight, bias = (tensor.to(dtype) for tensor in tensors_of(ROWS))
+    torch.testing.assert_close(call(LAYER, [x, weight, bias])[0], F.layer_norm(x, (768,), weight, bias))
     assert len(kernel_runs) == runs
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_autocast(dtype):
-    x, gain, bias = tensors_of(ROWS)
+    x, weight, bias = tensors_of(ROWS)
     with torch.autocast("cpu"):
         x = x.to(dtype)
-        torch.testing.assert_close(call(LAYER, [x, gain, bias])[0], F.layer_norm(x, (768,), gain, bias))
+        torch.testing.assert_close(call(LAYER, [x, weight, bias])[0], F.layer_norm(x, (768,), weight, bias))
 
 
 def test_gradients_even_after_a_kernel_ran(kernel_runs):
-    x, gain, bias = tensors_of(ROWS)
-    gain.requires_grad_()
+    x, weight, bias = tensors_of(ROWS)
+    weight.requires_grad_()
     with torch.no_grad():
-        call(LAYER, [x, gain, bias])
-    outputs = call(LAYER, [x, gain, bias])[0], F.layer_norm(x, (768,), gain, bias)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), gain) for y in outputs))
+        call(LAYER, [x, weight, bias])
+    outputs = call(LAYER, [x, weight, bias])[0], F.layer_norm(x, (768,), weight, bias)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), weight) for y in outputs))
     assert len(kernel_runs) == 1
 
 
@@ -185,14 +185,14 @@ def _forward_derivative(function, x):
     ids=["forward-ad", "vmap", "jit-trace", "make-fx", "symbolic-trace", "negative-view"],
 )
 def test_transforms_even_after_a_kernel_ran(transform):
-    x, gain, bias = tensors_of(ROWS)
+    x, weight, bias = tensors_of(ROWS)
 
     def ours(x):
-        operator, arguments = operator_call(LAYER, [x, gain, bias])
+        operator, arguments = operator_call(LAYER, [x, weight, bias])
         return operator(*arguments)
 
     ours(x)
-    eager = transform(lambda x: torch.layer_norm(x, (768,), gain, bias), x)
+    eager = transform(lambda x: torch.layer_norm(x, (768,), weight, bias), x)
     torch.testing.assert_close(transform(ours, x), eager)
 
 

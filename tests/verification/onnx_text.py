@@ -32,14 +32,14 @@ def conv_and_norm(dtype=np.float32, mean=0.0, op="Conv", group=1):
     apart = {
         "w": normal(8, 8 // group, 3, 3),
         "b": normal(8) + mean,
-        "gain": normal(8, seed=1),
+        "weight": normal(8, seed=1),
         "bias": normal(8, seed=2),
         "mean": normal(8, seed=3) + mean,
         "var": np.exp(normal(8, seed=4)),
     }
     apart = {name: array.astype(dtype) for name, array in apart.items()}
-    w, b, gain, bias, mean, var = (array.astype(np.float64) for array in apart.values())
-    scale = gain / np.sqrt(var + 1e-5)
+    w, b, weight, bias, mean, var = (array.astype(np.float64) for array in apart.values())
+    scale = weight / np.sqrt(var + 1e-5)
     if op == "Conv":
         w = w * scale.reshape(8, 1, 1, 1)
     else:
@@ -56,7 +56,7 @@ def fold_pair(dtype=np.float32, mean=0.0, op="Conv", group=1, opset=18, spoil=la
     conv = f"{op}<pads=[1,1,1,1], group={group}>(x, w, b)"
     apart, folded = conv_and_norm(dtype, mean, op, group)
     spoil(folded)
-    norm = "y = BatchNormalization(c, gain, bias, mean, var)"
+    norm = "y = BatchNormalization(c, weight, bias, mean, var)"
     return (
         model(f"{head} {{ c = {conv} {norm} z = Relu(y) }}", opset, **apart),
         model(f"{head} {{ y = {conv} z = Relu(y) }}", opset, **folded),

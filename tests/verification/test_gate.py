@@ -274,8 +274,8 @@ def test_mean_variance_normalization_keeps_its_kernel():
 
 def test_a_fold_that_another_reader_undoes_is_kept():
     text = """g (float[N,16,4,4] x) => (float[N,16,4,4] y, float[N,16,4,4] z) {
-        h = Conv(x, w) n = BatchNormalization(h, gain, bias, mean, variance) y = Relu(n) z = Conv(h, v) }"""
-    weights = {"w": normal(16, 16, 1, 1), "v": normal(16, 16, 1, 1, seed=1), "gain": 1 + normal(16) / 8}
+        h = Conv(x, w) n = BatchNormalization(h, weight, bias, mean, variance) y = Relu(n) z = Conv(h, v) }"""
+    weights = {"w": normal(16, 16, 1, 1), "v": normal(16, 16, 1, 1, seed=1), "weight": 1 + normal(16) / 8}
     statistics = {"bias": normal(16, seed=1), "mean": normal(16, seed=2), "variance": np.ones(16, "f")}
     report = normfuse.optimize(model(text, **weights, **statistics)).report
     assert report.verdict and [remark.outcome for remark in report.remarks] == ["folded"], str(report)
@@ -319,10 +319,10 @@ def test_a_fold_in_a_large_file(monkeypatch):
 @pytest.mark.parametrize("bias", [np.ones(20), np.full(20, 0.3), np.arange(20) % 2 / 4 + 8])
 @pytest.mark.parametrize("operator", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
 def test_a_fused_norm_with_a_round_or_uniform_bias_gets_its_kernel(operator, bias):
-    operands = "gain, bias" if "Simplified" in operator else "gain, shift, bias"
+    operands = "weight, bias" if "Simplified" in operator else "weight, shift, bias"
     text = f"""g (float[1,3,20] x, float[1,3,20] skip) => (float[1,3,20] y) {{
         y = com.microsoft.{operator}<epsilon=1e-5>(x, skip, {operands}) }}"""
-    proto = model(text, gain=np.ones(20, "f"), shift=np.zeros(20, "f"), bias=bias.astype("f"))
+    proto = model(text, weight=np.ones(20, "f"), shift=np.zeros(20, "f"), bias=bias.astype("f"))
     proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     (remark,) = normfuse.optimize(proto, target="cpu").report.remarks
     assert remark.outcome == "fused"

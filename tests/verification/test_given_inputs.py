@@ -14,8 +14,7 @@ from torch import nn
 
 import normfuse
 from normfuse import cli
-from normfuse.errors import NormfuseError
-from normfuse.option_names import for_the_caller, on_command_line
+from normfuse.errors import NormfuseError, for_the_caller, on_command_line
 from normfuse.verification import verify
 from normfuse.verification.inputs.cases import guesses
 from normfuse.verification.inputs.signature import InputSpec

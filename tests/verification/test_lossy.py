@@ -16,9 +16,9 @@ from tests.verification.test_onnx import rows
 W, V = normal(16, 16) / 4, normal(16, 16, seed=1) / 4
 
 
-def block(scale=1, gain=1):
+def block(scale=1, weight=1):
     body = """[first] h = MatMul(x, w) [second] p = MatMul(h, v) [norm] y = LayerNormalization(p, g)"""
-    return rows(body, w=W * scale, v=V * scale, g=gain * (1 + normal(16) / 4))
+    return rows(body, w=W * scale, v=V * scale, g=weight * (1 + normal(16) / 4))
 
 
 def half(proto, **options):
@@ -32,7 +32,7 @@ def test_float16_passes_within_the_budget(keep_io_types):
     assert verdict and verdict.precision == "float16" and "within the budget of 1%" in verdict.cause
     assert 1e-4 < verdict.outputs[0].relative_error < 2e-3
     assert verify(narrow, block())
-    assert verify(block(gain=1.03), narrow).status == "different"
+    assert verify(block(weight=1.03), narrow).status == "different"
     assert compare_outputs(block(), narrow).status == "different"
 
 

@@ -285,13 +285,13 @@ def test_values_that_are_all_zero_do_not_lead_the_pairing_astray():
 
 def test_a_shift_that_a_later_layer_takes_off_is_no_difference():
     head = "g (float[N,64] x) => (float[N,64] y)"
-    gain, shift = normal(64), normal(64, seed=1) / 2
+    weight, shift = normal(64), normal(64, seed=1) / 2
     bias = np.full(64, 0.01, np.float32)
-    before = model(f"{head} {{ s = Mul(x, gain) y = Add(s, bias) }}", gain=gain, bias=bias)
+    before = model(f"{head} {{ s = Mul(x, weight) y = Add(s, bias) }}", weight=weight, bias=bias)
     for factor, status in ((1, "equivalent"), (1.001, "different")):
-        rest = (bias * factor - shift.astype(np.float64) * gain).astype(np.float32)
-        text = f"{head} {{ t = Add(x, shift) s = Mul(t, gain) y = Add(s, rest) }}"
-        assert verify(before, model(text, gain=gain, shift=shift, rest=rest)).status == status
+        rest = (bias * factor - shift.astype(np.float64) * weight).astype(np.float32)
+        text = f"{head} {{ t = Add(x, shift) s = Mul(t, weight) y = Add(s, rest) }}"
+        assert verify(before, model(text, weight=weight, shift=shift, rest=rest)).status == status
 
 
 @pytest.mark.parametrize(("data", "mask"), [("1,8", "1,8"), ("1,4,4,4", "1,1,4,4"), ("1,4,4", "1,4,1")])

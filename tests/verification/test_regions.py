@@ -127,7 +127,7 @@ def test_kernels_really_run(dtype, kind, eps, status):
     node = after.graph[0]
     node.domain, after.opset_imports[DOMAIN] = DOMAIN, VERSION
     node.op_type, attributes = node_for(
-        KernelSpec("layer", 32, dtype=np.dtype(dtype).name, eps=eps, gain=True), "cpu"
+        KernelSpec("layer", 32, dtype=np.dtype(dtype).name, eps=eps, weight=True), "cpu"
     )
     node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(attributes)})
     assert check(before, after, "x").status == status

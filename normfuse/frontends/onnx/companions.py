@@ -14,9 +14,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from normfuse.atomic import is_spared, same_file
 from normfuse.formats.onnx_node import DOMAIN
 from normfuse.frontends.onnx.tensors import all_tensors
+from normfuse.support.atomic import is_spared, same_file
 
 # Protobuf's encodings of ModelProto.ir_version, which comes first, of NodeProto.domain, and of an entry of
 # TensorProto.external_data up to the length of its value.

@@ -13,7 +13,6 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.frontends.onnx.companions import data_name, library_path
 from normfuse.frontends.onnx.protos import deserialize, serialize
@@ -26,6 +25,7 @@ from normfuse.frontends.onnx.tensors import (
     replace_tensors,
 )
 from normfuse.frontends.onnx.validation import MAX_FILE_BYTES, TOO_DEEP, validate
+from normfuse.support.atomic import all_or_nothing
 
 _ROOM_FOR_WEIGHTS = MAX_FILE_BYTES - (256 << 20)
 # Shape inference reads axes and sizes only from tensors that are inside the model file.

@@ -25,7 +25,7 @@ from normfuse.passes.ir.graph import Graph
 from normfuse.passes.remarks import Outcome
 from normfuse.passes.spec import KernelSpec
 
-_FIRST_NARROWED_OPSET = 9
+_FIRST_CONVERTED_OPSET = 9
 """The first opset that can be rescaled or converted. Earlier ones lack broadcasting or `Where`."""
 
 
@@ -78,7 +78,7 @@ class OnnxJob:
         graphs = read(model)
         compiled = compile_all(graphs)
         convertible = set(convertible_graphs(model.graph))
-        self._convertible = [f"{index}/" for index, host in enumerate(graphs) if host in convertible]
+        self._convertible = [f"{index}/" for index, origin in enumerate(graphs) if origin in convertible]
         remarks = [remark for result in reversed(compiled) for remark in result.remarks]
         notes = [note for result in compiled for note in result.notes]
         if listed and possible > _progress(compiled):
@@ -92,15 +92,15 @@ class OnnxJob:
         ):
             return Attempt(self._unchanged, remarks, notes, self._converting)
         writer = OnnxWriter(model, target, self.target)
-        for (host, graph), result in zip(graphs.items(), compiled, strict=True):
-            writer.write(host, graph, result.nodes)
+        for (origin, graph), result in zip(graphs.items(), compiled, strict=True):
+            writer.write(origin, graph, result.nodes)
         writer.finish()
         regions = [region for result in compiled for region in result.regions]
         change = Change(self._prepared, model, regions, self._inputs)
         return Attempt(prepare.with_port_names(model), remarks, notes, [*self._converting, change])
 
-    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
-        if (opset := attempt.model.opset_imports.get("", _FIRST_NARROWED_OPSET)) < _FIRST_NARROWED_OPSET:
+    def start_conversion(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
+        if (opset := attempt.model.opset_imports.get("", _FIRST_CONVERTED_OPSET)) < _FIRST_CONVERTED_OPSET:
             raise NormfuseError(
                 f"A model of opset {opset} cannot be rescaled or converted, so add --opset 13 or later."
             )

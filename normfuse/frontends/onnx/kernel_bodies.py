@@ -98,16 +98,16 @@ class _Body(NodeBuilder):
             )
 
         (before,) = evaluate(
-            (spec.before,), operand, self._functions, (lambda v: v) if spec.wide_sum else rounded
+            (spec.before,), operand, self._functions, (lambda v: v) if spec.float32_sum else rounded
         )
-        is_layer_norm = spec.kind == "layer" and spec.axis < 0 and spec.eps_place == "inside" and spec.gain
-        if is_layer_norm and self.opset >= 17 and not spec.rounds_before_gain:
-            parameters = [operand(name) for name in ("gain", "bias") if name in named]
+        is_layer_norm = spec.kind == "layer" and spec.axis < 0 and spec.eps_place == "inside" and spec.weight
+        if is_layer_norm and self.opset >= 17 and not spec.rounds_before_weight:
+            parameters = [operand(name) for name in ("weight", "bias") if name in named]
             norm = self.op("LayerNormalization", before, *parameters, axis=spec.axis, epsilon=float(spec.eps))
         else:
             norm = self._normalized(spec, before)
-            norm = rounded(norm) if spec.rounds_before_gain else norm
-            norm = self.op("Mul", norm, operand("gain")) if spec.gain else norm
+            norm = rounded(norm) if spec.rounds_before_weight else norm
+            norm = self.op("Mul", norm, operand("weight")) if spec.weight else norm
             norm = self.op("Add", norm, operand("bias")) if spec.bias else norm
         named |= {"before": before, "norm": norm}
         first, *others = evaluate(spec.after, operand, self._functions)

@@ -53,7 +53,7 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Con
         )
     if unknown := sorted({*avoided} - FIRST_OPSETS.keys()):
         raise NormfuseError(f"{unknown[0]} cannot be avoided, so choose from {', '.join(FIRST_OPSETS)}.")
-    # GroupNormalization takes another gain from opset 21 on, which no converter can carry down.
+    # GroupNormalization takes another weight from opset 21 on, which no converter can carry down.
     lacking = {name for name, first in FIRST_OPSETS.items() if opset < first <= current}
     lacking |= {"GroupNormalization"} if opset < 21 <= current else set()
     if current == opset and not avoided:
@@ -63,7 +63,7 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Con
         prepare.inline(source, InlinePass(criteria=lambda function: not is_body(function)))
     source = prepare.for_reading(source)
     nodes = [node for graph in read(source).values() for node in graph.original]
-    values = {v.name: v for node in nodes for v in (*node.operands, *node.outputs) if v.host is not None}
+    values = {v.name: v for node in nodes for v in (*node.operands, *node.outputs) if v.origin is not None}
     converted, unwanted = source.clone(), {*avoided, *lacking}
     spell_out(converted, [n for n in converted.graph.all_nodes() if _is_among(n, unwanted)], values)
     if current == opset:
@@ -73,7 +73,7 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Con
         _is_among(n, ["GroupNormalization"]) for n in converted.graph.all_nodes()
     ):
         raise NormfuseError(
-            "GroupNormalization takes another gain from opset 21 on, so choose an opset below 21."
+            "GroupNormalization takes another weight from opset 21 on, so choose an opset below 21."
         )
     converted = _convert(converted, opset, values)
     _restore_descriptions(source, converted)

@@ -52,8 +52,8 @@ def _spelled_out(build: NodeBuilder, node: ir.Node, values: Mapping[str, Value])
 
     Float16 and bfloat16 are normalized in float32, where squares cannot overflow and epsilon is not lost.
     """
-    x, gain, bias = (*node.inputs, None)[:3]
-    assert x is not None and gain is not None
+    x, weight, bias = (*node.inputs, None)[:3]
+    assert x is not None and weight is not None
     known, result = values[str(x.name)], values[str(node.outputs[0].name)]
     axes = _axes(node, known, build.opset)
     if known.dtype is None or result.dtype is None or axes is None:
@@ -61,37 +61,40 @@ def _spelled_out(build: NodeBuilder, node: ir.Node, values: Mapping[str, Value])
             f"{layer_name(node)} cannot be written as primitive operators, because the type or rank of its "
             "input is unknown, so declare those of the model's inputs."
         )
-    wide = "float64" if known.dtype == "float64" else "float32"
+    precise = "float64" if known.dtype == "float64" else "float32"
 
     def cast(value: ir.Value, dtype: str | None, wanted: str | None) -> ir.Value:
         return value if dtype == wanted else build.op("Cast", value, to=int(DTYPES[str(wanted)]))
 
-    y, statistics = cast(x, known.dtype, wide), []
+    y, statistics = cast(x, known.dtype, precise), []
     is_grouped = node.op_type == "GroupNormalization"
     if is_grouped:
         y = build.op("Reshape", y, np.array([0, node.attributes.get_int("num_groups"), -1]))
     if node.op_type not in ("RMSNormalization", "SimplifiedLayerNormalization"):
         statistics.append(build.reduce("Mean", y, axes))
         y = build.op("Sub", y, statistics[0])
-    epsilon = np.array(node.attributes.get_float("epsilon", 1e-5), wide)
+    epsilon = np.array(node.attributes.get_float("epsilon", 1e-5), precise)
     root = build.op("Sqrt", build.op("Add", build.reduce("Mean", build.op("Mul", y, y), axes), epsilon))
     if any(value.name for value in node.outputs[1 + len(statistics) :]):
         statistics.append(build.op("Reciprocal", root))
     y = build.op("Div", y, root)
 
-    # Before opset 21 a group norm has a gain for each group, and from then on one for each channel.
+    # Before opset 21 a group norm has a weight for each group, and from then on one for each channel.
     by_group = is_grouped and build.opset < 21
     if is_grouped and not by_group:
         y = build.op("Reshape", y, build.op("Shape", x))
-    y = cast(y, wide, result.dtype)
-    for operator, parameter in (("Mul", gain), ("Add", bias)):
+    y = cast(y, precise, result.dtype)
+    for operator, parameter in (("Mul", weight), ("Add", bias)):
         if parameter is not None and (is_grouped or node.op_type == "InstanceNormalization"):
             spatial = 1 if by_group else len(known.dims) - 2
             parameter = build.op("Reshape", parameter, np.array([-1, *[1] * spatial]))
         y = y if parameter is None else build.op(operator, y, parameter)
     y = build.op("Reshape", y, build.op("Shape", x)) if by_group else y
-    kinds = (values[str(value.name)].dtype if value.name else wide for value in node.outputs[1:])
-    return [y, *(cast(value, wide, dtype or wide) for value, dtype in zip(statistics, kinds, strict=False))]
+    kinds = (values[str(value.name)].dtype if value.name else precise for value in node.outputs[1:])
+    return [
+        y,
+        *(cast(value, precise, dtype or precise) for value, dtype in zip(statistics, kinds, strict=False)),
+    ]
 
 
 def _axes(node: ir.Node, x: Value, opset: int) -> list[int] | None:

@@ -38,16 +38,16 @@ def read(model: ir.Model) -> dict[ir.Graph, Graph]:
                 f"The model cannot run, because the {node.op_type} {layer_name(node)!r} {why}, "
                 "so export it again."
             )
-    for host in reader.stale():
-        if host not in model.graph.outputs:
-            host.shape = None
+    for origin in reader.stale():
+        if origin not in model.graph.outputs:
+            origin.shape = None
     return reader.graphs
 
 
 def _read(model: ir.Model, trusting: bool) -> "_Reader":
     reader = _Reader(model, trusting)
-    fed = [host for host in model.graph.inputs if model.ir_version >= 4 or not host.is_initializer()]
-    inputs = [reader.shapes.model_input(host) for host in fed]
+    fed = [origin for origin in model.graph.inputs if model.ir_version >= 4 or not origin.is_initializer()]
+    inputs = [reader.shapes.model_input(origin) for origin in fed]
     with np.errstate(all="ignore"):
         reader.read_graph(model.graph, inputs, is_main=True)
     return reader
@@ -91,52 +91,57 @@ class _Reader:
         self.faults: dict[ir.Node, str] = {}
 
     def stale(self) -> list[ir.Value]:
-        computed = (host for graph in self.graphs for node in graph for host in node.outputs)
-        return [host for host in computed if self.shapes.is_stale(self.values[host])]
+        computed = (origin for graph in self.graphs for node in graph for origin in node.outputs)
+        return [origin for origin in computed if self.shapes.is_stale(self.values[origin])]
 
-    def read_graph(self, host: ir.Graph, inputs: Sequence[Value], *, is_main: bool = False) -> list[Value]:
+    def read_graph(self, origin: ir.Graph, inputs: Sequence[Value], *, is_main: bool = False) -> list[Value]:
         """Read a graph whose inputs are these, and return its outputs."""
-        for initializer in host.initializers.values():
+        for initializer in origin.initializers.values():
             self._read_initializer(initializer)
         # An initializer that is also an input is only a default, from IR version 4 on.
-        self.values.update((value.host, value) for value in inputs)
-        nodes = [self._read_node(node, position) for position, node in enumerate(host)]
-        outputs = [self.values[value] for value in host.outputs]
-        self.graphs[host] = Graph(nodes, outputs, inputs if is_main else (), self.values)
+        self.values.update((value.origin, value) for value in inputs)
+        nodes = [self._read_node(node, position) for position, node in enumerate(origin)]
+        outputs = [self.values[value] for value in origin.outputs]
+        self.graphs[origin] = Graph(nodes, outputs, inputs if is_main else (), self.values)
         return outputs
 
-    def _read_initializer(self, host: ir.Value) -> None:
-        tensor = host.const_value
+    def _read_initializer(self, origin: ir.Value) -> None:
+        tensor = origin.const_value
         assert tensor is not None
-        value = self.values[host] = self.shapes.value(host, (DTYPE_NAMES[tensor.dtype], tensor.shape.numpy()))
+        value = self.values[origin] = self.shapes.value(
+            origin, (DTYPE_NAMES[tensor.dtype], tensor.shape.numpy())
+        )
         self.constants.define([value], lambda: [tensor.numpy()])
 
-    def _read_node(self, host: ir.Node, position: int) -> Node:
+    def _read_node(self, origin: ir.Node, position: int) -> Node:
         call = OnnxNode(
-            host, self.opset, [self.values[value] if value else None for value in host.inputs], self.contents
+            origin,
+            self.opset,
+            [self.values[value] if value else None for value in origin.inputs],
+            self.contents,
         )
-        bodies = subgraphs(host)
+        bodies = subgraphs(origin)
         types: list[Type] = []
-        if found := fault(call, self.versions.get(host.domain, 1)):
-            self.faults[host] = found
+        if found := fault(call, self.versions.get(origin.domain, 1)):
+            self.faults[origin] = found
             for body in bodies:
                 self.read_graph(body, [self.shapes.value(value) for value in body.inputs])
-        elif (function := self.functions.get(host.op_identifier())) and not is_body(function):
+        elif (function := self.functions.get(origin.op_identifier())) and not is_body(function):
             types = self._read_call(call, function)
         else:
             types = self._read_bodies(call, bodies) if bodies else self.shapes.infer(call)
-        types += [(None, None)] * (len(host.outputs) - len(types))
-        call.outputs = [self.shapes.value(*pair) for pair in zip(host.outputs, types, strict=False)]
-        self.values.update(zip(host.outputs, call.outputs, strict=True))
+        types += [(None, None)] * (len(origin.outputs) - len(types))
+        call.outputs = [self.shapes.value(*pair) for pair in zip(origin.outputs, types, strict=False)]
+        self.values.update(zip(origin.outputs, call.outputs, strict=True))
         if not found:
             read_contents.fill(call, self.constants)
-        is_call = host.op_identifier() in self.functions and host.domain != onnx_node.DOMAIN
-        lifted = ops.Opaque() if found else _body(host) if bodies or is_call else _lift(call)
+        is_call = origin.op_identifier() in self.functions and origin.domain != onnx_node.DOMAIN
+        lifted = ops.Opaque() if found else _body(origin) if bodies or is_call else _lift(call)
         if not isinstance(lifted, Lifted):
             lifted = Lifted(lifted, (*call.inputs, *self._captured(bodies)))
         outputs = lifted.outputs or tuple(call.outputs) or (Value("", None, None),)
         return Node(
-            lifted.op, lifted.inputs, outputs, layer_name(host), position, host, operator=call.operator
+            lifted.op, lifted.inputs, outputs, layer_name(origin), position, origin, operator=call.operator
         )
 
     def _captured(self, bodies: list[ir.Graph]) -> list[Value]:
@@ -163,7 +168,7 @@ class _Reader:
         if call.operator == "Loop" or (call.operator == "Scan" and call.opset >= 9):
             return self._read_loop(call, bodies[0])
         results = [
-            self.read_graph(body, [self.shapes.value(host) for host in body.inputs]) for body in bodies
+            self.read_graph(body, [self.shapes.value(origin) for origin in body.inputs]) for body in bodies
         ]
         if call.operator != "If":
             return []

@@ -32,8 +32,8 @@ _SIZE_TYPES = ("int64", "int32", "float32", "float64")
 
 def dequantizes(call: OnnxNode) -> bool:
     """Whether a node dequantizes, by the operator for that or by a plain cast."""
-    narrow = call.operator == "Cast" and call.x.dtype in DTYPES and call.x.dtype not in ("bool", "string")
-    return "uantizeLinear" in call.operator or (narrow and DTYPES[str(call.x.dtype)].bitwidth <= 8)
+    is_float = call.operator == "Cast" and call.x.dtype in DTYPES and call.x.dtype not in ("bool", "string")
+    return "uantizeLinear" in call.operator or (is_float and DTYPES[str(call.x.dtype)].bitwidth <= 8)
 
 
 def fill(call: OnnxNode, constants: Constants) -> None:
@@ -90,13 +90,15 @@ def _evaluate(call: OnnxNode, arrays: tuple[Any, ...]) -> list[Any]:
 
 def _batch_norm(call: OnnxNode, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
     """Evaluate a batch norm. ONNX's reference evaluator does not follow the specification before opset 14."""
-    wide, axes = x.astype(np.float64), (0, *range(2, x.ndim))
-    gain, bias, mean, variance = (
+    in_float64, axes = x.astype(np.float64), (0, *range(2, x.ndim))
+    weight, bias, mean, variance = (
         p.astype(np.float64).reshape(p.shape + (1,) * (x.ndim - 1 - p.ndim)) for p in parameters
     )
     if in_training_mode(call):
-        mean, variance = wide.mean(axes, keepdims=True), wide.var(axes, keepdims=True)
-    return ((wide - mean) / np.sqrt(variance + call.attribute("epsilon", 1e-5)) * gain + bias).astype(x.dtype)
+        mean, variance = in_float64.mean(axes, keepdims=True), in_float64.var(axes, keepdims=True)
+    return ((in_float64 - mean) / np.sqrt(variance + call.attribute("epsilon", 1e-5)) * weight + bias).astype(
+        x.dtype
+    )
 
 
 def _note_sizes(call: OnnxNode, content: np.ndarray, constants: Constants) -> None:

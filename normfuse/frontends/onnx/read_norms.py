@@ -20,7 +20,7 @@ from normfuse.passes.remarks import Reason
 _EPSILON = float(np.float32(1e-5))
 # The first input of these operators is token ids, and not the tensor that they normalize.
 _EMBEDDINGS = ("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
-_OF_X_GAIN_AND_BIAS = [
+_OF_X_WEIGHT_AND_BIAS = [
     f"{name}Normalization" for name in ("Layer", "RMS", "SimplifiedLayer", "Instance", "Group")
 ]
 
@@ -40,7 +40,7 @@ def lift_norm(call: OnnxNode) -> ops.Op | Lifted | None:
     found = lift(call) if call.x.shape and call.x.is_float else Reason.UNKNOWN_SHAPE
     if not isinstance(found, Reason):
         return found
-    is_plain = call.operator in _OF_X_GAIN_AND_BIAS and not any(map(call.is_used, (1, 2)))
+    is_plain = call.operator in _OF_X_WEIGHT_AND_BIAS and not any(map(call.is_used, (1, 2)))
     return ops.Opaque(found, kind, call.attribute("epsilon", _EPSILON) if is_plain else None)
 
 
@@ -60,7 +60,9 @@ def _batch_norm(call: OnnxNode) -> Lifted | Reason:
         # Exporters write instance norm and weight standardization as a batch norm of one sample.
         one_sample = call.x.is_constant or (call.x.dims[0] == 1 and call.rank > 2 and call.opset >= 14)
         return (
-            _norm(call, op, gain=call.input(1), bias=call.input(2)) if one_sample else Reason.BATCH_STATISTICS
+            _norm(call, op, weight=call.input(1), bias=call.input(2))
+            if one_sample
+            else Reason.BATCH_STATISTICS
         )
     if not all(value and value.is_constant for value in call.inputs[1:]):
         return Reason.NOT_CONSTANT
@@ -78,14 +80,18 @@ def _scaler(call: OnnxNode) -> Lifted | Reason:
 def _over_last_axes(statistic: Any) -> Callable[[OnnxNode], Lifted | Reason]:
     def lift(call: OnnxNode) -> Lifted | Reason:
         axes = tuple(range(call.axis(-1), call.rank))
-        gain, bias = (_along(call, axes, call.input(index)) for index in (1, 2))
-        if isinstance(gain, Reason) or isinstance(bias, Reason) or (gain and gain.dtype != call.x.dtype):
+        weight, bias = (_along(call, axes, call.input(index)) for index in (1, 2))
+        if (
+            isinstance(weight, Reason)
+            or isinstance(bias, Reason)
+            or (weight and weight.dtype != call.x.dtype)
+        ):
             return Reason.NO_KERNEL
-        narrow = call.x.dtype in ("float16", "bfloat16")
+        is_half = call.x.dtype in ("float16", "bfloat16")
         op = ops.Norm(
-            statistic, axes, call.attribute("epsilon", _EPSILON), along=axes, rounds_before_gain=narrow
+            statistic, axes, call.attribute("epsilon", _EPSILON), along=axes, rounds_before_weight=is_half
         )
-        return _norm(call, op, gain=gain, bias=bias)
+        return _norm(call, op, weight=weight, bias=bias)
 
     return lift
 
@@ -113,11 +119,11 @@ def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[OnnxNode], Lifted | 
     def lift(call: OnnxNode) -> Lifted | Reason:
         last = (call.rank - 1,)
         epsilon = call.attribute("epsilon", float(np.float32(1e-12)))
-        op = ops.Norm(statistic, last, epsilon, along=last, wide_sum=True)
+        op = ops.Norm(statistic, last, epsilon, along=last, float32_sum=True)
         inputs = norm_inputs(
             call.x,
             residual=call.input(1),
-            gain=call.input(2),
+            weight=call.input(2),
             bias=call.input(3) if has_bias else None,
             pre_bias=call.input(4 if has_bias else 3),
         )
@@ -133,7 +139,7 @@ def _skip_norm(statistic: Any, has_bias: bool) -> Callable[[OnnxNode], Lifted | 
 def _instance_norm(call: OnnxNode) -> Lifted | Reason:
     eps = call.attribute("epsilon", _EPSILON)
     op = ops.Norm("variance", tuple(range(2, call.rank)), eps, along=(1,), scales_first=True)
-    return _norm(call, op, gain=call.input(1), bias=call.input(2))
+    return _norm(call, op, weight=call.input(1), bias=call.input(2))
 
 
 def _group_norm(call: OnnxNode) -> Lifted | Reason:
@@ -146,7 +152,7 @@ def _group_norm(call: OnnxNode) -> Lifted | Reason:
         if not all(value.is_constant for value in parameters):
             return Reason.NOT_CONSTANT
         parameters = [_derived(v, v.array().repeat(channels // v.array().size)) for v in parameters]
-    return _norm(call, replace(op, along=(1,), scales_first=True), gain=parameters[0], bias=parameters[1])
+    return _norm(call, replace(op, along=(1,), scales_first=True), weight=parameters[0], bias=parameters[1])
 
 
 def _mean_variance(call: OnnxNode) -> Lifted | Reason:

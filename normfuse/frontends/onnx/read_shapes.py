@@ -54,16 +54,16 @@ class Shapes:
     def unknown(self) -> Size:
         return Size((f"?{next(self._serial)}",))
 
-    def value(self, host: ir.Value, derived: Type = (None, None)) -> Value:
+    def value(self, origin: ir.Value, derived: Type = (None, None)) -> Value:
         dtype, shape = derived
-        if isinstance(host.type, ir.TensorType):
-            dtype = dtype or DTYPE_NAMES.get(host.type.dtype)
-            if shape is None and host.shape is not None and (self._trusting or host.producer() is None):
-                shape = host.shape.dims
+        if isinstance(origin.type, ir.TensorType):
+            dtype = dtype or DTYPE_NAMES.get(origin.type.dtype)
+            if shape is None and origin.shape is not None and (self._trusting or origin.producer() is None):
+                shape = origin.shape.dims
         dims = None if shape is None else tuple(dim if _is_size(dim) else self.unknown() for dim in shape)
-        return Value(host.name or "", dtype, dims, host=host)
+        return Value(origin.name or "", dtype, dims, origin=origin)
 
-    def model_input(self, host: ir.Value) -> Value:
+    def model_input(self, origin: ir.Value) -> Value:
         """The value of a graph input.
 
         Sizes of one name count as equal only on the same axis, since some models give all sizes one name.
@@ -72,17 +72,17 @@ class Shapes:
             Size((f"{dim.value}@{axis}",))
             if isinstance(dim, ir.SymbolicDim) and str(dim.value).isidentifier() and dim.value
             else dim
-            for axis, dim in enumerate(host.shape or ())
+            for axis, dim in enumerate(origin.shape or ())
         ]
-        value = self.value(host, (None, None if host.shape is None else dims))
+        value = self.value(origin, (None, None if origin.shape is None else dims))
         self._free.update(dim for dim in value.shape or () if isinstance(dim, Size))
         return value
 
     def is_stale(self, value: Value) -> bool:
         """Whether the model declares another shape, or fixes a size that is dynamic."""
-        pairs = zip(value.host.shape or (), value.shape or (), strict=False)
+        pairs = zip(value.origin.shape or (), value.shape or (), strict=False)
         fixes = any(_is_size(declared) and dim in self._free for declared, dim in pairs)
-        return fixes or contradicts(value.host.shape, value.shape)
+        return fixes or contradicts(value.origin.shape, value.shape)
 
     def infer(self, call: OnnxNode) -> list[Type]:
         """The types of a node's first outputs."""
@@ -96,7 +96,7 @@ class Shapes:
         if call.operator in ("ai.onnx.ml.Scaler", "ai.onnx.ml.Normalizer"):
             return [("float32", call.x.shape)]
         if call.operator in ("LayerNormalization", "SimplifiedLayerNormalization"):
-            # In ONNX Runtime's forms of these, the gain may have another type, and the result has that one.
+            # In ONNX Runtime's forms of these, the weight may have another type, and the result has that one.
             return [((call.input(1) or call.x).dtype or call.x.dtype, call.x.shape)]
         if call.operator == "Crop":
             return [(call.x.dtype, _crop(call))]

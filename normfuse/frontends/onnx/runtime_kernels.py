@@ -37,10 +37,10 @@ _BFLOAT16 = _names(
 
 
 def has_kernel(operator: str, node: Node, dtype: str) -> bool:
-    """Whether a node runs in a narrow type, if it is written as `operator` and the schema allows that."""
+    """Whether a node runs in a 16-bit type, if it is written as `operator` and the schema allows that."""
     if (
         operator in ("ScatterElements", "ScatterND")
-        and node.host.attributes.get_string("reduction", "none") != "none"
+        and node.origin.attributes.get_string("reduction", "none") != "none"
     ):
         return False  # The CPU provider loads it, and fails at the first run.
     return operator in _BFLOAT16 if dtype == "bfloat16" else operator not in _NO_FLOAT16

@@ -38,14 +38,14 @@ class OnnxWriter:
         self._pending: list[ir.Node] = []
         self._home = model.graph
 
-    def write(self, host: ir.Graph, graph: Graph, nodes: Sequence[Node]) -> None:
+    def write(self, origin: ir.Graph, graph: Graph, nodes: Sequence[Node]) -> None:
         # Before IR version 4 an initializer must be an input too, and a body's inputs are fixed.
-        self._home = host if self._model.ir_version >= 4 else self._model.graph
-        read_as, self._values = {node.host: node for node in graph.original}, graph.values
+        self._home = origin if self._model.ir_version >= 4 else self._model.graph
+        read_as, self._values = {node.origin: node for node in graph.original}, graph.values
         for node in nodes:
             if node not in graph.as_read:
-                results = self._emit(node, read_as.get(node.host))
-                host.insert_before(graph.original[node.position].host, self._pending)
+                results = self._emit(node, read_as.get(node.origin))
+                origin.insert_before(graph.original[node.position].origin, self._pending)
                 self._pending = []
                 for value, result in zip(node.outputs, results, strict=False):
                     self._define(value, result)
@@ -65,7 +65,7 @@ class OnnxWriter:
     def _emit(self, node: Node, source: Node | None) -> Sequence[ir.Value]:
         op = node.op
         if isinstance(op, ops.Constant):
-            stored, old = self._store(node.y), node.y.host
+            stored, old = self._store(node.y), node.y.origin
             # What a body returns must be computed in it.
             is_returned = old is not None and old.is_graph_output() and old.graph is not self._model.graph
             return self._add(node, "Identity", [stored]) if is_returned else [stored]
@@ -83,26 +83,28 @@ class OnnxWriter:
 
     def _changed(self, node: Node, source: Node) -> Sequence[ir.Value]:
         """Copy the operator that `source` was read from, with the operands, types and epsilon of `node`."""
-        host, pairs = node.host, list(zip(source.operands, node.operands, strict=True))
+        origin, pairs = node.origin, list(zip(source.operands, node.operands, strict=True))
         is_retyped = any(old.dtype != new.dtype for old, new in pairs)
-        if is_retyped and host.op_type in ("Cast", "CastLike"):
+        if is_retyped and origin.op_type in ("Cast", "CastLike"):
             return self._add(node, "Cast", [node.x], {"to": int(DTYPES[str(node.y.dtype)])})
         swaps = {old.source or old: new.source or new for old, new in pairs}
-        given = [value and self._values[value] for value in self._inputs_as_read[host]]
+        given = [value and self._values[value] for value in self._inputs_as_read[origin]]
         for value in filter(None, given) if is_retyped else ():
             if value.dtype == "float32":  # A constant that the op holds, such as a bound, follows the data.
                 swaps.setdefault(value, in_type(value, str(node.x.dtype)))
         eps = getattr(node.op, "eps", None)
         changes = {} if eps == getattr(source.op, "eps", None) else {"epsilon": eps}
         inputs = [value and swaps.get(value, value) for value in given]
-        count = len(host.outputs) if len(node.outputs) > 1 or isinstance(node.op, ops.Norm) else 1
-        results = self._add(node, host.op_type, inputs, {**host.attributes, **changes}, host.domain, count)
-        for result, old in zip(results, host.outputs, strict=False):
+        count = len(origin.outputs) if len(node.outputs) > 1 or isinstance(node.op, ops.Norm) else 1
+        results = self._add(
+            node, origin.op_type, inputs, {**origin.attributes, **changes}, origin.domain, count
+        )
+        for result, old in zip(results, origin.outputs, strict=False):
             result.shape = old.shape if is_retyped and is_read(old) else None
             if not old.name:
                 del self._fresh[result]
                 result.name = ""
-        return [results[value.host.index()] for value in source.outputs]
+        return [results[value.origin.index()] for value in source.outputs]
 
     def _new_step(self, node: Node, op: ops.Op) -> Sequence[ir.Value]:
         """Write an op that a pass added, and that has no node in the model to copy."""
@@ -162,7 +164,7 @@ class OnnxWriter:
     def _layer(self, node: Node) -> Sequence[ir.Value]:
         x, weight, bias = node.x, node.weight, node.bias
         assert weight is not None
-        operator = node.host.op_type
+        operator = node.origin.op_type
         factors = [weight, x] if isinstance(node.op, ops.Dense) and node.op.writes_axis == -2 else [x, weight]
         if operator == "MatMul" and bias and len(node.x.shape or ()) == 2:
             return self._add(node, "Gemm", [*factors, bias])
@@ -173,7 +175,7 @@ class OnnxWriter:
             needs_bias = bias is None and self._target.opset < 11
             bias = constant(f"{node.name}.bias", np.zeros(1), weight.dtype) if needs_bias else bias
             return self._copy(node, [*factors, bias], alpha=1.0, beta=1.0)
-        if node.host.domain == "ai.onnx.ml":
+        if node.origin.domain == "ai.onnx.ml":
             intercepts = bias.array() if bias else np.zeros(len(weight.array()))
             return self._copy(
                 node, [x], coefficients=weight.array().ravel().tolist(), intercepts=intercepts.tolist()
@@ -182,7 +184,7 @@ class OnnxWriter:
 
     def _norm(self, node: Node, op: ops.StandardNorm) -> Sequence[ir.Value]:
         operator = self._target.format.norms[op.form].name
-        attributes: dict[str, Any] = dict(node.host.attributes) if node.native == operator else {}
+        attributes: dict[str, Any] = dict(node.origin.attributes) if node.native == operator else {}
         attributes |= {"axis": -op.rank} if op.form in ("layer", "rms") else {}
         return self._add(node, operator, node.inputs, attributes | {"epsilon": float(op.eps)})
 
@@ -213,9 +215,9 @@ class OnnxWriter:
     def _copy(
         self, node: Node, inputs: Iterable[Value | ir.Value | None], **changes: Any
     ) -> Sequence[ir.Value]:
-        host = node.host
+        origin = node.origin
         return self._add(
-            node, host.op_type, inputs, {**host.attributes, **changes}, host.domain, len(node.outputs)
+            node, origin.op_type, inputs, {**origin.attributes, **changes}, origin.domain, len(node.outputs)
         )
 
     def _add(
@@ -227,23 +229,23 @@ class OnnxWriter:
         domain: str = "",
         outputs: int = 1,
     ) -> Sequence[ir.Value]:
-        hosts = [self._get(value) if isinstance(value, Value) else value for value in inputs]
-        while hosts and hosts[-1] is None:
-            hosts.pop()
-        made = ir.node(operator, hosts, attributes, domain=domain, num_outputs=outputs)
-        if node.host is not None:
-            made.metadata_props.update(node.host.metadata_props)
-            made.doc_string = node.host.doc_string
-        same = node.host is not None and node.host.op_type == operator
-        self._fresh[made] = node.host.name or node.name if same else node.name
+        origins = [self._get(value) if isinstance(value, Value) else value for value in inputs]
+        while origins and origins[-1] is None:
+            origins.pop()
+        made = ir.node(operator, origins, attributes, domain=domain, num_outputs=outputs)
+        if node.origin is not None:
+            made.metadata_props.update(node.origin.metadata_props)
+            made.doc_string = node.origin.doc_string
+        same = node.origin is not None and node.origin.op_type == operator
+        self._fresh[made] = node.origin.name or node.name if same else node.name
         self._fresh.update(dict.fromkeys(made.outputs, f"{node.y.name}.{operator}"))
         self._pending.append(made)
         return made.outputs
 
     def _get(self, value: Value) -> ir.Value:
-        if value not in self._written and value.host is None:
+        if value not in self._written and value.origin is None:
             self._written[value] = self._shared(value)
-        return self._written.get(value, value.host)
+        return self._written.get(value, value.origin)
 
     def _shared(self, value: Value) -> ir.Value:
         """Store a constant once. If two branches read it, it moves to the main graph."""
@@ -278,7 +280,7 @@ class OnnxWriter:
             self._fixed[result] = value.name
             result.type = ir.TensorType(DTYPES[value.dtype]) if value.dtype else None
             del self._fresh[result]
-        elif (old := value.host) is not None and old.name:
+        elif (old := value.origin) is not None and old.name:
             if not result.is_initializer():
                 result.type = old.type or result.type
                 # The runtime takes a kernel's shape on trust, so a stale one would break its readers.

@@ -9,12 +9,12 @@ from normfuse.passes.target import ModelFormat, RuntimeCosts, StandardOperator, 
 ONNX = ModelFormat(
     "ONNX",
     norms={
-        "layer": StandardOperator("LayerNormalization", requires=("gain",), since=17),
-        "rms": StandardOperator("RMSNormalization", requires=("gain",), takes_bias=False, since=23),
+        "layer": StandardOperator("LayerNormalization", requires=("weight",), since=17),
+        "rms": StandardOperator("RMSNormalization", requires=("weight",), takes_bias=False, since=23),
         "instance": StandardOperator(
-            "InstanceNormalization", requires=("gain", "bias"), since=6, bfloat16_since=22
+            "InstanceNormalization", requires=("weight", "bias"), since=6, bfloat16_since=22
         ),
-        "group": StandardOperator("GroupNormalization", requires=("gain", "bias"), since=21),
+        "group": StandardOperator("GroupNormalization", requires=("weight", "bias"), since=21),
     },
     batch_norm=StandardOperator("BatchNormalization", since=7, bfloat16_since=14),
     has_float64_norms=False,

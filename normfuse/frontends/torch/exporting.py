@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
 from normfuse.frontends.torch import symbols, trees
+from normfuse.support import threads
 
 _ALL_AXES, _BATCH_AXIS, _NO_AXIS = slice(None), slice(1), slice(0)
 

@@ -12,7 +12,6 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from normfuse import torch_internals
-from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
 from normfuse.formats.templates import Branch, Template
 from normfuse.frontends.torch import exported, trees
@@ -20,7 +19,8 @@ from normfuse.frontends.torch.copying import first_line, is_ours, sharing_copy
 from normfuse.frontends.torch.exporting import export, exporting
 from normfuse.frontends.torch.probing import neutral_modes
 from normfuse.frontends.torch.screening import code_in
-from normfuse.trust import is_trusted
+from normfuse.support.atomic import all_or_nothing
+from normfuse.support.trust import is_trusted
 
 
 def load(path: str | os.PathLike[str]) -> ExportedProgram:

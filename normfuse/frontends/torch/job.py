@@ -30,7 +30,7 @@ class ProgramJob:
         change = Change(before, after, compiled.regions, self._inputs)
         return Attempt(program, [*compiled.remarks, *nested_norms(before)], compiled.notes, [change])
 
-    def start_narrowing(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
+    def start_conversion(self, attempt: Attempt, dtype: str, samples: Sequence[Any]) -> list[Calibration]:
         examples = [self._inputs, *exported.flat_inputs(self.original, self._flat, samples)]
         return [Calibration(attempt.labels, attempt.changes[0].after, examples)]
 

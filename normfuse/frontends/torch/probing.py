@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import functional, trees
 from normfuse.frontends.torch.copying import first_line
+from normfuse.support import threads
 
 
 def check_fit(model: Callable[..., Any], call: trees.ModuleCall, *, is_function: bool = False) -> None:

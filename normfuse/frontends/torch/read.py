@@ -29,56 +29,58 @@ def read(module: fx.GraphModule, prefix: str = "") -> Graph:
     constants = Constants(_to_numpy)
     values: dict[fx.Node, Value] = {}
     nodes: list[Node] = []
-    for host in module.graph.nodes:
-        if host.op == "output" or host in values:
+    for origin in module.graph.nodes:
+        if origin.op == "output" or origin in values:
             continue
-        values[host] = _value(host.name, host.meta.get("val"), host)
-        if host.op == "get_attr" and isinstance(
-            tensor := operator.attrgetter(host.target)(module), torch.Tensor
+        values[origin] = _value(origin.name, origin.meta.get("val"), origin)
+        if origin.op == "get_attr" and isinstance(
+            tensor := operator.attrgetter(origin.target)(module), torch.Tensor
         ):
-            values[host] = _value(str(host.target), tensor, host)  # New weights are named after it.
-            constants.define([values[host]], partial(_detached, tensor))
-        elif host.op not in ("placeholder", "get_attr"):
-            call = AtenNode(host, values, _outputs(host, values))
+            values[origin] = _value(str(origin.target), tensor, origin)  # New weights are named after it.
+            constants.define([values[origin]], partial(_detached, tensor))
+        elif origin.op not in ("placeholder", "get_attr"):
+            call = AtenNode(origin, values, _outputs(origin, values))
             _define_if_constant(call, constants)
             lifted = _lift(call)
             outputs = lifted.outputs or tuple(call.outputs)
-            name, position = _layer_name(host, prefix), len(nodes)
+            name, position = _layer_name(origin, prefix), len(nodes)
             nodes.append(
-                Node(lifted.op, lifted.inputs, outputs, name, position, host, operator=call.operator)
+                Node(lifted.op, lifted.inputs, outputs, name, position, origin, operator=call.operator)
             )
-    inputs = (values[host] for host in module.graph.find_nodes(op="placeholder"))
-    return Graph(nodes, (values[host] for host in module.graph.output_node().all_input_nodes), inputs, values)
+    inputs = (values[origin] for origin in module.graph.find_nodes(op="placeholder"))
+    return Graph(
+        nodes, (values[origin] for origin in module.graph.output_node().all_input_nodes), inputs, values
+    )
 
 
-def _outputs(host: fx.Node, values: dict[fx.Node, Value]) -> list[Value]:
+def _outputs(origin: fx.Node, values: dict[fx.Node, Value]) -> list[Value]:
     """The values that a node gives: its own, or one for each item of its tuple.
 
     An unread item has no fx node.
     """
-    results = host.meta.get("val")
-    takers = {user.args[1]: user for user in host.users if user.target is operator.getitem}
-    if not isinstance(results, list | tuple) or len(takers) < len(host.users) or not takers:
-        return [values[host]]
+    results = origin.meta.get("val")
+    takers = {user.args[1]: user for user in origin.users if user.target is operator.getitem}
+    if not isinstance(results, list | tuple) or len(takers) < len(origin.users) or not takers:
+        return [values[origin]]
     takers = {index % len(results): user for index, user in takers.items()}  # type: ignore[operator]
     outputs = [
-        _value(user.name if (user := takers.get(i)) else host.name, r, user) for i, r in enumerate(results)
+        _value(user.name if (user := takers.get(i)) else origin.name, r, user) for i, r in enumerate(results)
     ]
-    values.update((value.host, value) for value in outputs if value.host)
+    values.update((value.origin, value) for value in outputs if value.origin)
     return outputs
 
 
-def _value(name: str, example: Any, host: fx.Node | None) -> Value:
+def _value(name: str, example: Any, origin: fx.Node | None) -> Value:
     if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
         return Value(
-            name, str(example.dtype).removeprefix("torch."), tuple(map(_dim, example.shape)), host=host
+            name, str(example.dtype).removeprefix("torch."), tuple(map(_dim, example.shape)), origin=origin
         )
     if isinstance(example, torch.SymInt | int):
-        return Value(name, "int64", (), count=_dim(example), host=host)
+        return Value(name, "int64", (), count=_dim(example), origin=origin)
     return (
-        Value(name, "float64", (), host=host)
+        Value(name, "float64", (), origin=origin)
         if isinstance(example, torch.SymFloat | float)
-        else Value(name, None, None, host=host)
+        else Value(name, None, None, origin=origin)
     )
 
 
@@ -115,17 +117,17 @@ def _dequantizes(call: AtenNode) -> bool:
 
 
 def _define_if_constant(call: AtenNode, constants: Constants) -> None:
-    host, inputs = call.node, call_inputs(call)
+    origin, inputs = call.node, call_inputs(call)
     if not call.operator.startswith("aten::") or "empty" in call.operator or _dequantizes(call):
         return
-    if host.is_impure() or torch.Tag.nondeterministic_seeded in host.target.tags:  # type: ignore[union-attr]
+    if origin.is_impure() or torch.Tag.nondeterministic_seeded in origin.target.tags:  # type: ignore[union-attr]
         return
     tensors = all(value.shape is not None and value.count is None for value in call.outputs)
-    if not tensors or isinstance(host.meta.get("val"), torch.SymFloat | float):
+    if not tensors or isinstance(origin.meta.get("val"), torch.SymFloat | float):
         return
     if not all(value.is_constant for value in inputs):
         return
-    sources, target, arguments = host.all_input_nodes, host.target, (host.args, host.kwargs)
+    sources, target, arguments = origin.all_input_nodes, origin.target, (origin.args, origin.kwargs)
 
     def compute(*given: torch.Tensor) -> list[Any]:
         args, kwargs = fx.map_arg(arguments, dict(zip(sources, given, strict=True)).__getitem__)
@@ -157,7 +159,7 @@ def _scaled_integers(call: AtenNode) -> ops.Op | Lifted | None:
     return None
 
 
-def _layer_name(host: fx.Node, prefix: str) -> str:
+def _layer_name(origin: fx.Node, prefix: str) -> str:
     """The innermost module that made the call, or else the node's own name."""
-    paths = [path for path, _ in host.meta.get("nn_module_stack", {}).values()]
-    return ".".join(filter(None, (prefix, paths[-1] if paths else ""))) or host.name
+    paths = [path for path, _ in origin.meta.get("nn_module_stack", {}).values()]
+    return ".".join(filter(None, (prefix, paths[-1] if paths else ""))) or origin.name

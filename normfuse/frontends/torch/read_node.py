@@ -65,4 +65,4 @@ class AtenNode:
         return not any(isinstance(item, Value) for items in given for item in items)
 
     def is_used(self, index: int) -> bool:
-        return index < len(self.outputs) and self.outputs[index].host is not None
+        return index < len(self.outputs) and self.outputs[index].origin is not None

@@ -29,7 +29,7 @@ def lift_norm(call: AtenNode) -> ops.Op | Lifted | None:
 
 
 def _norm(call: AtenNode, op: ops.Norm) -> Lifted:
-    return Lifted(op, norm_inputs(call.x, gain=call["weight"], bias=call["bias"]), (call.y,))
+    return Lifted(op, norm_inputs(call.x, weight=call["weight"], bias=call["bias"]), (call.y,))
 
 
 def _by_channel(call: AtenNode, axes: tuple[int, ...], groups: int | None = None) -> Lifted:

@@ -151,7 +151,7 @@ def _prelu(call: AtenNode) -> ops.Op | Lifted:
 
 
 def _convert(call: AtenNode) -> ops.Op | Lifted | None:
-    before, after = call.x.host.meta["val"], call.y.host.meta["val"]
+    before, after = call.x.origin.meta["val"], call.y.origin.meta["val"]
     if before.device != after.device:
         return None
     return ops.Reshape() if before.dtype == after.dtype else ops.Cast()

@@ -41,10 +41,10 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 def write(module: fx.GraphModule, graph: Graph, nodes: Sequence[Node]) -> None:
     writer = _FxWriter(module, graph.values)
-    read_as = {node.host: node for node in graph.original}
+    read_as = {node.origin: node for node in graph.original}
     for node in nodes:
         if node not in graph.as_read:
-            writer.write(node, graph.original[node.position].host, read_as.get(node.host))
+            writer.write(node, graph.original[node.position].origin, read_as.get(node.origin))
     writer.finish()
 
 
@@ -69,9 +69,9 @@ class _FxWriter:
         self._place = place
         with self._graph.inserting_before(place):
             result = self._emit(node, source)
-            if node.y.host is None and (isinstance(node.op, ops.Conv) or self._moves_a_bare_conv(node)):
+            if node.y.origin is None and (isinstance(node.op, ops.Conv) or self._moves_a_bare_conv(node)):
                 result.meta[WITH_BIAS] = place.name
-            is_split = _gives_tuple(result) and not (source and source.y.host is source.host)
+            is_split = _gives_tuple(result) and not (source and source.y.origin is source.origin)
             for index, value in enumerate(node.outputs):
                 self._define(value, self._call(operator.getitem, result, index) if is_split else result)
 
@@ -152,16 +152,16 @@ class _FxWriter:
 
     def _changed(self, node: Node, source: Node) -> fx.Node:
         """Copy the call that `source` was read from, with the operands, types and epsilon of `node`."""
-        host, pairs = node.host, list(zip(source.operands, node.operands, strict=True))
+        origin, pairs = node.origin, list(zip(source.operands, node.operands, strict=True))
         is_retyped = any(old.dtype != new.dtype for old, new in pairs)
         if (
             is_retyped
             and isinstance(node.op, ops.Reshape | ops.Cast)
-            and "other" in functional.arguments(host)
+            and "other" in functional.arguments(origin)
         ):
             # The tensor whose type it took may have another one now.
             return self._call(
-                aten.to.device, node.x, host.meta["val"].device, getattr(torch, str(node.y.dtype))
+                aten.to.device, node.x, origin.meta["val"].device, getattr(torch, str(node.y.dtype))
             )
         swaps = {old.source or old: new.source or new for old, new in pairs}
 
@@ -172,11 +172,11 @@ class _FxWriter:
                 return self._get(in_type(value, str(node.x.dtype)))
             return self._get(swaps.get(value, value))
 
-        args, kwargs = fx.map_arg(self._arguments_as_read[host], operand)
-        copy = self._call(host.target, *args, **kwargs)
-        copy.meta.update(host.meta)
+        args, kwargs = fx.map_arg(self._arguments_as_read[origin], operand)
+        copy = self._call(origin.target, *args, **kwargs)
+        copy.meta.update(origin.meta)
         for old, new in pairs:
-            is_number = old.host is None and old.source is None
+            is_number = old.origin is None and old.source is None
             if is_number and new.scalar() != old.scalar():
                 _set_argument(copy, old.name, new.scalar())
         if (eps := getattr(node.op, "eps", None)) != getattr(source.op, "eps", None):
@@ -187,13 +187,13 @@ class _FxWriter:
 
     def _give_type(self, call: fx.Node, node: Node) -> None:
         """Set a copied call's `dtype` argument and fake value to the types of the node's outputs."""
-        narrow = next((value.dtype for value in node.outputs if value.dtype in ("float16", "bfloat16")), None)
+        half = next((value.dtype for value in node.outputs if value.dtype in ("float16", "bfloat16")), None)
         arguments = functional.arguments(call) if node.operator else {}
         takes_its_type = isinstance(node.op, ops.ShapeOf) and "dtype" in arguments
-        if takes_its_type or (narrow and arguments.get("dtype") == torch.float32):
+        if takes_its_type or (half and arguments.get("dtype") == torch.float32):
             _set_argument(call, "dtype", getattr(torch, str(node.y.dtype)))
-        if narrow:
-            call.meta["val"] = _retyped(call.meta["val"], getattr(torch, narrow))
+        if half:
+            call.meta["val"] = _retyped(call.meta["val"], getattr(torch, half))
 
     def _new_step(self, node: Node, op: ops.Op) -> fx.Node:
         """Write an op that a pass added, and that has no node in the graph to copy."""
@@ -208,7 +208,7 @@ class _FxWriter:
             return self._call(aten.where.self, self._call(aten.isinf.default, node.x), node.x, raised)
         if isinstance(op, ops.Product):
             x, factor = node.operands
-            is_number = factor.host is None and factor.is_constant and factor.shape == ()
+            is_number = factor.origin is None and factor.is_constant and factor.shape == ()
             call = aten.mul.Tensor if op.exponents[1] == 1 else aten.div.Tensor
             return self._call(call, x, factor.scalar() if is_number else factor)
         if isinstance(op, ops.MultiplyAdd):
@@ -229,11 +229,11 @@ class _FxWriter:
         return self._correction(node, op)
 
     def _conv(self, node: Node) -> fx.Node:
-        target, x, role = node.host.target, self._get(node.x), self._roles.get(node.weight)
+        target, x, role = node.origin.target, self._get(node.x), self._roles.get(node.weight)
         names = [argument.name for argument in torch_internals.schema(target).arguments]
-        given = dict(zip(names, node.host.args, strict=False)) | dict(node.host.kwargs)
+        given = dict(zip(names, node.origin.args, strict=False)) | dict(node.origin.kwargs)
         options = {name: given[name] for name in names[3:] if name in given}
-        sizes = list(node.host.args[0].meta["val"].shape)
+        sizes = list(node.origin.args[0].meta["val"].shape)
         # Torch makes the input of a 1D convolution contiguous, so a sequence goes in as a thin image.
         if axis := _thin_axis(node.weight, role):
             target, x = _IN_2D[target], self._call(aten.unsqueeze.default, x, axis)
@@ -253,19 +253,19 @@ class _FxWriter:
             return self._call(aten.transpose.int, rows, 1, 2)
         if not x.is_constant:
             return self._call(aten.contiguous.default, x, memory_format=CHANNELS_LAST[rank])
-        is_stored = x.host is not None and x.host.op == "get_attr" and role != "packed weight"
-        if is_stored and _is_channels_last(operator.attrgetter(x.host.target)(self._module)):
-            return x.host
+        is_stored = x.origin is not None and x.origin.op == "get_attr" and role != "packed weight"
+        if is_stored and _is_channels_last(operator.attrgetter(x.origin.target)(self._module)):
+            return x.origin
         return self._store(x, CHANNELS_LAST[rank])
 
     def _norm(self, node: Node, op: ops.StandardNorm) -> fx.Node:
         if op.form == "group":
             groups = op.groups or self._call(aten.sym_size.int, node.x, 1)
-            return self._call(aten.group_norm.default, node.x, groups, node.gain, node.bias, op.eps)
+            return self._call(aten.group_norm.default, node.x, groups, node.weight, node.bias, op.eps)
         shape = list(node.x.dims[-op.rank :])
         if op.form == "layer":
-            return self._call(aten.layer_norm.default, node.x, shape, node.gain, node.bias, op.eps)
-        return self._call(aten.rms_norm.default, node.x, shape, node.gain, op.eps)
+            return self._call(aten.layer_norm.default, node.x, shape, node.weight, node.bias, op.eps)
+        return self._call(aten.rms_norm.default, node.x, shape, node.weight, op.eps)
 
     def _correction(self, node: Node, op: ops.Correction) -> fx.Node:
         count = self._call(aten.new_ones.default, node.x, [])
@@ -275,15 +275,15 @@ class _FxWriter:
         return self._call(aten.sqrt.default, self._call(aten.div.Tensor, count, rest))
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        hosts = tuple(self._get(arg) if isinstance(arg, Value) else arg for arg in args)
-        call = self._graph.call_function(target, hosts, kwargs)
+        origins = tuple(self._get(arg) if isinstance(arg, Value) else arg for arg in args)
+        call = self._graph.call_function(target, origins, kwargs)
         call.meta["nn_module_stack"] = self._place.meta.get("nn_module_stack", {})
         return call
 
     def _get(self, value: Value) -> fx.Node:
-        if value not in self._written and value.host is None:
+        if value not in self._written and value.origin is None:
             self._written[value] = self._store(value)
-        return self._written.get(value, value.host)
+        return self._written.get(value, value.origin)
 
     def _store(self, value: Value, memory_format: torch.memory_format | None = None) -> fx.Node:
         assert value.load is not None
@@ -304,7 +304,7 @@ class _FxWriter:
     def _define(self, value: Value, result: fx.Node) -> None:
         """Make `result` the value from now on, under the name that it had."""
         self._written[value] = result
-        if (old := value.host) is not None:
+        if (old := value.origin) is not None:
             old.replace_all_uses_with(result)
             old.name, result.name = result.name, old.name
             result.meta["val"] = old.meta["val"]

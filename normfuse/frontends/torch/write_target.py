@@ -23,7 +23,7 @@ ATEN = ModelFormat(
     left_weight_takes_bias=False,
 )
 # Without a weight or a bias, `layer_norm` takes a path that is half as fast.
-EAGER = RuntimeCosts(slow_rms_gain=True, slow_without={"layer": ("gain", "bias")})
+EAGER = RuntimeCosts(slow_rms_weight=True, slow_without={"layer": ("weight", "bias")})
 
 
 class Consumer(Enum):

@@ -1,4 +1,4 @@
-"""Which ATen operators take a narrow float type."""
+"""Which ATen operators take a 16-bit type."""
 
 import math
 from collections.abc import Container
@@ -11,40 +11,40 @@ from normfuse.frontends.torch import functional
 from normfuse.frontends.torch.aliasing import Aliases
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node
-from normfuse.passes.remarks import WideReason
+from normfuse.passes.remarks import Float32Reason
 from normfuse.passes.rounding import LARGEST
 from normfuse.passes.target import TypeSupport
 
 _UNTAGGED = ("batch_norm", "glu", "log_sigmoid", "log_softmax", "_log_softmax", "logsumexp", "mean", "sum")
-"""Operators that take narrow types, although they may be read as opaque and are not tagged as pointwise."""
-_WIDE_ONLY = ("_upsample_bilinear2d_aa", "norm_except_dim")
+"""Operators that take 16-bit types, although they may be read as opaque and are not tagged as pointwise."""
+_FLOAT32_ONLY = ("_upsample_bilinear2d_aa", "norm_except_dim")
 
 
 def support(node: Node, shared_views: Container[fx.Node]) -> TypeSupport:
-    host = node.host
-    if host is None:
+    origin = node.origin
+    if origin is None:
         return TypeSupport()
-    if host in shared_views:
-        return TypeSupport(WideReason.UNSUPPORTED, scales=False)
+    if origin in shared_views:
+        return TypeSupport(Float32Reason.UNSUPPORTED, scales=False)
     if not node.operator.startswith("aten::"):
-        return TypeSupport(WideReason.BODY if isinstance(node.op, ops.Body) else WideReason.UNSUPPORTED)
-    arguments = functional.arguments(host)
+        return TypeSupport(Float32Reason.BODY if isinstance(node.op, ops.Body) else Float32Reason.UNSUPPORTED)
+    arguments = functional.arguments(origin)
     if arguments.get("training") or arguments.get("use_input_stats"):
-        return TypeSupport(WideReason.STATISTICS)  # Torch rounds these statistics to the input's type.
-    scaled = {value.name for value in node.operands if value.host is None}
+        return TypeSupport(Float32Reason.STATISTICS)  # Torch rounds these statistics to the input's type.
+    scaled = {value.name for value in node.operands if value.origin is None}
     is_too_large = any(_is_beyond_half(number) for name, number in arguments.items() if name not in scaled)
-    return TypeSupport(WideReason.UNSUPPORTED if is_too_large or not _is_known(node) else None)
+    return TypeSupport(Float32Reason.UNSUPPORTED if is_too_large or not _is_known(node) else None)
 
 
 def _is_known(node: Node) -> bool:
-    name = torch_internals.operator_name(node.host.target)
-    if name in _WIDE_ONLY or isinstance(node.op, ops.Dequantize):
+    name = torch_internals.operator_name(node.origin.target)
+    if name in _FLOAT32_ONLY or isinstance(node.op, ops.Dequantize):
         return False
     if isinstance(node.op, ops.Reduce):
         return "other" not in node.op.statistics
     if type(node.op) is not ops.Opaque or name in _UNTAGGED:
         return True
-    is_pointwise = torch.Tag.pointwise in node.host.target.tags and "special" not in name
+    is_pointwise = torch.Tag.pointwise in node.origin.target.tags and "special" not in name
     return is_pointwise and node.y.dtype in ("float32", "bool")
 
 

@@ -66,7 +66,7 @@ class Call:
         A cheap one is recomputed instead.
         """
         spec = self.spec
-        fits = not (spec.pads or self.variant.transposes or (spec.wide_sum and spec.dtype != "float32"))
+        fits = not (spec.pads or self.variant.transposes or (spec.float32_sum and spec.dtype != "float32"))
         return fits and spec.kind != "affine" and is_costly(spec.before)
 
     def upcast_parameters(self) -> None:

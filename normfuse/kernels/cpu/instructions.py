@@ -90,7 +90,7 @@ class Avx512(Arithmetic):
         value = opaque(value)
         bits = opaque(bits_as(value, "uint32"))
         # Float32 parameters can bring a NaN with low bits set, which would round to zero.
-        if self.spec.wide_parameters:
+        if self.spec.float32_parameters:
             bits = T.Bind(T.Select(T.isnan(value), splat(T.uint32(0x7FC00000), lanes(value)), bits))
         is_odd = (bits & 0x10000) > splat(T.uint32(0), lanes(value))
         return T.Bind(T.Select(is_odd, bits + 0x8000, bits + 0x7FFF))

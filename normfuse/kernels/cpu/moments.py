@@ -220,9 +220,9 @@ class Scaling:
     def with_affine(self, line: Line, span: Span) -> "Scaling":
         """This scaling with the norm's weight and bias folded in, which saves an operation per element."""
         factor, addend = self.factor, self.addend
-        if line.call.spec.gain:
-            gain = line.operand("gain", span)
-            factor, addend = T.Bind(factor * gain), None if addend is None else addend * gain
+        if line.call.spec.weight:
+            weight = line.operand("weight", span)
+            factor, addend = T.Bind(factor * weight), None if addend is None else addend * weight
         if line.call.spec.bias:
             addend = line.operand("bias", span) if addend is None else addend + line.operand("bias", span)
         return Scaling(self.pivot, factor, None if addend is None else T.Bind(addend))

@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from normfuse.atomic import all_or_nothing
 from normfuse.formats import cuda_bundle
 from normfuse.formats.cuda_program import Program
 from normfuse.formats.kernel_spec import decode
@@ -16,6 +15,7 @@ from normfuse.kernels.cuda import nvrtc
 from normfuse.kernels.cuda.build import programs_for
 from normfuse.kernels.cuda.candidates import candidates
 from normfuse.passes.spec import KernelSpec
+from normfuse.support.atomic import all_or_nothing
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

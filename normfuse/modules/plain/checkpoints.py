@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from normfuse import threads
 from normfuse.errors import NormfuseError
 from normfuse.modules.notes import within
+from normfuse.support import threads
 
 _REFUSAL = (
     "from_pretrained would rebuild the layers that plain() has changed, and load another function, "

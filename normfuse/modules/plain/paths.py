@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from normfuse import threads
 from normfuse.frontends.torch import trees
+from normfuse.support import threads
 
 _MOST_PATHS = 64
 

@@ -115,7 +115,7 @@ class Planner:
     def _free_plans(self, is_exact: bool, *, has_steps: bool) -> Iterator[LayerPlan]:
         settings = self._all_seen({path: path for path in self._epsilons})
         keys, nodes = self._recorder.steps, self._observed.graph.original
-        steps = {node: keys[node.host] for node in nodes if has_steps and node.host in keys}
+        steps = {node: keys[node.origin] for node in nodes if has_steps and node.origin in keys}
         freedom = Freedom(
             list(self._stored.values()), settings, steps, self._beside_unseen(), is_exact=is_exact
         )
@@ -175,7 +175,7 @@ class Planner:
 
     def _is_widened(self, name: str) -> bool:
         readers = list(final_readers(self._observed.graph, self._stored[name]))
-        return bool(readers) and all(operand not in self._observed.narrow for _, operand in readers)
+        return bool(readers) and all(operand not in self._observed.half for _, operand in readers)
 
     def _layers_for_float32(self) -> list[str]:
         """The layers without children or matrix products, such as activations, that hold a large value."""
@@ -184,8 +184,8 @@ class Planner:
             if is_matmul(node) or is_norm(node) or is_lookup(node):
                 heavy.add(node.name)
             elif not (is_move(node) or isinstance(node.op, ops.Sum)):
-                narrow = (each for each in (*node.operands, *node.outputs) if each in self._observed.narrow)
-                peaks = (self._observed.ranges[each.name].whole.peak for each in narrow)
+                half = (each for each in (*node.operands, *node.outputs) if each in self._observed.half)
+                peaks = (self._observed.ranges[each.name].whole.peak for each in half)
                 if max(peaks, default=0) * LEAST_HEADROOM > LARGEST["float16"]:
                     large[node.name] = None
         leaves = {name for name, layer in self._model.named_modules() if name and not list(layer.children())}

@@ -58,7 +58,7 @@ class Recorder(CastView):
         self._known: dict[Hashable, list[fx.Node]] = {}
         self._repeats = Counter[Hashable]()
         self._ranges: dict[str, TensorRange] = {}
-        self._narrow, self._zeros = set[fx.Node](), set[fx.Node]()
+        self._half, self._zeros = set[fx.Node](), set[fx.Node]()
         self._pinned: dict[fx.Node, str] = {}
         self._aliases: dict[tuple[fx.Node, fx.Node], None] = {}
         self._arguments: list[Tensor] = []
@@ -101,14 +101,14 @@ class Recorder(CastView):
         graph = read(SimpleNamespace(graph=self._graph, **self._constants))  # type: ignore[arg-type]
         values, pinned, attributes = graph.values, dict(self._pinned), {}
         for node in graph.original:
-            hidden = (each for each in node.host.all_input_nodes if values[each] not in node.inputs)
+            hidden = (each for each in node.origin.all_input_nodes if values[each] not in node.inputs)
             pinned |= dict.fromkeys(hidden, f"a parameter of {node.name}")
-            given = torch_internals.pytree.tree_leaves((node.host.args, node.host.kwargs))
+            given = torch_internals.pytree.tree_leaves((node.origin.args, node.origin.kwargs))
             attributes[node] = {x: self.tags[x] for x in given if isinstance(x, float) and x in self.tags}
         return ObservedModel(
             graph,
             self._ranges,
-            {values[node] for node in self._narrow if node in values},
+            {values[node] for node in self._half if node in values},
             {values[node]: cause for node, cause in pinned.items()},
             [(values[old], values[new]) for old, new in self._aliases],
             {values[node] for node in self._zeros},
@@ -200,14 +200,14 @@ class Recorder(CastView):
     def _measure(self, node: fx.Node, tensor: Tensor, dtype: torch.dtype) -> None:
         found = _range_of(tensor)
         self._ranges[node.name] = self._ranges.get(node.name, found) | found
-        self._narrow.update([node] * (dtype == torch.bfloat16))
+        self._half.update([node] * (dtype == torch.bfloat16))
 
     def _step(self, layer: str, key: str, tensor: Tensor) -> Tensor:
         self._entering = None if key.startswith(RESULT) else key
         duplicate = tensor.clone()
         self._entering = None
         self.steps[node := self._nodes[duplicate]] = layer, key
-        self._narrow.discard(node)  # A product is float32, and without one the cast after it is measured.
+        self._half.discard(node)  # A product is float32, and without one the cast after it is measured.
         if not key.startswith(RESULT):
             duplicate = duplicate.to(torch.float32 if layer else torch.bfloat16, copy=True)
             self._arguments.append(duplicate)
@@ -242,7 +242,7 @@ class _Exports(TorchFunctionMode):
 
 
 def _described(value: Any) -> Any:
-    """Shapes without data, with float32 for the narrow types."""
+    """Shapes without data, with float32 for the 16-bit types."""
     if isinstance(value, list | tuple):
         return list(map(_described, value))
     if not isinstance(value, Tensor):

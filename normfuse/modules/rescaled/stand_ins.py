@@ -15,12 +15,12 @@ from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import probing
 from normfuse.frontends.torch.copying import own_copy
 from normfuse.modules import forward
-from normfuse.modules.boundary import NARROW
+from normfuse.modules.boundary import HALF_TYPES
 
 Use = Callable[[nn.Module], Any]
 """One call of a model, or a function that makes several."""
 
-FLOATS = (torch.float32, *NARROW)
+FLOATS = (torch.float32, *HALF_TYPES)
 CHUNK = 1 << 18
 """So many elements of a weight are converted at a time."""
 _FEWEST_ROWS = 128
@@ -67,15 +67,15 @@ class CastView(torch_internals.TorchDispatchMode):
         if not (name.startswith(_PRODUCTS) and _has_one_type((*args, *kwargs.values())) and args[0].is_cpu):
             return op(*args, **kwargs)
         # Sums are taken in float32, as on a GPU. Most processors are also many times faster that way.
-        wide_args, wide_kwargs = torch_internals.pytree.tree_map_only(Tensor, _widened, (args, kwargs))
-        return op(*wide_args, **wide_kwargs).to(args[0].dtype)
+        float32_args, float32_kwargs = torch_internals.pytree.tree_map_only(Tensor, _widened, (args, kwargs))
+        return op(*float32_args, **float32_kwargs).to(args[0].dtype)
 
     def _real(self, tensor: Tensor) -> Tensor:
         return self.sources[id(tensor)].to(tensor.dtype) if id(tensor) in self.sources else tensor
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """In parts, as a head can be most of a model."""
-        source, wide, y = (
+        source, precise, y = (
             self.sources.get(id(weight), weight),
             x.float(),
             x.new_empty(*x.shape[:-1], len(weight)),
@@ -84,7 +84,7 @@ class CastView(torch_internals.TorchDispatchMode):
         for start in range(0, len(weight), step := max(CHUNK // max(weight.shape[1], 1), _FEWEST_ROWS)):
             rows = slice(start, start + step)
             y[..., rows] = F.linear(
-                wide, source[rows].to(x.dtype).float(), None if biases is None else biases[rows]
+                precise, source[rows].to(x.dtype).float(), None if biases is None else biases[rows]
             )
         return y
 

@@ -98,9 +98,15 @@ def _typed(spec: KernelSpec, operands: Sequence[Tensor]) -> Variant | None:
 def _with_dtype(spec: KernelSpec, dtype: torch.dtype, operands: Sequence[Tensor]) -> KernelSpec:
     found = {name: operand.dtype for name, operand in zip(spec.own_operands, operands, strict=False)}
     then = spec.then and _with_dtype(spec.then, dtype, [operands[0], *operands[len(found) :]])
-    wide = found.get("gain", found.get("bias", dtype)) != dtype
-    wide_tables = any(found[name] != dtype for name in spec.tables)
-    return replace(spec, dtype=_name(dtype), wide_parameters=wide, wide_tables=wide_tables, then=then)
+    float32_parameters = found.get("weight", found.get("bias", dtype)) != dtype
+    float32_tables = any(found[name] != dtype for name in spec.tables)
+    return replace(
+        spec,
+        dtype=_name(dtype),
+        float32_parameters=float32_parameters,
+        float32_tables=float32_tables,
+        then=then,
+    )
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -40,14 +40,14 @@ def standard(spec: KernelSpec, operands: Sequence[Tensor]) -> list[Tensor]:
         return _along_channels(spec, named[name], *early) if name in spec.parameters else named[name]
 
     (before,) = evaluate((spec.before,), operand, _FUNCTIONS)
-    x, gain, bias = before, named.get("gain"), named.get("bias")
+    x, weight, bias = before, named.get("weight"), named.get("bias")
     if autocast_widens(spec, x):
         x = x if x.dtype == torch.float64 else x.float()
-        gain, bias = (None if p is None else p.to(x.dtype) for p in (gain, bias))
-    norm = _native(spec, x, gain, bias)
-    named |= {"before": before, "norm": _primitive(spec, x, gain, bias) if norm is None else norm}
+        weight, bias = (None if p is None else p.to(x.dtype) for p in (weight, bias))
+    norm = _native(spec, x, weight, bias)
+    named |= {"before": before, "norm": _primitive(spec, x, weight, bias) if norm is None else norm}
     outputs = evaluate(spec.after, operand, _FUNCTIONS)
-    if spec.wide_tables:
+    if spec.float32_tables:
         outputs = [y.to(before.dtype) for y in outputs]
     if (innermost := innermost_axis(spec, before)) is not None:
         outputs = [
@@ -74,7 +74,7 @@ def autocast_widens(spec: KernelSpec, x: Tensor) -> bool:
 
     Batch and instance norm do not, and neither does a norm whose source casts by itself.
     """
-    keeps_dtype = spec.keeps_dtype or spec.rounds_before_gain or spec.wide_parameters
+    keeps_dtype = spec.keeps_dtype or spec.rounds_before_weight or spec.float32_parameters
     if keeps_dtype or not (x.is_cuda and torch.is_autocast_enabled("cuda")):
         return False
     if spec.kind == "rms":
@@ -108,20 +108,22 @@ def laid_out(y: Tensor, innermost: int) -> Tensor:
     return y if has_channels_innermost(y) else y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor | None:
+def _native(spec: KernelSpec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
     """Compute the norm with its weight and bias as one torch operator. None if torch has no such operator."""
-    if spec.eps_place != "inside" or any(p is not None and p.dtype != x.dtype for p in (gain, bias)):
+    if spec.eps_place != "inside" or any(p is not None and p.dtype != x.dtype for p in (weight, bias)):
         return None
-    if spec.rounds_before_gain and x.dtype.itemsize < 4:
+    if spec.rounds_before_weight and x.dtype.itemsize < 4:
         return None
     shape = x.shape[spec.axis :] if spec.axis < -1 else (spec.channels,)
-    gain, bias = (p if p is None or p.dim() == 1 == len(shape) else p.reshape(shape) for p in (gain, bias))
+    weight, bias = (
+        p if p is None or p.dim() == 1 == len(shape) else p.reshape(shape) for p in (weight, bias)
+    )
     if spec.kind == "group" and spec.axis == 1:
-        return torch.group_norm(x, spec.groups, gain, bias, spec.eps)
+        return torch.group_norm(x, spec.groups, weight, bias, spec.eps)
     if spec.kind == "layer" and spec.axis < 0:
-        return torch.layer_norm(x, shape, gain, bias, spec.eps)
+        return torch.layer_norm(x, shape, weight, bias, spec.eps)
     if spec.kind == "layer" and (rows := x.movedim(1, -1)).is_contiguous():
-        return torch.layer_norm(rows, shape, gain, bias, spec.eps).movedim(-1, 1)
+        return torch.layer_norm(rows, shape, weight, bias, spec.eps).movedim(-1, 1)
     # The tracing ONNX exporter does not know `rms_norm`.
     if (
         spec.kind == "rms"
@@ -130,11 +132,11 @@ def _native(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | Non
         and x.is_contiguous()
         and not torch.jit.is_tracing()
     ):
-        return torch.rms_norm(x, shape, gain, spec.eps)
+        return torch.rms_norm(x, shape, weight, spec.eps)
     return None
 
 
-def _primitive(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tensor:
+def _primitive(spec: KernelSpec, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     y = x.to(torch.promote_types(x.dtype, torch.float32))
     if spec.kind == "group":
         axis = spec.axis % y.dim()
@@ -146,10 +148,10 @@ def _primitive(spec: KernelSpec, x: Tensor, gain: Tensor | None, bias: Tensor | 
         y = y * (lengths / (lengths.mean(axis, keepdim=True) + spec.eps))
     elif spec.kind != "affine":
         y = _normalize(spec, y, (1,) if spec.axis == 1 else tuple(range(spec.axis, 0)))
-    if spec.rounds_before_gain:
+    if spec.rounds_before_weight:
         y = y.to(x.dtype)
-    if gain is not None:
-        y = y * _along_channels(spec, gain, x)
+    if weight is not None:
+        y = y * _along_channels(spec, weight, x)
     if bias is not None:
         y = y + _along_channels(spec, bias, x)
     return y.to(x.dtype)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.atomic import all_or_nothing
 from normfuse.errors import NormfuseError
+from normfuse.support.atomic import all_or_nothing
 from normfuse.verification.arrays import BFLOAT16
 
 

@@ -1,1 +1,1 @@
-"""Telling a difference from rounding, or from the loss that a narrow format brings."""
+"""Telling a difference from rounding, or from the loss that a smaller number format brings."""

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from normfuse.verification.arrays import NARROW, Arrays, converted, is_float, is_narrow
-from normfuse.verification.judging.tolerance import LONE_NAN, MARGIN, NARROW_MARGIN, Expected, Tolerance
+from normfuse.verification.arrays import HALF_TYPES, Arrays, converted, is_float, is_half
+from normfuse.verification.judging.tolerance import HALF_MARGIN, LONE_NAN, MARGIN, Expected, Tolerance
 from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.rounding import Perturbation
 from normfuse.verification.verdict import Comparison, Status, severity
@@ -41,7 +41,7 @@ class NoiseTest:
     case: str
     first: Outputs
     second: Outputs
-    holds_narrow_values: bool
+    holds_half_values: bool
     has_long_sums: bool = True
     """Whether the second model may hold a linear layer."""
     has_large_weights: bool = False
@@ -63,7 +63,7 @@ class NoiseTest:
             results = [] if measure else [self._judge(expected) for expected in expectations]
             if results and (self.tolerance or self._is_decided(results, 0)):
                 return results
-            if self.has_large_weights and not self._is_narrow:
+            if self.has_large_weights and not self._is_half:
                 quick = self._measure(self._expectations(), Perturbation(1, 0, widens=False))
                 if all(severity(result) <= (0, _CLEAR_PASS) for result in quick):
                     return quick
@@ -103,11 +103,11 @@ class NoiseTest:
         ONNX Runtime may skip that rounding in one model and not in the other.
         """
         found = self.second.outputs.get(name)
-        if self.conversion is not None or self.local or not self.holds_narrow_values:
+        if self.conversion is not None or self.local or not self.holds_half_values:
             return self.conversion
         if found is None or found.dtype != np.float32:
             return None
-        return next((dtype for dtype in NARROW if np.array_equal(converted(found, dtype), found)), None)
+        return next((dtype for dtype in HALF_TYPES if np.array_equal(converted(found, dtype), found)), None)
 
     def _perturbation(self, strength: float, run: int) -> Perturbation:
         """The perturbation of the given run.
@@ -119,7 +119,7 @@ class NoiseTest:
         if run >= len(_IS_STRONG) + self.local:
             return Perturbation(strength, run, widens=False, conversion=self.conversion)
         is_cheap = self.conversion is not None or run < _RUNS_WITHOUT_FLOAT64
-        widens = self.local or self._is_narrow or not is_cheap
+        widens = self.local or self._is_half or not is_cheap
         return Perturbation(strength, run, widens=widens, conversion=self.conversion)
 
     def _judge(self, expected: Expected) -> Comparison:
@@ -144,12 +144,14 @@ class NoiseTest:
         runs = [run[expected.name] for run in self._second_in_float64 if expected.name in run]
         if len(runs) < 2 or any(run.shape != expected.original.shape for run in runs):
             return result
-        wide, *perturbed = runs
+        in_float64, *perturbed = runs
         forgives_sums = self.has_long_sums and self._margin == MARGIN
         candidate = (
-            wide.astype(expected.original.dtype) if forgives_sums else self.second.outputs[expected.name]
+            in_float64.astype(expected.original.dtype)
+            if forgives_sums
+            else self.second.outputs[expected.name]
         )
-        lenient = expected.with_noise(np.max([np.abs(run - wide) for run in perturbed], axis=0))
+        lenient = expected.with_noise(np.max([np.abs(run - in_float64) for run in perturbed], axis=0))
         # Beside a result of zero any noise looks too large, but `room` already bounds it.
         if lenient.judge(candidate, self._margin, None).status is Status.DIFFERENT:
             return result
@@ -170,12 +172,12 @@ class NoiseTest:
             return []
 
     @cached_property
-    def _is_narrow(self) -> bool:
-        return self.holds_narrow_values or any(map(is_narrow, self.first.outputs.values()))
+    def _is_half(self) -> bool:
+        return self.holds_half_values or any(map(is_half, self.first.outputs.values()))
 
     @property
     def _margin(self) -> int:
-        return NARROW_MARGIN if self._is_narrow or self.conversion is not None else MARGIN
+        return HALF_MARGIN if self._is_half or self.conversion is not None else MARGIN
 
 
 def largest(figures: Iterable[float]) -> float:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfuse.verification.arrays import NARROW, for_arithmetic, is_float, limits
+from normfuse.verification.arrays import HALF_TYPES, for_arithmetic, is_float, limits
 from normfuse.verification.running.rounding import rounding_error
 from normfuse.verification.verdict import Comparison, Status
 
 # The tolerance is this many times the noise. Half types sum in float32, so a sum's order needs no room.
-MARGIN, NARROW_MARGIN = 16, 4
+MARGIN, HALF_MARGIN = 16, 4
 # A tolerance above this share of the output would let a wrong model pass.
-_LOOSEST = {MARGIN: 0.05, NARROW_MARGIN: 0.5}
+_LOOSEST = {MARGIN: 0.05, HALF_MARGIN: 0.5}
 _SMALLEST_SLICE = 8
 _LEAST_NOISE = 1 / 32
 EMPTY = "both models give an empty tensor"
@@ -136,8 +136,8 @@ class Expected:
         if self.noise is not None:
             noise = np.maximum(noise, self.noise)
         pooled = _pooled(noise) if self.local else noise.max()
-        # Frameworks may flush float32's subnormal numbers to zero. Those of narrow types are computed wider.
-        smallest = limits(dtype).smallest_subnormal if dtype in NARROW else limits(dtype).tiny
+        # Frameworks may flush float32's subnormal numbers to zero. Those of 16-bit types are computed wider.
+        smallest = limits(dtype).smallest_subnormal if dtype in HALF_TYPES else limits(dtype).tiny
         return np.maximum(pooled, float(smallest))
 
     def _conclude(

@@ -136,7 +136,7 @@ class OnnxDataflow(Dataflow):
 
 
 def _first_slice(axis: int | None) -> Callable[[list[Any], bool], list[Any]]:
-    def compute(operands: list[Any], wide: bool) -> list[Any]:
+    def compute(operands: list[Any], in_float64: bool) -> list[Any]:
         try:
             return [operands[0] if axis is None else np.asarray(operands[0].take(0, axis))]
         except IndexError as error:

@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from normfuse.kernels.c_compiler import is_whole
 from normfuse.kernels.cache import cached_file
-from normfuse.trust import is_trusted
+from normfuse.support.trust import is_trusted
 from normfuse.verification.running.dataflow import CannotRun, UntrustedCode
 
 _ELF = b"\x7fELF"

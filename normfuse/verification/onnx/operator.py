@@ -70,8 +70,8 @@ class Operator:
         self._seed = next(shared.seeds) if node.op_type in RANDOM else None
         self.settings = self._settings()
 
-    def __call__(self, operands: list[Any], wide: bool) -> Sequence[Any]:
-        return self._run_wide(operands) if wide else self._run_as_written(operands)
+    def __call__(self, operands: list[Any], in_float64: bool) -> Sequence[Any]:
+        return self._run_in_float64(operands) if in_float64 else self._run_as_written(operands)
 
     def _run_as_written(self, operands: list[Any]) -> Sequence[Any]:
         try:
@@ -86,10 +86,10 @@ class Operator:
         if dtype == np.float64 and self._node.op_type not in FLOAT32_ONLY:
             return self._run(operands, reference=True)
         if dtype == np.float64 and self._is_conv_with_bias(operands):
-            return self._run_wide(operands)
+            return self._run_in_float64(operands)
         return _cast(self._run(_cast(operands, np.float32)), dtype)
 
-    def _run_wide(self, operands: list[Any]) -> Sequence[Any]:
+    def _run_in_float64(self, operands: list[Any]) -> Sequence[Any]:
         node = self._node
         if node.op_type == "Cast" and is_float(operands[0]) and _dtype(node.attributes["to"].value) in FLOATS:
             return operands

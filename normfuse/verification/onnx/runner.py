@@ -23,8 +23,8 @@ from normfuse.frontends.onnx.companions import library_path
 from normfuse.frontends.onnx.kernel_bodies import is_body
 from normfuse.frontends.onnx.read import layer_name
 from normfuse.frontends.onnx.tensors import all_tensors
-from normfuse.trust import is_trusted
-from normfuse.verification.arrays import NARROW, Arrays, digest, named_leaves
+from normfuse.support.trust import is_trusted
+from normfuse.verification.arrays import HALF_TYPES, Arrays, digest, named_leaves
 from normfuse.verification.inputs.signature import (
     Inputs,
     InputSpec,
@@ -66,7 +66,9 @@ class OnnxRunner(Runner):
         self.formats = read_formats(self._model)
         self.is_random = any(node.op_type in RANDOM for node in self._model.graph.all_nodes())
         types = {tensor.dtype.numpy() for tensor in all_tensors(self._model)}
-        self.is_narrow = any(dtype in NARROW for dtype in (*types, *(spec.dtype for spec in self.signature)))
+        self.is_half = any(
+            dtype in HALF_TYPES for dtype in (*types, *(spec.dtype for spec in self.signature))
+        )
 
     def join(self, other: Runner) -> None:
         self.on_gpu |= isinstance(other, OnnxRunner) and other.on_gpu and not gpu.obstacle()

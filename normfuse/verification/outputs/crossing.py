@@ -224,7 +224,7 @@ class _Crossing:
         bound, is_table, needed = threshold.number, threshold.kind is Kind.TABLE, None
         if bound < size or not self._second_takes_other_sizes:
             return None
-        # Just past a window, only one token sees less, which a narrow type's rounding would hide.
+        # Just past a window, only one token sees less, which a 16-bit type's rounding would hide.
         targets = [bound + suspect.is_alone] if is_table else [2 * bound, 1.25 * bound, bound + 1]
         for dim, now in self._sizes.items():
             doubled = self._size_when_doubled(dim, threshold, suspect.in_first)

@@ -112,7 +112,7 @@ class Findings:
         conversion = FLOAT_FORMATS.get(pair.precision or "")
         tolerance = pair.gates.tolerance
         test = NoiseTest(
-            case.label, first, second, pair.first.is_narrow, tolerance=tolerance, conversion=conversion
+            case.label, first, second, pair.first.is_half, tolerance=tolerance, conversion=conversion
         )
         return test.compare(measure=not (self._cases or pair.is_lossy))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from normfuse.passes.ir.shapes import broadcasts_to
 from normfuse.verification.arrays import (
-    NARROW,
+    HALF_TYPES,
     Arrays,
     for_arithmetic,
     is_float,
@@ -67,7 +67,7 @@ def distributions_for(side: RegionModel) -> list[Distribution]:
     dtypes = {slot.dtype for slot in side.slots.values()}
     if not dtypes:
         return [NO_INPUTS]
-    large_mean = Distribution("a large mean", 10 if dtypes.intersection(NARROW) else 1000, 1)
+    large_mean = Distribution("a large mean", 10 if dtypes.intersection(HALF_TYPES) else 1000, 1)
     return [*_FOR_EVERY_TYPE, large_mean, *([] if np.dtype(np.float16) in dtypes else [_TINY])]
 
 

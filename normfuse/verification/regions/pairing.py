@@ -29,8 +29,8 @@ class Pairing:
         self.first, self.second = first, second
         self.outputs = _matched_outputs(first.flow, second.flow, outputs)
         """The pairs of corresponding outputs of the two graphs. A missing partner is ""."""
-        narrow = (_NEAR_IN[dtype] for dtype in first.narrow_types | second.narrow_types)
-        self._near = _NEAR_IF_NOISY if noisy else max(narrow, default=_NEAR)
+        distances = (_NEAR_IN[dtype] for dtype in first.half_types | second.half_types)
+        self._near = _NEAR_IF_NOISY if noisy else max(distances, default=_NEAR)
         self.partners: dict[str, str] = {}
         """The second model's name for each paired activation of the first."""
         self.originals: dict[str, str] = {}

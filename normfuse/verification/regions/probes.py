@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from normfuse.verification.arrays import (
-    NARROW,
+    HALF_TYPES,
     Arrays,
     is_float,
+    is_half,
     is_matrix,
-    is_narrow,
 )
 from normfuse.verification.judging.noise import NoiseTest, largest
 from normfuse.verification.judging.tolerance import MARGIN
@@ -99,7 +99,7 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
     results: list[Comparison] = []
     failure = "it has no outputs"
     weights = list(first.subgraph.weights())
-    narrow = any(slot.dtype in NARROW for slot in first.slots.values()) or _computes_in_narrow_type(
+    in_half = any(slot.dtype in HALF_TYPES for slot in first.slots.values()) or _computes_in_half(
         first.subgraph
     )
     is_large = any(is_float(weight) and weight.size >= LARGE_FACTOR for weight in weights)
@@ -117,7 +117,7 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
             status = Status.INCONCLUSIVE if isinstance(error, Unsupported) else Status.DIFFERENT
             return ProbeResult(status, detail=f"its second form cannot be run: {error}")
         usual = {result.name: result.tolerance for result in results if result.case == ORDINARY.label}
-        test = NoiseTest(label, expected, found, narrow, sums, is_large, local=True, usual_tolerances=usual)
+        test = NoiseTest(label, expected, found, in_half, sums, is_large, local=True, usual_tolerances=usual)
         results += test.compare(measure=not results)
         responses[label] = expected.outputs
         if label in NOT_FINITE_LABELS and not _is_guarded(first.subgraph):
@@ -127,11 +127,11 @@ def _probe(first: RegionModel, second: RegionModel, seed: int) -> ProbeResult:
     return _summary(results) if results else ProbeResult(Status.INCONCLUSIVE, detail=failure)
 
 
-def _computes_in_narrow_type(subgraph: Subgraph) -> bool:
+def _computes_in_half(subgraph: Subgraph) -> bool:
     """True if a step other than a cast reads a float16 or bfloat16 weight."""
     used = {name for step in subgraph.steps if step.op not in CASTS for name in step.inputs}
     constants = (step.outputs[0] for step in subgraph.steps if step.op == "constant")
-    return any(name in used and is_narrow(w) for name, w in zip(constants, subgraph.weights(), strict=True))
+    return any(name in used and is_half(w) for name, w in zip(constants, subgraph.weights(), strict=True))
 
 
 def _distributions(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.verification.arrays import NARROW, digest, for_arithmetic, is_float, is_matrix, sampled
+from normfuse.verification.arrays import HALF_TYPES, digest, for_arithmetic, is_float, is_matrix, sampled
 from normfuse.verification.inputs.variations import is_two_valued
 from normfuse.verification.regions.model import ProbeInput
 from normfuse.verification.running.dataflow import Dataflow, Step, Values
@@ -54,7 +54,7 @@ class Recording:
         self.digests: dict[str, Hashable] = {}
         """The content hash of each fixed value and constant."""
         self.order: list[str] = []
-        self.narrow_types: set[np.dtype] = set()
+        self.half_types: set[np.dtype] = set()
         self.guarded: set[str] = set()
         """Tests for NaN or infinity, and the values that they pick."""
         self._matrices: set[str] = set()
@@ -75,8 +75,8 @@ class Recording:
         if step and (step.op in TESTS_OF_FINITENESS or any(not self.activations[t].slot for t in tests)):
             self.guarded.add(name)
         has_floats = is_float(array) and array.size
-        if has_floats and array.dtype in NARROW:
-            self.narrow_types.add(array.dtype)
+        if has_floats and array.dtype in HALF_TYPES:
+            self.half_types.add(array.dtype)
         if has_floats and from_input and (from_activation or _starts_activation(name, array, step)):
             if step is None or not self._is_non_negative(step, array):
                 self._signed.add(name)

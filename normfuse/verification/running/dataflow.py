@@ -58,7 +58,7 @@ class Step:
 
 
 def constant_step(name: str, read: Callable[[], Any]) -> Step:
-    return Step(name, "constant", name, (), (name,), lambda operands, wide: [read()])
+    return Step(name, "constant", name, (), (name,), lambda operands, in_float64: [read()])
 
 
 class Dataflow(ABC):
@@ -207,7 +207,7 @@ class Subgraph:
     def evaluate_strictly(self, feeds: Values, watch: Watcher | None = None) -> list[Any]:
         """Compute the outputs, and run the taken branch of each If step by step too."""
 
-        def taken(step: Step, operands: list[Any], wide: bool) -> list[Any]:
+        def taken(step: Step, operands: list[Any], in_float64: bool) -> list[Any]:
             given = dict(zip(step.inputs, operands, strict=True))
             branch = step.branches[0 if operands[0] else 1]
             return Subgraph(self.flow, given, branch).evaluate_strictly(given, watch)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from normfuse.verification.arrays import NARROW, for_arithmetic, is_data, limits
+from normfuse.verification.arrays import HALF_TYPES, for_arithmetic, is_data, limits
 from normfuse.verification.running.operators import LAYOUT_CHANGES, LOOKUPS, PRODUCTS
 
 # A prime, so that the pattern lines up with no axis.
@@ -137,7 +137,7 @@ def rounding_error(dtype: np.dtype) -> float:
 
     In those, a smaller perturbation could round away.
     """
-    return float(limits(dtype).eps) / (2 if dtype in NARROW else 1)
+    return float(limits(dtype).eps) / (2 if dtype in HALF_TYPES else 1)
 
 
 def _is_exact(array: np.ndarray) -> bool:

@@ -36,7 +36,7 @@ class Runner(ABC):
     """Runs a model on arrays by name. A failure in the framework is raised as `CannotRun`."""
 
     signature: Signature
-    is_narrow: bool
+    is_half: bool
     """True if the model holds float16 or bfloat16 values."""
     declares_inputs: bool
     """True if the model declares its signature, and False if that is guessed from an example."""

@@ -18,7 +18,7 @@ from normfuse.verification.inputs.signature import Dim, InputSpec
 from normfuse.verification.obstacles import is_obstacle
 from normfuse.verification.running.dataflow import CannotRun, Dataflow, Step, Values, constant_step
 from normfuse.verification.torch.gpu import CheckedIndices, without_tf32
-from normfuse.verification.torch.perturbed import call_wide, edit_floats
+from normfuse.verification.torch.perturbed import call_in_float64, edit_floats
 from normfuse.verification.torch.tensors import to_array, to_tensor
 
 aten = torch.ops.aten
@@ -132,7 +132,7 @@ def _step(module: fx.GraphModule, node: fx.Node, seeds: Iterator[int]) -> Step:
     return Step(label, op, settings, inputs, (node.name,), partial(_compute, node, seed))
 
 
-def _compute(node: fx.Node, seed: int | None, operands: list[Any], wide: bool) -> list[Any]:
+def _compute(node: fx.Node, seed: int | None, operands: list[Any], in_float64: bool) -> list[Any]:
     values = dict(zip(node.all_input_nodes, operands, strict=True))
     target: Any = node.target
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -141,13 +141,13 @@ def _compute(node: fx.Node, seed: int | None, operands: list[Any], wide: bool) -
     )
     seeded = nullcontext() if seed is None else forked_generators(seed)
     with seeded, torch_errors(), without_tf32(), CheckedIndices() if has_indices else nullcontext():
-        if not wide or target is operator.getitem:
+        if not in_float64 or target is operator.getitem:
             return [target(*args, **kwargs)]
         if target is aten.rms_norm.default and _epsilon_is_unset(node):
             # Left unset, epsilon follows the type, and would shrink along with the rounding error.
             epsilon = torch.finfo(torch.promote_types(node.meta["val"].dtype, torch.float32)).eps
             args, kwargs = args[:3], {**kwargs, "eps": epsilon}
-        return [call_wide(target, args, kwargs)]
+        return [call_in_float64(target, args, kwargs)]
 
 
 def _epsilon_is_unset(node: fx.Node) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.backends import cuda, cudnn
 
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
+from normfuse.support import threads
 
 
 @contextmanager

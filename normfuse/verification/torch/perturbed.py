@@ -12,7 +12,7 @@ from normfuse.verification.running.rounding import Origin, Perturbation
 from normfuse.verification.torch.tensors import storage_of, to_array, to_tensor
 
 
-def call_wide(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_in_float64(operator: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call an operator with all float operands and dtypes in float64, or in float32 if that fails."""
     try:
         args, kwargs = _retyped((args, kwargs), torch.float64)
@@ -55,9 +55,13 @@ class PerturbedMode(torch_internals.TorchDispatchMode):
                 args, kwargs = _retyped((args, kwargs), written.dtype)
             return operator(*args, **kwargs)
 
-        def compute(operands: list[Any], wide: bool) -> list[Any]:
+        def compute(operands: list[Any], in_float64: bool) -> list[Any]:
             given, named = pytree.tree_unflatten(operands, structure)
-            return [call_wide(operator, given, named) if wide and self._widens else operator(*given, **named)]
+            return [
+                call_in_float64(operator, given, named)
+                if in_float64 and self._widens
+                else operator(*given, **named)
+            ]
 
         def edit(tree: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
             def in_type(array: np.ndarray) -> np.ndarray:

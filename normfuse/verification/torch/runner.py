@@ -12,13 +12,14 @@ import torch
 from torch.export import ExportedProgram
 
 import normfuse.runtime.torch  # noqa: F401  (registers the operators that an optimized model calls)
-from normfuse import threads, torch_internals
+from normfuse import torch_internals
 from normfuse.errors import NormfuseError
 from normfuse.frontends.torch import exported, files, trees
 from normfuse.frontends.torch.accepting import accept_module
 from normfuse.frontends.torch.trees import ModuleCall
 from normfuse.modules import forward
 from normfuse.modules.capture import capture
+from normfuse.support import threads
 from normfuse.verification.arrays import Arrays, converted, digest
 from normfuse.verification.inputs.signature import Inputs, InputSpec, Signature, as_declared, converted_inputs
 from normfuse.verification.running.dataflow import CannotRun, Dataflow
@@ -66,8 +67,8 @@ class TorchRunner(Runner):
         self._has_weights = bool(weights)
         self._device = weights[0].device if weights else torch.device("cpu")
         self.on_gpu = self._device.type == "cuda"
-        self.is_narrow = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
-        self._converted_to = forward.narrow_types(self._module)
+        self.is_half = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights)
+        self._converted_to = forward.half_types(self._module)
         self.formats = state.read_formats(self._module) | self._converted_to
         floats = (weight for weight in weights if weight.is_floating_point())
         self._float_type = next((to_array(torch.empty(0, dtype=w.dtype)).dtype for w in floats), None)
@@ -119,7 +120,7 @@ class TorchRunner(Runner):
             return mode.origins(result) | mode.escaped
 
         self.formats &= self._copies.run(used_formats) | self._converted_to
-        self.is_narrow &= not self.formats.isdisjoint({"float16", "bfloat16"})
+        self.is_half &= not self.formats.isdisjoint({"float16", "bfloat16"})
 
     def unchanged_buffers(self, changed: Arrays) -> Arrays:
         """The buffers that match the other model's changed ones. One of another shape is a cache."""
@@ -132,7 +133,7 @@ class TorchRunner(Runner):
     def split(self, example_inputs: Any) -> Iterator[Any]:
         """Yield the example with float64 arrays in the model's type, less those that are no argument."""
 
-        def narrowed(array: np.ndarray) -> np.ndarray:
+        def to_half(array: np.ndarray) -> np.ndarray:
             return as_declared(array, self._float_type) if array.dtype == np.float64 else array
 
         parameters = self._parameters.parameters
@@ -144,7 +145,7 @@ class TorchRunner(Runner):
                 if str(name).partition("/")[0] in parameters or not isinstance(value, np.ndarray)
             }
         if any(isinstance(leaf, np.ndarray) for leaf in torch_internals.pytree.tree_leaves(example_inputs)):
-            example_inputs = torch_internals.pytree.tree_map_only(np.ndarray, narrowed, example_inputs)
+            example_inputs = torch_internals.pytree.tree_map_only(np.ndarray, to_half, example_inputs)
         yield example_inputs
 
     def accept(self, example_inputs: Any) -> Inputs:

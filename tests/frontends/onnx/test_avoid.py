@@ -63,9 +63,9 @@ def test_float16_neither_overflows_nor_loses_its_epsilon():
     model = model_of("y = RMSNormalization<epsilon = 1e-9>(x, row)", 23, np.float16)
     result = normfuse.optimize(model, avoid=["RMSNormalization"], verify=False).model
     x = np.array([3e4, 1e-5, 0], np.float16)[:, None, None] * np.ones((3, 4, 4), np.float16)
-    (y,), gain = run_onnx(result, {"x": x}), onnx.numpy_helper.to_array(model.graph.initializer[0])
+    (y,), weight = run_onnx(result, {"x": x}), onnx.numpy_helper.to_array(model.graph.initializer[0])
     wide = x.astype(np.float64)
-    np.testing.assert_allclose(y, wide / np.sqrt(wide**2 + 1e-9) * gain, rtol=2e-3)
+    np.testing.assert_allclose(y, wide / np.sqrt(wide**2 + 1e-9) * weight, rtol=2e-3)
     assert operators(result)[0] == "Cast"
 
 

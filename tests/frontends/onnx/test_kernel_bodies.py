@@ -18,14 +18,14 @@ from tests.passes.hosts import assert_close, parse, random_feeds, run_onnx
 BLOCK = """block (float[n, 6, 8] x) => (float[n, 6, 8] y) {
     product = MatMul(x, w)
     total = Add(product, x)
-    norm = InstanceNormalization(total, gain, bias)
+    norm = InstanceNormalization(total, weight, bias)
     y = LeakyRelu(norm)
 }"""
 
 
 def block(opset=17, ir_version=8):
     random = np.random.default_rng(0)
-    shapes = {"w": (8, 8), "gain": (6,), "bias": (6,)}
+    shapes = {"w": (8, 8), "weight": (6,), "bias": (6,)}
     weights = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     model = parse(BLOCK, opset, ir_version, **weights)
     if ir_version < 4:

@@ -222,12 +222,12 @@ def test_native_norms_become_kernels(norm, opset, kind):
     assert (result.kinds, result.count("kernel")) == ([kind], 1)
 
 
-def test_group_norm_of_opset_18_has_its_gain_per_group(tmp_path):
+def test_group_norm_of_opset_18_has_its_weight_per_group(tmp_path):
     text = "g (float[1,4,4] x) => (float[1,4,4] y) { y = GroupNormalization <num_groups = 2> (x, g, b) }"
     model = parse(text, 18, g=normal(2), b=normal(2))
     result = normfuse.optimize(model, target="cpu")
     assert ([r.outcome for r in result.report.remarks], bool(result.report.verdict)) == (["fused"], True)
-    with pytest.raises(normfuse.NormfuseError, match="another gain"):
+    with pytest.raises(normfuse.NormfuseError, match="another weight"):
         normfuse.optimize(model, opset=21)
 
 

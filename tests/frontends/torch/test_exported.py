@@ -115,8 +115,10 @@ def test_other_files_are_refused(write, message, tmp_path):
 
 
 def test_no_map_crosses_a_squeeze_that_may_drop_a_free_axis():
-    gain = nn.Parameter(torch.randn(4, 1))
-    model = Lambda(lambda self, x: self.conv(x).squeeze(-1) * self.gain, conv=nn.Conv1d(4, 4, 1), gain=gain)
+    weight = nn.Parameter(torch.randn(4, 1))
+    model = Lambda(
+        lambda self, x: self.conv(x).squeeze(-1) * self.weight, conv=nn.Conv1d(4, 4, 1), weight=weight
+    )
     program = torch.export.export(model, (torch.randn(4, 4, 5),), dynamic_shapes=[({2: Dim.AUTO},)])
     result = normfuse.optimize(program, verify=False).model
     assert_agree(model, result.module(), torch.randn(4, 4, 1))

@@ -56,7 +56,7 @@ def test_nothing_spills_and_accesses_are_as_wide_as_alignment_allows(tools, tmp_
     for launch in (launch for plan in wide_plans for launch in plan.launches):
         loads, stores = (re.findall(rf"\b{op}\.\S+", code[launch.kernel]) for op in ("LDG", "STG"))
         assert stores and all(".128" in store for store in stores)
-        # The others are of single values: a pivot, a plane's gain, or a response norm's sums.
+        # The others are of single values: a pivot, a plane's weight, or a response norm's sums.
         assert any(".128" in load for load in loads) or launch.kernel.startswith("respond")
     if spec.kind != "affine" and variant.layout == "last":
         assert any("SHFL" in text for text in code.values())

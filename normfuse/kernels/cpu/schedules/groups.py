@@ -166,7 +166,7 @@ class InterleavedGroups(SlabSchedule):
         return of_channels
 
     def write(self, slab: Expr, start: Expr, stop: Expr, summaries_of: SummariesOf) -> None:
-        call, scalings, folds = self.call, self.scalings(summaries_of), not self.spec.rounds_before_gain
+        call, scalings, folds = self.call, self.scalings(summaries_of), not self.spec.rounds_before_weight
         if folds:
             first = Line(call, slab, start)
             plain, scalings = scalings, Scalings(call, self.spec.channels)

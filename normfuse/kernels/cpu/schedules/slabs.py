@@ -113,7 +113,7 @@ class SlabSchedule(Schedule):
 
     def norm_of(self, line: Line, scaling: Scaling) -> Norm:
         """The `Norm` callback for a line that holds one channel, and so has a single weight and bias."""
-        if self.spec.rounds_before_gain:
+        if self.spec.rounds_before_weight:
             return lambda value, span: line.affine(scaling.apply(value), span)
         whole = scaling.with_affine(line, Span(0, 1))
         return lambda value, _: whole.apply(value)

@@ -101,7 +101,7 @@ class Normalizer:
 
 @dataclass(frozen=True)
 class FoldedNormalizer:
-    """A normalizer with a channel's gain and bias multiplied in, which halves the work on each element."""
+    """A normalizer with a channel's weight and bias multiplied in, which halves the work on each element."""
 
     high: Expr
     scale: Expr
@@ -219,13 +219,13 @@ class KernelBody:
 
     def folded(self, place: Place, normalizers: Normalizers) -> Normalizers:
         """Fold the weight and bias at `place` into one normalizer per lane, if many elements share them."""
-        if self.spec.kind != "group" or self.spec.rounds_before_gain:
+        if self.spec.kind != "group" or self.spec.rounds_before_weight:
             return normalizers
         folded = []
         for lane, operand in enumerate(self._operands(place)):
             each = normalizers[lane * len(normalizers) // self.lanes]
             if isinstance(each, Normalizer):
-                scale = T.Bind(each.factor * operand("gain") if self.spec.gain else each.factor)
+                scale = T.Bind(each.factor * operand("weight") if self.spec.weight else each.factor)
                 bias = operand("bias") if self.spec.bias else T.float32(0)
                 each = FoldedNormalizer(each.high, scale, T.Bind(bias - each.low * scale))
             folded.append(each)

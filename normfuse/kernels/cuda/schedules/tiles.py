@@ -26,14 +26,14 @@ More use nested branches, or the assembler would delay the loads that it has no 
 def is_rounded(variant: Variant) -> bool:
     """Whether the values that the norm reads have the dtype of `x`, so that storing them loses nothing."""
     spec = variant.spec
-    is_unrounded = spec.wide_sum and spec.before != "x" and spec.dtype != "float32"
+    is_unrounded = spec.float32_sum and spec.before != "x" and spec.dtype != "float32"
     return variant.dtype_of("x") == spec.dtype and not is_unrounded
 
 
 def after_operands(spec: KernelSpec) -> list[str]:
     """The operands that are read once the statistics are known."""
     read = expression.operands(*map(expression.parse, spec.after))
-    return [name for name in spec.operands if name in read or name in ("gain", "bias")]
+    return [name for name in spec.operands if name in read or name in ("weight", "bias")]
 
 
 def streamed(variant: Variant, tiling: Tiling, names: Sequence[str]) -> list[str]:
