@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from benchmarks import planted
+from benchmarks.figures import percent, record
 from benchmarks.float16_models import TEXTS
 from normfuse.cli import main as command
 from normfuse.driver.checkpoints.folder import Checkpoint
@@ -79,7 +80,7 @@ def errors(name: str, folder: Path) -> dict[str, float]:
     }
 
 
-def memory(size: str, folder: Path) -> str:
+def memory(size: str, folder: Path) -> dict[str, str]:
     """A planted Llama in bfloat16, in which all layers start as copies of one."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -96,14 +97,14 @@ def memory(size: str, folder: Path) -> str:
     }
     model.load_state_dict(copies, assign=True)
     model.tie_weights()
-    count, source = model.num_parameters(), planted.save(model, folder / "in")
+    source = planted.save(model, folder / "in")
     del model, small, weights, copies
     (folder / "prompts.txt").write_text(_PROMPTS)
     child = [sys.executable, "-m", "benchmarks.checkpoints", "--peak-in", str(folder)]
-    child += ["--budget", "0.01" if size == "135M" else "0.1"]  # The larger one has an error of 1.8%.
+    child += ["--budget", "0.01" if size == "135M" else "0.1"]  # The larger one misses the default.
     peak = int(subprocess.run(child, check=True, stdout=subprocess.PIPE, text=True).stdout.split()[-1])
     file = sum(each.stat().st_size for each in source.glob("*.safetensors"))
-    return f"{count / 1e6:,.0f}M: file {file / 1e6:,.0f} MB, peak {peak / 1e6:,.0f} MB, {peak / file:.2f}x"
+    return {"file MB": f"{file / 1e6:.0f}", "peak MB": f"{peak / 1e6:.0f}"}
 
 
 def peak_of_conversion(folder: Path, budget: str) -> int:
@@ -132,15 +133,10 @@ def main() -> None:
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
             if name in _SIZES:
-                print(memory(name, Path(folder)), flush=True)
+                record("checkpoint-memory", {"parameters": name}, memory(name, Path(folder)))
             else:
                 found = errors(name, Path(folder)).items()
-                print(
-                    f"{name:14}",
-                    *(f"{form}: {error:.2%}".replace("inf%", "NaN") for form, error in found),
-                    sep="  ",
-                    flush=True,
-                )
+                record("checkpoints", {"model": name}, {form: percent(error) for form, error in found})
 
 
 if __name__ == "__main__":

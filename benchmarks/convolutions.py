@@ -17,6 +17,7 @@ from diffusers.models.autoencoders.vae import Decoder
 
 import normfuse
 from benchmarks import zoo
+from benchmarks.figures import record
 from normfuse.driver.tuning.torch import in_a_row
 from normfuse.support.timing import compare
 
@@ -52,7 +53,7 @@ ON_A_GPU = {
 
 def speedup(baseline, candidate, inputs, seconds):
     calls = (in_a_row(partial(model, *inputs), inputs[0].device, calls=1) for model in (baseline, candidate))
-    return f"{compare(*calls, seconds=seconds).speedup:.2f}x"
+    return f"{compare(*calls, seconds=seconds).speedup:.2f}"
 
 
 def compiled(model, inputs, *, freezing):
@@ -68,9 +69,9 @@ def compiled(model, inputs, *, freezing):
 def against_inductor(model, optimized, inputs, seconds):
     for freezing in (False, True):
         peer, name = compiled(model, inputs, freezing=freezing), "freezing" if freezing else "compile"
-        yield f"over {name} {speedup(peer, optimized, inputs, seconds)}"
+        yield f"over {name}", speedup(peer, optimized, inputs, seconds)
         under = compiled(optimized, inputs, freezing=freezing)
-        yield f"under {name} {speedup(peer, under, inputs, seconds)}"
+        yield f"under {name}", speedup(peer, under, inputs, seconds)
 
 
 def main():
@@ -90,13 +91,13 @@ def main():
             inputs = tuple((x.half() if x.is_floating_point() else x).cuda() for x in inputs)
         with torch.no_grad():
             optimized = normfuse.optimize(model, inputs, verify=False).model
-            figures = [f"over eager {speedup(model, optimized, inputs, options.seconds)}"]
+            figures = {"over eager": speedup(model, optimized, inputs, options.seconds)}
             if options.job == "cpu":
                 plain = normfuse.optimize(model, inputs, verify=False, skip="layout").model
-                figures.append(f"from the layout {speedup(plain, optimized, inputs, options.seconds)}")
+                figures["from the layout"] = speedup(plain, optimized, inputs, options.seconds)
             if options.compiles:
-                figures += against_inductor(model, optimized, inputs, options.seconds)
-        print(f"{name:20}", ", ".join(figures), flush=True)
+                figures.update(against_inductor(model, optimized, inputs, options.seconds))
+        record(f"convolutions-{options.job}", {"model": name}, figures)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import argparse
 import logging
 import re
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -23,12 +22,13 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import normfuse
+from benchmarks.figures import percent, record
 from benchmarks.float16_models import CASES, Arrays, Case
 from normfuse.verification import hold_to_budget
 from normfuse.verification.running.runner import open_runner
 
-Outcome = tuple[list[np.ndarray], str]
-"""The outputs on the unseen input, and a remark."""
+Outcome = tuple[list[np.ndarray], dict[str, str]]
+"""The outputs on the unseen input, and further figures."""
 
 
 def plain_cast(model: Path | onnx.ModelProto) -> onnx.ModelProto:
@@ -56,33 +56,30 @@ def strictly(model: Path | onnx.ModelProto, inputs: Arrays) -> list[np.ndarray]:
 def ours(case: Case, samples: list[Arrays] | None) -> Outcome:
     result = normfuse.optimize(case.path, samples=samples, dtype="float16")
     found, status = result.report.narrowing.findings, result.report.verdict.status
-    kept = [each.name for each in found.wide if each.reason == "budget"]
-    remark = f"{status}, {found.float32_work / found.work:.1%} of matrix work in float32"
-    return strictly(result.model, case.unseen), remark + f", {len(kept)} operators for the budget" * bool(
-        kept
-    )
+    figures = {"verdict": status, "matrix work in float32": f"{found.float32_work / found.work:.1%}"}
+    return strictly(result.model, case.unseen), figures
 
 
 def ready_and_cast(case: Case) -> Outcome:
     ready = normfuse.optimize(case.path, samples=case.given, ready_for="float16", verify=False).model
-    return strictly(plain_cast(ready), case.unseen), ""
+    return strictly(plain_cast(ready), case.unseen), {}
 
 
 def in_torch(case: Case, make: Callable[[], torch.nn.Module], dtype: torch.dtype) -> Outcome:
     tensors = map(torch.from_numpy, case.unseen.values())
     found = make().eval()(*(x.to(dtype) if x.is_floating_point() else x for x in tensors))
-    return [y.float().numpy() for y in (found if isinstance(found, tuple) else [found])], ""
+    return [y.float().numpy() for y in (found if isinstance(found, tuple) else [found])], {}
 
 
 def converters(case: Case) -> dict[str, Callable[[], Outcome]]:
     found = {
         "--dtype float16 --inputs": partial(ours, case, case.given),
         "--dtype float16, no inputs": partial(ours, case, None),
-        "ONNX Runtime's converter": lambda: (strictly(plain_cast(case.path), case.unseen), ""),
+        "ONNX Runtime's converter": lambda: (strictly(plain_cast(case.path), case.unseen), {}),
         "--ready-for float16, then that converter": partial(ready_and_cast, case),
     }
     if find_spec("modelopt"):
-        found["ModelOpt's AutoCast"] = lambda: (strictly(autocast(case.path, case.given[0]), case.unseen), "")
+        found["ModelOpt's AutoCast"] = lambda: (strictly(autocast(case.path, case.given[0]), case.unseen), {})
     if load := case.load:
 
         def module() -> torch.nn.Module:
@@ -95,18 +92,19 @@ def converters(case: Case) -> dict[str, Callable[[], Outcome]]:
     return found
 
 
-def describe(case: Case, expected: list[np.ndarray], convert: Callable[[], Outcome]) -> str:
+def judge(case: Case, expected: list[np.ndarray], convert: Callable[[], Outcome]) -> dict[str, str]:
     try:
-        found, remark = convert()
-    except normfuse.NormfuseError as refusal:
-        return f"refused: {refusal}"
-    except Exception as error:
-        return f"failed: {error!r:.120}"
+        found, figures = convert()
+    except Exception as error:  # A converter that fails on a model is a result.
+        print(f"{error!r:.300}")
+        return {"error": "refused" if isinstance(error, normfuse.NormfuseError) else "fails"}
+    if [y.shape for y in found] != [y.shape for y in expected]:
+        return {"error": "another shape", **figures}
     named = ({str(index): y for index, y in enumerate(each)} for each in (expected, found))
     error = max(each.relative_error for each in hold_to_budget(*([each] for each in named)).outputs)
     same = found[0].argmax(-1) == expected[0].argmax(-1) if case.has_tokens else None
-    tokens = "" if same is None else f"{same.sum()} of {same.size} tokens"
-    return ", ".join(filter(None, (f"{error:.3%}", tokens, remark)))
+    tokens = "" if same is None else f"{same.sum()} of {same.size}"
+    return {"error": percent(error), "same top token": tokens, **figures}
 
 
 def main() -> None:
@@ -123,10 +121,7 @@ def main() -> None:
         expected = strictly(case.path, case.unseen)
         for converter, convert in converters(case).items():
             if re.search(arguments.only, converter):
-                start, figures = time.process_time(), describe(case, expected, convert)
-                print(
-                    f"{name:20}  {converter:41}  {figures}  [{time.process_time() - start:.0f} s]", flush=True
-                )
+                record("float16", {"model": name, "converter": converter}, judge(case, expected, convert))
 
 
 if __name__ == "__main__":

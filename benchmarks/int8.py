@@ -21,7 +21,8 @@ from onnxruntime.quantization import quantize_dynamic
 from scipy.special import log_softmax
 
 import normfuse
-from benchmarks.int8_models import HELD_OUT, MODELS, TUNED_ON, Case, case
+from benchmarks.figures import record
+from benchmarks.int8_models import HELD_OUT, MODELS, Case, case
 from normfuse.support import timing
 
 
@@ -109,11 +110,6 @@ def measure(model: Case, paths: dict[str, Path]) -> dict[str, tuple[float, float
     return figures
 
 
-def show(name: str, figures: dict[str, tuple[float, float]]) -> None:
-    cells = (f"{error:.3g}, {ratio:.2f}x" for error, ratio in figures.values())
-    print(f"| {name} | {' | '.join(cells)} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
@@ -123,8 +119,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    tools, found = list(dict.fromkeys(["defaults", *arguments.tools])), {}
-    print(f"| Model | {' | '.join(tools)} |")
+    tools = list(dict.fromkeys(["defaults", *arguments.tools]))
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as scratch:
             model, folder = case(name), arguments.keep or Path(scratch)
@@ -133,13 +128,9 @@ def main() -> None:
             for tool, path in paths.items():
                 if not path.exists():
                     TOOLS[tool](model, path)
-            if not arguments.only_make:
-                found[name] = measure(model, paths)
-                show(name, found[name])
-    for title, group in (("tuned on", TUNED_ON), ("held out", HELD_OUT)):
-        if rows := [found[name] for name in group if name in found]:
-            means = {tool: tuple(np.exp(np.log([row[tool] for row in rows]).mean(axis=0))) for tool in tools}
-            show(f"geometric mean, {title}", means)
+            for tool, (mean, ratio) in ({} if arguments.only_make else measure(model, paths)).items():
+                figures = {"error": f"{mean:.3g}", "time": f"{ratio:.2f}", "held out": name in HELD_OUT}
+                record("int8", {"model": name, "tool": tool}, figures)
 
 
 if __name__ == "__main__":

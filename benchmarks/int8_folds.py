@@ -17,6 +17,7 @@ import torch
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 
 import normfuse
+from benchmarks.figures import record
 
 
 @dataclass(frozen=True)
@@ -121,14 +122,15 @@ def main():
     names = parser.parse_args().names
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print("| model | quantizer | metric | float32 | int8 | with all folds | `--ready-for` | declined |")
-    print("|---|---|---|--:|--:|--:|--:|--:|")
+    columns = "float32", "int8", "int8 with all folds", "with --ready-for int8", "folds declined"
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
             task = TASKS[name](Path(scratch))
             for quantizer in task.quantizers:
-                cells = name, quantizer, task.metric, *measure(task, quantizer, Path(scratch))
-                print(f"| {' | '.join(cells)} |", flush=True)
+                figures = dict(zip(columns, measure(task, quantizer, Path(scratch)), strict=True))
+                record(
+                    "int8-folds", {"model": name, "quantizer": quantizer}, {"metric": task.metric} | figures
+                )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """What an optimized module gains in the ways that people use one: python -m benchmarks.torch_modules
 
-eager     over the eager module, with the time of `optimize` and its check, and the memory that folds keep
+eager     tiny modules, or any of the zoo, with the time of `optimize` and the memory that folds keep
 generate  `generate()` of pretrained models, which are downloaded
 serving   the graphs that are traced inside 50 varied `generate()` calls, after one has warmed the model up
-inductor  `torch.compile` of the optimized module over that of the original, both with freezing
 """
 
 import argparse
@@ -14,12 +13,12 @@ import warnings
 from functools import partial
 
 import torch
-import torch._inductor.config
 import transformers
 from torch import nn
 
 import normfuse
 from benchmarks import zoo
+from benchmarks.figures import record
 from normfuse.modules import weights
 from normfuse.support.timing import compare
 
@@ -60,6 +59,14 @@ def timed(function):
     return function(), time.perf_counter() - start
 
 
+def speed(times, seconds_to_optimize):
+    return {
+        "eager ms": f"{times.baseline_seconds * 1e3:.3g}",
+        "over eager": f"{times.speedup:.2f}",
+        "optimize seconds": f"{seconds_to_optimize:.1f}",
+    }
+
+
 def eager(name, options):
     model, inputs = build(name)
     earlier = set(weights._shared)
@@ -68,7 +75,7 @@ def eager(name, options):
     times = compare(partial(model, *inputs), partial(result.model, *inputs), seconds=options.seconds)
     kept = sum(tensor.nbytes for key, tensor in weights._shared.items() if key not in earlier)
     whole = sum(tensor.nbytes for tensor in model.state_dict().values())
-    return times, f"optimize {seconds:.1f} s, keeps {kept / whole:.0%} more"
+    return speed(times, seconds) | {"extra memory": f"{kept / whole:.0%}"}
 
 
 def generate(name, options):
@@ -82,7 +89,7 @@ def generate(name, options):
     assert torch.equal(run(result.model), run(model)), "other tokens"
     times = compare(partial(run, model), partial(run, result.model), seconds=options.seconds, min_pairs=4)
     others = sum(sum(row.unoptimized.values()) for row in result.report.coverage())
-    return times, f"optimize {seconds:.1f} s, {graph_count(result)} graphs, {others} calls unoptimized"
+    return speed(times, seconds) | {"graphs": graph_count(result), "calls unoptimized": others}
 
 
 def prompts(count, padding):
@@ -99,7 +106,7 @@ def prompts(count, padding):
 
 def serving(name, options):
     """The warm-up is one prompt. Batches are never padded, always, or half of the time."""
-    model, found = GENERATORS[name].from_pretrained(name, dtype=torch.float32).eval(), []
+    model, found = GENERATORS[name].from_pretrained(name, dtype=torch.float32).eval(), {}
     first = {"input_ids": torch.arange(100, 108)[None], "attention_mask": torch.ones(1, 8, dtype=torch.int64)}
     for label, padding in (("unpadded", 0), ("padded", 1), ("mixed", 0.5), ("frozen", 0.5)):
         result = normfuse.optimize(
@@ -110,31 +117,19 @@ def serving(name, options):
         for number, prompt in enumerate(prompts(50, padding)):
             tokens = served.generate(**prompt)
             assert number % 10 or torch.equal(tokens, model.generate(**prompt)), "other tokens"
-        found.append(f"{graph_count(result) - before} {label}")
-    return None, ", ".join(found)
+        found[label] = graph_count(result) - before
+    return found
 
 
 def graph_count(result):
     return sum(len(row.graphs) for row in result.report.coverage())
 
 
-def inductor(name, options):
-    model, inputs = build(name)
-    torch.compiler.reset()
-    pair = [torch.compile(each) for each in (model, normfuse.optimize(model, inputs, verify=False).model)]
-    with torch._inductor.config.patch(freezing=True):
-        expected, found = (each(*inputs) for each in pair)
-        assert (expected - found).abs().max() < 1e-3 * expected.abs().max(), "another result"
-        return compare(*(partial(each, *inputs) for each in pair), seconds=options.seconds), ""
-
-
 def main():
-    field = [name for name, entry in zoo.ZOO.items() if entry.build]
     jobs = {
-        "eager": (eager, [*TINY, *field]),
+        "eager": (eager, TINY),
         "generate": (generate, GENERATORS),
         "serving": (serving, ["distilbert/distilgpt2", "google/flan-t5-small"]),
-        "inductor": (inductor, field),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=jobs)
@@ -147,9 +142,7 @@ def main():
     job, names = jobs[options.job]
     for name in options.names or names:
         with torch.no_grad():
-            times, remark = job(name, options)
-        speed = f"{times.baseline_seconds * 1e3:9.3f} ms {times.speedup:6.2f}x" if times else ""
-        print(f"{name:28}{speed}  {remark}", flush=True)
+            record(f"modules-{options.job}", {"model": name}, job(name, options))
 
 
 if __name__ == "__main__":

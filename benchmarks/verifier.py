@@ -31,6 +31,7 @@ from torch.fx.experimental.optimization import fuse
 
 import normfuse
 from benchmarks import faults, verifier_float16, verifier_models, zoo
+from benchmarks.figures import record
 from normfuse.verification.running.effects import with_effects
 from normfuse.verification.running.runner import open_runner
 
@@ -77,7 +78,7 @@ def planted(seed: int, small: bool) -> Iterator[Pair]:
         shapes = _norm_input_shapes(model, example)
         for fault in faults.FAULTS:
             wrap = faults.Shrunk if fault == "tiny outputs" else lambda model: model
-            for host in (lambda model, _: model, _export):
+            for as_model in (lambda model, _: model, _export):
                 place = chance.choice(list(shapes))
                 layer = model.get_submodule(place)
                 channel = chance.choice(faults.live_channels(layer))
@@ -86,7 +87,8 @@ def planted(seed: int, small: bool) -> Iterator[Pair]:
                     continue  # An RMS norm has no bias to lose, and a batch norm no axis to get wrong.
                 is_real = effect > ULPS[layer.weight.dtype] * torch.finfo(layer.weight.dtype).eps
                 a, b = (
-                    host(wrap(m), example) for m in (model, faults.rewritten(model, [place], fault, channel))
+                    as_model(wrap(m), example)
+                    for m in (model, faults.rewritten(model, [place], fault, channel))
                 )
                 label = f"{name}, {type(a).__name__}, {fault} in {place}"
                 yield Pair(fault if is_real else WITHIN_ROUNDING, label, a, b, example)
@@ -119,7 +121,7 @@ def lossy(seed: int, small: bool) -> Iterator[Pair]:
         yield Pair("float16, float16 interface", name, exported, _half(exported, False), example)
         yield Pair("module in float16", name, model, copy.deepcopy(model).half(), example)
         yield Pair("module in bfloat16", name, model, copy.deepcopy(model).bfloat16(), example)
-        yield Pair("int8, `--min-cosine 0.99`", name, exported, _int8(exported), example, min_cosine=0.99)
+        yield Pair("int8, --min-cosine 0.99", name, exported, _int8(exported), example, min_cosine=0.99)
 
 
 def correct(seed: int, small: bool) -> Iterator[Pair]:
@@ -127,8 +129,8 @@ def correct(seed: int, small: bool) -> Iterator[Pair]:
     models = [*subjects(seed, small), *((name, *zoo.module(name)) for name in deep)]
     for name, model, example in models[:]:
         if name in ("resnet18", "MiniLM"):
-            narrow = tuple(x.half() if x.is_floating_point() else x for x in example)
-            models.append((f"{name}, float16", faults.rewritten(model, [], None).half(), narrow))
+            halves = tuple(x.half() if x.is_floating_point() else x for x in example)
+            models.append((f"{name}, float16", faults.rewritten(model, [], None).half(), halves))
     for name, model, example in models:
         exported = _export(model, example)
         rewrites = {
@@ -172,11 +174,9 @@ def tabulate(pairs: Iterator[Pair], heading: str, expected: str, seed: int) -> N
         print(f"{verdict.status}: {pair.kind}, {pair.name}", file=sys.stderr)
         if verdict.status != expected and pair.kind != WITHIN_ROUNDING:
             print(f"{pair.kind}, {pair.name}: {verdict}", flush=True)
-    uncounted = {WITHIN_ROUNDING: rows.pop(WITHIN_ROUNDING)} if WITHIN_ROUNDING in rows else {}
-    print(f"\n| {heading} | pairs | `verify`: different | inconclusive | `allclose` | Polygraphy |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for kind, row in {**rows, "**all**": sum(rows.values()), **uncounted}.items():
-        print(f"| {kind} | {' | '.join(map(str, row))} |", flush=True)
+    columns = "pairs", "verify: different", "inconclusive", "allclose", "Polygraphy"
+    for kind, row in rows.items():
+        record("verifier-faults", {"set": heading, "case": kind}, dict(zip(columns, row, strict=True)))
 
 
 def _norm_input_shapes(model: nn.Module, example: Example) -> dict[str, torch.Size]:

@@ -2,8 +2,7 @@
 
 python -m benchmarks.verifier_cost [NAME ...] [--onnx] [--scale N ...]
 
-The targets: 15 forward passes plus 20 ms a region, and 1.5 times the weights plus 3 times the memory of one
-forward pass. Each model runs in a process of its own. Linux only.
+Each model runs in a process of its own. Linux only.
 """
 
 import argparse
@@ -23,6 +22,7 @@ import torch
 from torch import nn
 
 import normfuse
+from benchmarks.figures import record
 from normfuse.report import progress
 
 Built = tuple[nn.Module, torch.Tensor]
@@ -87,12 +87,13 @@ def _as_onnx(model: nn.Module, x: torch.Tensor, folder: str) -> Subject:
     return path, lambda: session.run(None, {"x": x.numpy()})
 
 
-def measure(name: str, scale: int, host: Callable[..., Subject], folder: str) -> str:
+def measure(name: str, scale: int, form: str, folder: str) -> dict[str, str]:
+    in_form = {"module": _as_module, "ONNX": _as_onnx}[form]
     warnings.simplefilter("ignore")
     small, x = group_norm(0.01)
-    normfuse.optimize(host(small.eval(), x, folder)[0], x, target="cpu")  # Imports, and a kernel.
+    normfuse.optimize(in_form(small.eval(), x, folder)[0], x, target="cpu")  # Imports, and a kernel.
     model, x = MODELS[name](scale)
-    subject, run = host(model.eval(), x, folder)
+    subject, run = in_form(model.eval(), x, folder)
     forward: list[tuple[float, int]] = []
     while len(forward) < 3 and sum(seconds for seconds, _ in forward) < 10:
         with _measuring(forward):
@@ -104,28 +105,27 @@ def measure(name: str, scale: int, host: Callable[..., Subject], folder: str) ->
     one_pass, pass_memory = min(each[0] for each in forward), max(each[1] for each in forward)
     seconds, memory = sum(each[0] for each in checks), max(each[1] for each in checks)
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    cells = (
-        f"{name}, {scale}x",
-        f"{seconds:.2f}",
-        f"{15 * one_pass + 0.02 * len(verdict.regions):.2f}",
-        f"{memory / 1e6:.0f}",
-        f"{(1.5 * weights + 3 * pass_memory) / 1e6:.0f}",
-    )
-    return f"| {' | '.join(cells)} |"
+    return {
+        "weights MB": f"{weights / 1e6:.0f}",
+        "forward seconds": f"{one_pass:.3f}",
+        "forward MB": f"{pass_memory / 1e6:.0f}",
+        "check seconds": f"{seconds:.2f}",
+        "check MB": f"{memory / 1e6:.0f}",
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
-    parser.add_argument("--onnx", action="store_const", const=_as_onnx, default=_as_module, dest="host")
+    parser.add_argument("--onnx", action="store_const", const="ONNX", default="module", dest="form")
     parser.add_argument("--scale", type=int, nargs="+", default=[1, 10])
     options = parser.parse_args()
-    print("| model | seconds | target | peak MB | target |\n|---|--:|--:|--:|--:|")
     for name in options.names or MODELS:
         for scale in options.scale:
             context = multiprocessing.get_context("spawn")
             with ProcessPoolExecutor(1, context) as pool, tempfile.TemporaryDirectory() as folder:
-                print(pool.submit(measure, name, scale, options.host, folder).result(), flush=True)
+                figures = pool.submit(measure, name, scale, options.form, folder).result()
+            record("verifier-cost", {"model": name, "as": options.form, "size": f"{scale}x"}, figures)
 
 
 if __name__ == "__main__":

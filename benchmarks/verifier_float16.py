@@ -18,6 +18,7 @@ from polygraphy.comparator import CompareFunc, IterationResult
 
 import normfuse
 from benchmarks import verifier_models
+from benchmarks.figures import percent, record
 from normfuse.verification.arrays import converted
 
 Samples = list[dict[str, np.ndarray]]
@@ -28,6 +29,7 @@ Fault = Callable[[ir.Graph], None]
 BUDGETS = {"DETR": {"pred_boxes": 0.05}}
 # distilgpt2 is the slowest to check, so it gets only the faults that MiniLM is too short for.
 _ONLY_FOR_A_LONG_CONTEXT = ("attention window of 512",)
+_PEERS = ("Polygraphy", "Polygraphy at 1e-2")
 _VOCABULARY, _POSITIONS = range(30_000, 60_000), (512, 1024)
 
 
@@ -277,14 +279,12 @@ def faults_table(names: list[str]) -> None:
         verdict = normfuse.verify(a, b, samples=samples, max_error=BUDGETS.get(name))
         rows[kind] += [1, verdict.status == "different", *polygraphy_differs(a, b, samples)]
         print(f"{kind}, {name}: {verdict}"[:260], flush=True)
-    print("\n| fault in float16 | models | `verify` | Polygraphy | at 1e-2 |\n|---|--:|--:|--:|--:|")
-    for kind, row in {**rows, "**all**": sum(rows.values())}.items():
-        print(f"| {kind} | {' | '.join(map(str, row))} |", flush=True)
+    for kind, row in rows.items():
+        figures = dict(zip(("models", "verify", *_PEERS), row, strict=True))
+        record("verifier-float16-faults", {"fault": kind}, figures)
 
 
 def conversions_table(names: list[str]) -> None:
-    print("\n| model | converted by | error | verdict | Polygraphy | at 1e-2 | CPU seconds |")
-    print("|---|---|--:|---|---|---|--:|")
     for name in names:
         path, samples = verifier_models.exported(name)
         options: Any = {"samples": samples, "verify": False, "max_error": 1}
@@ -299,14 +299,8 @@ def conversions_table(names: list[str]) -> None:
             verdict = normfuse.verify(path, model, samples=samples)
             seconds, error = time.process_time() - start, max(each.relative_error for each in verdict.outputs)
             peers = ("different" if each else "equal" for each in polygraphy_differs(path, model, samples))
-            cells = (
-                name,
-                converter,
-                f"{error:.2%}".replace("inf%", "NaN"),
-                verdict.status,
-                *peers,
-                f"{seconds:.1f}",
-            )
-            print(f"| {' | '.join(cells)} |", flush=True)
+            figures = {"error": percent(error), "verdict": verdict.status}
+            figures |= dict(zip(_PEERS, peers, strict=True)) | {"CPU seconds": f"{seconds:.1f}"}
+            record("verifier-float16", {"model": name, "converted by": converter}, figures)
             if not verdict and error <= 0.01:
                 print(f"A false alarm: {verdict}")

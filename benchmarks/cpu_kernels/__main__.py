@@ -1,6 +1,6 @@
 """The CPU kernels against their peers: python -m benchmarks.cpu_kernels [WORD ...]
 
-Each figure is the peer's time over the kernel's, both called in the same host.
+Each figure is the peer's time over the kernel's, both called in the same runtime.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import torch
 
 import normfuse
 from benchmarks.cpu_kernels.grid import GRID, SECOND_GRID
-from benchmarks.cpu_kernels.hosts import Fused, bare_kernel, onnx_calls
+from benchmarks.cpu_kernels.runtimes import Fused, bare_kernel, onnx_calls
+from benchmarks.figures import record
 from normfuse.doctor.cases import Eager
 from normfuse.support.timing import compare
 
@@ -60,15 +61,18 @@ def main():
     ort.set_global_thread_pool_sizes(torch.get_num_threads(), 1)
     torch.manual_seed(0)
 
-    columns = [*peers, "copy"]
-    print("| case | us in torch |", " | ".join(columns), "|\n|---|" + "--:|" * (len(columns) + 1))
+    grid = ("second" if arguments.second_grid else "first") + ", whole module" * arguments.whole_module
     worst = []
     for case in SECOND_GRID if arguments.second_grid else GRID:
         if not arguments.words or any(word in str(case) for word in arguments.words):
             with torch.no_grad():
                 seconds, speedups = measure(case, peers, arguments.seconds, arguments.whole_module)
-            cells = (f"{speedups[name]:.2f}" if name in speedups else "" for name in columns)
-            print(f"| {case} | {seconds * 1e6:.1f} |", " | ".join(cells), "|", flush=True)
+            cells = {name: f"{speedups[name]:.2f}" if name in speedups else "" for name in (*PEERS, "copy")}
+            record(
+                "cpu-kernels",
+                {"grid": grid, "case": str(case)},
+                {"µs in torch": f"{seconds * 1e6:.1f}"} | cells,
+            )
             worst.append(min(speedups[peer] for peer in peers if peer in speedups))
     mean = statistics.geometric_mean(worst)
     print(f"\nOver the closest peer: geometric mean {mean:.2f}, least {min(worst):.2f}")

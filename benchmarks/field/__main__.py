@@ -1,4 +1,4 @@
-"""Run normfuse and its peers on the zoo, then write the tables and the plot of docs/benchmarks.md.
+"""Run normfuse and its peers on the zoo, then write the tables of docs/benchmarks.md.
 
 Each result is stored as it arrives, and holds until its tool changes, so a run can stop and resume.
 """
@@ -41,7 +41,7 @@ def run(side: str, model: str, options: argparse.Namespace) -> None:
             subject = subject or module.Subject(model)
             row = rows[name] = measure(subject, tool, current, options.seconds)
             store(side, model, rows)
-            print(f"{side:9}{model:20}{name:15}{publish.describe(row)}", flush=True)
+            print(f"{side:9}{model:20}{name:20}{publish.describe(row)}", flush=True)
 
 
 def main() -> None:

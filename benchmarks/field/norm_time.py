@@ -12,6 +12,7 @@ import torch
 
 import normfuse
 from benchmarks import zoo
+from benchmarks.figures import record
 from normfuse.bench.onnx_profile import is_norm_event, name_by_role, profile
 from normfuse.frontends.onnx import files
 from normfuse.support import timing
@@ -39,7 +40,7 @@ def _copy_microseconds(moved_bytes: int) -> float:
     return 1e6 * timing.compare(copy, copy, seconds=0.02).baseline_seconds
 
 
-def measure(name: str) -> str:
+def measure(name: str) -> dict[str, str]:
     path, inputs = zoo.onnx_export(name)
     with tempfile.TemporaryDirectory() as folder:
         normfuse.optimize(path, target="cpu", verify=False).save(optimized := Path(folder, "model.onnx"))
@@ -61,17 +62,15 @@ def measure(name: str) -> str:
                 int(event["args"]["activation_size"]) + int(event["args"]["output_size"])
             )
     total, spent = sum(times.values()), times["norms"] + times["neighbours"]
-    shares = " | ".join(f"{times[role] / total:.1%}" for role in ("norms", "neighbours", "reorders"))
-    ratio = f"{spent / copy:.1f}x" if copy else ""
-    return f"| {name} | {shares} | {ratio} |"
+    shares = {role: f"{times[role] / total:.1%}" for role in ("norms", "neighbours", "reorders")}
+    return shares | {"both over a copy": f"{spent / copy:.1f}x" if copy else ""}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.field.norm_time", description=__doc__)
     parser.add_argument("models", nargs="*", default=list(zoo.ZOO))
-    print("| model | norms | neighbours | reorders | both over a copy |\n" + "| --- " * 5 + "|")
     for name in parser.parse_args().models:
-        print(measure(name), flush=True)
+        record("norm-time", {"model": name}, measure(name))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The field's results as the summary in docs/benchmarks.md, its plot, and a CSV file for each side."""
+"""The field's results as the summary in docs/benchmarks.md and a CSV file for each side."""
 
 import csv
 import os
@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.field.measure import Row
+from benchmarks.figures import FOLDER
 from benchmarks.zoo import ZOO
 
 Rows = dict[str, Row]
@@ -17,7 +18,7 @@ Rows = dict[str, Row]
 Results = dict[str, dict[str, Rows]]
 """By side, then by model."""
 
-PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+PAGE = FOLDER.with_name("benchmarks.md")
 _MARK = "<!-- `make field` writes everything below this line. -->"
 _TITLES = {"onnx": "ONNX Runtime", "openvino": "OpenVINO", "torch": "PyTorch"}
 _COLUMNS = "model family original_ms tool result norms_left speedup pass_seconds error"
@@ -39,14 +40,13 @@ def summary(results: Results) -> str:
 
 
 def write_docs(results: Results) -> None:
-    _plot(results, PAGE.with_name("field.svg"))
     for side, models in results.items():
-        with (PAGE.parent / "figures" / f"field-{side}.csv").open("w", newline="") as file:
+        with (FOLDER / f"field-{side}.csv").open("w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows([_COLUMNS.split(), *_records(models)])
     parts = [
         PAGE.read_text().partition(_MARK)[0] + _MARK,
         "## Results",
-        f"{_machine()} The [plot](field.svg) shows every model.",
+        _machine(),
         summary(results),
     ]
     PAGE.write_text("\n\n".join(parts) + "\n")
@@ -128,31 +128,3 @@ def _machine() -> str:
     return (
         f"Measured on {cores} cores of {processor[1] if processor else platform.machine()}, with {versions}."
     )
-
-
-def _plot(results: Results, path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(13, 9), layout="constrained")
-    for axes, (side, models) in zip(
-        figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results.items(), strict=True
-    ):
-        tools = [tool for tool in _tools(models) if tool != "original"]
-        for tool, marker in zip(tools, "os^vx+", strict=False):
-            right = [model for model, rows in models.items() if tool in rows and rows[tool].is_right]
-            points = (
-                [models[model][tool].speedup for model in right],
-                [list(ZOO).index(model) for model in right],
-            )
-            style = {"s": 55, "zorder": 3} if _is_ours(tool) else {"s": 25, "color": "0.45", "zorder": 4}
-            axes.scatter(*points, label=tool, marker=marker, alpha=0.8, **style)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xscale="log", title=_TITLES[side], xlabel="speed-up over the original")
-        axes.xaxis.set(ticks=[0.8, 1, 1.25, 1.5, 2, 3, 4], major_formatter="{x:g}x")
-        axes.set(yticks=range(len(ZOO)), yticklabels=list(ZOO), ylim=(len(ZOO) - 0.5, -0.5))
-        axes.minorticks_off()
-        axes.grid(color="0.9")
-        axes.legend(loc="best")
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "field"}):
-        figure.savefig(path, metadata={"Date": None})

@@ -22,7 +22,6 @@ def _normfuse(model: nn.Module, inputs: Inputs) -> nn.Module:
 
 def _compile(model: nn.Module, inputs: Inputs) -> Callable:
     """With no cache, so that the time is that of a first compilation on any run."""
-    torch.compiler.reset()
     compiled = torch.compile(model)
     with torch._inductor.config.patch(freezing=True, force_disable_caches=True), torch.no_grad():
         compiled(*inputs)
@@ -35,6 +34,7 @@ TOOLS = {
     "fx fuse": Tool("torch", lambda model, inputs: fuse(model)),
     "jit.freeze": Tool("torch", lambda model, inputs: torch.jit.freeze(torch.jit.trace(model, inputs))),
     "torch.compile": Tool("torch", _compile),
+    "normfuse, compiled": Tool("normfuse", lambda model, inputs: _compile(_normfuse(model, inputs), inputs)),
 }
 if not hasattr(torch.jit, "freeze"):  # It went with TorchScript.
     del TOOLS["jit.freeze"]
@@ -47,6 +47,7 @@ class Subject:
         self.expected = self.original()
 
     def optimize(self, tool: Tool) -> Callable:
+        torch.compiler.reset()
         # Every tool gets weights of its own, so that none finds them in the processor's cache.
         with torch.no_grad():
             optimized = tool.apply(copy.deepcopy(self._model), self._inputs)
