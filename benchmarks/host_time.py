@@ -4,10 +4,12 @@ With no GPU, `EMULATOR_DRY=1 python -m tests.emulator python -m benchmarks.host_
 driver whose launches do nothing. On a GPU the inputs are so small that the host sets the pace.
 """
 
+import os
 from functools import partial
 
 import torch
 
+from benchmarks.figures import record
 from normfuse.doctor.cases import ADD, Eager, maps, rows
 from normfuse.runtime.torch import operator_call
 from normfuse.support.timing import compare
@@ -32,14 +34,16 @@ def eager_call(namespace, case, norm, x, residual=None):
 
 @torch.no_grad()
 def main():
-    print("| case | µs a call | `F.*_norm` over ours | `torch.*_norm` over ours |\n|---|--:|--:|--:|")
+    device = "emulator" if "EMULATOR_FOLDER" in os.environ else torch.cuda.get_device_name()
     for case in CASES:
         with torch.device("cuda"):
             norm, inputs = Eager(case).norm, case.inputs()
         operator, arguments = operator_call(case.spec, [*inputs, *norm.parameters()])
         peers = (eager_call(namespace, case, norm, *inputs) for namespace in (torch.nn.functional, torch))
         eager, bare = (compare(peer, partial(operator, *arguments)) for peer in peers)
-        print(f"| {case} | {eager.candidate_seconds * 1e6:.1f} | {eager.speedup:.2f} | {bare.speedup:.2f} |")
+        figures = {"µs a call": f"{eager.candidate_seconds * 1e6:.1f}"}
+        figures |= {"over F.*_norm": f"{eager.speedup:.2f}", "over torch.*_norm": f"{bare.speedup:.2f}"}
+        record("host-time", {"device": device, "case": str(case)}, figures)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import gc
 import time
 
 import normfuse
+from benchmarks.figures import record
 from tests.passes.test_scaling import BLOCKS, chain
 
 
@@ -19,12 +20,12 @@ def seconds(block, nodes):
 
 
 def main():
-    print("| chain of blocks | 5,000 nodes | 50,000 nodes | ratio |\n|---|--:|--:|--:|")
     for name, block in BLOCKS.items():
         seconds(block, 10)
         before, large, after = (seconds(block, nodes) for nodes in (5_000, 50_000, 5_000))
         small = (before + after) / 2
-        print(f"| {name} | {small:.1f} s | {large:.1f} s | {large / small:.1f} |", flush=True)
+        figures = {"seconds for 5,000 nodes": f"{small:.1f}", "for 50,000": f"{large:.1f}"}
+        record("scaling", {"chain of blocks": name}, figures)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from normfuse.report import Report
     from normfuse.verification import Verdict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["NormfuseError", "Report", "Result", "Verdict", "freeze", "inspect", "optimize", "verify"]
 
 # Git writes the link `passes` as a plain file where it has no symlinks. The folder lies beside this one.

@@ -10,7 +10,6 @@ import numpy as np
 
 from normfuse.passes.bake import bake
 from normfuse.passes.committer import Committer, skips
-from normfuse.passes.driver import Rule, Worklist, run_once
 from normfuse.passes.fold import rules as fold
 from normfuse.passes.fuse import calls, convolutions, rotary
 from normfuse.passes.fuse import rules as fuse
@@ -27,6 +26,7 @@ from normfuse.passes.remarks import Remark
 from normfuse.passes.target import Target
 from normfuse.passes.trials import Trials, site_of
 from normfuse.passes.unbiased import correct_outside
+from normfuse.passes.worklist import Rule, Worklist, run_once
 
 PASSES = ("bake", "fold", "merge", "fuse", "layout")
 STAGES = (

@@ -5,10 +5,10 @@ from dataclasses import replace
 from normfuse.passes.analysis.origins import is_quantized_weight
 from normfuse.passes.analysis.solver import Direction, Solver
 from normfuse.passes.committer import Committer
-from normfuse.passes.driver import Rule, Worklist
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Node
 from normfuse.passes.plans import Plan
+from normfuse.passes.worklist import Rule, Worklist
 from tests.passes.checking import compiled, graph_of
 
 
