@@ -47,7 +47,10 @@ class Committer:
         ready_for: str | None,
         trials: Trials | None = None,
     ) -> None:
-        """`skip` holds globs of passes and layers, and `dropped` the keys of rewrites that failed a check."""
+        """Start committing rewrites to `graph`.
+
+        `skip` holds globs of passes and layers, and `dropped` the keys of rewrites that failed a check.
+        """
         self.graph, self._label, self._skip, self._dropped = graph, label, skip, dropped
         self._ready_for, self._trials = ready_for, trials or {}
         self.made_by: dict[Node, Rewrite] = {}

@@ -12,16 +12,22 @@ from normfuse.passes.ir import ops
 from normfuse.passes.ir.maps import ChannelMap
 
 _MOST_NOISE = 2.0
-"""One bit of the eight."""
+"""The factor by which a rewrite may raise quantization noise. Doubling it costs one of the eight bits."""
 _MOST_NOISE_PER_TENSOR = 1.25
-"""For scaled output channels. Nearly every layer of a CNN has them, so their noise adds up."""
+"""The factor by which scaling a layer's output channels may raise its noise.
+
+It is tighter because nearly every layer of a CNN is scaled, so the noise adds up.
+"""
 _MOST_NOISE_UNASKED = 8.0
-"""For the scaling of a model's input, whatever step follows. Its fold saves only one cheap operator."""
+"""The factor by which folding a model's input scaling may raise noise, even if int8 was not asked for.
+
+That fold saves only one cheap operator.
+"""
 _DEVIATIONS = 3.0
 
 
 def features_differ_widely(scaler: ops.Affine) -> bool:
-    """A layer reads raw features in place of the scaler's output. Their sizes follow from its scales."""
+    """Whether folding a scaler would feed a layer raw features whose sizes differ widely, by its scales."""
     # A batch norm's own weight and bias say nothing of the features.
     stored = scaler.output_statistics
     found = scaler.map.then(stored.inverse) if stored else scaler.map
@@ -31,7 +37,10 @@ def features_differ_widely(scaler: ops.Affine) -> bool:
 
 
 def input_widens(before: ChannelMap, deviation: float, most_noise: float = _MOST_NOISE) -> bool:
-    """A layer reads `x` in place of `before(x)`, whose channels all had about this deviation."""
+    """Whether a layer gets too noisy in int8 if it reads `x` in place of `before(x)`.
+
+    `deviation` is about the standard deviation of each channel of `before(x)`.
+    """
     scale, reach = np.abs(before.scale), _DEVIATIONS * deviation
     ends = np.stack([-reach - before.shift, reach - before.shift]) / before.scale
     # A quantizer's range always holds zero.
@@ -42,19 +51,26 @@ def input_widens(before: ChannelMap, deviation: float, most_noise: float = _MOST
 
 
 def output_widens(scale: np.ndarray, peaks: np.ndarray) -> bool:
-    """Each output channel's weights, which reach up to `peaks`, are scaled. They may all share one step."""
+    """Whether scaling a layer's output channels adds too much noise if its weight has one quantization step.
+
+    `peaks` has the largest magnitude in the layer's weight for each output channel.
+    """
     before, after = np.abs(scale) * _errors(peaks), _errors(np.abs(scale) * peaks)
     # Each channel counts alike, as the next layer may amplify a small one.
     return bool(before.any()) and _rms(after[before > 0] / before[before > 0]) > _MOST_NOISE_PER_TENSOR
 
 
 def _errors(peaks: np.ndarray) -> np.ndarray:
-    """Half a step, but a dead channel loses no more than it has."""
+    """Each channel's quantization error: half a step, or the channel's peak if that is smaller."""
     return np.minimum(peaks, peaks.max() / 254)
 
 
 def merge_widens(branches: Sequence[np.ndarray], merged: np.ndarray) -> bool:
-    """The weights of convolutions become one, with those of per-channel affines, which were not quantized."""
+    """Whether merging parallel branches into one convolution adds too much quantization noise.
+
+    `branches` are the convolutions' weights. `merged` also holds per-channel affines, which were not
+    quantized.
+    """
     return _variance(merged) > _MOST_NOISE**2 * sum(map(_variance, branches))
 
 

@@ -94,7 +94,7 @@ class Remark:
     name: str
     """The layer's name in the user's model."""
     kind: str
-    """Such as "batch norm", "layer norm", "weight norm" or "input scaling"."""
+    """The kind of norm, such as "batch norm", "layer norm", "weight norm" or "input scaling"."""
     outcome: Outcome
     detail: str
     """What was done or what stood in the way, such as "into conv1"."""

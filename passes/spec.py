@@ -64,7 +64,7 @@ class KernelSpec:
     kind: Kind
     channels: int
     axis: int = -1
-    """Where the channels are: 1 is axis 1 of (N, C, ...), and -k is the last k axes taken together."""
+    """The channel axis: 1 is axis 1 of (N, C, ...), and -k is the last k axes taken together."""
     groups: int = 1
     dtype: str = "float32"
     eps: float = 0.0

@@ -39,7 +39,10 @@ class Rule:
         urgent: bool = False,
         **context: Any,
     ) -> None:
-        """On a worklist, an `urgent` rule does not wait for its turn."""
+        """Wrap a rule's function.
+
+        On a worklist rules take turns, but an `urgent` one never uses its turn up.
+        """
         self.pass_name, self.function, self.context = pass_name, function, context
         self.last_first, self.urgent = last_first, urgent
         _, node, *others = inspect.signature(function).parameters.values()

@@ -21,7 +21,10 @@ def measure(
     seconds: float = 3.0,
     tokenizer: str | None = None,
 ) -> Latency:
-    """`a` and `b` are ONNX models, or paths to .onnx or .pt2 files. A text file's first line is timed."""
+    """Time and profile two models, each an ONNX model or the path of an .onnx or .pt2 file.
+
+    If the inputs are a text file, its first line is timed.
+    """
     example_inputs, lines = with_texts_encoded(example_inputs, None, (a, b), tokenizer)
     if lines is not None:
         example_inputs = next(lines).inputs

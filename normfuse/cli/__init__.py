@@ -47,7 +47,7 @@ def options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Any failure ends in one sentence and status 2: Python's own status 1 would read as "different"."""
+    """Run the command line. A failure prints one sentence and exits with 2, since 1 means "different"."""
     settings = SimpleNamespace(debug=False, status=ExitStatus.EQUIVALENT)
     exit_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):

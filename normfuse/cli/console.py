@@ -73,7 +73,7 @@ def _send(text: str, stream: TextIO) -> None:
 
 @contextmanager
 def working(text: str) -> Iterator[None]:
-    """On a terminal, show `text` and the stages under way, and leave nothing of them behind."""
+    """Show a spinner with `text` and the running stages, if stderr is a terminal. Erase it afterwards."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield

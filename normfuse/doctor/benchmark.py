@@ -26,7 +26,7 @@ from normfuse.runtime.torch.launch import kernel_call
 from normfuse.support import timing
 
 LAST_START = 7 * 60
-"""No case starts later than so many seconds in, which keeps the whole run under eight minutes."""
+"""The time in seconds after which no case starts, which keeps the whole run under eight minutes."""
 
 SECONDS = 0.3
 REPLAYED_CALLS = 32

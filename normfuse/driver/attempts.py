@@ -28,7 +28,6 @@ Pair = Callable[[Any], Any]
 def rewrite_and_check(
     job: Rewritable, options: Options, pair: Pair, samples: Any = None, *, tries_kernels: bool
 ) -> tuple[Attempt, Verdict | None]:
-    """Rewrite, tune and check."""
     compare = partial(compare_with_original, pair, options, samples)
     attempt, verdict, _ = Attempts(job, options).first_sound(compare, tries_kernels=tries_kernels)
     return attempt, verdict
@@ -36,7 +35,7 @@ def rewrite_and_check(
 
 @dataclass(frozen=True)
 class Attempts:
-    """The attempts at one job, which differ only in the rewrites that they do without."""
+    """Makes attempts at rewriting one job, which differ only in the rewrites that they leave out."""
 
     job: Rewritable
     options: Options
@@ -104,7 +103,7 @@ class Attempts:
 def compare_with_original(
     pair: Pair, options: Options, samples: Any, model: Any, dtype: str | None = None
 ) -> Verdict:
-    """Holds a model, which may be converted to `dtype`, against the original."""
+    """Compare a model, which may be converted to `dtype`, with the original."""
     if (arguments := pair(model)) is None:
         return Verdict(Status.INCONCLUSIVE, "The exported graph does not run on made-up inputs.")
     gates = options.gates

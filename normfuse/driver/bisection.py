@@ -28,7 +28,10 @@ class Bisection:
     dropped: set[str] = field(default_factory=set)
 
     def first_sound_attempt(self, attempt: Attempt) -> tuple[Attempt, Verdict]:
-        """Drops rewrites from `attempt`, which has them all, until its check no longer finds a difference."""
+        """Drop rewrites from `attempt` until its check finds no difference.
+
+        Returns the result and its verdict.
+        """
         rounds = count()
         while True:
             try:

@@ -27,7 +27,7 @@ _MEASURED = (FLOAT32, "float16")
 
 
 Place = tuple[Any, ...]
-"""Where a value is in the user's model, which is the same in all the graphs that are traced from it."""
+"""A key for a value's place in the user's model. It is the same in every graph traced from that model."""
 Peaks = dict[Place, TensorRange]
 
 
@@ -36,12 +36,12 @@ class Calibrator:
     """Tells each compilation of a model's graphs what to do about precision, and collects what it did."""
 
     dtype: str
-    """What to convert to. It is float32 to rescale only."""
+    """The type to convert to. Float32 means to rescale only."""
     shapes: Shapes | None
     seen: Peaks = field(default_factory=dict)
-    """A module's graph is measured on few calls, and takes the peaks of its other graphs into account."""
+    """The ranges measured in all of a module's graphs, which are pooled because each sees few calls."""
     converted: dict[str, ConvertedGraph] = field(default_factory=dict)
-    """What the latest attempt did, by label."""
+    """What the latest attempt converted in each graph, by the graph's label."""
     _precisions: dict[str, Precision] = field(default_factory=dict)
     _places: dict[str, dict[str, Place]] = field(default_factory=dict)
     _layer_types: dict[str, list[str | None]] = field(default_factory=dict)
@@ -59,7 +59,10 @@ class Calibrator:
         self._layer_types[label] = [node.y.dtype for node in layers]
 
     def measure(self, calibrations: Sequence[Calibration]) -> None:
-        """Measure the latest attempt that was not converted. All later ones are."""
+        """Measure the ranges in the latest unconverted attempt.
+
+        Every attempt after this call is converted.
+        """
         for calibration in calibrations:
             self._check_types(calibration)
         # Bfloat16 has the range of float32.
@@ -104,7 +107,7 @@ class Calibrator:
 
 
 def _places(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[str, Place]]:
-    """Each run-time float value with its layer, its operator, and a count of those in the layer."""
+    """Yield the name and `Place` of each run-time float value: its layer, its operator and their count."""
     counts = Counter[tuple[str, str]]()
     for node in nodes:
         inputs = (value for value in node.operands if value in graph.inputs)

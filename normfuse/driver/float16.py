@@ -22,7 +22,7 @@ from normfuse.verification import Status, Verdict
 _TRIALS = (32, 12, 12)
 """How many variants each search for mixed precision may try. Each works on the input that failed last."""
 _SHARE_OF_BUDGET = 0.5
-"""What a search aims at, so that inputs which it has not seen stay within the budget too."""
+"""The share of the error budget that a search aims at, so that unseen inputs stay within the budget too."""
 _MOST_NAMED = 6
 
 
@@ -30,7 +30,7 @@ class Unfit(NormfuseError):
     """The converted model failed its check, or could not be judged."""
 
     def __init__(self, verdict: Verdict, dtype: str, needed: Sequence[LossyOperator] = ()) -> None:
-        """`needed` are the operators that a search has found to be too sensitive."""
+        """Explain the failure, naming the `needed` operators that a search found too sensitive."""
         self.verdict, cause = verdict, verdict.cause
         if needed:
             costliest = sorted(needed, key=lambda each: -each.work)
@@ -69,7 +69,7 @@ def _is_refused(verdict: Verdict) -> bool:
 
 
 def _on_guessed_ranges(verdict: Verdict) -> Verdict:
-    """A pass says little about a model whose real inputs may reach further than any that were generated."""
+    """Make a passing verdict inconclusive, since real inputs may reach higher than the generated ones."""
     if not verdict:
         return verdict
     cause = (
@@ -99,11 +99,14 @@ def rewrite_for_half(
         calibrator.measure(job.start_conversion(exact, calibrator.dtype, calibration.loaded(examples)))
 
     def compare_converted(model: Any) -> Verdict:
-        """No kernel is to blame for a conversion's error, as each has passed its own check by now."""
+        """Compare with the original, and raise `Unfit` if the conversion fails.
+
+        Raising skips the bisection: each kernel has passed its own check by now, so none is to blame.
+        """
         verdict = compare(model, dtype)
         if dtype and _is_refused(verdict):
             raise Unfit(verdict, dtype)
-        return replace(verdict, regions_can_decide=False)  # No region stands for the narrowing itself.
+        return replace(verdict, regions_can_decide=False)  # No region covers the conversion itself.
 
     holds_out = options.verify and dtype == "float16" and bool(given)
     measure(calibration.without_held_out(given) if holds_out else given)
@@ -136,7 +139,7 @@ def rewrite_for_half(
 def _needed_in_float32(
     attempts: Attempts, pair: Pair, overrun: verification.Overrun, trials: int, *, is_new: bool
 ) -> list[LossyOperator]:
-    """Further operators that have to stay float32. A model whose ranges are new may need none."""
+    """Search for more operators to keep in float32. With newly measured ranges, none may be needed."""
     assert attempts.calibrator is not None
     with stage("Finding the operators that need float32"):
         now = overrun(*pair(attempts.make().model), enough=math.inf)

@@ -18,10 +18,10 @@ _LAYER_NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)")
 def fewest_kept(
     choices: Sequence[LossyOperator], is_good: Callable[[Collection[str]], bool], most_trials: int
 ) -> list[LossyOperator]:
-    """The choices to do without. `is_good` takes their keys, and holds for all of them but not for none.
+    """A small subset of `choices` to keep in float. `is_good` takes keys, and holds for all but not for none.
 
-    The search starts with all of them kept. It gives up the costliest run that it can, and halves each that
-    it cannot. What is undecided after `most_trials` stays kept, so the result has always passed a trial.
+    The search starts with all of them kept. It converts the costliest run that it can, and halves each run
+    that it cannot. What is undecided after `most_trials` stays kept, so the result has always passed a trial.
     """
     roles = _roles(choices)
     kept, order = {choice.key for choice in choices}, count()
@@ -48,7 +48,7 @@ def fewest_kept(
 
 
 def _roles(choices: Sequence[LossyOperator]) -> dict[LossyOperator, int]:
-    """A number for each choice, in order, which the same operator of every repeated block shares."""
+    """Number the choices by role, so that the same operator in every repeated block gets the same number."""
     in_layer, numbers = Counter[tuple[str, str]](), dict[tuple[str, str, int], int]()
     roles = {}
     for choice in choices:

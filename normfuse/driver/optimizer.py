@@ -15,7 +15,7 @@ from normfuse.verification import Verdict
 
 @dataclass(frozen=True)
 class Optimizer:
-    """An optimized module carries this, for the calls and the weights that it meets later."""
+    """Rewrites graphs as the options ask. An optimized module keeps one for later calls and new weights."""
 
     options: Options
     peaks: calibration.Peaks = field(default_factory=dict)

@@ -29,11 +29,11 @@ class Options:
     tokenizer: str | os.PathLike[str] | None = None
     avoid: str | Iterable[str] = ()
     is_rescaled: bool = False
-    """Not the user's: the module's own layers are rescaled already, so `ready_for` only declines rewrites."""
+    """Internal: set once a module's own layers are rescaled, so that `ready_for` only declines rewrites."""
 
     @classmethod
     def of(cls, **options: Any) -> "Options":
-        """From keywords as `optimize` takes them."""
+        """Build the options from the keyword arguments of `optimize`."""
         gates = {name: options.pop(name) for name in Gates.__dataclass_fields__ if name in options}
         return cls(**options, gates=Gates(**gates))
 
@@ -84,7 +84,7 @@ class Options:
         return [name for each in given for name in each.replace(",", " ").split()]
 
     def to_dict(self) -> dict[str, Any]:
-        """As a JSON report states them."""
+        """The options as plain data, in the form that a JSON report stores."""
         shapes = self.shapes and {name: list(map(int, shape)) for name, shape in self.shapes.items()}
         names = (name for name in self.__dataclass_fields__ if name not in ("gates", "is_rescaled"))
         stated = {name: getattr(self, name) for name in names}

@@ -21,7 +21,7 @@ _FILE_SUFFIXES = (".onnx", ".ort", ".pt2", ".pt", ".pth", ".safetensors", ".bin"
 class Use:
     path: Path
     role: str
-    """What a refusal calls the file."""
+    """What error messages call the file, such as "the input"."""
     model: Path | None = None
     """The input that this file belongs to."""
 
@@ -31,7 +31,7 @@ def is_path(source: Any) -> bool:
 
 
 def comes_from(model: Any, *packages: str) -> bool:
-    """Asked without importing those packages."""
+    """Whether the model's class or a base class is from one of `packages`. None of them is imported."""
     return any(kind.__module__.partition(".")[0] in packages for kind in type(model).__mro__)
 
 
@@ -92,7 +92,10 @@ def check(reads: Iterable[Use], writes: Iterable[Use]) -> None:
 
 
 def check_output(model: Any, reads: Iterable[Use], output: Path, reports: Iterable[Path]) -> list[Path]:
-    """`check_result` for what comes of this model. A checkpoint gives a new folder."""
+    """Check the output and report paths for this model, as `check_result` does.
+
+    A checkpoint needs a folder.
+    """
     if not is_checkpoint(model):
         return check_result(reads, output, reports, onnx=is_onnx(model))
     if output.suffix in _FILE_SUFFIXES:
@@ -106,7 +109,7 @@ def check_output(model: Any, reads: Iterable[Use], output: Path, reports: Iterab
 
 
 def check_result(reads: Iterable[Use], output: Path, reports: Iterable[Path], *, onnx: bool) -> list[Path]:
-    """`check` for a model and its reports. Returns the files that the model's new data has to spare."""
+    """Check that a model file and its reports can be written. Returns the files its data must not replace."""
     check_destination(output)
     writes = [Use(output, "the output")]
     if onnx:

@@ -114,7 +114,7 @@ def check_save(model: Any, inputs: Any, path: Path, reports: Sequence[Path] = ()
 
 
 def rewrite(model: Any, example_inputs: Any = None, *, samples: Any = None, **options: Any) -> Result:
-    """`optimize`, whatever this machine is: nothing is checked, and no kernel is built or timed."""
+    """Run `optimize` independently of this machine: nothing is checked, and no kernel is built or timed."""
     return run(
         model, example_inputs, Options.of(**{**options, "verify": False}), samples, tries_kernels=False
     )
@@ -151,7 +151,7 @@ def _compile(
     tries_kernels: bool,
     conclude: Callable[[Any, Verdict], Verdict] | None = None,
 ) -> Result:
-    """`conclude` has the last word on the rewritten model."""
+    """Read, rewrite and check a model. `conclude`, if given, revises the verdict on the rewritten model."""
     optimizer = Optimizer(options)
 
     def pair(rewritten: Any) -> tuple[Any, Any, Any]:
@@ -182,7 +182,7 @@ def _compile(
 def _convert_module(
     model: Any, example_inputs: Any, samples: Any, options: Options, tries_kernels: bool
 ) -> Result:
-    """In its own layers, before the exact passes. Where those cannot hold it, in its traced graphs."""
+    """Convert a module in its own layers before the exact passes, or in its traced graphs if that fails."""
     from normfuse.driver.checkpoints import module
 
     try:
@@ -221,7 +221,7 @@ def checkpoint_jobs() -> Any:
 
 
 def _open(model: Any, inputs: Any, samples: Any, optimizer: Optimizer) -> Job:
-    """Each framework is imported only for a model of its own."""
+    """Open the job for an ONNX or torch model, importing only that model's framework."""
     options = optimizer.options
     if paths.is_onnx(model):
         from normfuse.frontends.onnx.job import OnnxJob

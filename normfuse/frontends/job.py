@@ -65,7 +65,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class GraphRecord:
-    """One graph that was traced from a module's call."""
+    """The remarks and the verdict for one graph that was traced from a module's call."""
 
     remarks: tuple[Remark, ...]
     verdict: Any

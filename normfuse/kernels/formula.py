@@ -77,7 +77,7 @@ def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
 
 
 class Arithmetic:
-    """One spec's arithmetic. A device overrides the steps that it has instructions for."""
+    """Emits a spec's arithmetic as TVM expressions. A device overrides the steps it has instructions for."""
 
     VARIABLES = "global"
     """The TVM storage scope whose small buffers become registers."""

@@ -23,7 +23,7 @@ NEEDS_GRADIENTS = "gradients are needed"
 
 
 class Untraceable(Exception):
-    """No graph stands for this call. The message says why, as a clause."""
+    """The call cannot be captured as a graph. The message says why, as a clause."""
 
 
 def attributes_of(graph: fx.GraphModule) -> dict[str, Tensor]:

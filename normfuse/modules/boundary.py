@@ -45,7 +45,10 @@ class Boundary:
         return run(args, kwargs) if self.dtype is None else _in_float32(run, args, kwargs)
 
     def traced_call(self, run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-        """Like `call`, for an outer tracer. That cannot count writes, so nothing is copied back."""
+        """Call `run` with float32 copies of the 16-bit arguments, under an outer tracer.
+
+        Writes to the copies cannot be detected there, so nothing is copied back.
+        """
         if devices := self.overrides_autocast():
             with torch.autocast(devices[0], enabled=False):
                 return self.traced_call(run, *to_float32((args, kwargs)))

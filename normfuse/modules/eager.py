@@ -41,7 +41,10 @@ class Watcher:
     """Follows one trace from instruction to instruction."""
 
     def __init__(self, *, follows_masks: bool) -> None:
-        """With `follows_masks`, mask code takes the branches that it takes in eager mode."""
+        """Start watching a trace.
+
+        With `follows_masks`, mask code takes the same branches as in eager mode.
+        """
         self.follows_masks, self.has_failed = follows_masks, False
         self._conditions: list[Condition] = []
 

@@ -32,14 +32,14 @@ BUSY = "another thread was tracing or folding"
 THREADS_RUN = "other threads were running, which a trace would disturb"
 NO_MEMORY = "there was too little memory to rewrite its graph"
 _MOST_RECORDS = 256
-"""For one module. A server that reloads its weights adds a record each time."""
+"""The most graph records kept under one name. A server that reloads its weights adds one each time."""
 RECORDED = "the example is being recorded"
 _declined = ContextVar[str | None]("declined", default=None)
 """Why the enclosing module was not traced for this call. Its children are then not traced either."""
 
 
 class _NotNow(Exception):
-    """This call is not traced, though another of its kind may be. The message says why."""
+    """This call cannot be traced now, though a later one like it may be. The message says why."""
 
 
 @dataclass
@@ -214,7 +214,10 @@ class GraphCache:
     def __init__(
         self, optimizer: GraphOptimizer | None, target: str | None, boundary: Boundary | None = None
     ) -> None:
-        """`boundary` is given only for a model whose graphs are rescaled or converted to 16 bits."""
+        """Start with no graphs.
+
+        `boundary` is given only if they are to be rescaled or converted to 16 bits.
+        """
         self.journal, self.boundary = Journal(optimizer, target), boundary
         self.calls: dict[str, Calls] = {}
         self._only_shapes: set[Hashable] | None = None

@@ -61,7 +61,10 @@ def _as_called(graph: fx.GraphModule, rewriting: Rewriting) -> Callable[..., Any
 
 
 class _Replay(nn.Module):
-    """One call of a graph. Its tensors are parameters, so that the verifier can measure rounding on them."""
+    """A module that replays one call of a graph.
+
+    The call's tensors are its parameters, so that the verifier can measure rounding on them.
+    """
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""One traced graph. The weights that it is called with are the truth, and its rewrites are a cache."""
+"""One traced graph, and a cache of its rewrites that follows the weights which it is called with."""
 
 import operator
 import re
@@ -68,9 +68,10 @@ class TracedGraph:
         optimize: Callable[["TracedGraph", Sequence[Any]], Rewritten | str],
         finish: Callable[[fx.GraphModule], Callable[..., Any]] | None = None,
     ) -> None:
-        """`weight_names` names the inputs that may be folded. `finish` makes a rewritten graph callable.
+        """Wrap a traced graph. `weight_names` names the inputs that may be folded, by position.
 
         `optimize` rewrites the graph for the arguments of a call, or gives the reason why it does not now.
+        `finish` makes a rewritten graph callable.
         """
         self.module, self._optimize = module, optimize
         self._finish = finish or partial(executable, share=weights.shared_result)
@@ -188,7 +189,10 @@ class Rewriting:
     def __init__(
         self, traced: TracedGraph, args: Sequence[Any], *, is_real: bool = True, is_checked: bool = True
     ) -> None:
-        """Without `is_real`, only the weights in `args` have data. `is_checked` records example inputs."""
+        """Prepare the graph's pieces to be rewritten for `args`.
+
+        If `is_real` is false, only the weights in `args` have data. `is_checked` records example inputs.
+        """
         self.traced, self.args, self.is_real = traced, args, is_real
         self.autocast = probing.current_autocast()
         self._label = f"{next(_numbers)}."
@@ -315,7 +319,7 @@ class _PieceInputs(fx.Interpreter):
         self._weights, self.extra_traceback = weights, False
         self.found: list[dict[fx.Node, Any]] = []
         self.orders: dict[str, Order] = {}
-        """By node name, the real order in memory of each value whose fake tensor has another."""
+        """The real memory order of each value whose fake tensor has a different one, by node name."""
 
     def run_node(self, n: fx.Node) -> Any:
         if n in self._starts:

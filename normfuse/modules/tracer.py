@@ -61,7 +61,7 @@ def _call(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 class Tracer:
     def __init__(self, *, frees_sizes: bool) -> None:
-        """With `frees_sizes`, the arguments' sizes are dynamic at once, and otherwise once they change."""
+        """Set up a tracer. Sizes are dynamic from the start with `frees_sizes`, and else once they change."""
         # Dynamo keeps graphs, limits and what it learns of sizes by code object, so each tracer has its own.
         scope = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch, "MISS": MISS}
         code = _call.__code__.replace(co_name=f"{_NAME}{next(_numbers)}")

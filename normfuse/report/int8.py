@@ -10,7 +10,7 @@ from normfuse.report.wording import counted
 from normfuse.verification.verdict import percent
 
 _MOST_SHARE_TO_EXCLUDE = 0.75
-"""With more of its weights in float, a model gains too little from int8 for the list to be good advice."""
+"""The largest share of weights for which excluding layers is advised. Beyond it, int8 gains too little."""
 
 
 def listed_layers(quantization: Quantization) -> tuple[str, ...]:

@@ -163,7 +163,7 @@ def _capped(items: Sequence[str], most: int, plural: str) -> Iterator[Text]:
 
 
 def _some(names: Sequence[str], room: int) -> str:
-    """As many of the names as fit, and at least one."""
+    """Join as many names as fit in `room` characters, at least one, and count the rest."""
     for count in range(min(len(names), max(room, 1)), 0, -1):
         text = ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if count < len(names) else "")
         if len(text) <= room:
@@ -190,5 +190,5 @@ def _figures(comparison: Comparison) -> str:
 
 
 def _rounded_up(value: float) -> float:
-    """To two digits, so that the figure as printed really passes."""
+    """Round up to two significant digits, so that a tolerance still passes as it is printed."""
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(float(value))))

@@ -130,7 +130,7 @@ def watching_dynamo(watcher: Any) -> Iterator[None]:
 
 
 def source_of(placeholder: fx.Node) -> str:
-    """Where Dynamo reads an input from, such as "L['args'][0]"."""
+    """The expression that Dynamo reads an input from, such as "L['args'][0]"."""
     return placeholder.meta["grapharg"].source.name
 
 

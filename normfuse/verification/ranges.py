@@ -33,14 +33,14 @@ _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empt
 
 @dataclass(frozen=True)
 class ValueRange:
-    """One float input, weight or computed value."""
+    """The measured range of one float input, weight or computed value."""
 
     name: str
-    """As in the graph, and so as the passes know it."""
+    """The value's name in the graph, which is also the name that the passes use."""
     layer: str
     dtype: str
     magnitude: TensorRange
-    """Taken before any overflow or underflow."""
+    """The value's range before any overflow or underflow."""
     is_weight: bool = False
     overflows: bool = False
     """Rounding to its type gave infinity. Values that only inherit an infinity do not count."""
@@ -62,7 +62,7 @@ class ValueRange:
 class StrictRun:
     outputs: Arrays
     ranges: tuple[ValueRange, ...]
-    """In the order of execution."""
+    """The range of each value, in execution order."""
 
     @property
     def first_out_of_range(self) -> ValueRange | None:
@@ -132,7 +132,7 @@ def _accepted(runner: Runner, examples: Sequence[Any]) -> Iterator[Inputs]:
 
 
 def _generated(runner: Runner, shapes: Shapes | None) -> Iterator[Inputs]:
-    """One input, and a batch of others."""
+    """Generate inputs to measure ranges on: one that the model runs on, and a batch if that runs too."""
     with runner.loaded() as run:
         case, _ = first_run(runner, run, *runner.candidates(None, shapes, _MEASURING_SEED))
         cases = [case]
@@ -219,7 +219,7 @@ def _unrounded(
 
 
 def _holds_infinity(array: np.ndarray) -> bool:
-    """Of a stored value. A lone infinity is a bound, and minus infinity is a mask."""
+    """Whether a 16-bit weight or input has overflowed. A scalar infinity is a bound, and -inf is a mask."""
     return is_half(array) and array.size > 1 and bool(np.isposinf(for_arithmetic(array)).any())
 
 

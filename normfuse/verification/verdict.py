@@ -24,7 +24,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Comparison:
-    """One output, on the input and at the element where it came closest to failing.
+    """The comparison of one output, on the input and at the element where it came closest to failing.
 
     For integers, booleans and strings the figures are fractions of the elements. A figure that was not
     measured is NaN. The error is infinite after a NaN or a changed shape.

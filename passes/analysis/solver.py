@@ -33,7 +33,10 @@ class Solver(Generic[Fact]):
         join: Callable[[Fact, Fact], Fact] | None = None,
         exclude: Iterable[Node] = (),
     ) -> None:
-        """`join` merges two facts about one value and must converge. Without it, the first fact stands."""
+        """Set up an analysis that visits at most `limit` nodes.
+
+        `join` merges two facts about one value and must converge. Without it, the first fact stands.
+        """
         self.facts: dict[Value, Fact] = {}
         self.region: dict[Node, None] = {}
         """The visited nodes, in the order of their first visits."""

@@ -34,7 +34,10 @@ class FoldSearch:
     def __init__(
         self, graph: Graph, affine: Node[ops.Affine], *, backward: bool, whole: Sequence[Node], reach: int
     ) -> None:
-        """`whole` holds the graph's nodes that compute `affine`, or that `affine` is a part of."""
+        """Start the search.
+
+        `whole` holds the graph's nodes that compute `affine`, or that it is a part of.
+        """
         self.graph, self.affine, self.backward = graph, affine, backward
         self.applied: dict[Value, ChannelMap] = {}
         self.deferred: dict[Value, ChannelMap] = {}

@@ -41,7 +41,7 @@ class Fusion:
     neighbours: tuple[Node, ...] = ()
 
     def grown(self, allows: Callable[[KernelSpec], bool], skip: Collection[str]) -> "Fusion":
-        """This fusion with every neighbour that gives a spec which `allows` accepts, except `skip`."""
+        """Extend this fusion by each neighbour whose spec `allows` accepts, unless it matches `skip`."""
         fusion, refused = self, set[Node]()
         while len(fusion.neighbours) < _MOST_NEIGHBOURS:
             node = next((node for node in fusion._candidates() if node not in refused), None)

@@ -168,7 +168,7 @@ class Graph:
         self.original = tuple(nodes)
         self.as_read = frozenset(self.original)
         self.values = values or {}
-        """Each value by its ONNX or fx original, including constants that became part of an op."""
+        """The value for each ONNX or fx original, including constants that became part of an op."""
         self.outputs = frozenset(outputs)
         self.inputs = frozenset(inputs)
         """The model's inputs. The body of a branch or a loop has none."""

@@ -390,7 +390,7 @@ class MatMul(Opaque):
 
 @dataclass(frozen=True)
 class Rotate(Opaque):
-    """Each block of the last axis times a constant matrix. Writers keep it from quantizers."""
+    """Multiplies each block of the last axis by a constant matrix. Writers hide it from quantizers."""
 
 
 @dataclass(frozen=True)

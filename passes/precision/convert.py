@@ -29,34 +29,37 @@ from normfuse.passes.remarks import Float32Reason, Reason
 from normfuse.passes.target import Target
 
 RESCALE, CONVERT = "rescale", "convert"
-"""The names of the two passes, on a skip list and in keys."""
+"""The names of the two passes, as they appear in `skip` and in the keys of rewrites."""
 _OF_MASKS = (Float32Reason.PREPARATION, Float32Reason.BOUND)
 
 
 @dataclass(frozen=True)
 class Precision:
-    """What the stage is to do to one graph."""
+    """The settings for rescaling and converting one graph."""
 
     dtype: str | None = None
-    """Float32 only rescales, so that another tool can cast. None leaves the graph to be measured."""
+    """The type to convert to.
+
+    Float32 only rescales, so that another tool can cast. None only prepares the graph to be measured.
+    """
     ranges: dict[str, TensorRange] | None = None
-    """The run-time values of the measured graph, by name. Without them nothing is rescaled."""
+    """The measured range of each run-time value, by name. If None, nothing is rescaled."""
     headroom: int = WANTED_HEADROOM
 
 
 @dataclass(frozen=True)
 class ConvertedGraph:
-    """What the stage did to one graph."""
+    """The outcome of rescaling and converting one graph."""
 
     findings: RangeFindings
     in_float32: Mapping[Node, Float32Reason]
-    """The nodes of the new graph that the report names."""
+    """The float32 nodes of the new graph that the report lists, each with its reason."""
     rescaled: tuple[str, ...]
-    """The keys of the nodes that a power of two crosses. With a key dropped, none crosses that node."""
+    """The rewrite keys of the nodes that read a rescaled operand. Dropping a key leaves its node unscaled."""
     choices: tuple[LossyOperator, ...]
 
     def among(self, written: Sequence[Node]) -> "ConvertedGraph":
-        """The same once kernels have taken the norms that they can, with their float32 statistics."""
+        """A copy that no longer lists the float32 statistics nodes that kernels replaced in `written`."""
         left = set(written)
         in_float32 = {
             n: reason
@@ -73,7 +76,10 @@ class ConvertedGraph:
 def rescale_and_convert(
     committer: Committer, target: Target, precision: Precision, label: str
 ) -> ConvertedGraph | None:
-    """Leaves a graph with no views, in which every run-time value has a name that writers keep."""
+    """Rescale and convert the committer's graph. With no dtype, only prepare it and return None.
+
+    Afterwards the graph has no views, and every run-time value has a name that writers keep.
+    """
     graph, dtype = committer.graph, precision.dtype
     in_norms, names = norm_parts(graph.live()), Names(graph, label)
     nodes = _as_operators(committer, target, names)
@@ -127,7 +133,7 @@ def rescale_and_convert(
 
 
 def _as_operators(committer: Committer, target: Target, names: Names) -> list[Node]:
-    """Make the graph what would be written, where every value can be measured and every constant scaled."""
+    """Lower the graph to the operators to be written, so that values can be measured and constants scaled."""
     graph = committer.graph
     nodes = graph.flattened()
     nodes = legalize(
@@ -142,14 +148,17 @@ def _as_operators(committer: Committer, target: Target, names: Names) -> list[No
 
 
 def _as_written(node: Node, graph: Graph) -> Node:
-    """A norm that a fold has changed becomes the target's operator, whichever one it was read from."""
+    """The node as it will be written.
+
+    A norm that a fold changed loses its original operator for the target's.
+    """
     return replace(node, origin=None) if isinstance(node.op, ops.Norm) and node not in graph.as_read else node
 
 
 def _unfit_for_a_cast(
     laws: Laws, windows: Windows, placement: Placement
 ) -> Iterator[tuple[Node, Float32Reason]]:
-    """The nodes whose own values fit, but which give a large output or would lose an epsilon."""
+    """The nodes that a float16 cast would break: they give too large a graph output, or lose an epsilon."""
     for node in laws.nodes:
         for value in laws[node].outputs:
             if value in laws.graph.outputs and windows.of_output(value).high < 0:

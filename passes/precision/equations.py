@@ -1,4 +1,4 @@
-"""Whole exponents that satisfy linear equations at the least cost, as an integer program."""
+"""An integer program that finds the cheapest exponents which satisfy a set of linear equations."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -15,7 +15,7 @@ _FARTHEST = 96
 
 
 class Equations:
-    """Anything hashable can stand for an exponent. Zero for all of them is always a solution."""
+    """Linear constraints and costs on exponents, keyed by any hashable. All zeros is always a solution."""
 
     def __init__(self) -> None:
         self._parents: dict[Hashable, Hashable] = {}
@@ -24,7 +24,7 @@ class Equations:
         self._penalties: list[tuple[Terms, float, float]] = []
 
     def root(self, key: Hashable) -> Hashable:
-        """The one key that stands for all that are tied to this one."""
+        """The representative of all keys that are tied to `key`, as in union-find."""
         while (parent := self._parents.get(key)) is not None:
             self._parents[key] = self._parents.get(parent, parent)
             key = self._parents[key]
@@ -48,14 +48,14 @@ class Equations:
         self._zero_sums.append(list(terms))
 
     def penalize_above(self, terms: Terms, limit: float, cost: float) -> None:
-        """Each unit by which the sum exceeds `limit` costs so much."""
+        """Add a penalty of `cost` for each unit by which the sum of `terms` exceeds `limit`."""
         self._penalties.append((list(terms), limit, cost))
 
     def penalize_below(self, terms: Terms, limit: float, cost: float) -> None:
         self.penalize_above(((key, -factor) for key, factor in terms), -limit, cost)
 
     def solve(self) -> Mapping[Hashable, int]:
-        """The exponents by root. Any that is missing is 0."""
+        """The cheapest exponents, keyed by `root`. A missing key has the exponent 0."""
         columns: dict[Hashable, int] = {}
         entries: list[tuple[int, int, float]] = []
         for row, terms in enumerate((*self._zero_sums, *(each[0] for each in self._penalties))):
@@ -63,7 +63,7 @@ class Equations:
             entries += [(row, columns.setdefault(root, len(columns)), factor) for root, factor in free]
         if not columns:
             return defaultdict(int)
-        # Each penalty has a further variable, which is at least its excess.
+        # Each penalty gets a slack variable, which is at least its excess over the limit.
         sums, excesses = len(self._zero_sums), len(self._penalties)
         entries += [(sums + index, len(columns) + index, -1) for index in range(excesses)]
         rows, places, factors = zip(*entries, strict=True)

@@ -16,7 +16,7 @@ from normfuse.passes.remarks import Float32Reason
 from normfuse.passes.rounding import LARGEST
 
 _USUAL_SIZE = 64
-"""What a run-time size that was not measured counts as."""
+"""The size assumed for a dynamic dimension that was not measured."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ScaledRegion:
 
     first: str
     last: str
-    """The layers at which it starts and ends."""
+    """The names of the region's first and last layer."""
     peak: float
     exponent: int
 
@@ -47,7 +47,7 @@ class LayerPeak:
     name: str
     before: float
     after: float
-    """Of its values that are to be float16. It is 0 if there are none."""
+    """The layer's largest magnitude after rescaling, among its float16 values. 0 if it has none."""
 
 
 @dataclass(frozen=True)
@@ -68,18 +68,18 @@ class LossyOperator:
     name: str
     operator: str
     work: float
-    """Its multiplications in matrix products."""
+    """The number of multiplications in the operator's matrix products."""
 
 
 @dataclass(frozen=True)
 class RangeFindings:
     regions: tuple[ScaledRegion, ...] = ()
     peaks: tuple[LayerPeak, ...] = ()
-    """In the order of execution."""
+    """Each layer's largest magnitude before and after rescaling, in execution order."""
     wide: tuple[Float32Operator, ...] = ()
     """The operators that stay float32."""
     operators: int = 0
-    """How many have float32 operands or results in the original."""
+    """The number of operators that have float32 operands or results in the original."""
     steps: int = 0
     """How many multiplications were added."""
     work: float = 0.0
@@ -88,7 +88,7 @@ class RangeFindings:
     """The part of `work` that stays float32."""
 
     def __add__(self, other: "RangeFindings") -> "RangeFindings":
-        """The graphs of a module's calls often have the same regions."""
+        """Combine the findings of two graphs. A region in both, as is common in a module, is listed once."""
         both = RangeFindings(*(ours + getattr(other, name) for name, ours in vars(self).items()))
         return replace(both, regions=tuple(dict.fromkeys(both.regions)))
 
@@ -99,25 +99,25 @@ class RangeFindings:
 
     @property
     def headroom(self) -> float | None:
-        """The least of any value that is to be float16."""
+        """Float16's maximum divided by the largest float16 value after rescaling. None if there is none."""
         highest = max((peak.after for peak in self.peaks), default=0)
         return LARGEST["float16"] / highest if highest else None
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What rescaling and converting did to a whole model, which a report has as `narrowing`."""
+    """What rescaling and converting did to a whole model. A report holds it as `narrowing`."""
 
     dtype: str
     converts: bool
-    """False if it was only made ready for another tool's cast."""
+    """False if the model was only rescaled, for another tool to cast."""
     examples: int
-    """On how many of the user's inputs it was measured. With none, inputs were generated."""
+    """The number of user inputs that the ranges were measured on. If 0, inputs were generated."""
     findings: RangeFindings
 
     @property
     def is_guessed(self) -> bool:
-        """Whether its ranges come from generated inputs alone."""
+        """Whether this is a float16 conversion whose ranges come from generated inputs alone."""
         return self.dtype == "float16" and not self.examples
 
 

@@ -25,35 +25,35 @@ from normfuse.passes.rounding import LARGEST
 from normfuse.passes.target import TypeSupport
 
 SMALLEST_HEADROOM = 2
-"""A plan that leaves a value less than this is no plan."""
+"""The smallest factor between an activation's peak and float16's maximum that a plan may leave."""
 
 # What each bit costs: beyond the required and the wanted headroom, below the two limits of a value's window,
 # between an epsilon and its norm, in an added multiplication, and away from the model's own exponent.
 _OVERFLOW, _LITTLE_HEADROOM, _UNDERFLOW, _FEW_BITS, _INEXACT, _STEP, _MOVE = 1e4, 4, 30, 1, 0.1, 0.5, 0.01
-# An epsilon or an addend that does not follow its sum costs more once it is these shares of it.
+# The cost per bit of a misscaled epsilon or addend, by the share of its sum from which that cost applies.
 _LAGGING_SHARES = {2.0**-11: 3, 2.0**-7: 30}
-# A weight that is stored as its distance from 1 loses a bit with each halving.
+# A norm's weight that is stored as its distance from 1 loses a bit with each halving.
 _OFFSET_SHARES = {2.0**-2: _FEW_BITS, 2.0**-6: _UNDERFLOW}
 _SMALLEST_HALF = 2.0**-24
 
 
 @dataclass
 class ObservedModel:
-    """What a model did while it ran in a 16-bit type. The graph calls all those floats float32."""
+    """A recording of a model that ran in a 16-bit type. The graph labels those 16-bit values float32."""
 
     graph: Graph
     ranges: dict[str, TensorRange]
-    """By name, for the run-time values and the stored ones."""
+    """The measured range of each activation, parameter and buffer, by name."""
     half: Collection[Value]
     """The values that had the 16-bit type. The model's own code holds the others in float32."""
     pinned: Mapping[Value, str] = field(default_factory=dict)
     """The values that must keep their scale, each with a phrase for what demands it."""
     aliases: Sequence[tuple[Value, Value]] = ()
-    """Pairs that lie in the same memory."""
+    """Pairs of values that share memory."""
     zeros: Collection[Value] = ()
-    """The values that are made as zeros, which are right at any exponent."""
+    """The values that are created as zeros, and so are correct at any exponent."""
     attributes: Mapping[Node, Mapping[float, str]] = field(default_factory=dict)
-    """The numbers that a node has from the model's attributes, each with the attribute's name."""
+    """For each node, the numbers that it takes from the model's attributes, with each attribute's name."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Freedom:
 
     weights: Collection[Value]
     settings: Mapping[str, str]
-    """For each attribute that may change, the setting that it follows."""
+    """For each epsilon attribute that may change, the setting that controls it, such as a config field."""
     steps: Mapping[Node, Hashable] = field(default_factory=dict)
-    """The copies that may become multiplications. Those with one key get the same factor."""
+    """The copy nodes that may become multiplications, each with a key. Equal keys get the same factor."""
     pinned: Mapping[Value, str] = field(default_factory=dict)
     headroom: int = LEAST_HEADROOM
     is_exact: bool = False
-    """Whether every epsilon has to follow its norm, even where it is too small to matter."""
+    """Whether every epsilon must be rescaled with its norm's input, even where it is too small to matter."""
     frees_addends: bool = False
     """Whether an addend may keep another scale than a sum in which it is too small to matter."""
 
@@ -76,13 +76,16 @@ class Freedom:
 @dataclass(frozen=True)
 class Solution:
     weights: Mapping[Value, tuple[int, float]]
-    """Each weight's exponent e, and the offset c that the code adds to it: w becomes (w + c) * 2**e - c."""
+    """For each stored tensor w, its exponent e and the offset c that the code adds to it.
+
+    The new tensor is (w + c) * 2**e - c.
+    """
     settings: Mapping[str, int]
     steps: Mapping[Hashable, int]
     norms: Mapping[str, tuple[float, bool]]
-    """For each layer with an epsilon: the exponent of its statistic, and whether the epsilon follows it."""
+    """For each layer with an epsilon: the exponent of its statistic, and whether the epsilon has it too."""
     is_exact: bool
-    """Whether all epsilons and addends follow."""
+    """Whether every epsilon and addend has the same exponent as the sum that it enters."""
     findings: RangeFindings
     obstacle: str | None
     """Why some value still does not fit, as a clause."""
@@ -93,7 +96,7 @@ def solve(observed: ObservedModel, freedom: Freedom) -> Solution:
 
 
 def final_readers(graph: Graph, value: Value) -> Iterator[tuple[Node, Value]]:
-    """The nodes that compute with a value's numbers after any moves, each with its operand."""
+    """The nodes that compute with `value`, looking through layout changes, each with the operand it reads."""
     pending = [value]
     while pending:
         for reader in graph.readers(operand := pending.pop()):
@@ -104,13 +107,13 @@ def final_readers(graph: Graph, value: Value) -> Iterator[tuple[Node, Value]]:
 
 
 class _ObservedWindows(Windows):
-    """No weight is loaded, and what the code holds in float32 has no peak to report."""
+    """Exponent windows from a recording. No weight is loaded, and values held in float32 have a peak of 0."""
 
     def __init__(self, laws: Laws, observed: ObservedModel) -> None:
         self._observed = observed
         self.masked: set[Value] = set()
         self._saturated: set[Value] = set()
-        """Only a tanh or a sigmoid reads these in the end, so they may overflow, as the cube in GELU does."""
+        """Values that may overflow because they only feed a tanh or a sigmoid, such as the cube in GELU."""
         for node in reversed(laws.nodes):
             readers = laws.readers[node.y]
             if readers and node.y not in laws.graph.outputs and all(map(self._saturates, readers)):
@@ -142,10 +145,10 @@ class _Problem:
         self._laws = Laws(self._graph, dict.fromkeys(self._graph.original, TypeSupport()), ())
         self._windows, self._equations = _ObservedWindows(self._laws, observed), Equations()
         self._offsets: dict[Value, tuple[float, Value]] = {}
-        """For a weight to which the code adds a number: that number, and the sum."""
+        """For each stored tensor that the code adds a number to, as in `1 + w`: the number and the sum."""
         self._free: set[Value] = {*freedom.weights, *observed.zeros}
         self._norms: list[tuple[str, Value, float, Hashable]] = []
-        """Each layer's epsilon, and the power of the value that it is added to."""
+        """For each epsilon: its layer, the value and the power that give its statistic, and its setting."""
         self._lags: list[list[tuple[Hashable, float]]] = []
         for value, cause in (*observed.pinned.items(), *freedom.pinned.items()):
             self._equations.pin(value, cause)
@@ -189,7 +192,10 @@ class _Problem:
         )
 
     def _find_offset(self, weight: Value) -> None:
-        """Some norms multiply by `1 + weight`, which can be scaled although the 1 is in the code."""
+        """Record the constant that all readers add to `weight`, if there is one.
+
+        Some norms multiply by `1 + weight`, which can be scaled although the 1 is in the code.
+        """
         sums = {}
         for reader, operand in final_readers(self._graph, weight):
             others = [each for each in reader.operands if each is not operand]
@@ -238,7 +244,7 @@ class _Problem:
                 self._equations.pin(value, f"{what} of {node.name}")
 
     def _add_epsilon(self, node: Node) -> Value | None:
-        """Relates a node's epsilon to its statistic. Returns the operand that holds it, if one does."""
+        """Couple a node's epsilon to its statistic. Returns the operand that holds the epsilon, if any."""
         law, named = self._laws[node], self._observed.attributes.get(node, {})
         holder, statistics = None, list[tuple[Value, float]]()
         if number := getattr(node.op, "eps", None):
@@ -256,7 +262,7 @@ class _Problem:
             return None
         (value, power), epsilon = statistics[0], self._setting(named.get(number))
         self._norms.append((node.name, value, power, epsilon))
-        if holder and node.y in self._observed.half:  # Rounded to zero, it makes NaN of a row of zeros.
+        if holder and node.y in self._observed.half:  # An epsilon of zero turns a row of zeros into NaN.
             lowest = min(math.ceil(math.log2(_SMALLEST_HALF / number)), 0)
             self._equations.penalize_below([(epsilon, 1)], lowest, _UNDERFLOW)
         extent = self._windows.extent(value)
@@ -264,7 +270,10 @@ class _Problem:
         return holder
 
     def _free_addends(self, node: Node, epsilon: Value | None) -> Iterator[Value]:
-        """A quiet stream need not shrink for the sake of a layer that drowns it."""
+        """Yield the addends that are so small beside their sum that they may keep another exponent.
+
+        A small residual stream then need not shrink for a layer whose output swamps it.
+        """
         law, total = self._laws[node], self._windows.extent(node.y)
         if not (self._freedom.frees_addends and is_sum(node) and law.is_tie and total and epsilon is None):
             return
@@ -276,7 +285,10 @@ class _Problem:
                 yield value
 
     def _couple(self, lag: list[tuple[Hashable, float]], small: float, total: float) -> None:
-        """`lag` is the exponent by which a `small` addend ends up too large for its `total`."""
+        """Require or encourage a `small` addend to have the same exponent as its `total`.
+
+        The terms in `lag` add up to the addend's exponent minus that of the total.
+        """
         self._lags.append(lag)
         if self._freedom.is_exact or not total:
             self._equations.require_zero(lag)
@@ -295,14 +307,17 @@ class _Problem:
         return key
 
     def _add_ranges(self) -> None:
-        """Values that are tied pay once, by the tightest of their limits."""
+        """Add the costs of overflow, underflow and rescaling.
+
+        Tied values pay once, at their tightest limit.
+        """
         equations, windows = self._equations, self._windows
         highest = defaultdict[tuple[Hashable, float], float](lambda: math.inf)
         lowest = defaultdict[tuple[Hashable, float], float](lambda: -math.inf)
         moving = dict[Hashable, None]()
         for value in self._graph.values.values():
             if equations.why_pinned(value) is not None:
-                windows.masked.add(value)  # A mask may become minus infinity, and the check sees any harm.
+                windows.masked.add(value)  # A mask may overflow to minus infinity. The check sees any harm.
                 continue
             moving[root := equations.root(value)] = None
             for limit, cost in self._upper_limits(value):

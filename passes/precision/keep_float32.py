@@ -18,7 +18,7 @@ _LARGEST_EPSILON = 2.0**-13
 
 
 def norm_parts(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes that spell out the norms which are views among `nodes`, up to their weights."""
+    """The primitive nodes of the recognized norms among `nodes`, up to where the norm's weight applies."""
     found: set[Node] = set()
     for view in nodes:
         if isinstance(view.op, ops.ResponseNorm):
@@ -53,7 +53,7 @@ def kept_in_float32(
     for node in laws.nodes:
         if _extends_input(laws, node):
             in_float32.setdefault(node, Float32Reason.INTERFACE)
-        # A count of tokens is prepared, and its epsilon has to last until the division by it.
+        # A token count is preparation, but its epsilon must stay float32 up to the division by it.
         if node not in in_float32 or (node in preparing and epsilon_of(laws, node)):
             for each in around_epsilon_or_root(laws, node):
                 in_float32.setdefault(each, Float32Reason.STATISTICS)
@@ -67,7 +67,10 @@ def kept_in_float32(
 def left_to_a_cast(
     laws: Laws, masks: Masks, peak: Callable[[Value], float] | None
 ) -> dict[Node, Float32Reason]:
-    """The nodes that need not fit when another tool converts. Those tools know masks, and open no bodies."""
+    """The nodes that need not fit float16 when another tool converts the model, each with its reason.
+
+    Such tools handle masks themselves, and do not convert subgraphs.
+    """
     bodies = (node for node in laws.nodes if isinstance(node.op, ops.Body))
     making_masks = filter(masks.is_made_by, laws.nodes)
     in_float32 = dict.fromkeys(making_masks, Float32Reason.PREPARATION) | dict.fromkeys(
@@ -84,7 +87,7 @@ def _sensitive(laws: Laws, peak: Callable[[Value], float] | None) -> dict[Node, 
 
 
 def epsilon_of(laws: Laws, node: Node) -> float | None:
-    """The tiny constant by which a sum or a floor keeps a divisor from zero, if it has one."""
+    """The tiny constant that a sum or a clamp uses to keep a divisor from zero, or None."""
     is_floor = isinstance(node.op, ops.Function) and node.op.name in ("at_least", "clip")
     numbers = (value.scalar() for value in laws[node].operands) if is_floor or is_sum(node) else ()
     return next((number for number in numbers if number and 0 < number < _LARGEST_EPSILON), None)
@@ -97,14 +100,17 @@ def _is_layer(node: Node) -> bool:
 
 
 def _extends_input(laws: Laws, node: Node) -> bool:
-    """Whether a node appends to a cache, all of which would else be cast there and back in every call."""
+    """Whether a node appends to a cache. Converting it would cast the whole cache twice in every call."""
     law, graph = laws[node], laws.graph
     reads_input = any(graph.producer(value) is None for value in law.run_time_operands)
     return is_move(node) and reads_input and not graph.outputs.isdisjoint(law.results)
 
 
 def around_epsilon_or_root(laws: Laws, node: Node) -> Iterator[Node]:
-    """The nodes from a statistic to the quotient by it, in a formula that need not be any norm."""
+    """The nodes around an epsilon or a square root, from the statistic to the division by it.
+
+    The formula need not be a recognized norm.
+    """
     has_epsilon = epsilon_of(laws, node) is not None
     if not has_epsilon and [abs(power) for power in laws[node].powers] != [0.5]:
         return

@@ -15,7 +15,7 @@ from normfuse.passes.target import TypeSupport
 FLOAT32 = "float32"
 
 _EXACT_POWERS = (1, 2, 3, 0.5, -0.5, -1, -2)
-"""Runtimes compute these by products and roots, which commute with a power of two to the last bit."""
+"""Powers that runtimes compute by products and roots, so that they commute exactly with a power of two."""
 _BOUNDED = ("at_least", "at_most", "clip")
 """The functions whose parameters are numbers of the same scale as their input."""
 _MOVES = (ops.Reshape, ops.Expand, ops.Transpose, ops.Split, ops.PixelShuffle, ops.Gather)
@@ -24,7 +24,7 @@ _EPSILON_POWERS = {"inside": 2, "outside": 1, "floor": 1, "none": 0}
 
 @dataclass(frozen=True)
 class Factor:
-    """Operands that share one exponent, which enters that of the results `power` times."""
+    """Operands that share one exponent, which is multiplied by `power` in the exponent of the results."""
 
     values: tuple[Value, ...]
     power: float = 1
@@ -50,9 +50,9 @@ class ScalingLaw:
     passed: tuple[Value, ...] = ()
     """Outputs that have the exponent of the first factor, as the sum that a norm reads does."""
     operands: tuple[Value, ...] = ()
-    """All whose numbers the node reads, with a constant for each bound that its op holds."""
+    """All values whose data the node reads, plus a constant for each clamp bound of its op."""
     results: tuple[Value, ...] = ()
-    """The other outputs that are used."""
+    """The outputs that are used, except those in `passed`."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -96,7 +96,7 @@ def _norm(inputs: Sequence[Value | None], weight: Value | None, *addends: Value 
 
 
 def _law(node: Node) -> ScalingLaw:
-    """The law in terms of all inputs, whatever their types."""
+    """A node's scaling law over all its inputs, whatever their dtypes."""
     inputs = node.inputs
     match node.op:
         case ops.Dense(has_postprocessing=True):
@@ -148,7 +148,7 @@ def _law(node: Node) -> ScalingLaw:
 
 
 def op_at(node: Node, reads: Mapping[Value, int]) -> ops.Op:
-    """The node's op with the epsilon or the bounds for operands of these exponents."""
+    """The node's op with its epsilon or clamp bounds rescaled for operands at the exponents in `reads`."""
     op, exponent = node.op, reads.get(node.x, 0)
     match op:
         case ops.Function(name, bounds) if name in _BOUNDED:
@@ -212,14 +212,14 @@ class Laws:
     """The laws of all nodes of a graph that has no views."""
 
     def __init__(self, graph: Graph, support: Mapping[Node, TypeSupport], pinned: Collection[Node]) -> None:
-        """`support` has the graph's nodes in order. No power of two may cross the `pinned` ones."""
+        """Derive the law of each node in `support`, which is in graph order. `pinned` nodes stay unscaled."""
         self.graph, self.support = graph, support
         self.obstacles: dict[Node, Float32Reason] = {}
         """Why a node cannot take a 16-bit type, whatever its values are."""
         self.nodes: list[Node] = []
-        """Those that read or give float32 values on each call, in order."""
+        """The nodes that read or produce float32 values at run time, in graph order."""
         self.readers: dict[Value, list[Node]] = defaultdict(list)
-        """Those among `nodes` that have the value among the operands of their law."""
+        """For each value, the members of `nodes` whose law has it as an operand."""
         self._laws = {node: self._restricted(node, is_pinned=node in pinned) for node in support}
         for node, law in self._laws.items():
             if (law.operands or law.outputs) and not node.y.is_constant:
@@ -231,7 +231,7 @@ class Laws:
         return self._laws[node]
 
     def _restricted(self, node: Node, *, is_pinned: bool) -> ScalingLaw:
-        """A node's law for its float32 values, or none where that would not hold."""
+        """A node's law restricted to its float32 values. It pins them all where scaling is not allowed."""
         law, support = _law(node), self.support[node]
         groups = [*(factor.values for factor in law.factors), law.addends]
         named = [value for group in groups for value in dict.fromkeys(group)]
@@ -274,5 +274,8 @@ def _float32_only(values: Iterable[Value]) -> tuple[Value, ...]:
 
 
 def _is_number(value: Value) -> bool:
-    """A number that torch computes at run time is read as float64, but takes the type of its neighbours."""
+    """Whether a value is a run-time scalar of torch.
+
+    It is read as float64, but takes its neighbours' type.
+    """
     return value.dtype == "float64" and value.shape == ()

@@ -11,7 +11,7 @@ from normfuse.passes.precision.laws import FLOAT32
 from normfuse.passes.precision.matrices import lazily_times
 
 Array = np.ndarray | None
-"""None stands for the identity."""
+"""A matrix, scale or shift to apply. None leaves the value unchanged."""
 
 
 def is_dense(node: Node) -> bool:
@@ -29,20 +29,20 @@ def written_axis(node: Node) -> int | None:
 
 
 def channels(layer: Node) -> tuple[int, int]:
-    """How many it reads, and how many it writes."""
+    """A layer's number of input channels and of output channels."""
     first, second, *_ = static(layer.operands[1].shape) or ()
     return (first, second) if _inputs_first(layer) else (second, first)
 
 
 def input_peaks(layer: Node) -> np.ndarray:
-    """The largest weight of each input channel of a dense layer."""
+    """The largest magnitude in a dense layer's weight, for each input channel."""
     load = layer.operands[1].load
     assert load is not None
     return np.abs(load()).max(axis=int(_inputs_first(layer)))
 
 
 def reading(layer: Node, x: Value, matrix: Array, scale: Array = None, shift: Array = None) -> Node:
-    """The dense layer for an input `x`, where its own input is `(x @ matrix.T) * scale + shift`."""
+    """Rewrite a dense layer to read `x`, given that its old input is `(x @ matrix.T) * scale + shift`."""
     weight, axis = layer.operands[1], int(not _inputs_first(layer))
     changed = replace(layer.with_operands(x=x, weight=lazily_times(weight, axis, scale, matrix)), parts=())
     if shift is None or not shift.any():
@@ -53,7 +53,7 @@ def reading(layer: Node, x: Value, matrix: Array, scale: Array = None, shift: Ar
 
 
 def writing(layer: Node, y: Value, matrix: Array, scale: Array = None, shift: Array = None) -> Node:
-    """The layer for an output `y`, which is `(its own output * scale + shift) @ matrix`."""
+    """Rewrite a layer to produce `y = (old output * scale + shift) @ matrix`."""
     weight = lazily_times(layer.operands[1], int(_inputs_first(layer)), scale, matrix)
     changed = replace(layer.with_operands(weight=weight), outputs=(y,), parts=())
     offset = np.zeros(()) if shift is None else shift
@@ -65,7 +65,7 @@ def writing(layer: Node, y: Value, matrix: Array, scale: Array = None, shift: Ar
 
 
 def _full_bias(layer: Node) -> Value:
-    """A new constant for the bias, which has a number for each output channel even if there is none."""
+    """The layer's bias as a new constant with one element per output channel. Zeros if it has no bias."""
     bias = layer.bias
     shape = np.broadcast_shapes((bias and static(bias.shape)) or (), channels(layer)[1:])
     name = bias.name if bias else f"{layer.name}.bias"

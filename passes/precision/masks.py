@@ -1,4 +1,4 @@
-"""Follow a mask's large number through the graph. Inputs with no padding show nothing but zeros there."""
+"""Track an attention mask's large fill value through the graph. Unpadded inputs never show it."""
 
 import math
 from collections.abc import Container, Iterator
@@ -8,7 +8,7 @@ from normfuse.passes.precision.laws import FLOAT32, Laws, is_lookup, is_matmul, 
 from normfuse.passes.rounding import LARGEST
 
 _SMALLEST_POSITIVE_FILL = 1e8
-"""A smaller factor may be a change of units."""
+"""The smallest positive constant that counts as a mask's fill value. A smaller one may convert units."""
 
 
 class Masks:

@@ -7,7 +7,7 @@ import numpy as np
 from normfuse.passes.ir.graph import Value
 
 NAME = "normfuse_rotation"
-"""Of every matrix that is applied at run time. A model that holds one is not rewritten for int8 again."""
+"""The name of every rotation matrix applied at run time. A model with one is not rewritten for int8 again."""
 
 
 @lru_cache(maxsize=4)
@@ -25,14 +25,14 @@ def hadamard(size: int) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def mean_keeping_rotation(size: int) -> np.ndarray:
-    """`hadamard` after the reflection with which it maps the all-ones vector to itself."""
+    """An orthogonal matrix that maps the all-ones vector to itself: a reflection, then `hadamard`."""
     matrix = hadamard(size)
     mirror = matrix.sum(axis=1) - 1
     return matrix - np.outer(mirror, mirror @ matrix) * (2 / (mirror @ mirror))
 
 
 def times(array: np.ndarray, axis: int, matrix: np.ndarray) -> np.ndarray:
-    """Each block of rows along `axis` times the matrix. A vector stands for a diagonal matrix."""
+    """Multiply `array` by `matrix` along `axis`, block by block. A vector stands for a diagonal matrix."""
     axis %= array.ndim
     if matrix.ndim == 1:
         return array * matrix.reshape(-1, *(1,) * (array.ndim - 1 - axis))
@@ -43,7 +43,7 @@ def times(array: np.ndarray, axis: int, matrix: np.ndarray) -> np.ndarray:
 
 
 def lazily_times(value: Value, axis: int, *factors: np.ndarray | None) -> Value:
-    """The same for a constant and each of the factors in turn, computed when it is written."""
+    """A lazy constant for `value` multiplied along `axis` by each factor in turn, as in `times`."""
 
     def compute() -> np.ndarray:
         array = value.array()

@@ -27,20 +27,20 @@ class Remedy(StrEnum):
     ROTATE = "rotate"
     SMOOTH = "smooth"
     HADAMARD_DOWN = "hadamard-down"
-    """Before a layer with more inputs than outputs."""
+    """A run-time Hadamard transform before a layer with more inputs than outputs."""
     HADAMARD_INNER = "hadamard-inner"
-    """Before any other layer that no norm feeds."""
+    """A run-time Hadamard transform before a layer that follows no norm and does not reduce the width."""
     HADAMARD_NORM = "hadamard-norm"
-    """After a norm whose stream is not rotated."""
+    """A run-time Hadamard transform after a norm whose residual stream is not rotated."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What the stage is to do. The default needs no data."""
+    """Which rewrites to make for int8. The default needs no calibration data."""
 
     remedies: frozenset[Remedy] = frozenset({Remedy.ROTATE, Remedy.HADAMARD_DOWN})
     peaks: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """The largest magnitude in each channel of the layers' inputs, by their names."""
+    """The largest magnitude in each channel of each layer's input, by the input's name."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Int8Step:
     name: str
     remedy: Remedy
     work: int
-    """The float multiplications that it adds for each token."""
+    """The number of float multiplications that the rewrite adds for each token."""
 
 
 def spread_outliers(committer: Committer, target: Target, recipe: Recipe) -> list[Int8Step]:
-    """Returns the rewrites that were made."""
+    """Apply the recipe's smoothing and rotations to the graph, and return the rewrites that were made."""
     graph = committer.graph
     is_done = any(matrices.NAME in value.name for node in graph for value in node.operands)
     # Quantizers leave the body of a branch or a loop alone.
@@ -82,7 +82,7 @@ class _Stage:
         self.made: list[Int8Step] = []
 
     def store_weights(self) -> None:
-        """A quantizer passes over a weight that is computed, as by a transpose."""
+        """Bake each dense layer's weight that is computed, as by a transpose. A quantizer would skip it."""
         for layer in filter(layers.is_dense, self._graph):
             if self._graph.producer(layer.operands[1]):
                 self._committer.apply("bake", layer, Plan((layer,), (layers.reading(layer, layer.x, None),)))

@@ -16,13 +16,16 @@ from normfuse.passes.remarks import Float32Reason
 
 @dataclass
 class Placement:
-    """The plan for a graph, as data. Any one in which every law holds computes the same function."""
+    """The exponents and float32 nodes chosen for a graph. Any choice that obeys every law is exact."""
 
     in_float32: dict[Node, Float32Reason]
     exponents: dict[Value, int] = field(default_factory=dict)
-    """The exponent at which each run-time value is given. Any that is missing is 0."""
+    """The exponent at which each run-time value is produced. A missing value has the exponent 0."""
     reads: dict[Node, dict[Value, int]] = field(default_factory=dict)
-    """The exponent at which each node takes each operand, which for a weight is how far that moves."""
+    """The exponent at which each node reads each operand.
+
+    A constant is stored scaled by that power of two.
+    """
 
     def crosses(self, node: Node) -> bool:
         """Whether a node reads anything at another exponent than 0."""
@@ -61,7 +64,10 @@ class _Fitting:
     def __init__(
         self, node: Node, laws: Laws, placement: Placement, regions: Regions, windows: Windows | None
     ) -> None:
-        """With no `windows` the node is float32, and any exponent fits."""
+        """Prepare to choose a node's exponents.
+
+        With no `windows` the node is float32, so any exponent fits.
+        """
         self._node, self._placement, self._windows = node, placement, windows
         self._law = law = laws[node]
         self._region = regions.window(law.results[0]) if law.results else ANY
@@ -101,7 +107,7 @@ class _Fitting:
         return sum(factor.power * exponent for factor, exponent in self._chosen.items())
 
     def _start(self, factor: Factor, regions: Regions) -> int:
-        """An exponent that one of the operands has already, if that fits."""
+        """A factor's first exponent: one that an operand already has, or the nearest one that fits."""
         guides = self._law.results if self._law.is_tie else self._law.passed
         wanted = regions.window(guides[0]).best if guides else 0
         present = (self._placement.exponents.get(value, 0) for value in factor.run_time)
@@ -109,14 +115,14 @@ class _Fitting:
         return self._nearest(factor, had)
 
     def _approach(self, goal: int, factors: list[Factor]) -> None:
-        """Move the factors in turn, the one with the largest values first."""
+        """Move the result's exponent toward `goal` by changing `factors`, least headroom first."""
         for factor in sorted(factors, key=lambda each: self._allowed[each].high - self._chosen[each]):
             if factor.power:
                 wanted = self._chosen[factor] + (goal - self._total) // factor.power
                 self._chosen[factor] = self._nearest(factor, wanted)
 
     def _nearest(self, factor: Factor, exponent: float) -> int:
-        """A root needs an even exponent."""
+        """The allowed exponent for `factor` that is nearest to `exponent`. Under a root it has to be even."""
         allowed = self._allowed[factor]
         found = allowed.nearest(exponent)
         if factor.power * found % 1:

@@ -1,4 +1,4 @@
-"""What was done for int8, and what it gained, as reports tell it."""
+"""The int8 rewrites that were made and the errors that were measured, for the report."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from normfuse.passes.precision.outliers import Int8Step
 class NoisyLayer:
     name: str
     noise: float
-    """The error of its output in int8 where its input is exact, as a fraction of that output."""
+    """The relative error of the layer's int8 output when its input is exact."""
 
 
 @dataclass(frozen=True)
@@ -17,30 +17,33 @@ class Int8Errors:
     """Errors under the quantizer, as `--max-error` measures them."""
 
     before: float
-    """Of the original model."""
+    """The error of the original model once it is quantized."""
     after: float
     with_excluded: float
     chosen_on: int
     """The number of inputs that the rewrites and the excluded layers were chosen on."""
     unseen: int
-    """The number of other inputs, which the errors are of. If there are none, they are of the former."""
+    """The number of held-out inputs that the errors were measured on.
+
+    If 0, the `chosen_on` ones were used.
+    """
     excluded_saw_all: bool
     """Set if the layers to exclude had to be chosen again on all inputs, to meet the budget on each."""
     layers: int
-    """The number that the quantizer takes."""
+    """The number of layers that the quantizer converts in the rewritten model."""
     layers_before: int
-    """The same in the original, where it passes over weights that are computed."""
+    """The number of layers that the quantizer converts in the original, where it skips computed weights."""
     excluded: tuple[str, ...]
     """The layers that have to stay float, by the names that the quantizer takes in `nodes_to_exclude`."""
     excluded_share: float
-    """Their share of the quantizer's weights."""
+    """The fraction of all quantizable weights that lies in the excluded layers."""
     noisiest: tuple[NoisyLayer, ...]
 
 
 @dataclass(frozen=True)
 class Quantization:
     is_quantized: bool
-    """False for a float model that is only made ready."""
+    """False if the model stays float, and was only prepared for quantization."""
     steps: tuple[Int8Step, ...]
     errors: Int8Errors | None = None
     why_unmeasured: str = ""

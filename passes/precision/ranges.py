@@ -18,7 +18,7 @@ class Reach:
 
     @property
     def is_bound(self) -> bool:
-        """No model computes with numbers this large. They stand for infinity."""
+        """Whether the peak is so large that it can only be a stand-in for infinity."""
         return self.peak > 1e30
 
     def __or__(self, other: "Reach") -> "Reach":
@@ -30,7 +30,7 @@ class Reach:
 class TensorRange:
     whole: Reach
     unmasked: Reach
-    """Without the numbers below the lowest of float16, for a value that may hold a mask."""
+    """The range without the numbers below float16's minimum, for a value that may hold a mask."""
     size: int = 0
     """The most elements that the tensor had."""
 
@@ -48,7 +48,7 @@ class TensorRange:
         return TensorRange(whole, unmasked, array.size)
 
     def reaching(self, other: "TensorRange") -> "TensorRange":
-        """With the other's peaks, where those are higher."""
+        """This range with its peaks raised to those of `other`, where they are higher."""
         return self | TensorRange(Reach(other.whole.peak), Reach(other.unmasked.peak))
 
     def __or__(self, other: "TensorRange") -> "TensorRange":
@@ -59,7 +59,7 @@ class TensorRange:
 
 def _typical(array: np.ndarray) -> float:
     rows = array.reshape(-1, array.shape[-1] if array.ndim else 1)
-    # An odd step does not fall in with the number of heads or channels.
+    # An odd stride avoids sampling the same head or channel every time.
     some = rows[:: len(rows) // _MOST_ROWS | 1].astype(np.float64)
     sizes = np.sqrt(np.mean(some * some, axis=1))
     return float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0

@@ -32,9 +32,9 @@ class Regions:
         self._laws, self._windows = laws, windows
         self._parents: dict[Value, Value] = {}
         self._allowed: dict[Value, Exponents] = {}
-        """By the value that stands for each region."""
+        """The exponents that each region allows, keyed by the region's root value."""
         self._statistics: set[Value] = set()
-        """Powers of other values, and what follows from those. Their exponents are not theirs to choose."""
+        """Powers of other values, and the values computed from them. Their operands fix their exponents."""
         self._loose: list[Value] = []
         """Values that cost one multiplication unless their exponent is 0."""
         for node in laws.nodes:
@@ -42,7 +42,7 @@ class Regions:
                 is_half = any(each not in in_float32 for each in (node, *laws.readers[value]))
                 self._allowed[value] = (windows.of_output(value) if is_half else ANY) or ANY
             self._add(node, is_half=node not in in_float32)
-        # Only now, or a stream would start at 0 and its early part be left with the least headroom.
+        # Pin these last, or a stream would start at 0 and leave its early part the least headroom.
         for value in (*self._loose, *(v for v in self._allowed if v in laws.graph.outputs)):
             if self.window(value).roomy >= -SPARE_BITS:
                 self._restrict(value, PINNED)
@@ -115,7 +115,10 @@ class Regions:
             self._restrict(result, PINNED)
 
     def _leave_room_for_squares(self, nodes: list[Node]) -> None:
-        """On another input, a stream may reach its peak in an earlier layer."""
+        """Leave each square enough headroom for the peak of its operand's whole region.
+
+        On another input, a stream may reach its peak in an earlier layer.
+        """
         peaks = defaultdict[Value, float](float)
         for value in self._allowed:
             if extent := self._windows.extent(value):
@@ -143,7 +146,10 @@ class Regions:
                 self._parents[ours], self._allowed[theirs] = theirs, both
 
     def _restrict(self, value: Value, window: Exponents) -> None:
-        """Unless that leaves no exponent. A multiplication then makes up the difference."""
+        """Limit the exponents of the value's region to `window`, unless that leaves none or loses precision.
+
+        In that case a run-time multiplication makes up the difference.
+        """
         own = self.window(value)
         both = own & window
         if not value.is_constant and both and (both.is_comfortable or not own.is_comfortable):

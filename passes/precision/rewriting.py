@@ -1,4 +1,4 @@
-"""Carry a placement out: each node again on scaled and rounded operands, with casts and steps between."""
+"""Apply a placement: rebuild each node on scaled and converted operands, adding casts and multiplications."""
 
 import re
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from normfuse.passes.rounding import LARGEST
 # What a mask holds in place of float32's lowest number. A score that is added to it leaves it finite.
 _MASKED = {"float16": -(2.0**15), "bfloat16": -(2.0**127)}
 _LARGEST_STEP = 14
-"""The factor of a step has to be a float16 number too."""
+"""The largest exponent of one added multiplication, whose factor has to fit float16 too."""
 
 
 class Names:
@@ -37,7 +37,7 @@ class Names:
 
 @dataclass(frozen=True)
 class _Form:
-    """One way to hold a value. The default is the value itself."""
+    """The exponent and dtype in which a value is held. The default is the original value."""
 
     exponent: int = 0
     dtype: str = FLOAT32
@@ -46,7 +46,7 @@ class _Form:
 
 class Rewriter:
     def __init__(self, laws: Laws, masks: Masks, placement: Placement, dtype: str, names: Names) -> None:
-        """`dtype` is the type of the nodes that are converted. With float32, all types stay."""
+        """Prepare to rebuild the graph with its converted nodes in `dtype`. With float32, no type changes."""
         self._laws, self._masks, self._placement = laws, masks, placement
         self._dtype, self._names = dtype, names
         self._active, self._roots = set(laws.nodes), set(laws.graph.roots)
@@ -57,7 +57,7 @@ class Rewriter:
         """The new graph so far."""
 
     def rewrite(self, node: Node) -> Node:
-        """Add the graph's next node in its new form, which is returned, and the steps around it."""
+        """Append and return the next node in its new form, adding the casts and multiplications it needs."""
         reads, is_active = self._placement.reads.get(node, {}), node in self._active
         dtype = self._dtype if is_active and node not in self._placement.in_float32 else FLOAT32
         forms = {}
@@ -76,7 +76,7 @@ class Rewriter:
         return new
 
     def _inputs(self, node: Node, forms: dict[Value, _Form]) -> tuple[Value | None, ...]:
-        """A shape can be read from whichever form is there."""
+        """The node's inputs in the given forms. One read only for its shape keeps the form that it has."""
         forms = {value: self._own.get(value, _Form()) for value in shape_sources(node)} | forms
         return tuple(value and self._get(value, forms.get(value, _Form()), node) for value in node.inputs)
 
@@ -107,9 +107,9 @@ class Rewriter:
         return self._made[value, form]
 
     def _constant(self, value: Value, form: _Form, reader: Node) -> Value:
-        """A transposed weight stays a transpose, so that its other readers can share it.
+        """A constant in the given form. A transposed weight stays a transpose, so that readers can share it.
 
-        In float32 all arithmetic stays too, since the runtime may round it otherwise than we would.
+        In float32 all arithmetic on constants stays too, since the runtime may round it differently.
         """
         source = self._laws.graph.producer(value)
         if source is None or not self._laws[source].operands:
@@ -126,7 +126,10 @@ class Rewriter:
         return result
 
     def _convert(self, value: Value, form: _Form, reader: Node) -> Value:
-        """A step is taken in the wider of the two types."""
+        """Add the casts and multiplications that bring a value into `form`.
+
+        They multiply in the wider type.
+        """
         own = self._own.get(value, _Form())
         x = self._made.get((value, own), value)
         steps: list[tuple[ops.Op, str, tuple[Value, ...]]] = []
@@ -167,7 +170,10 @@ def _stored(value: Value, form: _Form) -> Value:
 
 @dataclass(frozen=True)
 class _Scaled:
-    """Loads a constant in another form. Equal ones give equal arrays, so two graphs can share those."""
+    """Loads a constant in another form.
+
+    Equal loaders give equal arrays, so two graphs can share the array.
+    """
 
     value: Value
     form: _Form

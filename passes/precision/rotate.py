@@ -25,14 +25,17 @@ from normfuse.passes.remarks import Outcome, Reason
 from normfuse.passes.target import Target
 
 _LAYERS_FOR_A_PRODUCT = 3
-"""A product at run time costs as much as a few int8 layers. So no post-norm stream is worth rotating."""
+"""The fewest layers that a stream must serve for each matrix product that its rotation adds at run time.
+
+One product costs as much as a few int8 layers, so no post-norm stream is worth rotating.
+"""
 
 _NARROWEST, _WIDEST_BLOCK = 8, 64
 _NEUTRAL = {ops.Product((1, 1)): 1.0, ops.Sum((1, 1)): 0.0}
 
 
 def block_size(width: int) -> int | None:
-    """That of the block Hadamard for so many channels."""
+    """The block size of the Hadamard transform for `width` channels, or None if no size divides it."""
     sizes = range(_WIDEST_BLOCK, _NARROWEST - 1, -1)
     return next((size for size in sizes if width % size == 0), None)
 
@@ -46,7 +49,10 @@ def rotate_blocks(readers: Sequence[Node], size: int) -> Plan:
 
 
 def rotate_stream(stream: Stream, target: Target) -> list[Plan]:
-    """The rewrite, then plans that only say what it has made. Empty if it is impossible or too costly."""
+    """The plans that rotate a stream: the rewrite first, then plans that only record what it made.
+
+    Empty if the rotation is impossible or too costly.
+    """
     products, served = len(stream.entries) + len(stream.exits), len(stream.readers) + len(stream.writers)
     if not stream.is_consistent or stream.width < _NARROWEST or not stream.readers:
         return []
@@ -128,7 +134,10 @@ class _Rotation:
             yield from _product(value, self._rotated[value], stream.axes[value], self._matrix, place)
 
     def _exits(self) -> Iterator[Node]:
-        """A way back for every value. Those that nothing reads are not written."""
+        """Nodes that rotate each value back to its original basis.
+
+        Those that nothing reads are not written.
+        """
         stream, entries = self._stream, set(self._stream.entries)
         for value, axis in stream.axes.items():
             if value in entries or (place := stream.graph.producer(value)) is None:
@@ -148,7 +157,7 @@ class _Rotation:
         bare = replace(bare, op=op, outputs=(self._rotated[norm.y],), parts=())
         if has_operator(bare, self._target):
             return [bare]
-        # A runtime fuses a decomposed norm only if its whole pattern is there, so the weight stays as ones.
+        # A runtime fuses a decomposed norm only if its whole pattern is there, so its weight stays as ones.
         renamed, copies = {norm.y: bare.y}, []
         for part in _with_neutral_parameters(norm):
             for value in (each for each in part.operands if each.is_float and not each.is_constant):

@@ -9,7 +9,7 @@ from normfuse.passes.precision.laws import Laws, is_matmul, is_norm
 
 _GROW_WITH_THE_AXIS = {"sum", "sum_of_squares", "absolute_sum", "length"}
 _LARGEST_HALF_PHASE = 32.0
-"""Beyond it, float16 resolves an angle no better than to 1/32."""
+"""The largest angle that may be float16. Above it, float16's spacing is 1/32 or more."""
 _MOST_SIZES = 8
 """How many numbers a tensor that holds a shape may have."""
 
@@ -45,7 +45,7 @@ def positions(laws: Laws, peak: Callable[[Value], float] | None) -> list[Node]:
 
 
 def behind_sizes(laws: Laws) -> list[Node]:
-    """All that a run-time size is rounded from, such as the durations of speech.
+    """The nodes whose float results are rounded into a run-time size, such as the durations of speech.
 
     Any rounding error there may change the shape of an output.
     """

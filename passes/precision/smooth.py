@@ -1,4 +1,4 @@
-"""Shrink the loud channels between two layers: the first divides them, and the second multiplies.
+"""Shrink the outlier channels between two layers: the first divides them, and the second multiplies.
 
     W2 f(W1 x) = (W2 s) f((W1 / s) x)
 
@@ -20,11 +20,17 @@ from normfuse.passes.precision import layers
 from normfuse.passes.precision.laws import FLOAT32, shape_sources
 
 _MOST_FACTOR = 64.0
-"""No channel is made louder, which would widen the range of the first layer's weights."""
+"""The most that a channel is divided by.
+
+No channel is amplified, since that would widen the range of the first layer's weights.
+"""
 
 
 def smooth(graph: Graph, layer: Node, peaks: Mapping[str, np.ndarray]) -> Plan | None:
-    """`peaks` has the largest magnitude in each channel of the layers' inputs, by their names."""
+    """A plan that divides the layer's outlier channels and has its readers multiply them back, or None.
+
+    `peaks` has the largest magnitude in each channel of each layer's input, by the input's name.
+    """
     flow = _ChannelFlow(graph, layer)
     if (factors := _factors(flow, peaks)) is None:
         return None
@@ -62,11 +68,11 @@ class _ChannelFlow:
     def __init__(self, graph: Graph, layer: Node) -> None:
         width = layers.channels(layer)[1]
         self.sources = {layer.y: ChannelMap.of(np.arange(width) + 1, 0, len(layer.y.dims))}
-        """For each value, which of the layer's channels each element comes from. They count from 1."""
+        """For each value, the layer's output channel that each element comes from, counted from 1."""
         self.readers: dict[Node, np.ndarray] = {}
-        """Layers, with the index of the channel that each of their inputs comes from."""
+        """The dense layers that read the channels, each with the source channel of each of its inputs."""
         self.is_pinned = np.zeros(width, bool)
-        """The channels that something needs as they are."""
+        """For each channel, whether some reader or graph output needs it unscaled."""
         waiting = [layer.y]
         while waiting:
             value = waiting.pop()
@@ -93,7 +99,7 @@ def _dims_as_read(graph: Graph, value: Value) -> Shape:
 
 
 def _crossed(graph: Graph, node: Node, value: Value, sources: ChannelMap) -> list[ChannelMap]:
-    """The sources of a node's outputs, if scaling those channels of `value` scales them alike."""
+    """The source channels of a node's outputs, or nothing if scaling `value` does not scale them alike."""
     op = node.op
     if node.operands.count(value) > 1 or any(y.dtype != FLOAT32 or not y.shape for y in node.outputs):
         return []

@@ -20,7 +20,7 @@ Axes = dict[Value, int]
 
 
 def norm_axis(node: Node) -> int | None:
-    """The channel axis of a norm that is blind to a rotation, once its weight and bias are gone."""
+    """The channel axis of a norm that commutes with a rotation once its weight and bias are gone, or None."""
     if not is_plain_norm(node) or len(node.outputs) > 1 or not _are_float32(node.x, node.y):
         return None
     has_constants = all(value.is_constant for value in node.operands[1:])
@@ -29,7 +29,7 @@ def norm_axis(node: Node) -> int | None:
 
 
 def tied_operands(node: Node, axis: int) -> Axes:
-    """The data of a node for which `f(x @ Q) = f(x) @ Q` holds along this axis of its outputs, or nothing."""
+    """The operands for which `f(x @ Q) = f(x) @ Q` holds along this output axis, with their channel axes."""
     op = node.op
     if not node.inputs or not node.inputs[0] or not _are_float32(node.x, *node.outputs):
         return {}
@@ -86,13 +86,13 @@ def _are_float32(*values: Value) -> bool:
 
 
 def _output_axis(node: Node, value: Value, axis: int) -> int | None:
-    """Where the channels of an operand are in a node's outputs, if the node ties them."""
+    """The output axis that holds an operand's channels, or None if a rotation cannot cross the node."""
     axes = range(len(node.y.shape or ()))
     return next((each for each in axes if tied_operands(node, each).get(value) == axis), None)
 
 
 def _passes_shifts(node: Node) -> bool:
-    """Whether a node that ties its input also has `f(x + b) = f(x) + b`."""
+    """Whether a node that commutes with a rotation also has `f(x + b) = f(x) + b`."""
     op = node.op
     if isinstance(op, ops.Pool):
         return op.takes == "average"
@@ -102,7 +102,7 @@ def _passes_shifts(node: Node) -> bool:
 
 
 def _channel_affine(node: Node, axis: int, width: int) -> ChannelMap | None:
-    """An affine along the axis, as two vectors."""
+    """A node's scale and shift as two vectors, or None unless it is a float32 affine along `axis` alone."""
     if not isinstance(node.op, ops.Affine) or set(node.op.map.axes) - {axis} or node.y.dtype != FLOAT32:
         return None
     return ChannelMap(*node.op.map.vectors(width))
@@ -115,20 +115,20 @@ class Stream:
     axes: Axes = field(default_factory=dict)
     """The run-time values that are rotated, and those between the norms and the layers that read them."""
     pending: dict[Value, ChannelMap] = field(default_factory=dict)
-    """For the latter, the weight and bias that their readers have to apply."""
+    """For each value between a norm and a layer, the norm's weight and bias that its readers must apply."""
     ties: dict[Node, Axes] = field(default_factory=dict)
-    """The nodes that work in any basis, with their data."""
+    """The nodes that commute with the rotation, each with its rotated operands."""
     norms: list[Node] = field(default_factory=list)
     affines: list[Node] = field(default_factory=list)
-    """Those after a norm, which count as its weight and bias."""
+    """The affines that follow a norm, and are treated as part of its weight and bias."""
     writers: dict[Node, Node | None] = field(default_factory=dict)
-    """Layers, each with any affine between it and the stream."""
+    """The layers that write to the stream, each with the affine between it and the stream, if any."""
     readers: list[Node] = field(default_factory=list)
     shape_readers: dict[Node, None] = field(default_factory=dict)
     entries: list[Value] = field(default_factory=list)
-    """Values that no weight can rotate, so that it takes a matrix product at run time."""
+    """Values that no layer's weight can rotate, so each needs a matrix product at run time."""
     exits: dict[Value, None] = field(default_factory=dict)
-    """Values that are needed as they were, which takes one too."""
+    """Values that are needed in the original basis, so each needs a matrix product at run time."""
     is_consistent: bool = True
     """False if some value would have to be held in two ways."""
 

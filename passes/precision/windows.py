@@ -13,20 +13,20 @@ from normfuse.passes.precision.ranges import Reach, TensorRange
 from normfuse.passes.rounding import LARGEST
 
 LEAST_HEADROOM, WANTED_HEADROOM = 4, 64
-"""Above the measured peak. Constants need none."""
+"""The required and the wanted factor between a measured peak and float16's maximum. Constants need none."""
 HEADROOM_FOR_GUESSES = 1024
-"""What is wanted above the peak of generated inputs, which real ones may exceed by far."""
+"""The headroom wanted when ranges come from generated inputs, which real ones may far exceed."""
 _FREE_BITS = 8
-"""How much more than the wanted headroom a region may get, once it has to move anyway."""
+"""The bits of headroom beyond the wanted amount that a region may get if it is rescaled anyway."""
 SPARE_BITS = 2
-"""So much of the wanted headroom is given up for precision, or to save a multiplication."""
+"""The bits of headroom that may be given up for precision, or to save a multiplication."""
 
 # How small a typical row may become. Float16 has all its bits down to 2**-14, and other rows may be smaller.
 _SMALL_ACTIVATION, _SMALL_WEIGHT = 2.0**-8, 2.0**-11
 _UNDERFLOWING, _SMALLEST_HALF = 2.0**-13, 2.0**-24
-# An addend may be this much smaller than its sum before its own size stops to matter.
+# An addend that is over this many times smaller than its sum need not keep all its bits.
 _NEGLIGIBLE = 16
-# Further out, the square of a factor would leave float32, which an epsilon is multiplied by.
+# An epsilon is multiplied by the square of a factor, which beyond this exponent would leave float32.
 _FARTHEST = 48
 # A nonlinear function tells apart numbers of this size, however large the others are.
 _ABSOLUTE = 1.0
@@ -35,7 +35,7 @@ _LARGEST_COPIED_TABLE = 1 << 16
 
 @dataclass(frozen=True)
 class Exponents:
-    """A window: those from `low` to `high`."""
+    """A window of allowed exponents, from `low` to `high` inclusive."""
 
     low: int
     high: int
@@ -67,9 +67,9 @@ class Exponents:
 
     @property
     def best(self) -> int:
-        """0 if that has the wanted headroom, or else the one with all the headroom that costs no accuracy.
+        """The preferred exponent: 0 if that has the wanted headroom, else the lowest that costs no accuracy.
 
-        Overflow is worse than underflow, so precision gets only some room.
+        Overflow is worse than underflow, so precision gets only some of the room.
         """
         lowest = 0 if self.roomy >= 0 else self.roomy - _FREE_BITS
         return self.nearest(max(lowest, min(self.precise, self.high - SPARE_BITS)))
@@ -91,7 +91,10 @@ def common(windows: Iterable[Exponents]) -> Exponents:
 
 class Windows:
     def __init__(self, laws: Laws, masks: Masks, measured: dict[str, TensorRange], headroom: int) -> None:
-        """`measured` has the run-time values by name. Weights are added to it, for later compilations."""
+        """Derive the windows from `measured`, the range of each run-time value by name.
+
+        The ranges of weights are added to `measured`, so that later compilations can reuse them.
+        """
         self._laws, self._masks, self._measured, self._headroom = laws, masks, measured, headroom
         self._constants: dict[Value, TensorRange] = {}
         self._significance: dict[Value, float] = {}
@@ -184,12 +187,12 @@ class Windows:
         )
         low = _exponent_for(typical, _UNDERFLOWING)
         precise = _exponent_for(typical, _SMALL_WEIGHT if is_constant else _SMALL_ACTIVATION)
-        # What the model's own size leaves intact is not scaled up.
+        # A value that does not underflow at its original scale is not scaled up.
         return Exponents(low, high, min(precise, high, 0 if low <= 0 else high), roomy)
 
 
 def lowest_exponent(epsilon: float) -> int:
-    """The lowest exponent at which an epsilon does not round to zero, and so make NaN of a row of zeros."""
+    """The lowest exponent at which an epsilon does not round to zero, which would make a row of zeros NaN."""
     return _exponent_for(epsilon, _SMALLEST_HALF)
 
 

@@ -1,1 +1,1 @@
-"""A model whose own weights are float16: a module, or a checkpoint of transformers or diffusers."""
+"""Convert the weights of a module, or of a transformers or diffusers checkpoint, to a 16-bit type."""

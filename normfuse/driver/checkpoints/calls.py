@@ -23,18 +23,21 @@ from normfuse.verification.running.runner import with_texts_encoded
 
 _SHORT, _LONG = 8, 128
 _COMMON_TOKENS = 512
-"""Most tokenizers give their lowest ids to punctuation and frequent words."""
+"""How many of the lowest token ids count as common.
+
+Most tokenizers put punctuation and frequent words there.
+"""
 _LARGEST_SIDE = 256
 
 
 @dataclass(frozen=True)
 class CheckpointCalls:
     checked: dict[str, Use]
-    """By what to call them."""
+    """The calls whose outputs are checked, by the name that messages use for each."""
     probes: list[Use]
-    """These only look for higher peaks."""
+    """Further calls that only look for higher peaks, and are not checked."""
     given: int
-    """How many of the checked ones are the user's."""
+    """How many of the checked calls come from the user's inputs."""
 
     @property
     def has_generated(self) -> bool:
@@ -59,7 +62,7 @@ def calls_for(model: Any, example: Any, samples: Any, options: Options, seed: in
 
 
 def _numbered(examples: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Files in two folders may have one name."""
+    """Make the examples' names unique by numbering repeats, since files in two folders may share a name."""
     seen: set[str] = set()
     for number, (origin, inputs) in enumerate(examples, 1):
         yield f"{origin} (input {number})" if origin in seen else origin, inputs
@@ -67,7 +70,7 @@ def _numbered(examples: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def _call(inputs: Any, model: Any) -> Any:
-    """As a pipeline calls it: data has the model's type, and timesteps stay float32."""
+    """Call the model as a pipeline would: data has the model's type, and timesteps stay float32."""
     dtype = next(model.parameters()).dtype
 
     def typed(x: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ def _call(inputs: Any, model: Any) -> Any:
     result = model(*args, **kwargs)
     if not (isinstance(result, Mapping) and "logits" in result):
         return result
-    # So may the features of a picture, which some models return beside their logits.
+    # Hidden states may be scaled too. Some models return a picture's features beside their logits.
     tensors = {name: each for name, each in result.items() if isinstance(each, Tensor)}
     return {name: each for name, each in tensors.items() if not name.endswith("hidden_states")}
 
@@ -91,7 +94,10 @@ def _is_autoencoder(model: Any) -> bool:
 
 
 def _there_and_back(model: Any, x: Tensor) -> dict[str, Tensor]:
-    """Users call each half on its own, so both the latent and the image have to keep their scale."""
+    """Run both halves of an autoencoder, and return the image and the latent.
+
+    Users call each half on its own, so both have to keep their scale.
+    """
 
     def encode(image: Tensor) -> Tensor:
         latent = model.encode(image)[0]
@@ -103,7 +109,7 @@ def _there_and_back(model: Any, x: Tensor) -> dict[str, Tensor]:
 
 
 def _token_inputs(model: Any, random: np.random.Generator) -> Iterator[dict[str, np.ndarray]]:
-    """A stream peaks at the first token, at special ones and at delimiters, which random ids rarely hold."""
+    """Generate token ids that are rich in first, special and delimiter tokens, where activations peak."""
     if getattr(model, "main_input_name", None) != "input_ids":
         return
     config, size = model.config.get_text_config(), len(model.get_input_embeddings().weight)
@@ -121,7 +127,7 @@ def _token_inputs(model: Any, random: np.random.Generator) -> Iterator[dict[str,
 
 
 def _picture_inputs(model: Any, random: np.random.Generator) -> Iterator[dict[str, Tensor]]:
-    """A chat model's vision tower writes to the stream too, and no text reaches it."""
+    """Generate a chat message with a picture for a multimodal model, since text skips its vision tower."""
     if not hasattr(model.config, "vision_config"):
         return
     from transformers import AutoProcessor
@@ -137,7 +143,7 @@ def _picture_inputs(model: Any, random: np.random.Generator) -> Iterator[dict[st
 
 
 def _float_inputs(model: Any, options: Options, random: np.random.Generator) -> Any:
-    """Noise in the given shapes, or else one image."""
+    """Generate uniform noise in the shapes that the options give, or else in the shape of one image."""
     config, shapes = model.config, options.shapes
     if not shapes and _is_autoencoder(model) and isinstance(side := config.get("sample_size"), int):
         shapes = {"sample": (1, config.get("in_channels", 3), *[min(side, _LARGEST_SIDE)] * 2)}

@@ -26,15 +26,15 @@ _TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 class Checkpoint:
     def __init__(self, source: str | PathLike[str]) -> None:
-        """`source` is a folder, or a name on the Hugging Face Hub that may end in a subfolder."""
+        """Open a local folder, or download a Hugging Face Hub name, which may end in a subfolder."""
         self.name, self._is_trusted = str(source), is_trusted()
         self.folder = Path(source).resolve() if Path(source).is_dir() else _download(Path(source).as_posix())
         self.config = self._read_config()
         self.dropped: list[str] = []
-        """After a load: the tensors in the files that the model's class does not take."""
+        """The names of the stored tensors that the model's class did not take in the last `load`."""
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
-        """In evaluation mode, and by default in the type of most of its weights."""
+        """Load the model in evaluation mode. `dtype` defaults to the type of most of its stored weights."""
         dtype = dtype or self.stored_type()
         kind, options = self._class(), {"output_loading_info": True, "local_files_only": True}
         if "_class_name" in self.config:
@@ -56,7 +56,10 @@ class Checkpoint:
         return model.eval().requires_grad_(False)
 
     def stored_type(self) -> torch.dtype | None:
-        """A config may name another type than the files hold. None if they are no safetensors."""
+        """The dtype of most stored weights, which may differ from the config's.
+
+        None without safetensors files.
+        """
         files = sorted(self.folder.glob("*.safetensors"))
         # A variant, such as model.fp16.safetensors, is loaded only on request.
         sizes = Counter[str]()
@@ -70,9 +73,9 @@ class Checkpoint:
         return next((_TYPES[name] for name, _ in sizes.most_common() if name in _TYPES), None)
 
     def write(self, model: Any, fields: Mapping[str, Any], dtype: str | None, folder: Path) -> None:
-        """The model's weights, this config with `fields` changed, and all that lies beside it here.
+        """Write the model's weights, this config with `fields` changed, and this folder's other files.
 
-        The config is not the library's own rendering, which older versions and other servers may misread.
+        The config is edited as JSON, since older versions and other servers may misread the library's.
         """
         if getattr(model, "generation_config", None):  # The library refuses to write many that it reads.
             model.generation_config = type(model.generation_config)()
@@ -100,7 +103,10 @@ class Checkpoint:
             shutil.copyfile(file, copy)
 
     def _companions(self) -> Iterator[Path]:
-        """All but the weights, in any format. A folder with weights stays only if the model lists it."""
+        """The files to copy along: all except the config and weights of any format.
+
+        A subfolder that holds weights is copied only if modules.json lists it.
+        """
         listing = self.folder / "modules.json"
         parts = listing.read_text(encoding="utf-8") if listing.is_file() else ""
         for entry in sorted(self.folder.glob("[!.]*")):
@@ -133,7 +139,10 @@ class Checkpoint:
         return config
 
     def _class(self) -> Any:
-        """The one that the config names, which must be a model of the library, or else trusted code."""
+        """The model class that the config names.
+
+        It must belong to the library, unless the code is trusted.
+        """
         if "_class_name" in self.config:
             library, name = _library("diffusers"), self.config["_class_name"]
             base = library.ModelMixin
@@ -161,7 +170,7 @@ class Checkpoint:
 
 
 def in_type(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A library may load some parameters in float32, which other servers do not."""
+    """Cast all float parameters in place. A library may load some in float32, which other servers do not."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
     return model
@@ -175,7 +184,7 @@ def _library(name: str) -> Any:
 
 
 def _download(name: str) -> Path:
-    """Of the weights, only one format is fetched."""
+    """Download a checkpoint from the Hub, with its weights in only one format, and return its folder."""
     hub, (owner, model, *inner) = _library("huggingface_hub"), name.split("/")
     wanted = "/".join([*inner, "*"])
     others = [f"*{suffix}" for suffix in (*_WEIGHTS, *_OTHER_WEIGHTS)]

@@ -1,4 +1,4 @@
-"""From one checkpoint to another, with never more than one copy of the weights in memory."""
+"""Convert a checkpoint into a new one, with never more than one copy of the weights in memory."""
 
 import gc
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _NO_ROOM = "A checkpoint has no place for a further multiplication or for a laye
 
 
 class CheckpointJob:
-    """It holds only the plan. The weights are loaded again for each check, and converted where they lie."""
+    """Converts a checkpoint. It keeps only the plan, and for each check reloads and converts the weights."""
 
     target = "portable"
 
@@ -111,7 +111,7 @@ class CheckpointJob:
         )
 
     def _converted(self, plan: LayerPlan) -> Any:
-        gc.collect()  # A model that was loaded before refers to itself.
+        gc.collect()  # A model that was loaded before has reference cycles.
         model = self._source.load()
         with stage("Converting"):
             apply(plan, model, self._dtype, owns_memory=True)
@@ -136,7 +136,7 @@ class CheckpointJob:
 
 
 def compare(a: Any, b: Any, example: Any, samples: Any, options: Options, seed: int) -> Verdict:
-    """The outputs of two checkpoints, one after the other. The first counts as it would run in float32."""
+    """Compare the outputs of two checkpoints, loading one at a time. The first is run in float32."""
     first, second = Checkpoint(a), Checkpoint(b)
     model = first.load()
     original_type, calls = model.dtype, calls_for(model, example, samples, options, seed)

@@ -44,7 +44,10 @@ class ConvertedModule:
     _verdict: Verdict | None
 
     def conclude(self, optimized: nn.Module, exact: Verdict) -> Verdict:
-        """The verdict on what the exact passes made of `model`. `exact` is that on their rewrites."""
+        """The final verdict on `optimized`, which the exact passes made from `model`.
+
+        `exact` is the verdict on those passes alone.
+        """
         dtype = self._options.dtype
         if dtype is None or self._reference is None or self._verdict is None:
             return exact
@@ -56,7 +59,10 @@ class ConvertedModule:
 
 
 def convert(model: nn.Module, inputs: Sequence[Any], options: Options) -> ConvertedModule:
-    """`inputs` are the example and the samples, or one function that uses the model."""
+    """Rescale and convert a copy of a module in its own layers, or raise `NotInLayers`.
+
+    `inputs` are the example and the samples, or one function that uses the model.
+    """
     _require_plain_layers(model := accept_module(model), options)
     if not callable(inputs[0]):
         as_call(inputs[0])  # It refuses a missing example.
@@ -78,7 +84,10 @@ def convert(model: nn.Module, inputs: Sequence[Any], options: Options) -> Conver
 
 
 def mark_as_traced(model: nn.Module, cause: str) -> str:
-    """For a module that was converted in its traced graphs instead. Returns a note for the report."""
+    """Keep a module whose traced graphs alone were converted from being saved as a checkpoint.
+
+    Returns a note for the report.
+    """
     refuse_saving(model, NO_CHECKPOINT)
     return f"Its parameters stay float32, and only its traced graphs are rescaled and converted. {cause}"
 
@@ -105,7 +114,10 @@ def _first_sound(
 
 
 def _converted(model: nn.Module, plan: LayerPlan, options: Options) -> nn.Module:
-    """The copy starts with the original's memory, and each of its tensors then gets its own."""
+    """A copy of the model with the plan applied.
+
+    It shares the original's parameters until each is converted.
+    """
     shared = {
         id(each): nn.Parameter(each.detach(), False) for each in model.parameters() if each.dtype in FLOATS
     }
@@ -156,7 +168,10 @@ def _natively(model: nn.Module, use: Use) -> Any:
 
 
 def _as_taken(example: Any, plan: LayerPlan, dtype: str | None) -> Any:
-    """In the 16-bit type, unless the model multiplies something on the way, which may not fit before."""
+    """The example cast to the 16-bit type.
+
+    It is left alone if the model's adapter multiplies a tensor, since an input may only fit after that.
+    """
     if callable(example) or dtype is None or plan.adapters.get(""):
         return example
     args, kwargs = boundary.to_half(boundary.to_float32(as_call(example)), getattr(torch, dtype))

@@ -24,18 +24,21 @@ from normfuse.verification.arrays import Arrays
 from normfuse.verification.torch.calls import leaves_by_path
 
 _EXACT = 1e-4
-"""The error that rescaling alone may cause, where it has to round a weight that is stored as an offset."""
+"""The error allowed for rescaling alone, which has to round a norm's weight that is stored as an offset."""
 _MOST_ELEMENTS = 1 << 19
-"""Of a larger output, such as the logits of a long text, only some rows are compared."""
+"""The most elements compared in one output.
+
+A larger one, such as a long text's logits, is sampled by rows.
+"""
 
 Run = Callable[[Use], Any]
 
 
 class Reference:
-    """It keeps the outputs on disk, so that neither the original nor they need stay in memory."""
+    """The original model's outputs, kept on disk so that neither they nor the model need stay in memory."""
 
     def __init__(self, run: Run, uses: Mapping[str, Use]) -> None:
-        """`uses` has the calls by what to call them."""
+        """Run the original and store its outputs. `uses` has the calls, by the name that messages use."""
         self.uses, self._file = uses, tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         with stage("Running the original"):
@@ -44,7 +47,10 @@ class Reference:
                     pickle.dump(_arrays(run(use)), self._file)
 
     def judge(self, run: Run, gates: Gates, precision: str | None) -> Verdict:
-        """With no `precision` and no limits of the user's, the two have to be the same but for rounding."""
+        """Compare the outputs of `run` with the stored ones.
+
+        With no `precision` and no limits in `gates`, they may differ only by rounding.
+        """
         if precision is None and not gates.allows_loss and gates.tolerance is None:
             gates = Gates(_EXACT)
         self._file.seek(0)
@@ -54,7 +60,10 @@ class Reference:
             return hold_to_budget(expected, found, gates, precision, list(self.uses))
 
     def judge_rescaled(self, model: nn.Module, options: Options) -> Verdict:
-        """A model that is only ready for float16 has to be exact, and to hold up after a cast."""
+        """Judge a rescaled model.
+
+        If it is not converted, it must be exact and also survive a float16 cast.
+        """
         if options.dtype:
             return self.judge(CastView(model, None).run, options.gates, options.dtype)
         halved = self.judge(CastView(model, torch.float16).run, Gates(), "float16")
@@ -64,7 +73,10 @@ class Reference:
 def best_of(
     plans: Iterable[LayerPlan], check: Callable[[LayerPlan], Verdict | None]
 ) -> tuple[LayerPlan, Verdict | None]:
-    """The first plan that is well within its budget, or else the closest. It has an obstacle if all have."""
+    """The first plan that is well within its budget, or else the closest one, with its verdict.
+
+    A plan with an obstacle is returned only if every plan has one.
+    """
     tried: list[tuple[LayerPlan, Verdict | None]] = []
     for plan in plans:
         if all(plan != other for other, _ in tried):

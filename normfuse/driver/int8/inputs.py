@@ -17,12 +17,12 @@ from normfuse.verification.inputs.signature import Inputs
 from normfuse.verification.onnx.runner import OnnxRunner
 
 _MOST_INPUTS = 16
-"""For the search, which holds the original's outputs for each. The last check reads all, one by one."""
+"""The most inputs that the search uses, since it holds their outputs. The final check streams all inputs."""
 _LARGE_OUTPUT = 64
 
 
 class ExpectedOutputs:
-    """Some inputs, with the original's outputs for them."""
+    """A set of inputs with the original model's outputs, to measure variants of the model against."""
 
     def __init__(self, original: ir.Model, inputs: Sequence[Inputs]) -> None:
         self.inputs, self._expected = inputs, list(run(original, inputs))
@@ -31,7 +31,7 @@ class ExpectedOutputs:
         return hold_to_budget(self._expected, run(model, self.inputs), gates, "int8")
 
     def typical_error(self, model: ir.Model) -> float:
-        """The root mean square over the inputs, which chance moves less than it moves their worst."""
+        """The root mean square of the model's error over the inputs, which is less noisy than the maximum."""
         found = run(model, self.inputs)
         # An output of a few numbers has a spread only over all inputs.
         if any(array.size < _LARGE_OUTPUT for array in self._expected[0].values()):
@@ -51,7 +51,7 @@ def given_inputs(original: ir.Model, example: Any, samples: Any) -> Iterator[Inp
 
 
 def split_for_search(original: ir.Model, example: Any, samples: Any) -> tuple[list[Inputs], list[Inputs]]:
-    """Inputs to choose on and inputs to report on, from all over those that were given."""
+    """Sample the given inputs evenly, and split them into a set to search on and a set to report on."""
     stride = math.ceil(sum(1 for _ in given_inputs(original, example, samples)) / _MOST_INPUTS)
     inputs = list(islice(given_inputs(original, example, samples), 0, None, stride))
     count = max(len(without_held_out(inputs)), 1)
@@ -64,7 +64,7 @@ def run(model: ir.Model, inputs: Iterable[Inputs]) -> Iterator[Arrays]:
 
 
 def input_peaks(model: ir.Model, layers: Sequence[QuantizedLayer], inputs: Sequence[Inputs]) -> Arrays:
-    """The largest magnitude in each channel of the matrix products' inputs, by their names."""
+    """The largest magnitude in each channel of each matrix product's input, by the input's name."""
     names = [layer.x for layer in layers if layer.x and layer.is_matrix_product]
     peaks: Arrays = {}
     for values in run(_showing(model, names), inputs) if names else ():

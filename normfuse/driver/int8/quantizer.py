@@ -29,7 +29,7 @@ class QuantizedLayer:
     """A node whose weight the quantizer takes."""
 
     name: str
-    """What the quantizer knows it by, in `nodes_to_exclude`."""
+    """The name that the quantizer knows the node by, as in `nodes_to_exclude`."""
     operator: str
     x: str | None
     """The name of its float input. An embedding has none."""
@@ -44,12 +44,15 @@ class QuantizedLayer:
 
     @property
     def work(self) -> float:
-        """What it costs to leave it in float. Lookups and convolutions only grow, and get no slower."""
+        """The cost of leaving the layer in float.
+
+        It is low for lookups and convolutions, which get no slower.
+        """
         return max(self.weights, 1) / (16 if self.operator in ("Gather", "Conv") else 1)
 
 
 def layers_of(model: ir.Model) -> list[QuantizedLayer]:
-    """Those of the main graph, in order. Any that lacks a name of its own is given one."""
+    """The quantizable layers of the main graph, in order. A node without a unique name is given one."""
     names, taken, found = FreeNames(), {node.name for node in model.graph}, dict[str, QuantizedLayer]()
     for node in model.graph:
         position = _WEIGHT_POSITIONS.get(node.op_type)
@@ -114,7 +117,7 @@ class Quantizer:
 
 @contextmanager
 def _root_logger_untouched() -> Iterator[None]:
-    """The quantizer logs to the root logger, which installs a handler for good if it finds none."""
+    """Keep the quantizer's logging from installing a permanent handler on the root logger."""
     root, handler = logging.getLogger(), logging.NullHandler()
     root.addHandler(handler)
     try:

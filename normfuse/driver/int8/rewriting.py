@@ -1,4 +1,4 @@
-"""The path of a model that is made ready for int8, or quantized: choose, rewrite, check, and measure."""
+"""Prepare a model for int8, or quantize it: choose the rewrites, make them, check, and measure."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from normfuse.verification.onnx.runner import OnnxRunner
 from normfuse.verification.running.dataflow import CannotRun
 
 DEFAULT_MAX_ERROR = 0.1
-"""Hardly a layer could be int8 within the 1% that suits float16."""
+"""The default error budget for int8. Hardly a layer could be int8 within the 1% that suits float16."""
 _NO_INPUTS = "that takes real --inputs"
 _NOT_RUN = "its int8 form could not be made or run ({})"
 
@@ -45,7 +45,7 @@ def rewrite_for_int8(
             search, why_unmeasured = None, _NOT_RUN.format(failure)
 
     def compare(model: Any) -> Verdict:
-        """No region stands for a rotated stream, so the regions alone cannot pass the model."""
+        """Compare with the original. Regions alone cannot pass the model, as none covers a rotated stream."""
         return replace(compare_with_original(pair, options, samples, model), regions_can_decide=False)
 
     attempt, exact, _ = attempts.first_sound(compare, tries_kernels=tries_kernels)

@@ -28,12 +28,12 @@ _TRIED_IN_TURN = (
     *(Remedy.HADAMARD_DOWN, Remedy.ROTATE),
 )
 _LEAST_GAIN = 0.02
-"""Less than this is chance."""
+"""The least relative drop in error for which a rewrite is added. A smaller one is noise."""
 _SHARE_OF_BUDGET = 0.9
-"""What the search aims at, so that inputs which it has not seen stay within the budget too."""
+"""The share of the error budget that the search aims at, so that unseen inputs stay within the budget too."""
 _STEPS_OF_WORK = 15
 _WEIGHTS_FOR_TRIALS, _MOST_TRIALS = 400_000_000, 12
-"""A larger model gets fewer trials for sparing single layers, since each quantizes all of it."""
+"""Limits on the trials that return single layers to int8. Each quantizes all weights, so size counts."""
 _LAYERS_IN_A_BLOCK = 6
 _NOISIEST = 5
 
@@ -50,7 +50,7 @@ class Int8Search:
         self._before = worst_error(self._unseen.verdict(quantized, Gates()))
 
     def best_recipe(self, rewrite: Callable[[Recipe], Attempt]) -> Recipe:
-        """Starts from the recipe that needs no data, and adds or drops one kind of rewrite at a time."""
+        """Find the recipe with the least error, by adding or dropping one kind of rewrite at a time."""
         nothing = Recipe(frozenset())
         plain = rewrite(nothing).model
         layers = layers_of(plain)
@@ -58,7 +58,7 @@ class Int8Search:
         costs: dict[tuple[Int8Step, ...], float] = {}
 
         def cost(recipe: Recipe) -> float:
-            """The error, where 1% more work has to take off 1% of it. Each float product is such work."""
+            """A recipe's int8 error, raised by 1% for each 1% of work that its float products add."""
             attempt = rewrite(recipe)
             if (steps := tuple(attempt.int8_steps)) not in costs:
                 with Quantizer(attempt.model, per_channel=self._per_channel) as quantizer:
@@ -77,7 +77,10 @@ class Int8Search:
         return nothing if is_in_doubt and cost(nothing) * (1 - _LEAST_GAIN) <= least else best
 
     def finish(self, model: ir.Model, gates: Gates) -> tuple[ir.Model, Verdict, Int8Errors]:
-        """The model in int8 with the fewest layers in float that meet the gates, its verdict, and figures."""
+        """Quantize, keeping as few layers in float as the gates allow.
+
+        Returns the model, verdict and errors.
+        """
         with Quantizer(model, per_channel=self._per_channel) as quantizer:
             layers, whole = quantizer.layers, quantizer.quantized()
             noise = inputs.layer_noise(model, whole, layers, self._seen.inputs[0]) if layers else {}
@@ -132,7 +135,10 @@ def _has_room(verdict: Verdict) -> bool:
 def _fewest_excluded(
     noise: dict[QuantizedLayer, float], trials: int, is_good: Callable[[frozenset[str]], bool]
 ) -> set[str]:
-    """Takes the layers with the most noise for their work until that is enough, then spares what it can."""
+    """The names of the layers to keep in float.
+
+    It excludes those with the most noise for their work until `is_good` holds, then puts back what it can.
+    """
     is_good = cache(is_good)
     if not noise or is_good(frozenset()):
         return set()

@@ -39,7 +39,7 @@ class KernelCall:
     Each candidate gets another `x`, or memory that it fails to write might still hold the right answer.
     """
     rules: KernelTrial = field(default_factory=KernelTrial)
-    """What is known before the timing: the peer, the speed-up needed, and whether the kernel has a chance."""
+    """The trial's terms before any timing: the peer, the speed-up needed, and whether the kernel can win."""
     has_schedules: bool = True
     """False for a library's call. Then `spec` only says which of our kernels would do its work."""
 

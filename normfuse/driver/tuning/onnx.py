@@ -191,7 +191,7 @@ class _Site:
 
 
 def _shared_library(sites: Sequence[_Site]) -> Kernels | None:
-    """One library for all candidates. None if it fails to build, so that each is then built alone."""
+    """Build one library for all candidates. None if that fails, so that each is then built alone."""
     distinct = {(site.node.op_type, site.form): site for site in sites}.values()
     kernels = Kernels(*(s.with_kernel(each) for s in distinct for each in candidates(_spec_of(s.node)[0])))
     try:
@@ -202,7 +202,10 @@ def _shared_library(sites: Sequence[_Site]) -> Kernels | None:
 
 
 def _observed(model: ir.Model, wanted: Wanted, example_inputs: Any, shapes: Shapes | None) -> Arrays:
-    """The wanted values, as far as the model runs. Those of subgraphs take a run node by node."""
+    """Run the model and return the wanted values that it reaches.
+
+    Values in subgraphs need a node-by-node run.
+    """
     runner = OnnxRunner(model)
     found: dict[str, Any] = {}
     with suppress(CannotGuess, CannotRun):

@@ -11,7 +11,7 @@ Outputs = Sequence[np.ndarray]
 _PATTERN_LENGTH = 100_003
 """The length of the repeated random pattern. It is prime, so that the repeats line up with no axis."""
 _PIECE = 1 << 16
-"""Elements that are compared at a time, so that a large feature map is never held in float32."""
+"""The number of elements compared at a time, so that a large feature map is never held in float32."""
 _ROUNDINGS, _LEAST_TOLERANCE = 8, 1e-3
 
 

@@ -40,7 +40,7 @@ CALLS = 8
 FEWEST_TIMED_ELEMENTS = 1 << 20
 """A CPU graph with fewer elements in all its tensors is not timed, since its time would be noise."""
 FEWEST_AGAINST_INDUCTOR = 1 << 15
-"""On fewer elements than this, Inductor's code is done before a call from Python has begun."""
+"""The fewest elements for which a kernel is tried against Inductor. Below it, call overhead decides."""
 
 # In a model, Inductor also fuses a norm with neighbours that it does not have in the trial.
 _AGAINST_INDUCTOR = KernelTrial(peer="Inductor's code", least_speedup=1.1)
@@ -78,7 +78,7 @@ def _elements(fake: Tensor) -> int:
 
 
 def _runnable(module: fx.GraphModule, change: Change) -> Callable[[], Any]:
-    """A call on the example, with the costs that it will have in the model."""
+    """A function that runs the graph on the example, with the costs that it will have in the model."""
     graph = copy_graph(module.graph)
     reuse_memory(graph)
     if module is change.after:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 class NodeBuilder:
     def __init__(self, opset: int, new_name: Callable[[int], str] = "v{}".format) -> None:
-        """`new_name` names the output of the node with a given number."""
+        """Start an empty list of nodes. `new_name` maps a node's number to the name of its output."""
         self.nodes: list[ir.Node] = []
         self.opset, self._new_name = opset, new_name
 

@@ -26,7 +26,7 @@ _LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 
 
 def library_path(model_path: str | os.PathLike[str]) -> Path:
-    """Where the operator library of a model with kernels lies."""
+    """The path of the operator library that goes beside a model with kernels."""
     path = Path(model_path)
     return path.with_name(f"{path.name.removesuffix('.onnx')}.ops.so")
 

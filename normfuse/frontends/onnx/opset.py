@@ -33,7 +33,10 @@ _HIDDEN = "normfuse.hidden"
 
 @dataclass(frozen=True)
 class Conversion:
-    """Two models that share their weights and the names of their values, and where to compare them."""
+    """A model before and after an opset conversion, and the regions to compare.
+
+    The two share their weights and the names of their values.
+    """
 
     before: ir.Model
     after: ir.Model

@@ -1,4 +1,4 @@
-"""Where an ONNX model keeps its tensors, and reading those that lie in external data files."""
+"""Find the tensors of an ONNX model, and read those in external data files."""
 
 import os
 import threading

@@ -16,7 +16,10 @@ _BFLOAT16_ARITHMETIC = 13
 
 
 def support(node: Node, dtype: str, target: Target) -> TypeSupport:
-    """With float32 as `dtype`, the node is to be rounded to float16 by another tool."""
+    """How far a node's ONNX operator supports `dtype`.
+
+    Float32 means that another tool casts it to float16.
+    """
     if isinstance(node.op, ops.Body):
         return TypeSupport(Float32Reason.BODY)
     operator, since = (node.operator, 0) if node.origin is not None else _new_operator(node, dtype, target)

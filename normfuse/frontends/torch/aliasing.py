@@ -80,7 +80,7 @@ def gives_tensors(op: Any) -> bool:
 
 
 def counterpart(op: Any) -> Any | None:
-    """`add` for `add_`, and `add_` for `add`, in the overload that takes the same arguments."""
+    """The in-place overload of a functional op, or the reverse: `add_` for `add`, and `add` for `add_`."""
     if not isinstance(op, torch_internals.OpOverload) or op.namespace != "aten":
         return None
     name = torch_internals.operator_name(op)

@@ -74,7 +74,7 @@ def node_draws(node: fx.Node) -> bool:
 
 
 class _SeededOperators(torch_internals.TorchDispatchMode):
-    """Each random operator of this thread draws from one seed, and no other operator touches a generator."""
+    """A mode that runs each random operator of this thread from one fixed seed, and leaves others alone."""
 
     supports_higher_order_operators = True
 

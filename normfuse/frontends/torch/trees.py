@@ -38,7 +38,7 @@ def flatten(value: Any) -> tuple[list[Any], Template]:
 
 
 def clone(value: Any) -> Any:
-    """`value` with fresh containers, and fresh tensors that carry no autograd history."""
+    """A copy of `value` with new containers, and cloned tensors that carry no autograd history."""
     leaves, template = flatten(value)
     return unflatten([leaf.detach().clone() for leaf in leaves], template)
 

@@ -23,7 +23,7 @@ from normfuse.runtime.torch import operator_call
 
 aten = torch.ops.aten
 WITH_BIAS = "normfuse.with_bias"
-"""In the `meta` of a convolution that has lost its bias: the name of the model's own result."""
+"""The `meta` key, on a convolution whose bias was split off, for the name of the original biased result."""
 _IN_2D = {
     aten.conv1d.default: aten.conv2d.default,
     aten.conv1d.padding: aten.conv2d.padding,

@@ -41,7 +41,7 @@ class Call:
         """The run-time flag that asks for non-temporal stores. None if this kernel never uses them."""
 
     def then(self) -> "Call":
-        """This call as the spec's second norm, `spec.then`, sees it."""
+        """A view of this call for the spec's second norm, `spec.then`, whose `x` is this call's `y`."""
 
         def renamed(names: Iterable[str]) -> dict[str, str]:
             return {name.removeprefix(NEXT): name for name in names if name.startswith(NEXT)} | {"x": "y"}
@@ -107,7 +107,7 @@ class Line:
         return value
 
     def before(self, span: Span) -> Expr:
-        """`before` for the output pass, loaded from `y` if the call kept it and otherwise recomputed."""
+        """The norm's input for the output pass, loaded from `y` if the call kept it and else recomputed."""
         return self.operand("y", span) if self.call.keeps_before else self._before(span)
 
     def affine(self, normalized: Expr, span: Span) -> Expr:

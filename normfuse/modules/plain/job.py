@@ -40,7 +40,10 @@ class PlainJob:
     target = "portable"
 
     def __init__(self, model: nn.Module, example: Any, skip: Sequence[str]) -> None:
-        """`example` is a call, or a function that uses the model."""
+        """Copy the model and bake its reparametrized weights.
+
+        `example` is the arguments of a call, or a function that uses the model.
+        """
         self._original, self._example = accept_module(model), example
         with probing.neutral_modes():
             self._base, self._baked = own_copy(model), list[Remark]()

@@ -50,7 +50,7 @@ def _hooks(module: nn.Module) -> list[Any]:
 
 
 def _methods(owner: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Each function that a caller can start with `owner` as its first argument."""
+    """The methods and hooks that may run with `owner` as their first argument, each with its name."""
     children, seen = {name for name, _ in owner.named_children()}, {"__init__", "__setstate__"}
     yield "forward", type(owner).forward
     yield from (("forward", getattr(hook, "__func__", hook)) for hook in _hooks(owner))

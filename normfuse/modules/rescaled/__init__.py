@@ -1,1 +1,1 @@
-"""Float16 in a module's own layers: watch it run, plan its weights and epsilons, and write those."""
+"""Convert a module's own layers to float16: record a run, plan new weights and epsilons, and write them."""

@@ -16,13 +16,14 @@ from normfuse.modules.forward import ForwardWrapper
 from normfuse.modules.rescaled.stand_ins import FLOATS
 
 RESULT = "result "
-"""A step's key is an argument's name, or this and a result's place."""
+"""The prefix of a result's key in `steps`, as in "result 0 of 2". An argument's key is its name."""
 
 
 class Adapter(ForwardWrapper):
-    """Around a whole model, it gives the arguments the type of the parameters.
+    """A `forward` wrapper that casts and rescales a module's float arguments and results.
 
-    Around a layer that is `in_float32`, it gives the results the type that the arguments had.
+    Around a whole model, it casts the arguments to the type of the parameters. Around a layer that is
+    `in_float32`, it casts them to float32, and the results back to the type that the arguments had.
     """
 
     def __init__(
@@ -33,7 +34,10 @@ class Adapter(ForwardWrapper):
         in_float32: bool,
         arguments: Collection[str] | None,
     ) -> None:
-        """`steps` has powers of two by key. With `arguments`, only those of these names may hold floats."""
+        """Wrap the module's `forward`. `steps` has the exponent by which to scale each argument or result.
+
+        If `arguments` is given, a call is refused when any other argument holds floats.
+        """
         self.arguments = None if arguments is None else tuple(sorted(arguments))
         self.module, self.patched, self.steps, self.in_float32 = module, patched, dict(steps), in_float32
         self.scaled_results = tuple(key for key in steps if key.startswith(RESULT))
@@ -105,7 +109,7 @@ def restore(record: Mapping[str, Any], module: nn.Module, patched: Any) -> Adapt
 
 
 def remove_casts(model: nn.Module) -> None:
-    """Leaves a model that takes only tensors of its own type, and needs no normfuse."""
+    """Remove the adapters, so that the model needs no normfuse and takes only tensors of its own type."""
     for name, layer in model.named_modules():
         if isinstance(adapter := vars(layer).get("forward"), Adapter):
             if adapter.steps or adapter.in_float32:
@@ -118,7 +122,10 @@ def remove_casts(model: nn.Module) -> None:
 
 
 def _with_floats(tree: Any, convert: Callable[[int, Tensor], Tensor]) -> Any:
-    """The tree itself if no tensor in it changes, as the model may add to a list that it is given."""
+    """Apply `convert` to each float tensor in a tree.
+
+    If none changes, the same tree is returned, since the model may append to a list that it is given.
+    """
     leaves, structure = flatten(tree)
     new = [convert(index, leaf) if _is_float(leaf) else leaf for index, leaf in enumerate(leaves)]
     if all(not _is_float(leaf) or leaf is leaves[index] for index, leaf in enumerate(new)):
@@ -127,7 +134,10 @@ def _with_floats(tree: Any, convert: Callable[[int, Tensor], Tensor]) -> Any:
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """An export asserts the type of what `to` is called on, and could then not be cast itself."""
+    """Cast a tensor only if its type differs.
+
+    An export asserts the input type of every `to`, and could then not be cast to another type itself.
+    """
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 

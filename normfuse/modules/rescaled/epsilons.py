@@ -15,7 +15,10 @@ _TAG = 2.0**-40
 
 
 def find(model: nn.Module) -> dict[str, float]:
-    """By path, such as "norm.eps" or "config.text_config.rms_norm_eps". A shared config counts once."""
+    """A model's epsilons by path, such as "norm.eps" or "config.rms_norm_eps".
+
+    A shared config counts once.
+    """
     found: dict[str, float] = {}
     seen: set[int] = set()
 
@@ -53,7 +56,10 @@ def assign(model: nn.Module, path: str, value: Any) -> None:
 
 
 def tag(model: nn.Module) -> dict[float, str]:
-    """Gives each epsilon a number of its own, by which it is known wherever it turns up."""
+    """Nudge each epsilon to a unique number that identifies it wherever it is used.
+
+    Returns paths by number.
+    """
     tags = {value * (1 + count * _TAG): path for count, (path, value) in enumerate(find(model).items(), 1)}
     for number, path in tags.items():
         assign(model, path, number)
@@ -71,7 +77,10 @@ def checkpoints_in(model: nn.Module) -> list[str]:
 
 
 def configured(tagged: nn.Module, tags: Mapping[float, str], part: str) -> Iterator[tuple[str, str]]:
-    """Each epsilon in a part that its config decides, with the path of that field. Its class is asked."""
+    """Yield the path of each epsilon in `part` that comes from its config, with the path of that field.
+
+    They are found by building the part's class from the tagged config.
+    """
     layer: Any = tagged.get_submodule(part)
     config = copy.deepcopy(layer.config)
     if isinstance(config, Mapping):  # Diffusers would not pass on a field that was left at its default.

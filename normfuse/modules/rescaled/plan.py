@@ -32,22 +32,22 @@ NO_CHECKPOINT = (
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """Two plans are equal if they make the same model."""
+    """The changes that make a module's layers fit a 16-bit type. Equal plans give the same model."""
 
     weights: Mapping[str, tuple[int, float]] = field(default_factory=dict)
-    """By name, the exponent and the offset of each parameter or buffer that moves."""
+    """The exponent and the offset of each parameter or buffer that is rescaled, by name."""
     epsilons: Mapping[str, float] = field(default_factory=dict)
-    """The new numbers, by path."""
+    """The new value of each epsilon that changes, by path."""
     adapters: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """The steps of each layer that gets an adapter. All but the model itself then run in float32."""
+    """For each layer that gets an `Adapter`, its `steps`. Each runs in float32, except the model itself."""
     kept: frozenset[str] = frozenset()
     """The buffers that keep their type, as the code reads them only in float32."""
     arguments: frozenset[str] | None = field(default=None, compare=False)
-    """The model's arguments that may hold floats, as it is known what they meet. None allows all."""
+    """The model's arguments that may hold floats, because the recording covered them. None allows all."""
     is_checkpoint: bool = field(default=True, compare=False)
-    """Whether a config and weights can say all of it."""
+    """Whether the whole plan can be saved as a config and weights."""
     norms: Mapping[str, tuple[float, bool]] = field(default_factory=dict, compare=False)
-    """As in `Solution`."""
+    """For each layer with an epsilon: the exponent of its statistic, and whether the epsilon has it too."""
     is_exact: bool = field(default=True, compare=False)
     unseen: tuple[str, ...] = field(default=(), compare=False)
     """The parameters that no call has read."""
@@ -57,12 +57,15 @@ class LayerPlan:
 
 
 class Planner:
-    """Records a model's calls once, and gives plans from the plainest on."""
+    """Records a model's calls once, and offers plans in order from the least invasive."""
 
     def __init__(
         self, model: nn.Module, uses: Sequence[Use], probes: Sequence[Use] = (), **adapters: Any
     ) -> None:
-        """`probes` only add to the ranges, and may fail. `adapters` are the options of a `Recorder`."""
+        """Record the calls in `uses`, and then `probes`, which only add to the ranges and may fail.
+
+        `adapters` are passed on to the `Recorder`.
+        """
         self._model, self._uses, self._probes = model, uses, probes
         self._recorder = recorder = Recorder(model, **adapters)
         for use in uses:
@@ -81,12 +84,15 @@ class Planner:
         )
 
     def cast(self) -> LayerPlan:
-        """For a type that has the range of float32."""
+        """A plan that only casts, for a type such as bfloat16 that has the range of float32."""
         plan = self._plan(Freedom((), {}))
         return replace(plan, findings=replace(plan.findings, peaks=()), obstacle=None)
 
     def for_checkpoint(self, *, is_exact: bool) -> Iterator[LayerPlan]:
-        """The later plans give up exact sums, and then headroom, to spare the epsilons that cannot move."""
+        """Yield plans that change only what a checkpoint stores: its weights and its config.
+
+        Later plans give up exact sums, and then headroom, to work around epsilons that cannot change.
+        """
         settings = {
             path: path for path in self._epsilons if not any(notes.within(path, p) for p in self._parts)
         }
@@ -103,7 +109,11 @@ class Planner:
             yield self._plan(replace(freedom, headroom=headroom, frees_addends=True))
 
     def for_module(self, *, is_exact: bool) -> Iterator[Iterable[LayerPlan]]:
-        """Groups of plans. Each epsilon becomes free, then the arguments and results, then whole layers."""
+        """Yield groups of plans for a live module, each more invasive than the last.
+
+        After a checkpoint's plans, any epsilon may change. Then arguments and results may be multiplied, and
+        last, whole layers may run in float32.
+        """
         if self._parts:
             yield self.for_checkpoint(is_exact=is_exact)
         yield self._free_plans(is_exact, has_steps=False)
@@ -148,7 +158,10 @@ class Planner:
         )
 
     def _beside_unseen(self) -> dict[Value, str]:
-        """A layer that did not run may read or add to whatever its caller has in hand."""
+        """The values that must keep their scale because a layer that did not run may use them, with causes.
+
+        Such a layer may read or add to any value that its caller handles.
+        """
         callers: dict[str, str] = {}
         for name in self._unseen:
             caller = name
@@ -162,7 +175,7 @@ class Planner:
         return pinned
 
     def _all_seen(self, settings: Mapping[str, str]) -> dict[str, str]:
-        """Without the settings of any layer that did not run, as nothing is known of that layer's input."""
+        """`settings` without those that a layer which did not run uses, since its input scale is unknown."""
         idle = {name for name, _ in self._model.named_modules() if name and name not in self._recorder.ports}
         read = {path for each in self._observed.attributes.values() for path in each.values()}
         fixed = {
@@ -194,7 +207,10 @@ class Planner:
 
 @torch.no_grad()
 def apply(plan: LayerPlan, model: nn.Module, dtype: torch.dtype | None, *, owns_memory: bool = False) -> None:
-    """Give the model's tensors new data of `dtype`, or of their own types. Memory that it owns is reused."""
+    """Apply a plan in place, and convert the model's tensors to `dtype`. With None they keep their types.
+
+    With `owns_memory`, the new data overwrites the old.
+    """
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
     addresses = Counter(each.data_ptr() for each in tensors.values()) if owns_memory else Counter[int]()
     for name, tensor in tensors.items():
@@ -224,7 +240,10 @@ def _declare_type(part: Any, dtype: torch.dtype | None) -> None:
 def _converted(
     name: str, tensor: Tensor, dtype: torch.dtype, exponent: int, offset: float, is_reused: bool
 ) -> Tensor:
-    """Part by part, from the start, so that a result can take the place of numbers that were already read."""
+    """A tensor rescaled and converted to `dtype`.
+
+    It goes chunk by chunk from the start, so that with `is_reused` it overwrites only what it has read.
+    """
     old = tensor.detach().reshape(-1)
     new = old.view(dtype)[: len(old)] if is_reused else torch.empty_like(old, dtype=dtype)
     for source, target in zip(old.split(CHUNK), new.split(CHUNK), strict=True):

@@ -32,25 +32,28 @@ from normfuse.passes.rounding import LARGEST
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 2048
 _LARGEST_READ = 1 << 14
-"""The passes look into constants up to this size, such as bounds and exponents."""
+"""The most elements of a constant whose data is kept. The passes read small ones, such as clamp bounds."""
 _BOUND = 1e30
-"""Larger numbers come from `finfo` of the type, and will be those of float16."""
+"""Magnitudes from here on are left out of ranges. They come from `finfo`, and will shrink in float16."""
 _EXPORTS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr")
 
 
 class Recorder(CastView):
     def __init__(self, model: nn.Module, *, adapts: bool, in_float32: Collection[str] = ()) -> None:
-        """If it `adapts`, the model gets an `Adapter`. So do the layers that are to run `in_float32`."""
+        """Set up a bfloat16 copy of `model` for recording.
+
+        The model gets an `Adapter` if `adapts` is set, and so does each layer named in `in_float32`.
+        """
         super().__init__(model, torch.bfloat16)
         self.tags = epsilons.tag(self.module)
         self.stored: dict[str, fx.Node] = {}
         """The parameters and buffers that were read, by name."""
         self.steps: dict[fx.Node, tuple[str, str]] = {}
-        """Where an adapter could multiply, each with the layer's name and the key."""
+        """The nodes at which an adapter could multiply, each with the layer's name and the step's key."""
         self.ports = defaultdict[str, set[fx.Node]](set)
         """The arguments and results of each layer that was called."""
         self.seen_by = defaultdict[str, set[fx.Node]](set)
-        """The values that the code of each layer has had in hand."""
+        """For each layer, the values that its own code has received or computed."""
         self._graph, self._constants = fx.Graph(), dict[str, Tensor]()
         self._tensors = dict((*self.module.named_parameters(), *self.module.named_buffers()))
         self._names = {id(tensor): name for name, tensor in self._tensors.items()}
@@ -63,7 +66,7 @@ class Recorder(CastView):
         self._aliases: dict[tuple[fx.Node, fx.Node], None] = {}
         self._arguments: list[Tensor] = []
         self._entering: str | None = None
-        """The name of the argument that is being taken in. Another argument must not share its node."""
+        """The name of the argument that an adapter is copying. It keeps arguments from sharing a node."""
         self._layers = [""]
         for name, layer in self.module.named_modules():
             layer.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
@@ -91,7 +94,7 @@ class Recorder(CastView):
             self._pinned.setdefault(self._node_of(tensor), cause)
 
     def observed(self) -> ObservedModel:
-        """Ends the recording."""
+        """End the recording, and return its graph and ranges."""
         needed = {*self._pinned, *(node for pair in self._aliases for node in pair)}
         for node in self._graph.find_nodes(op="call_function", target=operator.getitem):
             if not node.users and node not in needed:
@@ -140,7 +143,10 @@ class Recorder(CastView):
         return result
 
     def _add(self, op: Any, args: Any, kwargs: Any, result: Any) -> list[fx.Node]:
-        """The node of each tensor in the result. Sizes and indices do not tell two calls apart."""
+        """Record an operator call, and return the node of each tensor in its result.
+
+        Calls that differ only in sizes and indices share their nodes.
+        """
         leaves, structure = torch_internals.pytree.tree_flatten((args, kwargs))
         keeps_integers = torch.Tag.pointwise in op.tags
         traits = tuple(self._trait(each, keeps_integers) for each in leaves)
@@ -178,7 +184,7 @@ class Recorder(CastView):
         )
 
     def _node_of(self, tensor: Tensor) -> fx.Node:
-        """A tensor from elsewhere is an input, or a constant if it is one number."""
+        """The node for a tensor. A new one is a constant if it is stored or a float scalar, else an input."""
         if tensor in self._nodes:
             return self._nodes[tensor]
         if (name := self._names.get(id(tensor))) in self.stored:
@@ -207,7 +213,7 @@ class Recorder(CastView):
         duplicate = tensor.clone()
         self._entering = None
         self.steps[node := self._nodes[duplicate]] = layer, key
-        self._half.discard(node)  # A product is float32, and without one the cast after it is measured.
+        self._half.discard(node)  # A step multiplies in float32. Without one, the next cast is measured.
         if not key.startswith(RESULT):
             duplicate = duplicate.to(torch.float32 if layer else torch.bfloat16, copy=True)
             self._arguments.append(duplicate)
@@ -228,7 +234,10 @@ class Recorder(CastView):
 
 
 class _Exports(TorchFunctionMode):
-    """Sees numbers leave torch. Under such a mode, torch's attention layers also spell out their steps."""
+    """Pins tensors whose data leaves torch.
+
+    Under such a mode, attention layers also skip their fused path.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -242,7 +251,7 @@ class _Exports(TorchFunctionMode):
 
 
 def _described(value: Any) -> Any:
-    """Shapes without data, with float32 for the 16-bit types."""
+    """Meta tensors with the shapes of those in `value`, and float32 in place of the 16-bit types."""
     if isinstance(value, list | tuple):
         return list(map(_described, value))
     if not isinstance(value, Tensor):
@@ -253,7 +262,7 @@ def _described(value: Any) -> Any:
 
 
 def _range_of(tensor: Tensor) -> TensorRange:
-    """From its extremes and some of its numbers, which needs no float32 copy."""
+    """Estimate a tensor's range from its extremes and a sample, which avoids a float32 copy of it."""
     if not tensor.numel():
         return TensorRange.of(np.zeros(0))
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)

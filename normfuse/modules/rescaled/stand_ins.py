@@ -18,11 +18,11 @@ from normfuse.modules import forward
 from normfuse.modules.boundary import HALF_TYPES
 
 Use = Callable[[nn.Module], Any]
-"""One call of a model, or a function that makes several."""
+"""A function that takes a model and calls it, once or several times."""
 
 FLOATS = (torch.float32, *HALF_TYPES)
 CHUNK = 1 << 18
-"""So many elements of a weight are converted at a time."""
+"""The number of elements of a parameter that are converted at a time."""
 _FEWEST_ROWS = 128
 _PICKS = ("embedding", "index", "index_select", "select", "slice")
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "conv", "matmul", "mm", "scaled_dot_product_attention")
@@ -50,7 +50,7 @@ class CastView(torch_internals.TorchDispatchMode):
         forward.uninstall(self.module)
 
     def run(self, use: Use) -> Any:
-        """Without autograd, the mode sees composite operators such as `layer_norm` whole."""
+        """Run `use` on the cast module. Autograd is off, so that operators like `layer_norm` arrive whole."""
         with probing.neutral_modes(), torch.inference_mode(), self:
             return use(self.module)
 
@@ -74,7 +74,7 @@ class CastView(torch_internals.TorchDispatchMode):
         return self.sources[id(tensor)].to(tensor.dtype) if id(tensor) in self.sources else tensor
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """In parts, as a head can be most of a model."""
+        """Compute a linear layer in chunks of its weight's rows, since a head can be most of a model."""
         source, precise, y = (
             self.sources.get(id(weight), weight),
             x.float(),
@@ -102,7 +102,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def _has_one_type(args: Any) -> bool:
-    """Mixed types are left to torch, which refuses them here as it would for the user."""
+    """Whether all tensors but boolean ones share one float type. Mixed types are left for torch to refuse."""
     types = {each.dtype for each in args if isinstance(each, Tensor) and each.dtype != torch.bool}
     return len(types) == 1 and types <= set(FLOATS)
 

@@ -52,7 +52,10 @@ class TextEncoder:
     """Turns a text into all the inputs of one model."""
 
     def __init__(self, signature: Signature, tokenizer: TokenizerName, models: Sequence[Any]) -> None:
-        """If `tokenizer` is None, use the one that belongs to the first of `models` that has one."""
+        """Load the tokenizer if the model takes ids.
+
+        It defaults to the first found beside one of `models`.
+        """
         self._signature = signature
         self._roles = {spec.name: _role(spec, is_alone=len(signature) == 1) for spec in signature}
         if not {"ids", "string"} & set(self._roles.values()):

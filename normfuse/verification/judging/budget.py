@@ -211,7 +211,7 @@ class Loss:
 
 
 def _similarity_gates(gates: Gates) -> list[tuple[str, str, float]]:
-    """For each given gate: its field in a `Comparison`, its name in words, and its minimum."""
+    """The similarity gates that are set, each as its `Comparison` field, its name and its minimum."""
     known = ("cosine", "cosine similarity", gates.min_cosine), ("top1", "top-1 agreement", gates.min_top1)
     return [(figure, words, gate) for figure, words, gate in known if gate is not None]
 

@@ -46,7 +46,7 @@ def class_axis(name: str, shape: tuple[int, ...]) -> int | None:
 
 
 def is_masked(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
-    """Where both arrays hold a masked score, which is any very negative number. None if there is none."""
+    """A boolean array of where both arrays hold a masked score, a very negative number. None if nowhere."""
     if not (is_float(a) and is_float(b)) or a.shape != b.shape:
         return None
     masked = (a <= _MASKED) & (b <= _MASKED)

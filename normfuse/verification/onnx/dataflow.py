@@ -19,7 +19,7 @@ from normfuse.verification.running.rounding import rounding_error
 
 
 class OnnxDataflow(Dataflow):
-    """If, Loop and Scan are single steps. The steps of their bodies are listed too, for one iteration."""
+    """An ONNX model as steps. If, Loop and Scan are one step each, and their bodies are listed once too."""
 
     def __init__(self, model: ir.Model, library: Path | None = None) -> None:
         # A kernel node stays one step, which runs in the library and not as its function body.

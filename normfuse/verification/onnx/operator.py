@@ -62,7 +62,7 @@ class Operators:
 
 class Operator:
     def __init__(self, node: ir.Node, captured: Sequence[ir.Value], shared: Operators) -> None:
-        """`captured` are the outer values that the node's subgraphs read. They follow its own operands."""
+        """Wrap a node. `captured` are the outer values that its subgraphs read, passed after its operands."""
         self._node, self._shared = node, shared
         own = [(f"normfuse:in{i}", value) for i, value in enumerate(node.inputs) if value is not None]
         self._operands = dict([*own, *((str(value.name), value) for value in captured)])

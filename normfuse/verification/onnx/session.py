@@ -29,7 +29,7 @@ class Kernels:
     """What a session needs for the normfuse nodes of some models. One library serves them all."""
 
     def __init__(self, *models: ir.Model, on_gpu: bool = False, shipped: Path | None = None) -> None:
-        """`shipped` is the path of a model's own operator library. If it is None, a library is built."""
+        """Collect the models' kernel nodes. `shipped` is their operator library, or None to build one."""
         self._nodes = [node for model in models for node in kernel_nodes(model)]
         self._library: Path | None = None
         self._shipped = shipped

@@ -17,7 +17,7 @@ from normfuse.verification.running.dataflow import CannotRun
 from normfuse.verification.running.runner import Run
 
 Wanted = Mapping[str, np.dtype | None]
-"""By name, the dtype of a value whose shape is enough, or None for a value whose contents matter."""
+"""The values to observe, by name: a dtype if the shape is enough, or None if the contents matter."""
 
 
 def placeholder(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

@@ -49,7 +49,7 @@ class Findings:
         self._most_loss = 0.0
         """The largest error on any one input, as a multiple of the budget."""
         self._explained: dict[str, float] = {}
-        """By output, the largest error that rounding to the lower precision has been seen to explain."""
+        """For each output, the largest error so far that rounding to the lower precision has explained."""
         self._random: set[str] = set()
         self._first_run: tuple[Inputs, Arrays] | None = None
         self._inputs_vary = self._outputs_vary = False

@@ -1,4 +1,4 @@
-"""One model's form of a region, as something to run on probes."""
+"""A region of one model, as something to run on probes."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -48,7 +48,7 @@ class ProbeInput:
 
 @dataclass(frozen=True)
 class RegionModel:
-    """One model's form of a region."""
+    """A region's subgraph in one of the two models, with the inputs to run it on."""
 
     subgraph: Subgraph
     slots: Mapping[str, ProbeInput]

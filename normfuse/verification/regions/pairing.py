@@ -25,7 +25,10 @@ class Pairing:
     def __init__(
         self, first: Recording, second: Recording, outputs: OutputPairs = (), *, noisy: bool = False
     ) -> None:
-        """`outputs` are known to belong together. In a `noisy` model, rounding alone moves values far."""
+        """Pair the values of two recordings. `outputs` are pairs that are known to correspond.
+
+        `noisy` allows a larger distance, for a model in which rounding alone moves values far.
+        """
         self.first, self.second = first, second
         self.outputs = _matched_outputs(first.flow, second.flow, outputs)
         """The pairs of corresponding outputs of the two graphs. A missing partner is ""."""
@@ -40,7 +43,7 @@ class Pairing:
         self._by_definition: dict[Hashable, list[str]] = defaultdict(list)
         self._by_type: dict[Hashable, list[str]] = defaultdict(list)
         self.fixed_originals: dict[str, str] = {}
-        """For each index or mask of the second model, the first model's that is computed the same way."""
+        """For each index or mask of the second model, the one in the first that is computed the same way."""
         self.fixed_with_partner: set[str] = set()
         """The first model's indices and masks that have such a partner, with their duplicates."""
         self._keys: dict[str, Hashable] = {}

@@ -70,7 +70,7 @@ class _PortValues:
         self._sizes: dict[str, int] = {}
         self.guessed = 0
         self.found: dict[str, Any] = {}
-        """By name, a `ProbeInput` or a value that stays fixed."""
+        """The input found for each port, by name: a `ProbeInput`, or a value that stays fixed."""
         for name, value in flow.observe(feeds, ports, self._stand_in):
             if name not in ports and name not in flow.inputs:
                 continue

@@ -149,7 +149,7 @@ class Subgraph:
         self._least_error = max((step.least_error for step in self.steps), default=0.0)
 
     def label(self, unchanged: Container[str] = ()) -> str:
-        """Its first and last layer, leaving out those whose results are `unchanged`."""
+        """A name made of the first and the last layer, leaving out steps whose results are `unchanged`."""
         labels = [step.label for step in self.steps if step.inputs and step.outputs[0] not in unchanged]
         return " to ".join(dict.fromkeys([*labels[:1], *labels[-1:]])) or ", ".join(self.outputs)
 

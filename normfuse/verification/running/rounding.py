@@ -14,7 +14,7 @@ from normfuse.verification.running.operators import LAYOUT_CHANGES, LOOKUPS, PRO
 # A prime, so that the pattern lines up with no axis.
 _PATTERN_LENGTH = 16381
 LARGE_FACTOR = 1 << 16
-"""From this many elements on, copying a weight takes longer than a small product with it."""
+"""The number of elements from which copying a weight takes longer than a small product with it."""
 
 Compute = Callable[[list[Any], bool], Sequence[Any]]
 """A function that runs one operator. It takes the operands, and whether they were widened to float64."""

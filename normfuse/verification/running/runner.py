@@ -44,7 +44,7 @@ class Runner(ABC):
     formats: frozenset[str]
     """Which of "float16", "bfloat16", "float8", "int8" and "int4" the model computes with."""
     updated_state: frozenset[str] = frozenset()
-    """After a run: the buffers and attributes that change on every call, unlike a cache."""
+    """The buffers and attributes that change on every call, unlike a cache. A run fills this in."""
     is_random = False
     """True if the model has random operators, which draw the same numbers in any model that is run strictly.
     """

@@ -117,7 +117,10 @@ def _table_sizes(node: fx.Node) -> Iterator[int]:
 
 
 def _step(module: fx.GraphModule, node: fx.Node, seeds: Iterator[int]) -> Step:
-    """One node as a step. The n-th random operator of any graph gets the seed n, so that graphs compare."""
+    """Make a step of an fx node.
+
+    The n-th random operator of any graph gets seed n, so that graphs compare.
+    """
     if node.op == "get_attr":
         return constant_step(node.name, partial(operator.attrgetter(str(node.target)), module))
     operands = node.all_input_nodes

@@ -24,7 +24,10 @@ _TO_PYTHON = _SIZES | {"__array__", "__float__", "__int__", "__len__", "item", "
 
 class ThresholdMode(OriginMode):
     def __init__(self, overrides: Mapping[float, float]) -> None:
-        """Where Python code tests a number against a bound in `overrides`, it gets that entry instead."""
+        """Watch for threshold tests.
+
+        `overrides` maps a bound to the number that Python code tests against it.
+        """
         super().__init__()
         self._overrides = overrides
         self.found = Thresholds()

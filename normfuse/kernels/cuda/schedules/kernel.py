@@ -73,7 +73,7 @@ class GpuFormula(Arithmetic):
 
 @dataclass(frozen=True)
 class Place:
-    """Where a vector lies in the variant's (batch, lines, length). `index` and `offset` count vectors."""
+    """A vector's position in the variant's (batch, lines, length). `index` and `offset` count vectors."""
 
     batch: Expr
     line: Expr
@@ -197,7 +197,7 @@ class KernelBody:
         self._held |= {name: self._load(name, place) for name in names}
 
     def following(self) -> "KernelBody":
-        """This body as the spec's second norm, `spec.then`, sees it."""
+        """A view of this body for the spec's second norm, `spec.then`, whose `x` is this body's `y`."""
         then, body = self.spec.then, copy(self)
         assert then is not None
         body.spec, body.formula = then, GpuFormula(then)

@@ -69,7 +69,7 @@ class Tiling(ABC):
         return T.Bind((k.positions * times) >> (over.bit_length() - 1))
 
     def tiles(self, items: int, times: int = 1) -> Extent:
-        """`times` the number of tiles of `items` items each that cover a run."""
+        """The number of tiles of `items` items that cover a run, multiplied by `times`."""
         if self.fixed_length:
             return Extent(times * ceil_div(self.fixed_length, items))
         return Extent(times, per=self.length_ratio[0], tile=items * self.length_ratio[1])
@@ -167,7 +167,7 @@ class Strips(Tiling):
 
 
 class Pixels(Tiling):
-    """Each lane is a position with a statistic of its own, so accesses coalesce with no transpose."""
+    """A tiling in which each lane is a position with its own statistic, so accesses coalesce untransposed."""
 
     is_splittable = False
 
