@@ -162,4 +162,4 @@ def _needed_in_float32(
 def _leaves_work(choices: Sequence[LossyOperator], kept: Collection[LossyOperator]) -> bool:
     """Whether a conversion without the `kept` operators is still worth having."""
     converted = set(choices) - set(kept)
-    return any(each.work for each in converted) if any(each.work for each in choices) else bool(narrow)
+    return any(each.work for each in converted) if any(each.work for each in choices) else bool(converted)

@@ -19,7 +19,7 @@ from normfuse.passes.precision.laws import Laws, is_move, is_sum, op_at
 from normfuse.passes.precision.masks import Masks
 from normfuse.passes.precision.placing import Placement
 from normfuse.passes.precision.ranges import TensorRange
-from normfuse.passes.precision.windows import LEAST_HEADROOM, WANTED_HEADROOM, Windows
+from normfuse.passes.precision.windows import LEAST_HEADROOM, SMALLEST_HALF, WANTED_HEADROOM, Windows
 from normfuse.passes.remarks import Float32Reason
 from normfuse.passes.rounding import LARGEST
 from normfuse.passes.target import TypeSupport
@@ -34,7 +34,6 @@ _OVERFLOW, _LITTLE_HEADROOM, _UNDERFLOW, _FEW_BITS, _INEXACT, _STEP, _MOVE = 1e4
 _LAGGING_SHARES = {2.0**-11: 3, 2.0**-7: 30}
 # A norm's weight that is stored as its distance from 1 loses a bit with each halving.
 _OFFSET_SHARES = {2.0**-2: _FEW_BITS, 2.0**-6: _UNDERFLOW}
-_SMALLEST_HALF = 2.0**-24
 
 
 @dataclass
@@ -263,7 +262,7 @@ class _Problem:
         (value, power), epsilon = statistics[0], self._setting(named.get(number))
         self._norms.append((node.name, value, power, epsilon))
         if holder and node.y in self._observed.half:  # An epsilon of zero turns a row of zeros into NaN.
-            lowest = min(math.ceil(math.log2(_SMALLEST_HALF / number)), 0)
+            lowest = min(math.ceil(math.log2(SMALLEST_HALF / number)), 0)
             self._equations.penalize_below([(epsilon, 1)], lowest, _UNDERFLOW)
         extent = self._windows.extent(value)
         self._couple([(epsilon, 1), (value, -power)], number, extent.typical**power if extent else 0)

@@ -6,6 +6,8 @@ import numpy as np
 
 from normfuse.passes.rounding import LARGEST
 
+BOUND = 1e30
+"""Larger magnitudes come from `finfo`. They stand in for infinity, and will shrink in float16."""
 _MOST_ROWS = 1024
 
 
@@ -19,7 +21,7 @@ class Reach:
     @property
     def is_bound(self) -> bool:
         """Whether the peak is so large that it can only be a stand-in for infinity."""
-        return self.peak > 1e30
+        return self.peak > BOUND
 
     def __or__(self, other: "Reach") -> "Reach":
         typical = min(filter(None, (self.typical, other.typical)), default=0.0)

@@ -23,7 +23,7 @@ SPARE_BITS = 2
 
 # How small a typical row may become. Float16 has all its bits down to 2**-14, and other rows may be smaller.
 _SMALL_ACTIVATION, _SMALL_WEIGHT = 2.0**-8, 2.0**-11
-_UNDERFLOWING, _SMALLEST_HALF = 2.0**-13, 2.0**-24
+_UNDERFLOWING, SMALLEST_HALF = 2.0**-13, 2.0**-24
 # An addend that is over this many times smaller than its sum need not keep all its bits.
 _NEGLIGIBLE = 16
 # An epsilon is multiplied by the square of a factor, which beyond this exponent would leave float32.
@@ -193,7 +193,7 @@ class Windows:
 
 def lowest_exponent(epsilon: float) -> int:
     """The lowest exponent at which an epsilon does not round to zero, which would make a row of zeros NaN."""
-    return _exponent_for(epsilon, _SMALLEST_HALF)
+    return _exponent_for(epsilon, SMALLEST_HALF)
 
 
 def _exponent_for(typical: float, size: float) -> int:

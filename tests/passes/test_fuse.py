@@ -271,10 +271,10 @@ def test_a_weight_that_takes_something_from_the_sum_makes_no_cycle(weight):
         sizes = Shape<start = 1>(total)
         weight = {weight}
         normed = LayerNormalization(total, weight)
-        product = MatMul(normed, weight)
+        product = MatMul(normed, matrix)
         y = Add(total, product)
     }}"""
-    weights = {"stored": np.arange(1, 5, dtype=np.float32), "weight": np.tri(4, dtype=np.float32)}
+    weights = {"stored": np.arange(1, 5, dtype=np.float32), "matrix": np.tri(4, dtype=np.float32)}
     result = optimize_onnx(parse(text, 18, **weights), target="cpu")
     assert result.fates == ["fused"] and result.count("add") == 1
 

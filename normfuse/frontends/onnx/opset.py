@@ -32,7 +32,7 @@ _HIDDEN = "normfuse.hidden"
 
 
 @dataclass(frozen=True)
-class Conversion:
+class OpsetConversion:
     """A model before and after an opset conversion, and the regions to compare.
 
     The two share their weights and the names of their values.
@@ -43,7 +43,7 @@ class Conversion:
     regions: list[Region]
 
 
-def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Conversion | None:
+def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> OpsetConversion | None:
     """Convert to `opset`, with primitive operators for the norms that it lacks or that are `avoided`.
 
     Returns None if nothing has to change.
@@ -71,7 +71,7 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Con
     spell_out(converted, [n for n in converted.graph.all_nodes() if _is_among(n, unwanted)], values)
     if current == opset:
         regions = _regions(source, opset, values, unwanted)
-        return Conversion(source, converted, regions) if regions else None
+        return OpsetConversion(source, converted, regions) if regions else None
     if current < 21 <= opset and any(
         _is_among(n, ["GroupNormalization"]) for n in converted.graph.all_nodes()
     ):
@@ -88,7 +88,7 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Con
     if converted.ir_version >= 4:
         _store_new_constants(converted, {value.name for value in all_values(source)})
     give_bodies(converted)
-    return Conversion(source, converted, _regions(source, opset, values, unwanted))
+    return OpsetConversion(source, converted, _regions(source, opset, values, unwanted))
 
 
 def _is_among(node: ir.Node, operators: Collection[str]) -> bool:

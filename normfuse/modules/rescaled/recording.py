@@ -27,14 +27,12 @@ from normfuse.modules.rescaled import epsilons
 from normfuse.modules.rescaled.adapter import RESULT, Adapter
 from normfuse.modules.rescaled.stand_ins import CHUNK, FLOATS, CastView, Use, tensors_in, written
 from normfuse.passes.precision.in_weights import ObservedModel
-from normfuse.passes.precision.ranges import TensorRange
+from normfuse.passes.precision.ranges import BOUND, TensorRange
 from normfuse.passes.rounding import LARGEST
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 2048
 _LARGEST_READ = 1 << 14
 """The most elements of a constant whose data is kept. The passes read small ones, such as clamp bounds."""
-_BOUND = 1e30
-"""Magnitudes from here on are left out of ranges. They come from `finfo`, and will shrink in float16."""
 _EXPORTS = ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr")
 
 
@@ -267,7 +265,7 @@ def _range_of(tensor: Tensor) -> TensorRange:
         return TensorRange.of(np.zeros(0))
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
     ends, lowest = [float(end) for end in rows.aminmax()], -LARGEST["float16"]
-    if not lowest <= ends[0] <= ends[1] < _BOUND:
+    if not lowest <= ends[0] <= ends[1] < BOUND:
         parts = map(_without_bounds, rows.reshape(-1).split(CHUNK))
         ends = [float(end) for x in parts for end in (*x.aminmax(), x.where(x >= lowest, 0).min())]
     some = _without_bounds(rows[:: len(rows) // _MOST_ROWS | 1, :: rows.shape[1] // _MOST_COLUMNS | 1])
@@ -275,4 +273,4 @@ def _range_of(tensor: Tensor) -> TensorRange:
 
 
 def _without_bounds(tensor: Tensor) -> Tensor:
-    return tensor.where(tensor.abs() < _BOUND, 0).float()
+    return tensor.where(tensor.abs() < BOUND, 0).float()
