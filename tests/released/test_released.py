@@ -11,9 +11,10 @@ from torch import nn
 import normfuse
 from normfuse.kernels.cuda import bundle
 
-FIRST, SECOND = (Path(__file__).parent / name for name in "12")
-EXPECTED = {folder: dict(np.load(folder / "expected.npz")) for folder in (FIRST, SECOND)}
+FIRST, SECOND, THIRD = (Path(__file__).parent / name for name in "123")
+EXPECTED = {folder: dict(np.load(folder / "expected.npz")) for folder in (FIRST, SECOND, THIRD)}
 in_each_release = pytest.mark.parametrize("folder", EXPECTED, ids=lambda folder: folder.name)
+from_the_second_on = pytest.mark.parametrize("folder", [SECOND, THIRD], ids=["2", "3"])
 
 
 def example(folder):
@@ -40,20 +41,22 @@ def test_a_saved_module_of_version_1():
     assert_same(torch.load(FIRST / "graph_module.pt", weights_only=False)(example(FIRST)), FIRST)
 
 
+@from_the_second_on
 @pytest.mark.parametrize("name", ["module.pt", "graph_module.pt"])
 @torch.no_grad()
-def test_a_saved_module_of_version_2_is_still_optimized(name):
-    model = torch.load(SECOND / name, weights_only=False)
-    assert_same(model(example(SECOND)), SECOND, "module")
-    assert kernels_run_by(model, example(SECOND))
+def test_a_saved_module_is_still_optimized(folder, name):
+    model = torch.load(folder / name, weights_only=False)
+    assert_same(model(example(folder)), folder, "module")
+    assert kernels_run_by(model, example(folder))
 
 
+@from_the_second_on
 @torch.no_grad()
-def test_a_saved_float16_module_is_still_rescaled():
+def test_a_saved_float16_module_is_still_rescaled(folder):
     """A plain cast of this model overflows."""
-    found = torch.load(SECOND / "float16_module.pt", weights_only=False)(example(SECOND).half())
+    found = torch.load(folder / "float16_module.pt", weights_only=False)(example(folder).half())
     assert found.dtype == torch.float16
-    np.testing.assert_allclose(found, EXPECTED[SECOND]["float16"], atol=0.02)
+    np.testing.assert_allclose(found, EXPECTED[folder]["float16"], atol=0.02)
 
 
 @in_each_release
@@ -71,13 +74,16 @@ def test_an_onnx_model_with_kernels(folder, tmp_path):
     assert_same(found, folder)
 
 
-def test_a_cuda_model_runs_its_function_bodies():
-    (found,) = ort.InferenceSession(SECOND / "cuda.onnx").run(None, {"x": EXPECTED[SECOND]["x"]})
-    assert_same(found, SECOND)
+@from_the_second_on
+def test_a_cuda_model_runs_its_function_bodies(folder):
+    (found,) = ort.InferenceSession(folder / "cuda.onnx").run(None, {"x": EXPECTED[folder]["x"]})
+    assert_same(found, folder)
 
 
 @pytest.mark.parametrize(
-    ("folder", "kinds"), [(FIRST, "group layer"), (SECOND, "group rms rms")], ids=["1", "2"]
+    ("folder", "kinds"),
+    [(FIRST, "group layer"), (SECOND, "group rms rms"), (THIRD, "group rms rms")],
+    ids=["1", "2", "3"],
 )
 def test_a_bundle_has_its_models_kernels(folder, kinds, monkeypatch):
     monkeypatch.setattr(bundle, "_loaded", {})
@@ -98,9 +104,12 @@ def fields(document, path=""):
     return {path}
 
 
-def test_a_report_has_every_field_that_it_had():
-    released = json.loads((FIRST / "report.json").read_text())
+@pytest.mark.parametrize(("folder", "dtype"), [(FIRST, None), (THIRD, "float16")], ids=["1", "3"])
+@torch.no_grad()
+def test_a_report_has_every_field_that_it_had(folder, dtype):
+    released = json.loads((folder / "report.json").read_text())
     model = nn.Sequential(nn.Conv2d(2, 8, 1), nn.BatchNorm2d(8), nn.GroupNorm(2, 8)).eval()
-    today = normfuse.optimize(model, example(FIRST)).report.to_dict()
+    model[0].weight *= 1e6 if dtype else 1
+    today = normfuse.optimize(model, example(folder), dtype=dtype).report.to_dict()
     assert today["schema_version"] == released["schema_version"]
     assert fields(today) >= fields(released)
