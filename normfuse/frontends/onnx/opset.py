@@ -1,5 +1,6 @@
 """Convert a model to another opset, around the faults of ONNX's converter, and expand avoided norms."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from normfuse.errors import NormfuseError
-from normfuse.frontends.onnx import prepare
+from normfuse.frontends.onnx import earlier_opset, prepare
 from normfuse.frontends.onnx.editing import all_values, unlist_initializers
 from normfuse.frontends.onnx.kernel_bodies import give_bodies, is_body
 from normfuse.frontends.onnx.primitives import FIRST_OPSETS, spell_out
@@ -29,6 +30,9 @@ _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 # ONNX Runtime defines these in ONNX's domain at every opset. The converter passes over other domains.
 _RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 _HIDDEN = "normfuse.hidden"
+_LOWEST_ADAPTED_OPSET = 16
+"""The converter cannot take Identity or If below this opset, where `earlier_opset.fit` is all it takes."""
+_WITHOUT_ADAPTER_DOWN = ("Split", "LpPool")
 
 
 @dataclass(frozen=True)
@@ -116,14 +120,17 @@ def _convert(model: ir.Model, opset: int, values: Mapping[str, Value]) -> ir.Mod
     # ONNX Runtime does without the imports of its own domains, and its tools leave them out.
     for domain in (_HIDDEN, *(node.domain for node in model.graph.all_nodes())):
         model.opset_imports.setdefault(domain, 1)
+    adapted = max(opset, min(model.opset_imports[""], _LOWEST_ADAPTED_OPSET))
     try:
-        converted = deserialize(onnx.version_converter.convert_version(serialize(model), opset))
+        converted = deserialize(onnx.version_converter.convert_version(serialize(model), adapted))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = str(error).rpartition("failed: ")[2].partition("\n")[0].rstrip(". ")
+        cause = re.sub(r"No Adapter From Version \$?(\d+) for (\w+)", r"\2 changed in opset \1", cause)
         raise NormfuseError(
             f"The model cannot be converted to opset {opset} ({cause}), so export it there."
         ) from error
     del converted.opset_imports[_HIDDEN]
+    converted.opset_imports[""] = opset
     for node in converted.graph.all_nodes():
         node.domain = "" if node.domain == _HIDDEN else node.domain
         if node.outputs and (attribute := wanted.get(node.outputs[0].name)):
@@ -149,11 +156,10 @@ def _prepare_node(node: ir.Node, current: int, opset: int, values: Mapping[str, 
         raise NormfuseError(
             f"ONNX does not define {node.op_type} and so cannot convert it, so leave the opset as it is."
         )
-    elif opset < current and not onnx.defs.has(node.op_type, opset):
-        first = next(each for each in range(opset, current + 1) if onnx.defs.has(node.op_type, each))
-        raise NormfuseError(
-            f"{node.op_type} needs opset {first}, so choose that, or export the model without it."
-        )
+    elif opset < current:
+        earlier_opset.fit(node, current, opset, inputs)
+        if node.op_type in _WITHOUT_ADAPTER_DOWN:
+            node.domain = _HIDDEN
     elif node.op_type in _SOFTMAXES and current < 13 <= opset and inputs[0] and inputs[0].shape:
         # It ran over all axes from `axis` on. The converter flattens those, unless told that it is the last.
         shape = inputs[0].shape

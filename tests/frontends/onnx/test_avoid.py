@@ -84,19 +84,50 @@ def test_an_export_goes_down_where_only_its_norms_need_more(opset):
     program = torch.onnx.export(
         randomized(nn.Sequential(*layers)), (torch.randn(2, 3, 8),), opset_version=23, verbose=False
     )
-    if opset < 14:  # Its Reshape has an attribute that this opset lacks.
-        with pytest.raises(NormfuseError, match="cannot be converted to opset 13"):
-            normfuse.optimize(program.model_proto, opset=opset)
-        return
     result = normfuse.optimize(program.model_proto, opset=opset)
     onnx.checker.check_model(result.model, full_check=True)
-    assert (result.model.opset_import[0].version, result.model.ir_version) == (opset, 8)
+    assert (result.model.opset_import[0].version, result.model.ir_version) == (opset, {16: 8, 13: 7}[opset])
     assert result.report.verdict and [remark.reason for remark in result.report.remarks] == ["opset"] * 2
+
+
+BRANCH = "b () => (float[n, 4, 4] {0}) {{ {0} = LayerNormalization(x, row) }}"
+NEED_NO_NEW_OPSET = {
+    "Identity": "y = Identity(x)",
+    "Shape": "s = Shape(x)\n y = Reshape<allowzero = 0>(x, s)",
+    "Pow": "h = Abs(x)\n y = Pow(h, row)",
+    "BatchNormalization": "v = Abs(four)\n y = BatchNormalization<training_mode = 0>(x, four, four, v, v)",
+    "Split": "a, b = Split<axis = 1, num_outputs = 2>(x)\n y = Concat<axis = 1>(b, a)",
+    "AveragePool": "y = AveragePool<kernel_shape = [3], pads = [1, 1], dilations = [1]>(x)",
+    "If": f"""yes = Constant<value = bool {{1}}>()
+        y = If(yes) <then_branch = {BRANCH.format("p")}, else_branch = {BRANCH.format("q")}>""",
+}
+
+
+@pytest.mark.parametrize("name", NEED_NO_NEW_OPSET)
+def test_an_operator_goes_down_if_it_uses_nothing_that_was_added(name):
+    model = model_of(NEED_NO_NEW_OPSET[name], 20)
+    result, feeds = normfuse.optimize(model, opset=13), random_feeds(model)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert result.report.verdict and result.model.opset_import[0].version == 13
+    assert_close(run_onnx(result.model, feeds), run_onnx(model, feeds))
 
 
 @pytest.mark.parametrize(
     ("body", "options", "message"),
     [
+        (
+            "y = AveragePool<kernel_shape = [2], pads = [1, 1], dilations = [2]>(x)",
+            {"opset": 16, "verify": False},
+            "AveragePool needs opset 19 for its attribute dilations",
+        ),
+        ("s = Shape<start = -3>(x)\n y = Reshape(x, s)", {"opset": 14}, "opset 15 for its attribute start"),
+        ("s = Shape(x)\n y = Reshape<allowzero = 1>(x, s)", {"opset": 13}, "its attribute allowzero"),
+        ("a, b = Split<num_outputs = 2>(x)\n y = Concat<axis = 0>(b, a)", {"opset": 16}, "num_outputs"),
+        (
+            "a = Cast<to = 3>(x)\n b = Relu(a)\n y = Cast<to = 1>(b)",
+            {"opset": 13},
+            "Relu needs opset 14 for the types of its inputs",
+        ),
         ("y = Gelu(x)", {"opset": 16}, "Gelu needs opset 20"),
         ("y = Relu(x)", {"avoid": "Relu"}, "Relu cannot be avoided"),
         ("y = Relu(x)", {"avoid": "LayerNormalization", "target": "cpu"}, "portable"),
