@@ -15,7 +15,7 @@ from normfuse.driver.int8.quantizer import QuantizerFailed
 from normfuse.errors import NormfuseError
 from normfuse.passes.precision.outliers import Remedy
 from tests.passes.hosts import Net, export, parse, run_onnx
-from tests.passes.test_rotation import WIDTH, Blocks
+from tests.passes.test_rotation import SQUARE, WIDTH, Blocks, net, plain
 
 SAMPLES = [{"input0": tokens} for tokens in np.random.default_rng(0).integers(50, size=(9, 1, 32))]
 GIVEN, UNSEEN = SAMPLES[:-1], SAMPLES[-1]
@@ -93,6 +93,17 @@ def test_without_inputs_nothing_is_measured_and_inserted_matrices_stay_float(mod
     assert result.report.quantization.errors is None and "not measured" in str(result.report)
     int8 = quantized(result.model, tmp_path)
     assert (count(int8, "MatMulInteger"), count(int8, "MatMul")) == (7, 2)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ready_for": "int8"}, {"ready_for": "float16"}, {"ready_for": "float32"}]
+)
+def test_a_second_run_keeps_a_rotation_that_it_changes_from_the_quantizer(options, tmp_path):
+    scaled = net(lambda m, x: plain(m, x * 1e6 + 1))
+    ready = normfuse.optimize(export(scaled, (torch.randn(SQUARE),)), ready_for="int8", verify=False).model
+    again = normfuse.optimize(ready, **options)
+    assert again.report.verdict.status != "different" and again.report.counts["folded"] == 1
+    assert [count(quantized(each, tmp_path), "MatMulInteger") for each in (ready, again.model)] == [7, 7]
 
 
 def test_the_list_to_exclude_is_what_the_quantizer_takes(model, tmp_path):

@@ -10,6 +10,11 @@ NAME = "normfuse_rotation"
 """The name of every rotation matrix applied at run time. A model with one is not rewritten for int8 again."""
 
 
+def is_rotation(value: Value) -> bool:
+    """True for such a matrix, also after a rewrite has changed its numbers and extended its name."""
+    return NAME in value.name and len(value.shape or ()) == 2
+
+
 @lru_cache(maxsize=4)
 def hadamard(size: int) -> np.ndarray:
     """A Hadamard matrix with random signs. The odd part of `size` is covered by a Hartley transform."""

@@ -57,7 +57,7 @@ class Int8Step:
 def spread_outliers(committer: Committer, target: Target, recipe: Recipe) -> list[Int8Step]:
     """Apply the recipe's smoothing and rotations to the graph, and return the rewrites that were made."""
     graph = committer.graph
-    is_done = any(matrices.NAME in value.name for node in graph for value in node.operands)
+    is_done = any(matrices.is_rotation(value) for node in graph for value in node.operands)
     # Quantizers leave the body of a branch or a loop alone.
     if is_done or not graph.inputs or not any(map(_is_layer_norm, graph)):
         return []

@@ -16,6 +16,7 @@ from normfuse.frontends.onnx.write_target import OnnxTarget
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.graph import Graph, Node, Value, constant
 from normfuse.passes.ir.shapes import divide, static
+from normfuse.passes.precision.matrices import is_rotation
 from normfuse.passes.precision.rewriting import in_type
 from normfuse.passes.rounding import rounded
 
@@ -64,6 +65,8 @@ class OnnxWriter:
 
     def _emit(self, node: Node, source: Node | None) -> Sequence[ir.Value]:
         op = node.op
+        if isinstance(op, ops.Constant) and is_rotation(node.y):
+            return [self._rotation_matrix(node.y)]
         if isinstance(op, ops.Constant):
             stored, old = self._store(node.y), node.y.origin
             # What a body returns must be computed in it.
@@ -137,20 +140,28 @@ class OnnxWriter:
         return self._add(node, "Add" if factor > 0 else "Sub", [left, right])
 
     def _rotation(self, node: Node) -> Sequence[ir.Value]:
-        """The matrix is a Constant node, since ONNX Runtime's quantizer takes initializers for weights."""
         matrix, (*outer, width) = node.operands[1], node.y.dims
-        array = matrix.array().astype(np.float32)
-        (stored,) = self._add(node, "Constant", [], {"value": ir.tensor(array)})
-        self._fresh[stored] = matrix.name
-        if width == len(array):
-            return self._add(node, "MatMul", [node.x, stored])
+        size = len(matrix.array())
+        if width == size:
+            return self._add(node, "MatMul", [node.x, matrix])
 
         def reshaped(x: Value | ir.Value, *sizes: Any) -> Sequence[ir.Value]:
             shape = constant(f"{node.name}.shape", np.array([*[0] * len(outer), *sizes]), "int64")
             return self._add(node, "Reshape", [x, shape])
 
-        blocks = reshaped(node.x, divide(width, len(array)), len(array))
-        return reshaped(self._add(node, "MatMul", [*blocks, stored])[0], width)
+        blocks = reshaped(node.x, divide(width, size), size)
+        return reshaped(self._add(node, "MatMul", [*blocks, matrix])[0], width)
+
+    def _rotation_matrix(self, value: Value) -> ir.Value:
+        """Write a rotation as a Constant node, since ONNX Runtime's quantizer takes initializers for weights.
+
+        That holds too for the rotation of an earlier run, which a fold or a rescaling has changed.
+        """
+        array = rounded(value.array(), value.dtype).astype(DTYPES[str(value.dtype)].numpy())
+        made = ir.node("Constant", [], {"value": ir.tensor(array)})
+        self._fresh[made] = self._fresh[made.outputs[0]] = value.name
+        self._pending.append(made)
+        return made.outputs[0]
 
     def _bounded(self, node: Node, function: str, bounds: Sequence[float]) -> Sequence[ir.Value]:
         x: Value | ir.Value = node.x
@@ -244,6 +255,8 @@ class OnnxWriter:
 
     def _get(self, value: Value) -> ir.Value:
         if value not in self._written and value.origin is None:
+            if is_rotation(value):
+                return self._rotation_matrix(value)
             self._written[value] = self._shared(value)
         return self._written.get(value, value.origin)
 
