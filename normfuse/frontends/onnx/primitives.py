@@ -73,7 +73,8 @@ def _spelled_out(build: NodeBuilder, node: ir.Node, values: Mapping[str, Value])
     if node.op_type not in ("RMSNormalization", "SimplifiedLayerNormalization"):
         statistics.append(build.reduce("Mean", y, axes))
         y = build.op("Sub", y, statistics[0])
-    epsilon = np.array(node.attributes.get_float("epsilon", 1e-5), precise)
+    # An attribute is a float32, and so is its default, which shows in a float64 model.
+    epsilon = np.array(np.float32(node.attributes.get_float("epsilon", 1e-5)), precise)
     root = build.op("Sqrt", build.op("Add", build.reduce("Mean", build.op("Mul", y, y), axes), epsilon))
     if any(value.name for value in node.outputs[1 + len(statistics) :]):
         statistics.append(build.op("Reciprocal", root))

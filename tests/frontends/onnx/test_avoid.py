@@ -30,7 +30,10 @@ NORMS = {
 
 
 def model_of(body, opset, dtype=np.float32, outputs=""):
-    kind, random = {np.float32: "float", np.float16: "float16"}[dtype], np.random.default_rng(0)
+    kind, random = (
+        {np.float32: "float", np.float16: "float16", np.float64: "double"}[dtype],
+        np.random.default_rng(0),
+    )
     shapes = {"plane": (4, 4), "row": (4,), "four": (4,), "two": (2,)}
     weights = {name: random.normal(size=size).astype(dtype) for name, size in shapes.items() if name in body}
     return parse(f"g ({kind}[n, 4, 4] x) => ({kind}[n, 4, 4] y {outputs}) {{ {body} }}", opset, **weights)
@@ -136,3 +139,8 @@ def test_an_operator_goes_down_if_it_uses_nothing_that_was_added(name):
 def test_refusals_name_their_cause(body, options, message):
     with pytest.raises(NormfuseError, match=message):
         normfuse.optimize(model_of(body, 20), **options)
+
+
+def test_float64_keeps_the_default_epsilon_of_the_operator():
+    model = model_of("y = LayerNormalization(x, row)", 17, np.float64)
+    assert normfuse.optimize(model, avoid="LayerNormalization").report.verdict
