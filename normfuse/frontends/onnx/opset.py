@@ -72,10 +72,11 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Ops
     nodes = [node for graph in read(source).values() for node in graph.original]
     values = {v.name: v for node in nodes for v in (*node.operands, *node.outputs) if v.origin is not None}
     converted, unwanted = source.clone(), {*avoided, *lacking}
-    spell_out(converted, [n for n in converted.graph.all_nodes() if _is_among(n, unwanted)], values)
+    replaced = [node for node in converted.graph.all_nodes() if _is_among(node, unwanted)]
+    spell_out(converted, replaced, values)
     if current == opset:
         regions = _regions(source, opset, values, unwanted)
-        return OpsetConversion(source, converted, regions) if regions else None
+        return OpsetConversion(source, converted, regions) if replaced else None
     if current < 21 <= opset and any(
         _is_among(n, ["GroupNormalization"]) for n in converted.graph.all_nodes()
     ):

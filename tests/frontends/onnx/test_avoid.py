@@ -144,3 +144,9 @@ def test_refusals_name_their_cause(body, options, message):
 def test_float64_keeps_the_default_epsilon_of_the_operator():
     model = model_of("y = LayerNormalization(x, row)", 17, np.float64)
     assert normfuse.optimize(model, avoid="LayerNormalization").report.verdict
+
+
+def test_a_norm_of_constants_is_avoided_even_if_it_is_not_baked():
+    model = model_of("h = LayerNormalization(plane, row)\n y = Add(x, h)", 17)
+    result = normfuse.optimize(model, avoid="LayerNormalization", skip="bake")
+    assert result.report.verdict and "LayerNormalization" not in operators(result.model)
