@@ -61,7 +61,7 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Ops
     if unknown := sorted({*avoided} - FIRST_OPSETS.keys()):
         raise NormfuseError(f"{unknown[0]} cannot be avoided, so choose from {', '.join(FIRST_OPSETS)}.")
     # GroupNormalization takes another weight from opset 21 on, which no converter can carry down.
-    lacking = {name for name, first in FIRST_OPSETS.items() if opset < first <= current}
+    lacking = {name for name, first in FIRST_OPSETS.items() if opset < min(first, current)}
     lacking |= {"GroupNormalization"} if opset < 21 <= current else set()
     if current == opset and not avoided:
         return None

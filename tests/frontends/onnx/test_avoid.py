@@ -150,3 +150,9 @@ def test_a_norm_of_constants_is_avoided_even_if_it_is_not_baked():
     model = model_of("h = LayerNormalization(plane, row)\n y = Add(x, h)", 17)
     result = normfuse.optimize(model, avoid="LayerNormalization", skip="bake")
     assert result.report.verdict and "LayerNormalization" not in operators(result.model)
+
+
+def test_the_runtimes_own_layer_norm_does_not_go_down_as_it_is():
+    result = normfuse.optimize(model_of("y = LayerNormalization(x, row)", 15), opset=13)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert result.report.verdict
