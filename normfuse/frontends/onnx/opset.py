@@ -60,6 +60,11 @@ def convert(model: ir.Model, opset: int | None, avoided: Collection[str]) -> Ops
         )
     if unknown := sorted({*avoided} - FIRST_OPSETS.keys()):
         raise NormfuseError(f"{unknown[0]} cannot be avoided, so choose from {', '.join(FIRST_OPSETS)}.")
+    if avoided and any(map(is_body, model.functions.values())):
+        raise NormfuseError(
+            "The model has kernels, whose function bodies may hold norm operators, "
+            "so give --avoid the original model."
+        )
     # GroupNormalization takes another weight from opset 21 on, which no converter can carry down.
     lacking = {name for name, first in FIRST_OPSETS.items() if opset < min(first, current)}
     lacking |= {"GroupNormalization"} if opset < 21 <= current else set()

@@ -8,6 +8,7 @@ from torch import nn
 
 import normfuse
 from normfuse import NormfuseError
+from normfuse.driver.pipeline import rewrite
 from tests.passes.hosts import (
     all_nodes,
     assert_close,
@@ -156,3 +157,10 @@ def test_the_runtimes_own_layer_norm_does_not_go_down_as_it_is():
     result = normfuse.optimize(model_of("y = LayerNormalization(x, row)", 15), opset=13)
     onnx.checker.check_model(result.model, full_check=True)
     assert result.report.verdict
+
+
+def test_a_model_with_kernels_is_refused_since_their_bodies_hold_norms():
+    model = model_of("h = Add(x, x)\n y = LayerNormalization(h, row)", 17)
+    fused = rewrite(model, target="cpu").model
+    with pytest.raises(NormfuseError, match="has kernels"):
+        normfuse.optimize(fused, avoid="LayerNormalization")
