@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import normfuse
+from normfuse.demo import demo_model
+from normfuse.driver.pipeline import rewrite
 from normfuse.errors import NormfuseError
 from normfuse.formats.kernel_spec import decode, encode
 from normfuse.passes.spec import KernelSpec
@@ -46,3 +48,10 @@ def test_a_program_with_a_damaged_kernel_does_not_blame_its_inputs():
     node.update_arg(0, node.args[0].replace("rms", "rmz"))
     with pytest.raises(NormfuseError, match=r"^This model holds a kernel that is damaged"):
         normfuse.optimize(program)
+
+
+def test_a_node_whose_device_is_no_text_gets_a_sentence():
+    damaged = rewrite(demo_model(), target="cpu").model
+    node = next(each for each in damaged.graph.node if each.domain == "normfuse")
+    next(each for each in node.attribute if each.name == "device").s = b"c\xaau"
+    assert "were edited" in normfuse.verify(demo_model(), damaged).cause

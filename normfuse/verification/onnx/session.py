@@ -35,7 +35,9 @@ class Kernels:
         self._shipped = shipped
         self._latest: dict[bytes, Session] = {}
         self.operators = {node.op_type for node in self._nodes}
-        self.on_gpu = on_gpu or any(node.attributes.get_string("device") == "cuda" for node in self._nodes)
+        # A damaged attribute may be no string. Building the library refuses it, with a sentence.
+        devices = (node.attributes.get("device") for node in self._nodes)
+        self.on_gpu = on_gpu or any(each is not None and each.value == "cuda" for each in devices)
 
     def register(self, options: ort.SessionOptions, *, deployed: bool = True) -> list[Any]:
         """Register the operator library in `options`, and return the providers to run on."""
