@@ -239,10 +239,10 @@ def test_opset_upgrade_keeps_the_model_whole():
     assert (after.metadata_props, after.graph.output) == (model.metadata_props, model.graph.output)
 
 
-@pytest.mark.parametrize(("opset", "cause"), [(12, "from opset 17 to 12"), (13, "BatchNormalization")])
-def test_opset_goes_down_only_so_far(opset, cause):
-    with pytest.raises(normfuse.NormfuseError, match=cause):
-        normfuse.optimize(conv_bn(), opset=opset)
+def test_opset_goes_down_only_so_far():
+    assert normfuse.optimize(conv_bn(), opset=13).report.verdict
+    with pytest.raises(normfuse.NormfuseError, match="from opset 17 to 12"):
+        normfuse.optimize(conv_bn(), opset=12)
 
 
 def test_a_scaler_of_a_feature_map_is_left_to_the_runtime():
