@@ -13,7 +13,7 @@ from normfuse.passes.fold import absorbing
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.maps import ChannelMap
 from normfuse.passes.plans import Plan
-from tests.passes.hosts import Net, export, randomized, through_onnx, through_torch
+from tests.passes.frontends import Net, export, randomized, through_onnx, through_torch
 
 pytestmark = pytest.mark.parametrize("optimize", [through_torch, through_onnx], ids=["torch", "onnx"])
 IMAGE = (2, 4, 6, 6)

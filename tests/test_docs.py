@@ -22,7 +22,7 @@ from normfuse import cli
 from normfuse.kernels.cuda import bundle
 from normfuse.passes.ir.text import parse
 from tests.passes.checking import assert_rewrites
-from tests.passes.hosts import randomized, through_torch
+from tests.passes.frontends import randomized, through_torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -14,7 +14,7 @@ import normfuse
 from normfuse.driver.int8.quantizer import QuantizerFailed
 from normfuse.errors import NormfuseError
 from normfuse.passes.precision.outliers import Remedy
-from tests.passes.hosts import Net, export, parse, run_onnx
+from tests.passes.frontends import Net, export, parse, run_onnx
 from tests.passes.test_rotation import SQUARE, WIDTH, Blocks, net, plain
 
 SAMPLES = [{"input0": tokens} for tokens in np.random.default_rng(0).integers(50, size=(9, 1, 32))]

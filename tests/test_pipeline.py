@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import normfuse
-from tests.passes.hosts import export, randomized
+from tests.passes.frontends import export, randomized
 
 EXAMPLE = (torch.randn(2, 4, 5, 5),)
 

@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 import normfuse
-from tests.passes.hosts import Net, export, randomized, run_onnx
+from tests.passes.frontends import Net, export, randomized, run_onnx
 
 
 def optimized(model, example=None, **options):

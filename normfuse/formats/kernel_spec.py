@@ -22,14 +22,15 @@ from normfuse.passes.spec import (
     PadMode,
 )
 
-VERSION = 3
+VERSION = 4
 _RENAMED_FIELDS = {
     "gain": "weight",
     "rounds_before_gain": "rounds_before_weight",
     "wide_parameters": "float32_parameters",
+    "wide_tables": "float32_tables",
     "wide_sum": "float32_sum",
 }
-"""The fields that had other names before version 3."""
+"""The fields that had other names before version 4."""
 
 
 def encode(spec: KernelSpec) -> str:
@@ -45,7 +46,8 @@ def _stated(spec: KernelSpec) -> dict[str, Any]:
 def decode(text: str) -> KernelSpec:
     try:
         stated = json.loads(text)
-        spec = {1: from_version_1, 2: _from_version_2, 3: _from_fields}[stated.pop("version")](**stated)
+        readers = {1: from_version_1, 2: _from_version_2, 3: _from_version_2, VERSION: _from_fields}
+        spec = readers[stated.pop("version")](**stated)
         if _is_sound(spec):
             return spec
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
@@ -66,7 +68,7 @@ def _from_version_2(**stated: Any) -> KernelSpec:
 
 
 def _renamed(stated: dict[str, Any]) -> dict[str, Any]:
-    """Give a spec of version 2 today's names. Its expressions call a `factor` a `weight`."""
+    """Give a spec of version 2 or 3 today's names. Its expressions call a `factor` a `weight`."""
     found = {_RENAMED_FIELDS.get(name, name): value for name, value in stated.items()}
     found["before"] = stated.get("before", "x").replace("weight", "factor")
     found["after"] = [text.replace("weight", "factor") for text in stated.get("after", ["norm"])]

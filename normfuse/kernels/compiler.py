@@ -18,7 +18,7 @@ A fork waits for it, or the child would inherit half an import, and locks that n
 def check_system() -> None:
     """Raise a `KernelError` except on Linux, as kernels are ELF objects built in memory files."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
-        raise KernelError("Kernels need Linux, so use the portable target on this system.")
+        raise KernelError("Kernels need Linux, so use the portable target on the original model.")
 
 
 def import_generator(name: str) -> ModuleType:

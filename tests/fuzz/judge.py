@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tests.fuzz.hosts import FlatGraph, Onnx, interpret
+from tests.fuzz.frontends import FlatGraph, Onnx, interpret
 
 _DISTURBED_RUNS = 3
 # In units of the noise. A float32 output is typically allowed a relative error of 1e-5.
@@ -24,29 +24,29 @@ class Verdict:
     """The original is itself further off than the noise explains, so its error stood in for the noise."""
 
 
-def judge(net, hosts=(Onnx, FlatGraph), target="portable"):
-    """Optimize the net in each host's form, and assert all that has to hold."""
+def judge(net, frontends=(Onnx, FlatGraph), target="portable"):
+    """Optimize the net in each frontend's form, and assert all that has to hold."""
     reference = Reference(net)
-    return [_judge(host(net, target), reference) for host in hosts]
+    return [_judge(frontend(net, target), reference) for frontend in frontends]
 
 
-def _judge(host, reference):
-    original, before = host.original, host.contents(host.original)
+def _judge(frontend, reference):
+    original, before = frontend.original, frontend.contents(frontend.original)
     optimized = again = None
     try:
-        optimized, remarks = host.optimize(original)
-        assert host.contents(original) == before, "the input was changed"
-        if (after := host.contents(optimized)) == before:
+        optimized, remarks = frontend.optimize(original)
+        assert frontend.contents(original) == before, "the input was changed"
+        if (after := frontend.contents(optimized)) == before:
             return Verdict(False, remarks)
-        host.check_valid(optimized)
-        lenient = reference.check(host, optimized)
-        again = host.optimize(optimized)[0]
-        assert host.contents(again) == after, "a second run changed the model"
+        frontend.check_valid(optimized)
+        lenient = reference.check(frontend, optimized)
+        again = frontend.optimize(optimized)[0]
+        assert frontend.contents(again) == after, "a second run changed the model"
     except Exception as error:
         models = {"original": original, "optimized": optimized, "optimized again": again}
         for name, model in models.items():
             if model is not None:
-                error.add_note(f"{type(host).__name__}, {name}:\n{host.show(model)}")
+                error.add_note(f"{type(frontend).__name__}, {name}:\n{frontend.show(model)}")
         raise
     return Verdict(True, remarks, lenient)
 
@@ -60,22 +60,22 @@ class Reference:
         self._dtypes = {name: x.dtype for name, x in kinds if isinstance(x, torch.Tensor)}
         self._generator, self._runs = torch.Generator().manual_seed(0), {}
 
-    def check(self, host, optimized):
+    def check(self, frontend, optimized):
         """Assert that the outputs are kept, and say whether the original's own error had to be allowed."""
         used = {self._dtypes.get(node.name) for node in self._module.graph.nodes}
         margin = min(_MARGIN[dtype] for dtype in used if dtype in _MARGIN)
-        finest = host.finest if torch.float64 in used else torch.float32
+        finest = frontend.finest if torch.float64 in used else torch.float32
         exact, *disturbed = self.outputs(finest)
         originals = None
-        for index, found in enumerate(_flat(host.run(optimized))):
+        for index, found in enumerate(_flat(frontend.run(optimized))):
             assert found.shape == exact[index].shape, "an output's shape changed"
             others = [run[index] for run in disturbed]
             judged = np.isfinite([exact[index], *others]).all(axis=0)
             noise = max(_error(other, exact[index], judged) for other in others)
             if _error(found, exact[index], judged) <= margin * noise:
                 continue
-            # The host may round worse than one step at a time would, or overflow: then so may the result.
-            originals = originals or _flat(host.run(host.original))
+            # The frontend may round worse than one step at a time would, or overflow: then so may the result.
+            originals = originals or _flat(frontend.run(frontend.original))
             judged &= np.isfinite(originals[index])
             own, error = (_error(y, exact[index], judged) for y in (originals[index], found))
             assert error <= margin * max(noise, own), (

@@ -187,7 +187,7 @@ def _divide_by_root(x, axes, eps):
 
 
 def _require_spread(x, groups):
-    """Torch's own module refuses one element a group, and both hosts' operators give noise for it."""
+    """Torch's own module refuses one element a group, and both frontends' operators give noise for it."""
     if x.shape[1] is None or any(sample[0].numel() == groups for sample in x.samples):
         raise Unfit
 

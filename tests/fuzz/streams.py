@@ -13,7 +13,7 @@ from normfuse.passes.compiler import PASSES
 from normfuse.verification import run_strictly
 from normfuse.verification.ranges import ranges_in
 from normfuse.verification.torch.dataflow import opened_graphs
-from tests.fuzz import graphs, hosts
+from tests.fuzz import frontends, graphs
 from tests.fuzz import operators as op
 from tests.fuzz.judge import Reference
 from tests.fuzz.parameters import along
@@ -59,7 +59,7 @@ def block(g, x):
     return norm(total) if form == "post" or net.chance(0.5) else total
 
 
-class ConvertedOnnx(hosts.Onnx):
+class ConvertedOnnx(frontends.Onnx):
     def convert(self, **options):
         feeds = self._feeds()
         result = normfuse.optimize(self.original, samples=feeds, skip=PASSES, verify=False, **options)
@@ -87,9 +87,9 @@ class _FlatJob:
         return [Calibration(attempt.labels, attempt.model, self._feeds)]
 
 
-class ConvertedFlatGraph(hosts.FlatGraph):
+class ConvertedFlatGraph(frontends.FlatGraph):
     def convert(self, **options):
-        hosts.annotate(self.original, self._net.feeds())
+        frontends.annotate(self.original, self._net.feeds())
         for node in self.original.graph.nodes:
             node.meta["val"] = tree_map_only(torch.Tensor, _fake, node.meta.get("val"))
         job = _FlatJob(self.original, self._net.feeds())
@@ -105,34 +105,36 @@ class ConvertedFlatGraph(hosts.FlatGraph):
 
 
 def _fake(tensor):
-    return tensor if hasattr(tensor, "fake_mode") else hosts.FAKES.from_tensor(tensor, static_shapes=True)
+    return tensor if hasattr(tensor, "fake_mode") else frontends.FAKES.from_tensor(tensor, static_shapes=True)
 
 
 def judge_rescaled(net, kind):
     """Bit for bit the same. Gives the findings."""
-    host = kind(net, "portable")
-    model, findings = host.convert(ready_for="float16")
-    for before, after in zip(host.run(host.original), host.run(model), strict=True):
+    frontend = kind(net, "portable")
+    model, findings = frontend.convert(ready_for="float16")
+    for before, after in zip(frontend.run(frontend.original), frontend.run(model), strict=True):
         for a, b in zip(before, after, strict=True):
-            assert np.array_equal(a, b, equal_nan=True), f"{host.show(host.original)}\n{host.show(model)}"
+            assert np.array_equal(a, b, equal_nan=True), (
+                f"{frontend.show(frontend.original)}\n{frontend.show(model)}"
+            )
     return findings
 
 
 def judge_converted(net, kind):
     """Nothing overflows, and the outputs are as close as 11 bits allow with no limit on the range."""
-    host = kind(net, "portable")
-    model, findings = host.convert(dtype="float16")
+    frontend = kind(net, "portable")
+    model, findings = frontend.convert(dtype="float16")
     exact, *disturbed = Reference(net, _is_function).outputs(torch.float16)
     noises = [max(np.abs(run[index] - y).max() for run in disturbed) for index, y in enumerate(exact)]
     if _normalizes_one_number(net) or not all(
         n <= np.abs(y).max() / 8 for n, y in zip(noises, exact, strict=True)
     ):
         return findings  # A norm makes all its output of rounding errors.
-    outputs, ranges = host.run_strictly(model)
-    assert not [str(each) for each in ranges if each.overflows and "/" not in each.name], host.show(model)
+    outputs, ranges = frontend.run_strictly(model)
+    assert not [str(each) for each in ranges if each.overflows and "/" not in each.name], frontend.show(model)
     for found, wanted, noise in zip(outputs, exact, noises, strict=True):
         error = np.abs(found - wanted).max()
-        assert error <= _MARGIN * noise, f"{error} is beyond the noise of {noise}\n{host.show(model)}"
+        assert error <= _MARGIN * noise, f"{error} is beyond the noise of {noise}\n{frontend.show(model)}"
     return findings
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import normfuse
 from normfuse.verification import check_regions
+from tests.fuzz.frontends import Onnx, annotate, compile_graph, rewrite
 from tests.fuzz.graphs import random_graph
-from tests.fuzz.hosts import Onnx, annotate, compile_graph, rewrite
-from tests.passes.hosts import assert_close, random_feeds, run_onnx
+from tests.passes.frontends import assert_close, random_feeds, run_onnx
 
 
 def graph_of(seed):

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import normfuse
-from tests.passes.hosts import assert_close, parse, run_onnx
+from tests.passes.frontends import assert_close, parse, run_onnx
 
 SIZE = 4
 """Of every axis, so that a mix-up of axes cannot hide behind an error."""

@@ -23,7 +23,7 @@ from normfuse.runtime.torch import convolution
 from normfuse.runtime.torch.geometry import geometry_of
 from normfuse.support import timing
 from tests.kernels.cases import PAIRS, ROTARY_TABLES, Case, assert_right, spec
-from tests.passes.hosts import Net, randomized
+from tests.passes.frontends import Net, randomized
 
 aten = torch.ops.aten
 ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "relu", "silu", "batch_norm", "group_norm", "rsqrt"}

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
-from tests.passes.hosts import Net, export, optimize_onnx, randomized, through_onnx, through_torch
+from tests.passes.frontends import Net, export, optimize_onnx, randomized, through_onnx, through_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 

@@ -56,10 +56,10 @@ def test_a_spec_of_version_1_keeps_the_order_of_its_operands():
 )
 def test_a_damaged_spec_is_refused(fields):
     with pytest.raises(NormfuseError, match="damaged"):
-        decode(json.dumps({"version": 3, "kind": "rms", "channels": 8, **fields}))
+        decode(json.dumps({"version": 4, "kind": "rms", "channels": 8, **fields}))
 
 
-def test_a_spec_of_version_2_gets_todays_names():
+def test_an_earlier_spec_gets_todays_names():
     rows = {"kind": "rms", "channels": 8, "dtype": "float16"}
     old = {"gain": True, "rounds_before_gain": True, "wide_parameters": True, "wide_sum": True}
     new = {"weight": True, "rounds_before_weight": True, "float32_parameters": True, "float32_sum": True}
@@ -68,5 +68,5 @@ def test_a_spec_of_version_2_gets_todays_names():
         first = {"before": f"x * {vector}", "then": {**rows, **flags, "after": [f"norm * {vector}2"]}}
         return decode(json.dumps({"version": version, **rows, **flags, **first}))
 
-    assert spec(2, old, "weight") == spec(3, new, "factor")
+    assert spec(2, old, "weight") == spec(3, old, "weight") == spec(4, new, "factor")
     assert spec(2, old, "weight").operands == ("x", "factor", "weight", "next_weight", "next_factor2")

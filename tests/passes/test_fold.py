@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.passes.hosts import Net, randomized, through_onnx, through_torch
+from tests.passes.frontends import Net, randomized, through_onnx, through_torch
 
 IMAGE = (2, 4, 4, 4)
 BATCH_NORMS = {3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}

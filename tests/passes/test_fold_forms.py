@@ -8,7 +8,7 @@ from torch.ao.quantization.fx import _decomposed  # noqa: F401 (registers quanti
 from torch.nn import functional as F
 
 import normfuse
-from tests.passes.hosts import Net, optimize_onnx, parse, randomized, through_torch
+from tests.passes.frontends import Net, optimize_onnx, parse, randomized, through_torch
 
 SQUARE = (4, 4, 4, 4)
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.passes.hosts import Net, randomized, through_torch
+from tests.passes.frontends import Net, randomized, through_torch
 
 SQUARE = (4, 4, 4, 4)
 

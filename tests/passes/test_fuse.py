@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import normfuse
 from normfuse.kernels.cuda.bundle import specs_in
-from tests.passes.hosts import (
+from tests.passes.frontends import (
     Net,
     assert_close,
     examples,

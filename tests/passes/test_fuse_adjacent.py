@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.passes.hosts import Net, randomized, through_onnx
+from tests.passes.frontends import Net, randomized, through_onnx
 
 HEADS, IMAGE, TOKENS = (2, 4, 4, 8), (2, 8, 8, 8), (2, 8, 8)
 

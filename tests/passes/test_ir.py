@@ -13,9 +13,9 @@ from normfuse.passes.compiler import STAGES, observing
 from normfuse.passes.ir import ops
 from normfuse.passes.ir.checker import MalformedGraph, check
 from normfuse.passes.ir.text import parse, to_text
+from tests.fuzz.frontends import FlatGraph, Onnx
 from tests.fuzz.graphs import random_graph
-from tests.fuzz.hosts import FlatGraph, Onnx
-from tests.passes import hosts
+from tests.passes import frontends
 
 TEXT = """\
 x: float32[2 * n, 4, 'h + 1'] = input()
@@ -36,12 +36,14 @@ def test_text_parses_and_prints_as_it_was():
     assert sorted(to_text(graph).splitlines()) == sorted(TEXT.splitlines())
 
 
-@pytest.mark.parametrize("host", [Onnx, FlatGraph])
-def test_every_stage_of_random_graphs_survives_the_round_trip(host):
+@pytest.mark.parametrize("frontend", [Onnx, FlatGraph])
+def test_every_stage_of_random_graphs_survives_the_round_trip(frontend):
     texts = set()
     with observing(lambda label, stage, graph, nodes: texts.add(to_text(graph, nodes))):
         for seed in range(12):
-            model = host(random_graph(seed, range(5 * seed, 5 * seed + 5)), "cpu" if seed % 2 else "portable")
+            model = frontend(
+                random_graph(seed, range(5 * seed, 5 * seed + 5)), "cpu" if seed % 2 else "portable"
+            )
             model.optimize(model.original)
     assert len(texts) > 24
     for text in texts:
@@ -94,10 +96,10 @@ def test_checker_refuses_a_malformed_rewrite():
         check(rewritten(lambda first, last: ([], [replace(last, op=ops.Reshape())])))
 
 
-@pytest.mark.parametrize("export", [torch.export.export, hosts.export], ids=["torch", "onnx"])
+@pytest.mark.parametrize("export", [torch.export.export, frontends.export], ids=["torch", "onnx"])
 def test_ir_of_a_model_after_each_pass(export):
     model = export(
-        hosts.randomized(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), (torch.randn(2, 4, 3, 3),)
+        frontends.randomized(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), (torch.randn(2, 4, 3, 3),)
     )
     texts = {stage: ir_text(model, after=stage) for stage in STAGES}
     assert [stage for stage, text in texts.items() if "Affine(" in text] == ["recognize"]
@@ -109,7 +111,7 @@ def test_ir_of_a_model_after_each_pass(export):
 
 
 def test_ir_gives_each_branch_a_heading():
-    model = hosts.parse(
+    model = frontends.parse(
         """g (bool c, float[2] x) => (float[2] y) {
             y = If(c) <then_branch = t () => (float[2] a) { a = Relu(x) },
                        else_branch = e () => (float[2] b) { b = Tanh(x) }>

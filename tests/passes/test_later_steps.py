@@ -7,7 +7,7 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
-from tests.passes.hosts import Net, optimize_onnx, parse, randomized, run_onnx, through_torch
+from tests.passes.frontends import Net, optimize_onnx, parse, randomized, run_onnx, through_torch
 
 IMAGE = (2, 4, 4, 4)
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import normfuse
 from normfuse.driver import tuning
 from normfuse.support import timing
-from tests.passes.hosts import Net, randomized
+from tests.passes.frontends import Net, randomized
 
 aten = torch.ops.aten
 

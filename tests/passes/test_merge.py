@@ -4,7 +4,7 @@ import torch
 from timm.models.byobnet import LayerFn, MobileOneBlock, RepVggBlock
 from torch import nn
 
-from tests.passes.hosts import Net, randomized, through_torch
+from tests.passes.frontends import Net, randomized, through_torch
 
 IMAGE = (2, 4, 7, 7)
 

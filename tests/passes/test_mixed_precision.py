@@ -14,7 +14,7 @@ from normfuse.driver.mixed_precision import fewest_kept
 from normfuse.frontends.onnx import runtime_kernels
 from normfuse.passes.precision.findings import LossyOperator
 from normfuse.verification import run_strictly
-from tests.passes.hosts import Net, export, parse
+from tests.passes.frontends import Net, export, parse
 from tests.passes.test_rescale import TOKENS, WIDTH, dense, draw, error, exported, findings, reasons, rms  # noqa: F401
 
 RANDOM = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.passes.hosts import Net, optimize_onnx, parse, randomized, through_onnx, through_torch
+from tests.passes.frontends import Net, optimize_onnx, parse, randomized, through_onnx, through_torch
 
 # Every axis has the same size, so that a wrong one would go unnoticed by shapes.
 SQUARE = (4, 4, 4)

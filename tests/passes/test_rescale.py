@@ -17,7 +17,7 @@ from normfuse.passes.compiler import PASSES
 from normfuse.passes.precision import laws
 from normfuse.passes.precision.windows import LEAST_HEADROOM
 from normfuse.verification import run_strictly
-from tests.passes.hosts import Net, export, parse, randomized
+from tests.passes.frontends import Net, export, parse, randomized
 
 WIDTH, LOUD = 16, 1e6
 TOKENS, IMAGE = (2, 6, WIDTH), (2, 4, 6, 6)

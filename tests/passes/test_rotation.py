@@ -16,7 +16,7 @@ from normfuse.frontends.onnx.job import OnnxJob
 from normfuse.passes.compiler import compile_graph
 from normfuse.passes.precision.matrices import hadamard, mean_keeping_rotation
 from normfuse.passes.precision.outliers import Recipe, Remedy
-from tests.passes.hosts import Net, assert_close, export, randomized, run_onnx, through_onnx
+from tests.passes.frontends import Net, assert_close, export, randomized, run_onnx, through_onnx
 
 WIDTH = 24
 SQUARE = (2, WIDTH, WIDTH)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.passes.hosts import Net, through_torch
+from tests.passes.frontends import Net, through_torch
 
 BIG = 1.5 * 2**23
 

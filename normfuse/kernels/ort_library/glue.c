@@ -90,7 +90,7 @@ static OrtStatus* broadcast_shapes(Node* node) {
     const Tensor* tensor = &node->operands[i];
     if (op->roles[i] == VECTOR) {
       if (product(tensor->dims, 0, tensor->rank) == op->channels) continue;
-      return refuse(node, "a gain or bias does not hold one element a channel");
+      return refuse(node, "a weight or bias does not hold one element a channel");
     }
     for (int axis = 0; axis < node->rank; axis++) {
       int64_t size = extent(node, tensor, axis);

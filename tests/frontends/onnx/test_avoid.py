@@ -9,7 +9,7 @@ from torch import nn
 import normfuse
 from normfuse import NormfuseError
 from normfuse.driver.pipeline import rewrite
-from tests.passes.hosts import (
+from tests.passes.frontends import (
     all_nodes,
     assert_close,
     optimize_onnx,

@@ -6,7 +6,7 @@ import pytest
 import normfuse
 from normfuse.frontends.onnx import job
 from tests.frontends.onnx.test_operators import bn, conv_bn, normal, weights
-from tests.passes.hosts import parse
+from tests.passes.frontends import parse
 
 ARRAYS = weights(five=(5,), w=(4, 4, 1, 1), matrix=(5, 4)) | {"index": np.array([0, 1, 9])}
 

@@ -13,7 +13,7 @@ from normfuse.formats.onnx_node import DOMAIN, VERSION, node_for
 from normfuse.frontends.onnx.kernel_bodies import give_bodies, has_body
 from normfuse.passes.expression import DEFINITIONS, PRIMITIVES, SYMBOLS, arity
 from tests.kernels.cases import ADJACENT, BARE, CASES, Case, expected, spec
-from tests.passes.hosts import assert_close, parse, random_feeds, run_onnx
+from tests.passes.frontends import assert_close, parse, random_feeds, run_onnx
 
 BLOCK = """block (float[n, 6, 8] x) => (float[n, 6, 8] y) {
     product = MatMul(x, w)

@@ -9,7 +9,7 @@ import normfuse
 from normfuse.frontends.onnx import files
 from normfuse.kernels.ort_library import library_for
 from tests.frontends.onnx.test_operators import SCALARS, SPELLED_RMS, bn, conv_bn, normal, weights
-from tests.passes.hosts import all_nodes, assert_close, optimize_onnx, parse, random_feeds, run_onnx
+from tests.passes.frontends import all_nodes, assert_close, optimize_onnx, parse, random_feeds, run_onnx
 
 
 def same_after(model, feeds=None, **options):

@@ -7,7 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import normfuse
-from tests.passes.hosts import assert_close, optimize_onnx, parse
+from tests.passes.frontends import assert_close, optimize_onnx, parse
 
 RANDOM = np.random.default_rng(0)
 IMAGES = "g (float[n,4,4,4] x) => (float[n,4,?,?] y)"

@@ -7,7 +7,7 @@ import pytest
 import normfuse
 from tests.frontends.onnx.test_loading import same_after
 from tests.frontends.onnx.test_operators import normal
-from tests.passes.hosts import parse
+from tests.passes.frontends import parse
 
 
 def operators(result):
