@@ -16,7 +16,8 @@ from benchmarks.field import publish
 from benchmarks.field.measure import judged, measure, store, stored
 from benchmarks.zoo import ZOO
 
-SIDES = ("onnx", "openvino", "torch")
+SIDES = {"onnx": 0.5, "openvino": 0.5, "torch": 1.0}
+"""The seconds of each round of timing, by the runtime."""
 
 
 @cache
@@ -39,7 +40,7 @@ def run(side: str, model: str, options: argparse.Namespace) -> None:
         current = version(tool.distribution)
         if options.again or name not in rows or rows[name].version != current:
             subject = subject or module.Subject(model)
-            row = rows[name] = measure(subject, tool, current, options.seconds)
+            row = rows[name] = measure(subject, tool, current, options.seconds or SIDES[side])
             store(side, model, rows)
             print(f"{side:9}{model:20}{name:20}{publish.describe(row)}", flush=True)
 
@@ -47,9 +48,9 @@ def run(side: str, model: str, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.field", description=__doc__)
     parser.add_argument("--models", nargs="*", choices=list(ZOO), default=list(ZOO), metavar="MODEL")
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--tools", nargs="+", metavar="TOOL", help="as the tables name them")
-    parser.add_argument("--seconds", type=float, default=1.0, help="of each round of timing")
+    parser.add_argument("--seconds", type=float, help="of each round of timing")
     parser.add_argument("--again", action="store_true", help="replace stored results too")
     parser.add_argument("--no-docs", action="store_true", help="only print the results")
     options = parser.parse_args()
