@@ -88,7 +88,7 @@ def gate(axes: Axes) -> None:
         name: (colour, [1 - share(column, faults), share(column, correct)])
         for name, (colour, column) in tools.items()
     }
-    draw(axes, "The gate\nwrong verdicts", ["faults\nmissed", "false\nalarms"], bars, "{:.0%}".format)
+    draw(axes, "The gate\non planted pairs", ["faults\nmissed", "false\nalarms"], bars, "{:.0%}".format)
 
 
 def main() -> None:
@@ -102,14 +102,14 @@ def main() -> None:
         "torch.compile with freezing": (PEER, ["torch.compile"]),
     }
     speed(in_torch, "Kernels\nover PyTorch, on a CPU", "torch", models, tools)
-    models = {"mobileone_s0": "MobileOne", "scaler_mlp": "scaler + MLP", "repvgg_a0": "RepVGG"}
-    models |= {"conv_tasnet": "Conv-TasNet"}
+    models = {"mobileone_s0": "MobileOne", "repvgg_a0": "RepVGG"}
+    models |= {"conv_tasnet": "Conv-TasNet", "convnextv2_atto": "ConvNeXt V2"}
     tools = {
         "normfuse": (OURS, ["normfuse"]),
         "with --target cpu": (OURS_TOO, ["normfuse cpu"]),
         "best of four other tools": (PEER, ["onnxslim", "onnxsim", "onnxscript", "ONNX Runtime"]),
     }
-    speed(in_onnx, "Folds\nover ONNX Runtime", "onnx", models, tools)
+    speed(in_onnx, "Folds and kernels\nover ONNX Runtime", "onnx", models, tools)
     for panel, axes in zip((float16, int8, gate), others, strict=True):
         panel(axes)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "normfuse"}):
