@@ -171,7 +171,7 @@ def test_the_files_and_symbols_that_it_names_exist(page):
         check_module_call(name)
         if re.fullmatch(r"[\w/]+\.py|(\w+/)+", name):
             assert any(f"/{name}" in f"/{path}" for path in paths) or name == "old/", name
-        elif re.fullmatch(r"(?!__)[A-Za-z_][\w.]*(\(\))?", name):
+        elif re.fullmatch(r"(?!__|nn\.)[A-Za-z_][\w.]*(\(\))?", name):
             assert set(re.findall(r"\w+", name)) <= words, name
 
 
