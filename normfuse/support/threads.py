@@ -6,6 +6,7 @@ at a time, and it saves and restores global state only while no other thread cou
 
 # These two modules take a lock at a fork. Importing them first makes them take it only after ours.
 import concurrent.futures.thread  # noqa: F401
+import gc
 import logging
 import os
 import sys
@@ -70,15 +71,15 @@ def was_asked() -> bool:
 
 def is_alone() -> bool:
     """True if no other thread can enter the user's code, so that none could notice changed global state."""
-    return all(map(_is_harmless, _other_threads()))
+    with _other_threads() as tops:
+        return all(map(_is_harmless, tops))
 
 
 def others_are_running() -> bool:
     """True if another thread is at work in the user's code, and not just waiting."""
-    return (
-        any(_package(top) not in (*_WAITING, *_TOOLS, "tornado") for top in _other_threads())
-        and not is_alone()
-    )
+    with _other_threads() as tops:
+        is_busy = any(_package(top) not in (*_WAITING, *_TOOLS, "tornado") for top in tops)
+        return is_busy and not all(map(_is_harmless, tops))
 
 
 def _is_harmless(top: FrameType) -> bool:
@@ -88,8 +89,21 @@ def _is_harmless(top: FrameType) -> bool:
     return not foreign and not packages.isdisjoint((*_TOOLS, *_POOLS))
 
 
-def _other_threads() -> list[FrameType]:
-    return [top for ident, top in sys._current_frames().items() if ident != threading.get_ident()]
+_reading_stacks = lock_that_forks_wait_for()
+
+
+@contextmanager
+def _other_threads() -> Iterator[list[FrameType]]:
+    """Yields the innermost frame of each other thread, with the garbage collector paused.
+
+    Python 3.11 may collect while it makes a frame's object. If a finalizer then releases the GIL, the frame's
+    own thread can free it, and the process crashes.
+    """
+    with _reading_stacks, ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield [top for ident, top in sys._current_frames().items() if ident != threading.get_ident()]
 
 
 def _package(frame: FrameType) -> str:

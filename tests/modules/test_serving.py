@@ -157,6 +157,44 @@ def test_a_write_through_data_that_is_under_way_while_a_weight_is_marked_is_seen
     assert_agree(served, model, IMAGE)
 
 
+COLLECTS_BESIDE_A_DEEP_STACK = """
+import gc, threading, time
+from normfuse.support import threads
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        if time.monotonic() < end:
+            Garbage()
+            time.sleep(1e-4)  # It releases the GIL, as freeing a tensor does.
+
+def descend(depth):
+    descend(depth - 1) if depth else time.sleep(1e-4)
+
+def work():
+    while time.monotonic() < end:
+        descend(600)
+        time.sleep(1e-4)
+
+end = time.monotonic() + 1
+gc.set_threshold(20)
+threading.Thread(target=work).start()
+Garbage()
+while time.monotonic() < end:
+    threads.is_alone(), threads.others_are_running()
+assert gc.isenabled()
+gc.disable()
+threads.is_alone()
+assert not gc.isenabled()
+"""
+
+
+def test_looking_at_other_threads_survives_a_garbage_collection():
+    subprocess.run([sys.executable, "-c", COLLECTS_BESIDE_A_DEEP_STACK], check=True, timeout=60)
+
+
 def test_a_watch_sees_the_version_of_a_write_that_began_before_it():
     weight = nn.Parameter(torch.ones(2))
     watch = weights.Watch([weight])
