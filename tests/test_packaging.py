@@ -47,3 +47,12 @@ def test_a_portable_onnx_job_loads_neither_torch_nor_tvm(tmp_path):
         "assert normfuse.verify(demo_model(), 'm.onnx')"
     )
     assert modules_loaded_by(job, tmp_path) & FRAMEWORKS == {"onnx", "onnx_ir", "onnxruntime"}
+
+
+def test_a_module_in_float16_names_the_extra_that_brings_scipy(tmp_path):
+    job = (
+        "import sys, normfuse, pytest, torch; sys.modules['scipy'] = None\n"
+        "with pytest.raises(normfuse.NormfuseError, match=r'needs scipy.*\\[torch\\] extra'):\n"
+        "    normfuse.optimize(torch.nn.Linear(2, 2).eval(), torch.ones(1, 2), dtype='float16')"
+    )
+    assert "torch" in modules_loaded_by(job, tmp_path)

@@ -7,7 +7,7 @@ from typing import Any
 from normfuse import verification
 from normfuse.driver import paths
 from normfuse.driver.options import Options
-from normfuse.driver.pipeline import Result, checkpoint_jobs, rewrite, run
+from normfuse.driver.pipeline import Result, import_checkpoints, rewrite, run
 from normfuse.errors import NormfuseError
 from normfuse.report import Report
 from normfuse.support import threads
@@ -105,9 +105,9 @@ def verify(
     with trusting(trust), threads.turn():
         if paths.is_checkpoint(a) and paths.is_checkpoint(b):
             seed, samples = options.pop("seed", 0), options.pop("samples", None)
-            return checkpoint_jobs().compare(a, b, example_inputs, samples, Options.of(**options), seed)
+            return import_checkpoints().compare(a, b, example_inputs, samples, Options.of(**options), seed)
         a, b = (
-            checkpoint_jobs().Checkpoint(each).load() if paths.is_checkpoint(each) else each
+            import_checkpoints().Checkpoint(each).load() if paths.is_checkpoint(each) else each
             for each in (a, b)
         )
         return verification.verify(a, b, example_inputs, **options)

@@ -183,8 +183,7 @@ def _convert_module(
     model: Any, example_inputs: Any, samples: Any, options: Options, tries_kernels: bool
 ) -> Result:
     """Convert a module in its own layers before the exact passes, or in its traced graphs if that fails."""
-    from normfuse.driver.checkpoints import module
-
+    module = import_checkpoints("module")
     try:
         found = module.convert(model, [example_inputs, *calibration.loaded(samples or ())], options)
         gates = Gates(only_inputs=options.gates.only_inputs)
@@ -205,18 +204,18 @@ def _convert_module(
 
 def _convert_checkpoint(source: Any, example_inputs: Any, samples: Any, options: Options) -> Result:
     with trusting(options.trust):
-        job = checkpoint_jobs().CheckpointJob(source, example_inputs, samples, options)
+        job = import_checkpoints().CheckpointJob(source, example_inputs, samples, options)
     report = Report(tuple(job.remarks), job.target, tuple(job.notes), job.verdict, narrowing=job.conversion)
     return Result(report, job, None, (), options)
 
 
-def checkpoint_jobs() -> Any:
-    """Import the code for checkpoints, which needs torch and SciPy."""
+def import_checkpoints(name: str = "job") -> Any:
+    """Import a module of `checkpoints`, which needs torch and SciPy."""
     try:
-        return import_module("normfuse.driver.checkpoints.job")
+        return import_module(f"normfuse.driver.checkpoints.{name}")
     except ModuleNotFoundError as error:
         raise NormfuseError(
-            f"A checkpoint needs {error.name}, so install normfuse with its [torch] extra."
+            f"Converting a checkpoint or a module needs {error.name}, so install normfuse with its [torch] extra."
         ) from error
 
 
