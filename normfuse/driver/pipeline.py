@@ -215,7 +215,7 @@ def import_checkpoints(name: str = "job") -> Any:
         return import_module(f"normfuse.driver.checkpoints.{name}")
     except ModuleNotFoundError as error:
         raise NormfuseError(
-            f"Converting a checkpoint or a module needs {error.name}, so install normfuse with its [torch] extra."
+            f"This conversion needs {error.name}, so install normfuse with its [torch] extra."
         ) from error
 
 
